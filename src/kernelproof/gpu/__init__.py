@@ -1,0 +1,1 @@
+"""What the libraries share: choosing a device and compiling CUDA for it."""

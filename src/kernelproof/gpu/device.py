@@ -1,0 +1,139 @@
+"""Choose the device, and refuse to fall back to the CPU when a GPU is there but cannot be used."""
+
+import ctypes
+import functools
+import os
+import subprocess
+from pathlib import Path
+
+import torch
+
+_USE_THE_CPU = 'To use the CPU on purpose, pass device="cpu" or set CUDA_VISIBLE_DEVICES="".'
+
+
+class GpuUnusableError(RuntimeError):
+    """A GPU is present or was asked for, and this environment cannot drive it."""
+
+
+def resolve_device(device: str | int | torch.device | None = None) -> torch.device:
+    """Return the CPU, or a working CUDA device with its index. None means the current GPU if there is one."""
+    if device is None:
+        if not torch.cuda.is_available() and not _gpu_is_present():
+            return torch.device("cpu")
+        device = "cuda"
+    chosen = _parse(device)
+    if chosen.type == "cpu":
+        return torch.device("cpu")
+    if problem := _torch_problem() or _cupy_problem():
+        raise GpuUnusableError(f"{problem} {_USE_THE_CPU}")
+    index = torch.cuda.current_device() if chosen.index is None else chosen.index
+    if index >= torch.cuda.device_count():
+        raise ValueError(f"device: there is no cuda:{index}; torch sees {torch.cuda.device_count()} GPU(s)")
+    return torch.device("cuda", index)
+
+
+def gpu_facts(device: torch.device) -> dict[str, str | int | None] | None:
+    """Describe a resolved device for a manifest; None for the CPU."""
+    if device.type != "cuda":
+        return None
+    card = torch.cuda.get_device_properties(device)
+    driver_cuda = _driver_cuda()
+    return {
+        "name": card.name,
+        "capability": f"{card.major}.{card.minor}",
+        "memory_bytes": card.total_memory,
+        "l2_bytes": card.L2_cache_size,
+        "multiprocessors": card.multi_processor_count,
+        "driver": next(iter(_query_driver("driver_version")), None),
+        "driver_cuda": "{}.{}".format(*driver_cuda) if driver_cuda else None,
+        "torch_cuda": torch.version.cuda,
+    }
+
+
+def _parse(device: object) -> torch.device:
+    if isinstance(device, bool) or not isinstance(device, str | int | torch.device):
+        raise TypeError(f"device: expected a string, a GPU index, a torch.device or None, got {type(device).__name__}")
+    try:
+        parsed = torch.device(f"cuda:{device}" if isinstance(device, int) else device)
+    except RuntimeError:
+        parsed = None
+    if parsed is None or parsed.type not in ("cpu", "cuda"):
+        raise ValueError(f'device: expected "cpu", "cuda", "cuda:N" or a GPU index, got {device!r}')
+    return parsed
+
+
+def _gpu_is_present() -> bool:
+    """Ask the system, because torch answers "no" both for no GPU and for a broken set-up."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
+        return False
+    return bool(_query_driver("name")) or any(Path("/dev").glob("nvidia[0-9]*"))
+
+
+def _torch_problem() -> str | None:
+    if torch.cuda.is_available():
+        return None
+    if not _gpu_is_present():
+        return "No NVIDIA GPU is visible: check `nvidia-smi` and CUDA_VISIBLE_DEVICES."
+    driver = _driver_cuda()
+    if driver is None:
+        return "An NVIDIA GPU is present but its driver does not load. Reinstall the driver, then check `nvidia-smi`."
+    if driver[0] < 12:
+        return f"The NVIDIA driver supports only CUDA {driver[0]}.{driver[1]}. Update it to release 525 or later."
+    install = f'run `pip uninstall torch`, then `pip install ".[cuda{min(driver[0], 13)}]"` in the checkout'
+    if torch.version.cuda is None:
+        return f"An NVIDIA GPU is present but torch {torch.__version__} is built without CUDA: {install}."
+    if _major(torch.version.cuda) > driver[0]:
+        return (
+            f"torch needs CUDA {torch.version.cuda} but the driver supports only {driver[0]}.{driver[1]}. "
+            f"Update the driver, or {install}."
+        )
+    return "An NVIDIA GPU is present but torch cannot start CUDA: check `nvidia-smi` and CUDA_VISIBLE_DEVICES."
+
+
+def _cupy_problem() -> str | None:
+    if torch.version.cuda is None:
+        return "This build of torch drives a GPU through something other than CUDA; the kernels need an NVIDIA GPU."
+    needed = _major(torch.version.cuda)
+    install = f'`pip install "cupy-cuda{needed}x[ctk]"`'
+    try:
+        found = _cupy_cuda_major()
+    except (ImportError, RuntimeError) as error:
+        return f"A GPU is present but CuPy, which compiles the kernels, does not load ({error}). Run {install}."
+    if found != needed:
+        return f"torch uses CUDA {needed} but CuPy uses CUDA {found}. Uninstall cupy-cuda{found}x, then run {install}."
+    return None
+
+
+def _major(version: str) -> int:
+    return int(version.partition(".")[0])
+
+
+@functools.cache
+def _cupy_cuda_major() -> int:
+    import cupy  # slow to import, and absent on machines without a GPU
+
+    return int(cupy.cuda.runtime.runtimeGetVersion()) // 1000
+
+
+@functools.cache
+def _driver_cuda() -> tuple[int, int] | None:
+    """The newest CUDA version that the driver supports."""
+    version = ctypes.c_int()
+    try:
+        failed = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1").cuDriverGetVersion(
+            ctypes.byref(version)
+        )
+    except OSError:
+        return None
+    return None if failed else (version.value // 1000, version.value % 1000 // 10)
+
+
+@functools.cache
+def _query_driver(field: str) -> tuple[str, ...]:
+    """One answer per GPU from nvidia-smi; none if it is missing or fails."""
+    command = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
+    try:
+        answer = subprocess.run(command, capture_output=True, text=True, check=True, timeout=30)
+    except (OSError, subprocess.SubprocessError):
+        return ()
+    return tuple(line.strip() for line in answer.stdout.splitlines() if line.strip())
