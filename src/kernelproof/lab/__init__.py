@@ -1,0 +1,29 @@
+"""The test bench: timing, verdicts, results and figures. Needs the `lab` extra; the libraries never import it."""
+
+from kernelproof.lab import display, style
+from kernelproof.lab.datasets import Corpus, load_corpus
+from kernelproof.lab.peers import Peer, load_peer
+from kernelproof.lab.results import Results
+from kernelproof.lab.run import Run
+from kernelproof.lab.stats import Estimate, break_even, median, ratio, speedup, speedups, summarize
+from kernelproof.lab.timing import Contender, measure
+
+__all__ = [
+    "Contender",
+    "Corpus",
+    "Estimate",
+    "Peer",
+    "Results",
+    "Run",
+    "break_even",
+    "display",
+    "load_corpus",
+    "load_peer",
+    "measure",
+    "median",
+    "ratio",
+    "speedup",
+    "speedups",
+    "style",
+    "summarize",
+]

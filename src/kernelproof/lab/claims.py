@@ -1,0 +1,144 @@
+"""The published claims and the project's own targets, and the rules that turn a measurement into a verdict."""
+
+import math
+import tomllib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from kernelproof.lab.stats import Estimate
+
+HOLDS, WEAKER, FAILS, NOT_TESTED = "holds", "weaker", "fails", "not tested"
+MET, MISSED = "met", "missed"
+ENOUGH = 0.8  # the part of a published effect that counts as reproducing it
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+class Rule(NamedTuple):
+    """Each test takes (measured, published). A value that neither holds nor fails is weaker."""
+
+    holds: Callable[[float, float], bool]
+    fails: Callable[[float, float], bool]
+    show: Callable[[float], str]
+
+
+RULES = {
+    "equality": Rule(lambda x, p: x == 0, lambda x, p: x != 0, _number),
+    "speed-up": Rule(lambda x, p: x >= ENOUGH * p, lambda x, p: x <= 1, lambda x: f"{_number(x)}×"),
+    "gain": Rule(lambda x, p: x - 1 >= ENOUGH * (p - 1), lambda x, p: x <= 1, lambda x: f"{x - 1:+.1%}"),
+    "share": Rule(lambda x, p: x >= ENOUGH * p, lambda x, p: x <= (1 - ENOUGH) * p, lambda x: f"{x:.1%}"),
+    "at-most": Rule(lambda x, p: abs(x) < p, lambda x, p: abs(x) >= p, lambda x: f"{x:.2%}"),
+    "break-even": Rule(lambda x, p: x <= p / ENOUGH, lambda x, p: math.isinf(x), _number),
+}
+
+
+@dataclass(frozen=True)
+class Claim:
+    id: str
+    paper: str
+    source: str
+    hardware: str
+    statement: str
+    workload: str
+    notebook: str
+    rule: str
+    published: float
+    published_as: str  # the figure in the paper's own terms
+    unit: str = ""
+
+    def __post_init__(self) -> None:
+        if self.rule not in RULES:
+            raise ValueError(f"rule must be one of {', '.join(RULES)}, got {self.rule!r}")
+        if not isinstance(self.published, int | float):
+            raise ValueError(f"published must be a number, got {self.published!r}")
+
+    def verdict(self, measured: Estimate) -> str:
+        return _with_borderline(self._grade, measured)
+
+    def show(self, measured: Estimate) -> str:
+        return _show(measured, RULES[self.rule].show, self.unit)
+
+    def _grade(self, value: float) -> str:
+        rule = RULES[self.rule]
+        if rule.fails(value, self.published):
+            return FAILS
+        return HOLDS if rule.holds(value, self.published) else WEAKER
+
+
+@dataclass(frozen=True)
+class Target:
+    id: str
+    work: str
+    hardware: str
+    notebook: str
+    unit: str
+    at_least: float = -math.inf
+    at_most: float = math.inf
+
+    def __post_init__(self) -> None:
+        if math.isinf(self.at_least) == math.isinf(self.at_most):
+            raise ValueError("give either at_least or at_most")
+
+    @property
+    def goal(self) -> str:
+        sign, limit = ("≥", self.at_least) if math.isinf(self.at_most) else ("≤", self.at_most)
+        return f"{sign} {_number(limit)} {self.unit}"
+
+    def verdict(self, measured: Estimate) -> str:
+        return _with_borderline(lambda value: MET if self.at_least <= value <= self.at_most else MISSED, measured)
+
+    def show(self, measured: Estimate) -> str:
+        return _show(measured, _number, self.unit)
+
+
+class Register(NamedTuple):
+    claims: dict[str, Claim]
+    targets: dict[str, Target]
+
+
+def load_register(path: Path) -> Register:
+    """Read claims.toml. A claim's id is PAPER.NAME, and it inherits its paper's name, source and hardware."""
+    try:
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{path.name}: {error}") from None
+    papers = document.get("papers", {})
+    claims = {
+        f"{paper}.{name}": _entry(Claim, f"{paper}.{name}", papers.get(paper, {}) | fields)
+        for paper, entries in document.get("claims", {}).items()
+        for name, fields in entries.items()
+    }
+    targets = {
+        f"{library}.{name}": _entry(Target, f"{library}.{name}", fields)
+        for library, entries in document.get("targets", {}).items()
+        for name, fields in entries.items()
+    }
+    return Register(claims, targets)
+
+
+Entry = TypeVar("Entry", Claim, Target)
+
+
+def _entry(kind: type[Entry], key: str, fields: dict[str, Any]) -> Entry:
+    try:
+        return kind(id=key, **fields)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"claims.toml, {key}: {error}") from None
+
+
+def _with_borderline(grade: Callable[[float], str], measured: Estimate) -> str:
+    verdict = grade(measured.value)
+    return verdict if grade(measured.low) == verdict == grade(measured.high) else f"{verdict} (borderline)"
+
+
+def _show(measured: Estimate, number: Callable[[float], str], unit: str) -> str:
+    """Infinity and an interval from zero are how `break_even` says that the crossing lies outside its range."""
+    value, low, high = ("never" if math.isinf(x) else number(x) for x in measured)
+    text = value if math.isinf(measured.value) else f"{value} {unit}".strip()
+    if measured.low == 0 < measured.value == measured.high < math.inf:
+        return f"≤ {text}"
+    return text if low == high else f"{text} [{low}, {high}]"

@@ -1,0 +1,87 @@
+"""The text that tokenizers are measured on."""
+
+import codecs
+import hashlib
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import huggingface_hub as hub
+import pandas as pd
+
+WIKITEXT = "WikiText-103 test"
+_WIKITEXT_REPO = "Salesforce/wikitext"
+_WIKITEXT_FILE = "wikitext-103-raw-v1/test-00000-of-00001.parquet"
+_WIKITEXT_SHA256 = "1001a65b51e1c1ca3d04f9c0a09691d80812d448dc59c5ccc265d5453ce968a8"  # of `Corpus.text`
+_BYTE_ORDER_MARKS = {  # UTF-32 first: its little-endian mark starts with UTF-16's
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
+
+
+@dataclass(frozen=True)
+class Corpus:
+    name: str
+    text: str = field(repr=False)  # the non-blank lines joined by "\n", as in GPUTOK's protocol
+    sha256: str = field(repr=False)
+    note: str  # how this departs from WikiText-103's test split; empty if it is that
+
+
+def load_corpus(corpus: str | os.PathLike[str] | None = None) -> Corpus:
+    """A text file; by default WikiText-103's test split, or Python's own manual if the hub cannot be reached."""
+    if corpus is not None:
+        if not isinstance(corpus, str | os.PathLike):
+            raise TypeError(f"corpus: expected the path of a text file or None, got {corpus!r}")
+        path = Path(corpus).expanduser()
+        return _corpus(path.name, _read_text(path), f"the text is {path.name}, not WikiText-103's test split")
+    if parquet := _fetch_wikitext():
+        return _corpus(WIKITEXT, "\n".join(pd.read_parquet(parquet)["text"]), "")
+
+    from pydoc_data.topics import topics
+
+    note = "the text is Python's language reference, because WikiText-103 could not be fetched from the hub"
+    return _corpus("Python's language reference", "\n".join(dict.fromkeys(topics.values())), note)
+
+
+def _corpus(name: str, raw: str, note: str) -> Corpus:
+    # Not splitlines(): it also breaks at form feeds and U+2028, which are part of the text.
+    lines = raw.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    text = "\n".join(line for line in lines if line.strip())
+    if not text:
+        raise ValueError(f"corpus: {name} holds no text")
+    digest = hashlib.sha256(text.encode()).hexdigest()
+    return Corpus(name, text, digest, "" if digest == _WIKITEXT_SHA256 else note)
+
+
+def _read_text(path: Path) -> str:
+    if path.is_dir():
+        raise ValueError(f"corpus: {path} is a folder; give one text file")
+    if not path.exists():
+        raise FileNotFoundError(f"corpus: there is no file {path.absolute()}")
+    raw = path.read_bytes()
+    encoding = next((name for name, marks in _BYTE_ORDER_MARKS.items() if raw.startswith(marks)), "utf-8")
+    try:
+        text = raw.decode(encoding).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"corpus: {path.name} is not {encoding.upper()} text ({error.reason} at byte {error.start}); "
+            "save it as UTF-8"
+        ) from None
+    if "\0" in text:
+        raise ValueError(
+            f"corpus: {path.name} holds NUL characters, so it is binary or UTF-16 without a byte order mark; "
+            "save it as UTF-8"
+        )
+    return text
+
+
+def _fetch_wikitext() -> str | None:
+    repo, file = _WIKITEXT_REPO, _WIKITEXT_FILE
+    if isinstance(cached := hub.try_to_load_from_cache(repo, file, repo_type="dataset"), str):
+        return cached
+    try:
+        # One short try first: a download retries for a long time when there is no network.
+        hub.get_hf_file_metadata(hub.hf_hub_url(repo, file, repo_type="dataset"), timeout=5)
+        return hub.hf_hub_download(repo, file, repo_type="dataset")
+    except Exception:  # the hub's client passes on the errors of whichever HTTP library it uses
+        return None

@@ -1,0 +1,33 @@
+"""Show notes, tables and pictures in a notebook, with text kept as text."""
+
+import html
+
+import pandas as pd
+from IPython.display import Image, display
+
+
+def note(text: str) -> None:
+    _show(f"<p><em>{html.escape(text)}</em></p>", text)
+
+
+def table(frame: pd.DataFrame, *, drop_empty: bool = False) -> None:
+    """Every row and every character, without the index. `drop_empty` hides columns that hold only empty text."""
+    if drop_empty:
+        frame = frame.loc[:, (frame != "").any()]
+    with pd.option_context("display.max_colwidth", None):
+        markup = frame.to_html(index=False, escape=True, border=0, na_rep="", justify="left", float_format=_number)
+        _show(markup, frame.to_string(index=False, na_rep="", float_format=_number))
+
+
+def picture(png: bytes) -> None:
+    display(Image(data=png, format="png"))
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def _show(markup: str, plain: str) -> None:
+    # The classes stop Jupyter from typesetting whatever lies between two dollar signs.
+    wrapped = f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>'
+    display({"text/html": wrapped, "text/plain": plain}, raw=True)

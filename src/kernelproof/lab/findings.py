@@ -1,0 +1,58 @@
+"""What a notebook found about a claim or target, and the table rows that judge it."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from kernelproof.lab.claims import NOT_TESTED, Claim, Target
+from kernelproof.lab.stats import Estimate
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Only measurements are stored; the verdict is computed from claims.toml whenever it is shown."""
+
+    design: Estimate | None = None  # the published design on this machine: what a claim's verdict is about
+    ours: Estimate | None = None  # our kernel: what a target is about
+    reason: str = ""  # why there is no verdict
+    departures: tuple[str, ...] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"design": _to_json(self.design), "ours": _to_json(self.ours)}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Finding":
+        return cls(_from_json(fields["design"]), _from_json(fields["ours"]), fields["reason"], (*fields["departures"],))
+
+
+def claim_row(claim: Claim, finding: Finding) -> dict[str, str]:
+    return {
+        "claim": f"{claim.paper}: {claim.statement}",
+        "published": claim.published_as,
+        "published design here": claim.show(finding.design) if finding.design else "",
+        "verdict": claim.verdict(finding.design) if finding.design else NOT_TESTED,
+        "ours": claim.show(finding.ours) if finding.ours else "",
+        "reason": finding.reason,
+        "departures": "; ".join(finding.departures),
+    }
+
+
+def target_row(target: Target, finding: Finding) -> dict[str, str]:
+    return {
+        "work": target.work,
+        "target": f"{target.goal} ({target.hardware})",
+        "measured": target.show(finding.ours) if finding.ours else "",
+        "verdict": target.verdict(finding.ours) if finding.ours else NOT_TESTED,
+        "reason": finding.reason,
+        "departures": "; ".join(finding.departures),
+    }
+
+
+def _to_json(estimate: Estimate | None) -> dict[str, float | str] | None:
+    """JSON has no infinity, so that is spelt "inf"."""
+    if estimate is None:
+        return None
+    return {name: str(x) if abs(x) == float("inf") else x for name, x in estimate._asdict().items()}
+
+
+def _from_json(fields: dict[str, float | str] | None) -> Estimate | None:
+    return Estimate(**{name: float(x) for name, x in fields.items()}) if fields else None

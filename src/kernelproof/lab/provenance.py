@@ -1,0 +1,97 @@
+"""Which code and which machine made a result. Nothing here names a path, a user or a host."""
+
+import contextlib
+import hashlib
+import os
+import platform
+import subprocess
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernelproof.gpu.device import gpu_facts
+
+PACKAGES = (
+    *("torch", "triton", "cupy-cuda12x", "cupy-cuda13x", "numpy", "pandas", "seaborn", "papermill"),
+    *("tiktoken", "tokenizers", "transformers"),
+)
+THREAD_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS", "TOKENIZERS_PARALLELISM")
+
+
+def machine(device: torch.device) -> dict[str, Any]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    settings = {name: os.environ[name] for name in THREAD_SETTINGS if name in os.environ}
+    return {
+        "gpu": gpu_facts(device),
+        "cpu": {"name": _cpu_name(), "cores": cores},
+        "threads": {"torch": torch.get_num_threads(), **settings},
+        "system": f"{platform.system()} {platform.machine()}",
+    }
+
+
+def describe(facts: dict[str, Any]) -> str:
+    """The hardware in a few words, from `machine` or a manifest."""
+    cpu = f"{facts['cpu']['name']}, {facts['cpu']['cores']} cores"
+    return f"{facts['gpu']['name']}; {cpu}" if facts["gpu"] else f"No GPU; {cpu}"
+
+
+def version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def versions() -> dict[str, str]:
+    return {"python": platform.python_version()} | {name: found for name in PACKAGES if (found := version(name))}
+
+
+def commit(root: Path) -> str | None:
+    """HEAD, marked "-dirty" if src/ differs from it. A copy without git can state it in KERNELPROOF_COMMIT."""
+
+    def git(*arguments: str) -> str:
+        return subprocess.check_output(["git", *arguments], cwd=root, text=True, stderr=subprocess.DEVNULL).strip()
+
+    if (root / ".git").exists():  # otherwise git would answer for some enclosing repository
+        with contextlib.suppress(OSError, subprocess.CalledProcessError):
+            return git("rev-parse", "HEAD") + ("-dirty" if git("status", "--porcelain", "--", "src") else "")
+    return os.environ.get("KERNELPROOF_COMMIT") or None
+
+
+def source_hash() -> str:
+    """SHA-256 of the package as installed, kernels included."""
+    package, digest = Path(__file__).parents[1], hashlib.sha256()
+    for path in sorted(package.rglob("*")):
+        if path.suffix in (".py", ".cu", ".cuh", ".txt"):
+            digest.update(path.relative_to(package).as_posix().encode() + b"\0" + path.read_bytes() + b"\0")
+    return digest.hexdigest()
+
+
+def portable(value: Any) -> Any:
+    """A parameter as the manifest keeps it: plain JSON, with each path cut down to its last part."""
+    if isinstance(value, list | tuple | range):
+        return [portable(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): portable(item) for key, item in value.items()}
+    if isinstance(value, Path) or (isinstance(value, str) and is_path(value)):
+        return Path(value).name or str(value)
+    return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
+def is_path(text: str) -> bool:
+    """True of files and folders, but not of hub names such as "openai-community/gpt2"."""
+    try:
+        return bool(text) and (Path(text).is_absolute() or Path(text).expanduser().exists())
+    except (OSError, RuntimeError):  # too long for a file name, or "~" with an unknown user
+        return False
+
+
+def _cpu_name() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            key, _, name = line.partition(":")
+            if key.strip() == "model name" and name.strip() not in ("", "unknown"):
+                return " ".join(name.replace("(R)", "").replace("(TM)", "").split())
+    return f"{platform.machine()} CPU"

@@ -1,0 +1,206 @@
+"""What a notebook talks to: it gathers tables, findings and figures, shows them, and saves them together."""
+
+import os
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+import pandas as pd
+import torch
+
+from kernelproof.gpu.device import resolve_device
+from kernelproof.lab import display, provenance, style
+from kernelproof.lab.claims import Claim, Target, load_register
+from kernelproof.lab.datasets import Corpus, load_corpus
+from kernelproof.lab.findings import Finding, claim_row, target_row
+from kernelproof.lab.peers import Peer, load_peer
+from kernelproof.lab.project import REFERENCE, SCORECARD, Project, check_name, resolve_label, resolve_profile
+from kernelproof.lab.results import Results, load_results, read_folder, replace_folder
+from kernelproof.lab.stats import Estimate
+
+T = TypeVar("T")
+Entry = TypeVar("Entry", Claim, Target)
+
+
+class Run:
+    """One notebook's run. Nothing reaches the disk before `save`, and repeating a call replaces what it added."""
+
+    def __init__(
+        self,
+        notebook: str,
+        *,
+        profile: str | None = None,
+        label: str | None = None,
+        device: str | int | torch.device | None = None,
+        seed: int = 0,
+        **parameters: Any,
+    ) -> None:
+        self.project = Project.find()
+        self.notebook = check_name("notebook", notebook)
+        self.device = resolve_device(device)
+        self.on_gpu = self.device.type == "cuda"
+        self.profile = resolve_profile(profile, self.device)
+        self.label = resolve_label(label, self.profile, self.device)
+        self.seed = seed
+        self.parameters = parameters
+        self.claims, self.targets = load_register(self.project.claims)
+        self.machine = provenance.machine(self.device)
+        self._code = {"commit": provenance.commit(self.project.root), "source_sha256": provenance.source_hash()}
+        self._packages = provenance.versions()
+        self._corpora: dict[str, Corpus] = {}
+        self._missing_peers: dict[str, str] = {}
+        self._tables: dict[str, pd.DataFrame] = {}
+        self._findings: dict[str, Finding] = {}
+        self._draws: dict[str, style.Draw] = {}
+
+    def __repr__(self) -> str:
+        return f"{self.notebook}: {self.profile} profile, label {self.label}. {provenance.describe(self.machine)}."
+
+    def pick(self, *, quick: T, full: T) -> T:
+        return quick if self.profile == "quick" else full
+
+    def corpus(self, corpus: str | os.PathLike[str] | None = None, *, role: str = "corpus") -> Corpus:
+        """Load a text and record its hash. If the main one is not the paper's, every verdict here says so."""
+        loaded = self._corpora[role] = load_corpus(corpus)
+        if role == "corpus" and loaded.note:
+            display.note(f"Note: {loaded.note}.")
+        return loaded
+
+    def peer(self, module: str, package: str | None = None) -> Peer:
+        """Import an optional library, and record its version or why it is missing."""
+        peer = load_peer(module, package)
+        if peer:
+            self._packages[peer.package] = peer.version or "unknown"
+            self._missing_peers.pop(peer.package, None)
+        else:
+            self._missing_peers[peer.package] = peer.reason
+            display.note(f"Left out: {peer.reason}.")
+        return peer
+
+    def add_table(self, name: str, table: pd.DataFrame) -> pd.DataFrame:
+        """Keep a tidy table, and return it. The index is not stored."""
+        if any(table.index.names) or table.columns.empty or not table.columns.is_unique:
+            raise ValueError(f"table {name}: needs uniquely named columns and no named index; try reset_index()")
+        self._tables[check_name("table", name)] = table.copy()
+        return table
+
+    def show_claims(self) -> None:
+        """Show what was published about this notebook's claims."""
+        rows = [
+            (claim.statement, claim.published_as, claim.workload, claim.hardware, f"{claim.paper}, {claim.source}")
+            for claim in self.claims.values()
+            if claim.notebook == self.notebook
+        ]
+        display.table(pd.DataFrame(rows, columns=["claim", "published", "workload", "hardware", "source"]))
+
+    def judge(
+        self,
+        claim_id: str,
+        design: Estimate | float,
+        *,
+        ours: Estimate | float | None = None,
+        departures: Iterable[str] = (),
+    ) -> None:
+        """Record the published design's measurement, which decides the verdict, and ours beside it."""
+        claim = self._own(claim_id, self.claims)
+        self._findings[claim_id] = Finding(
+            Estimate.of(design), _optional(ours), "", self._departures(claim, departures)
+        )
+
+    def target(self, target_id: str, measured: Estimate | float, *, departures: Iterable[str] = ()) -> None:
+        """Record our measurement for a target, in the target's unit."""
+        target = self._own(target_id, self.targets)
+        self._findings[target_id] = Finding(None, Estimate.of(measured), "", self._departures(target, departures))
+
+    def not_tested(self, entry_id: str, reason: str, *, ours: Estimate | float | None = None) -> None:
+        """Say why a claim or target has no verdict. A claim may still show our measurement."""
+        entry = self._own(entry_id, self.targets) if entry_id in self.targets else self._own(entry_id, self.claims)
+        if not reason.strip():
+            raise ValueError("reason: say what is missing")
+        if ours is not None and isinstance(entry, Target):
+            raise ValueError(f"{entry_id} is a target: record its measurement with target()")
+        self._findings[entry_id] = Finding(
+            None, _optional(ours), reason, () if ours is None else self._departures(entry, ())
+        )
+
+    def show_verdicts(self) -> None:
+        """Show the verdicts on this notebook's claims, then on its targets."""
+        findings = self._all_findings()
+        claims = [claim_row(claim, findings[key]) for key, claim in self.claims.items() if key in findings]
+        targets = [target_row(target, findings[key]) for key, target in self.targets.items() if key in findings]
+        for rows in filter(None, (claims, targets)):
+            display.table(pd.DataFrame(rows), drop_empty=True)
+
+    def figure(self, name: str, draw: style.Draw) -> None:
+        """Show `draw(results)`, which sees only what is stored and returns None if it has nothing to draw.
+
+        Without a GPU, the recorded H100 figure of the same name follows.
+        """
+        self._draws[check_name("figure", name)] = draw
+        if png := style.render(draw, self.results()):
+            display.picture(png)
+        else:
+            display.note("This machine measured nothing for this figure.")
+        if not self.on_gpu and self.label != REFERENCE:
+            self._show_recorded(name)
+
+    def results(self) -> Results:
+        """Everything so far, exactly as it would be read back from disk."""
+        manifest = {
+            "notebook": self.notebook,
+            "label": self.label,
+            "created": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            **self._code,
+            "profile": self.profile,
+            "seed": self.seed,
+            "parameters": provenance.portable(self.parameters),
+            "data": {c.name: {"sha256": c.sha256, "bytes": len(c.text.encode())} for c in self._corpora.values()},
+            **self.machine,
+            "packages": self._packages,
+            "missing_peers": self._missing_peers,
+            "findings": {key: finding.to_json() for key, finding in self._all_findings().items()},
+        }
+        return Results.from_files(Results(manifest, self._tables).to_files())
+
+    def save(self) -> None:
+        """Replace this notebook's results and figures under this label."""
+        results = self.results()
+        # Drawn again, and before anything is written: a table may have changed since its figure was shown.
+        pictures = {f"{name}.png": png for name, draw in self._draws.items() if (png := style.render(draw, results))}
+        replace_folder(self.project.results(self.label) / self.notebook, results.to_files())
+        replace_folder(self.project.figures(self.label) / self.notebook, pictures)
+        display.note(f"Saved in data/results/{self.label}/{self.notebook} and figures/{self.label}/{self.notebook}.")
+
+    def _own(self, key: str, entries: dict[str, Entry]) -> Entry:
+        own = [name for name, entry in entries.items() if entry.notebook == self.notebook]
+        if key not in own:
+            raise ValueError(f"claims.toml does not give {key!r} to {self.notebook}, which has: {', '.join(own)}")
+        return entries[key]
+
+    def _all_findings(self) -> dict[str, Finding]:
+        unmeasured = Finding(reason="the notebook did not measure it" if self.on_gpu else "needs a GPU")
+        entries = {**self.claims, **self.targets}.items()
+        return {key: self._findings.get(key, unmeasured) for key, entry in entries if entry.notebook == self.notebook}
+
+    def _departures(self, entry: Claim | Target, given: Iterable[str]) -> tuple[str, ...]:
+        card = self.machine["gpu"]["name"] if self.on_gpu else "a CPU"
+        known = [
+            "" if entry.hardware in card else f"run on {card}, not the {entry.hardware}",
+            self._corpora["corpus"].note if "corpus" in self._corpora else "",
+        ]
+        return tuple(dict.fromkeys(filter(None, [*known, *([given] if isinstance(given, str) else given)])))
+
+    def _show_recorded(self, name: str) -> None:
+        recorded = load_results(self.project.results(REFERENCE) / self.notebook)
+        png = read_folder(self.project.figures(REFERENCE) / self.notebook).get(f"{name}.png")
+        if recorded is None or png is None:
+            display.note(f"The recorded run, {REFERENCE}, has no such figure yet.")
+            return
+        # The scorecard measures nothing itself: its figure names the hardware of each verdict.
+        where = "" if self.notebook == SCORECARD else f" {recorded.hardware}."
+        display.note(f"Recorded, not measured here: {REFERENCE}, {recorded.manifest['created'][:10]}.{where}")
+        display.picture(png)
+
+
+def _optional(measured: Estimate | float | None) -> Estimate | None:
+    return None if measured is None else Estimate.of(measured)

@@ -1,0 +1,160 @@
+"""The one timer: it alternates the contenders and keeps every sample."""
+
+import contextlib
+import functools
+import gc
+import random
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import pandas as pd
+import torch
+
+Clock = Literal["host", "wall", "events"]
+Stopwatch = Callable[[Callable[..., object], tuple[Any, ...]], float]
+
+MIN_SAMPLES = 5  # taken even when the budget is spent: fewer give no usable interval
+FLUSH_BYTES = 256 << 20  # twice the largest L2 cache of any current card
+
+
+@dataclass(frozen=True)
+class Contender:
+    """Something to time, when a bare function does not say enough.
+
+    `clock` is "host" (wall time of the call alone, for CPU code), "wall" (wall time until the GPU is idle) or
+    "events" (GPU time on the current stream). `setup` runs untimed before every call; what it returns becomes the
+    call's first argument.
+    """
+
+    call: Callable[..., object]
+    clock: Clock = "wall"
+    setup: Callable[[], object] | None = None
+
+
+def measure(
+    contenders: Mapping[str, Contender | Callable[..., object]],
+    *,
+    device: torch.device,
+    inputs: Sequence[Any] | Callable[[int], Any] | None = None,
+    samples: int = 30,
+    warmup: int = 2,
+    budget: float = 2.0,
+    burst: int = 1,
+    flush_l2: bool = False,
+    **columns: object,
+) -> pd.DataFrame:
+    """Time the contenders in turn. Returns a row per sample: `columns`, contender, clock, sample, seconds.
+
+    inputs: a contender's i-th call gets `inputs(i)`, or `inputs[i]` cyclically, as its last argument. Warm-up calls
+        count, so they never see a sample's input unless the sequence wraps around.
+    budget: seconds per contender, set-up and warm-up included. A slow one stops early, after at least five samples.
+    burst: samples in a row per turn. Raise it when a short call would otherwise always follow a very long one.
+    flush_l2: evict the GPU's L2 cache before each call that is not on the host clock.
+    """
+    if not contenders:
+        raise ValueError("contenders: there is nothing to time")
+    if samples < 1 or burst < 1 or warmup < 0:
+        raise ValueError(f"need samples >= 1, burst >= 1 and warmup >= 0, got {samples}, {burst} and {warmup}")
+    if inputs is not None and not callable(inputs) and (isinstance(inputs, str | bytes) or len(inputs) == 0):
+        raise ValueError("inputs: expected a non-empty list of inputs, or a function of the call's number")
+
+    on_gpu = device.type == "cuda"
+    flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device=device) if flush_l2 and on_gpu else None
+    rows = []
+    with torch.cuda.device(device) if on_gpu else contextlib.nullcontext(), _no_garbage_collection():
+        waiting = [_Lane(name, entry, inputs, on_gpu, flush) for name, entry in contenders.items()]
+        for lane in waiting:
+            while lane.calls < warmup and (lane.calls == 0 or lane.spent < budget):
+                lane.time_one()
+            lane.calls = warmup  # sample i has the same input for everyone, even after a shortened warm-up
+
+        def finished(lane: _Lane) -> bool:
+            taken = lane.calls - warmup
+            return taken >= samples or (taken >= MIN_SAMPLES and lane.spent >= budget)
+
+        order = random.Random(0)
+        while waiting:
+            order.shuffle(waiting)  # so that nobody always inherits the same neighbour's caches
+            for lane in waiting:
+                for _ in range(burst):
+                    if not finished(lane):
+                        row = {"contender": lane.name, "clock": lane.clock, "sample": lane.calls - warmup}
+                        rows.append({**columns, **row, "seconds": lane.time_one()})
+            waiting = [lane for lane in waiting if not finished(lane)]
+
+    names = list(contenders)
+    return pd.DataFrame(sorted(rows, key=lambda row: names.index(str(row["contender"]))))
+
+
+class _Lane:
+    """One contender's stopwatch and progress."""
+
+    def __init__(self, name: str, entry: Any, inputs: Any, on_gpu: bool, flush: torch.Tensor | None) -> None:
+        self.contender = entry if isinstance(entry, Contender) else Contender(entry)
+        if self.contender.clock not in ("host", "wall", "events"):
+            raise ValueError(f"{name}: clock must be host, wall or events, got {self.contender.clock!r}")
+        self.name, self.inputs = name, inputs
+        self.clock = self.contender.clock if on_gpu else "host"
+        self.stopwatch: Stopwatch = _host_seconds
+        if self.clock != "host":
+            self.stopwatch = functools.partial(_wall_seconds if self.clock == "wall" else _event_seconds, flush=flush)
+        self.calls, self.spent = 0, 0.0
+
+    def time_one(self) -> float:
+        began = time.perf_counter()
+        arguments = [self.contender.setup()] if self.contender.setup else []
+        if callable(self.inputs):
+            arguments.append(self.inputs(self.calls))
+        elif self.inputs is not None:
+            arguments.append(self.inputs[self.calls % len(self.inputs)])
+        seconds = self.stopwatch(self.contender.call, tuple(arguments))
+        self.calls += 1
+        self.spent += time.perf_counter() - began
+        return seconds
+
+
+# Each stopwatch holds on to the result until the clock has stopped, so that freeing it is not timed.
+
+
+def _host_seconds(call: Callable[..., object], arguments: tuple[Any, ...]) -> float:
+    now = time.perf_counter
+    start = now()
+    _result = call(*arguments)
+    return now() - start
+
+
+def _wall_seconds(call: Callable[..., object], arguments: tuple[Any, ...], flush: torch.Tensor | None) -> float:
+    # torch.cuda.synchronize wraps this same call in a device switch that costs several microseconds.
+    now, synchronize = time.perf_counter, getattr(torch._C, "_cuda_synchronize", torch.cuda.synchronize)
+    if flush is not None:
+        flush.zero_()
+    torch.cuda.synchronize()
+    start = now()
+    _result = call(*arguments)
+    synchronize()
+    return now() - start
+
+
+def _event_seconds(call: Callable[..., object], arguments: tuple[Any, ...], flush: torch.Tensor | None) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize()
+    if flush is not None:
+        flush.zero_()  # still running while the host launches the call, which keeps launch time off this clock
+    start.record()
+    _result = call(*arguments)
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
