@@ -38,8 +38,8 @@ def claim_row(claim: Claim, finding: Finding) -> dict[str, str]:
 
 def target_row(target: Target, finding: Finding) -> dict[str, str]:
     return {
-        "work": target.work,
-        "target": f"{target.goal} ({target.hardware})",
+        "our target": target.work,
+        "goal": f"{target.goal} ({target.hardware})",
         "measured": target.show(finding.ours) if finding.ours else "",
         "verdict": target.verdict(finding.ours) if finding.ours else NOT_TESTED,
         "reason": finding.reason,

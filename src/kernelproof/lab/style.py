@@ -110,6 +110,7 @@ def caption(figure: Figure, text: str) -> None:
 
 def render(draw: Draw, results: Results) -> bytes | None:
     """Draw in the house style and return a PNG, or None if `draw` found nothing to draw."""
+    plt.close(plt.figure())  # starts the backend, whose settings would be lost if it started inside the context
     with plt.rc_context(_THEME):
         figure = draw(results)
         if figure is None:

@@ -1,0 +1,128 @@
+#!/usr/bin/env bash
+# Finds or makes an environment, then runs the notebooks, the tests or JupyterLab in it.
+set -euo pipefail
+
+root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd -P)
+venv=$root/.venv
+stamp=$venv/kernelproof-stamp # empty while an install is under way
+export PYTHONPATH=$root/src${PYTHONPATH:+:$PYTHONPATH}
+
+usage() {
+    cat <<'END'
+./run_all.sh [--profile quick|full] [--only PATTERN] [--label LABEL] [-p NAME VALUE] [--resume]
+                           run the notebooks and print the verdicts
+./run_all.sh test [ARGS]   run the tests; ARGS go to pytest
+./run_all.sh lab [ARGS]    open the notebooks; ARGS go to jupyter lab
+./run_all.sh doctor        say what the environment has, and whether the GPU can be used
+./run_all.sh setup         make .venv, even if the active environment would do
+
+docs/running.md explains the options.
+END
+}
+
+say() { echo "run_all.sh: $*" >&2; }
+die() { say "$@" && exit 2; }
+
+find_python() {
+    local name names=(python3 python python3.13 python3.12 python3.11)
+    [[ -n ${PYTHON-} ]] && names=("$PYTHON")
+    for name in "${names[@]}"; do
+        if "$name" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+            command -v "$name"
+            return
+        fi
+    done
+    die "needs Python 3.11 or later. Put one on PATH, or name it in PYTHON."
+}
+
+# Prints cpu, cuda12 or cuda13. Hiding the GPU does not change the answer, so it never forces a reinstall.
+flavour() {
+    local major
+    major=$(nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9][0-9]*\).*/\1/p' | head -n 1) || true
+    if [[ -z $major || $major -lt 12 ]]; then
+        echo cpu # if there is a GPU after all, kernelproof says what is wrong with its driver
+    elif [[ $major -eq 12 ]]; then
+        echo cuda12
+    else
+        echo cuda13
+    fi
+}
+
+# Prints what the active environment lacks for this mode, or nothing if it will do.
+shortfall() {
+    "$python" - "$mode" "$flavour" <<'END'
+import sys
+from importlib import metadata, util
+
+mode, flavour = sys.argv[1:]
+needed = "torch numpy tiktoken huggingface_hub transformers pandas pyarrow seaborn papermill ipykernel rich".split()
+needed += {"test": ["pytest", "hypothesis"], "lab": ["jupyterlab"]}.get(mode, [])
+if missing := [name for name in needed if not util.find_spec(name)]:
+    print("It lacks", ", ".join(missing) + ".")
+    sys.exit()
+for name, oldest in ("torch", (2, 10)), ("transformers", (5, 0)):
+    if tuple(map(int, metadata.version(name).split(".")[:2])) < oldest:
+        print(f"Its {name} is too old.")
+        sys.exit()
+if flavour != "cpu" and mode != "doctor":
+    from kernelproof.gpu.device import GpuUnusableError, resolve_device
+
+    try:
+        resolve_device()
+    except GpuUnusableError as error:
+        print(error)
+END
+}
+
+make_venv() {
+    local wanted extras=dev,$flavour base
+    wanted="$flavour $(cat "$root/pyproject.toml" "$root"/constraints/*.txt | cksum) $root"
+    [[ -x $venv/bin/python && $(cat "$stamp" 2>/dev/null) == "$wanted" ]] && return
+    [[ $flavour == cpu ]] && extras=dev,nvrtc
+    if [[ -e $venv && ! -e $stamp ]]; then
+        die ".venv was not made by this script. Move it away, or activate it and run: pip install -e '.[$extras]'"
+    fi
+
+    say "installing the pinned $flavour set into .venv; this takes a few minutes, once."
+    base=$("$python" -c 'import sys; print(sys._base_executable)')
+    # Start afresh after an interrupted install, or when torch and CuPy must change their CUDA.
+    [[ -x $venv/bin/python && $(cat "$stamp" 2>/dev/null) == "$flavour "*" $root" ]] || rm -rf "$venv"
+    mkdir -p "$venv" && : >"$stamp"
+    "$base" -m venv "$venv" || die "could not make .venv. On Debian and Ubuntu, install python3-venv."
+    pip_install "$extras" || die "the install failed; pip's message is above. Run this again to retry."
+    pip_install peers || say "the optional peers did not install; the notebooks will leave them out."
+    echo "$wanted" >"$stamp"
+}
+
+pip_install() {
+    # Without PYTHONPATH, or pip would take what it finds there as already installed.
+    (cd "$root" && PYTHONPATH='' "$venv/bin/python" -m pip install --quiet --disable-pip-version-check \
+        --constraint "constraints/$flavour.txt" --editable ".[$1]" >&2)
+}
+
+mode=run
+case ${1-} in
+-h | --help) usage && exit ;;
+run | test | lab | doctor | setup) mode=$1 && shift ;;
+-* | '') ;;
+*) usage >&2 && die "unknown command: $1" ;;
+esac
+
+python=$(find_python)
+flavour=$(flavour)
+if [[ $mode == setup || (-e $stamp && $(dirname "$python") -ef $venv/bin) ]]; then
+    lacking=stamp # an activated .venv is judged by its stamp, since it may be half installed
+else
+    lacking=$(shortfall) || lacking="It could not be inspected."
+    [[ -z $lacking || -s $stamp ]] || say "the active environment will not do. $lacking"
+fi
+if [[ -n $lacking ]]; then
+    make_venv
+    python=$venv/bin/python
+fi
+
+case $mode in
+run | doctor) KERNELPROOF_ROOT=${KERNELPROOF_ROOT:-$root} exec "$python" -m kernelproof "$mode" "$@" ;;
+test) cd "$root" && exec "$python" -m pytest "$@" ;;
+lab) cd "$root" && PATH=$(dirname "$python"):$PATH exec "$python" -m jupyterlab "$@" ;;
+esac

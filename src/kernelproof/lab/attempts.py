@@ -1,0 +1,33 @@
+"""How each notebook's latest run ended, kept in runs/LABEL/. It serves --resume, and exposes stale results."""
+
+import json
+from dataclasses import asdict, dataclass
+
+from kernelproof.lab.project import Project
+from kernelproof.lab.results import Results
+
+
+@dataclass(frozen=True)
+class Attempt:
+    fingerprint: str  # of the code, parameters and machine
+    error: str | None
+    left_on_disk: str | None  # when the results that were there afterwards had been created
+
+    def explains(self, results: Results | None) -> bool:
+        """False once something else, such as a run in JupyterLab, has replaced the results."""
+        return self.left_on_disk == created(results)
+
+
+def created(results: Results | None) -> str | None:
+    return results.manifest["created"] if results else None
+
+
+def load_attempt(project: Project, label: str, notebook: str) -> Attempt | None:
+    try:
+        return Attempt(**json.loads((project.runs(label) / f"{notebook}.json").read_text(encoding="utf-8")))
+    except (FileNotFoundError, TypeError, ValueError):  # without it the notebook just runs again
+        return None
+
+
+def save_attempt(project: Project, label: str, notebook: str, attempt: Attempt) -> None:
+    (project.runs(label) / f"{notebook}.json").write_text(json.dumps(asdict(attempt), indent=2), encoding="utf-8")

@@ -1,0 +1,145 @@
+"""Plan a run, refusing bad options before anything starts; then take the notebooks one at a time."""
+
+import fnmatch
+import hashlib
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernelproof.gpu.device import resolve_device
+from kernelproof.lab import notebooks, parameters, provenance
+from kernelproof.lab.attempts import Attempt, created, load_attempt, save_attempt
+from kernelproof.lab.claims import load_register
+from kernelproof.lab.datasets import load_corpus
+from kernelproof.lab.project import REFERENCE, SCORECARD, Project, resolve_label, resolve_profile
+from kernelproof.lab.results import Results, load_results
+
+
+@dataclass(frozen=True)
+class Job:
+    path: Path
+    parameters: dict[str, Any]
+    cells: int
+    fingerprint: str
+
+    @property
+    def name(self) -> str:
+        return self.path.stem
+
+
+@dataclass(frozen=True)
+class Plan:
+    project: Project
+    label: str
+    profile: str
+    hardware: str
+    jobs: list[Job]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    notebook: str
+    seconds: float = 0.0
+    error: str | None = None
+    skipped: bool = False
+
+
+def make_plan(
+    project: Project,
+    *,
+    profile: str | None = None,
+    label: str | None = None,
+    only: Sequence[str] = (),
+    given: Sequence[tuple[str, str]] = (),
+) -> Plan:
+    load_register(project.claims)
+    chosen = {path: notebooks.read(path) for path in _choose(project, only)}
+    defaults = {path.stem: _declared(path, notebook) for path, notebook in chosen.items()}
+    values = parameters.distribute(given, defaults)
+    everything = {name: value for own in values.values() for name, value in own.items()}
+    if everything.get("corpus") is not None:
+        load_corpus(everything["corpus"])
+
+    device = resolve_device(everything.get("device"))
+    profile = resolve_profile(profile, device)
+    label = resolve_label(label, profile, device)
+    machine = provenance.machine(device)
+    hardware = provenance.describe(machine)
+    if label == REFERENCE and not only and "H100" not in hardware:
+        raise ValueError(f"--label {REFERENCE} would replace the H100's results; name the notebooks with --only")
+
+    setting = [provenance.source_hash(), provenance.versions(), machine]
+    jobs = []
+    for path, notebook in chosen.items():
+        own = {"profile": profile, "label": label, **values[path.stem]}
+        files = [_stamp(file) for file in _paths(own)]
+        fingerprint = hashlib.sha256(repr([setting, notebooks.sources(notebook), own, files]).encode()).hexdigest()
+        cells = 1 + sum(cell.cell_type == "code" and bool(cell.source.strip()) for cell in notebook.cells)
+        jobs.append(Job(path, own, cells, fingerprint))
+    return Plan(project, label, profile, hardware, jobs)
+
+
+def run_job(plan: Plan, job: Job, *, resume: bool = False, on_cell: Callable[[], None] = lambda: None) -> Outcome:
+    """Run one notebook. Its failure is reported in the outcome, not raised."""
+    project, label = plan.project, plan.label
+    before, last = _results(plan, job), load_attempt(project, label, job.name)
+    current = last and not last.error and last.fingerprint == job.fingerprint and last.explains(before)
+    if resume and current and job.name != SCORECARD:
+        return Outcome(job.name, skipped=True)
+
+    executed = project.runs(label) / job.path.name
+    executed.parent.mkdir(parents=True, exist_ok=True)
+    save_attempt(project, label, job.name, Attempt(job.fingerprint, "it was interrupted", created(before)))
+    start = time.perf_counter()
+    error = notebooks.execute(project, job.path, executed, job.parameters, on_cell)
+    after = _results(plan, job)
+    if not error and created(after) in (None, created(before)):
+        error = f"it saved no results as {label}/{job.name}: give Run that name and `label`, and end with run.save()"
+    if not error and label == REFERENCE:
+        private = [project.root, Path(sys.prefix), Path.home(), *(path.parent for path in _paths(job.parameters))]
+        try:
+            notebooks.copy_outputs(executed, job.path, private)
+        except ValueError as problem:
+            error = str(problem)
+    save_attempt(project, label, job.name, Attempt(job.fingerprint, error, created(after)))
+    return Outcome(job.name, time.perf_counter() - start, error)
+
+
+def _choose(project: Project, only: Sequence[str]) -> list[Path]:
+    """The notebooks whose names contain a pattern, then always the scorecard, which sums up the others."""
+    paths = project.notebooks()
+    if not paths:
+        raise FileNotFoundError(f"there are no notebooks in {project.root / 'notebooks'}")
+    chosen = {path for path in paths if not only or path.stem == SCORECARD}
+    for pattern in only:
+        matches = [path for path in paths if fnmatch.fnmatch(path.stem, f"*{Path(pattern).stem}*")]
+        if not matches:
+            raise ValueError(f"--only {pattern}: no notebook matches. There are: {', '.join(p.stem for p in paths)}")
+        chosen.update(matches)
+    return sorted(chosen, key=lambda path: (path.stem == SCORECARD, path.name))
+
+
+def _declared(path: Path, notebook: Any) -> dict[str, Any]:
+    try:
+        return parameters.declared(notebook)
+    except (SyntaxError, ValueError) as error:
+        raise ValueError(f"{path.name}: {error}") from None
+
+
+def _paths(values: dict[str, Any]) -> list[Path]:
+    texts = [item for value in values.values() for item in (value if isinstance(value, list) else [value])]
+    return [Path(text).expanduser().absolute() for text in texts if isinstance(text, str) and provenance.is_path(text)]
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    return (path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None
+
+
+def _results(plan: Plan, job: Job) -> Results | None:
+    try:
+        return load_results(plan.project.results(plan.label) / job.name)
+    except ValueError:  # running the notebook again is the cure for unreadable results
+        return None

@@ -1,0 +1,69 @@
+"""A run as the terminal shows it: progress, a line per notebook, then the verdicts."""
+
+import os
+from functools import partial
+
+import pandas as pd
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from kernelproof.lab import scorecard
+from kernelproof.lab.runner import Outcome, Plan, run_job
+
+
+def run_all(plan: Plan, *, resume: bool) -> int:
+    """Returns the exit status: 1 if a notebook failed. A claim that fails is a result, not an error."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal and "COLUMNS" not in os.environ:
+        console.width = 160
+    console.print(f"Label {plan.label}, {plan.profile} profile. {plan.hardware}.")
+    outcomes = []
+    for number, job in enumerate(plan.jobs, start=1):
+        heading = f"[{number}/{len(plan.jobs)}] {job.name}"
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+        if not console.is_terminal:
+            console.print(f"{heading}: started")
+        with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+            advance = partial(progress.advance, progress.add_task(heading, total=job.cells))
+            outcome = run_job(plan, job, resume=resume, on_cell=advance)
+        console.print(f"{heading}: {_ending(outcome)}", style="red" if outcome.error else None, soft_wrap=True)
+        outcomes.append(outcome)
+
+    ran = {outcome.notebook for outcome in outcomes if not outcome.skipped}
+    claims, targets = scorecard.claims(plan.project, plan.label), scorecard.targets(plan.project, plan.label)
+    _print_table(console, claims, ["claim", "published", "published design here", "verdict", "ours"], ran)
+    _print_table(console, targets, ["our target", "goal", "measured", "verdict"], ran)
+
+    folders = (os.path.relpath(f(plan.label)) for f in (plan.project.results, plan.project.figures, plan.project.runs))
+    console.print("Results: {}  Figures: {}  Executed notebooks and logs: {}".format(*folders), soft_wrap=True)
+    failed = [outcome.notebook for outcome in outcomes if outcome.error]
+    if failed:
+        console.print(f"{len(failed)} of {len(outcomes)} notebooks failed: {', '.join(failed)}", style="red")
+    return 1 if failed else 0
+
+
+def _ending(outcome: Outcome) -> str:
+    if outcome.skipped:
+        return "skipped, its results are current"
+    if outcome.error:
+        return f"FAILED after {outcome.seconds:.0f} s: {outcome.error}"
+    return f"done in {outcome.seconds:.0f} s"
+
+
+def _print_table(console: Console, frame: pd.DataFrame, columns: list[str], ran: set[str]) -> None:
+    """Reasons and departures repeat from row to row, so they become numbered notes."""
+    if frame.empty:
+        return
+    table, notes = Table(*columns, "notes", box=box.SIMPLE_HEAD), dict[str, int]()
+    for row in frame.to_dict("records"):
+        earlier = row["date"] and row["notebook"] not in ran
+        remarks = [row["reason"], *row["departures"].split("; ")]
+        remarks.append(f"from an earlier run, {row['date']}: {row['hardware']}" if earlier else "")
+        numbers = [notes.setdefault(remark, len(notes) + 1) for remark in remarks if remark]
+        table.add_row(*(row[column] for column in columns), " ".join(map(str, numbers)))
+    console.print(table)
+    for remark, number in notes.items():
+        console.print(f"  {number}. {remark}", soft_wrap=True)
+    console.print()
