@@ -53,12 +53,12 @@ def typed(name: str, text: str, default: Any) -> Any:
     """Read `text` as the same kind of thing as `default`. With a default of None, it is whatever it looks like."""
     if isinstance(default, str) or (default is None and is_path(text)):
         return text
-    if isinstance(default, list | tuple) or (default is None and text.lstrip().startswith("[")):
-        items = _literal(text)
-        if not isinstance(items, list | tuple):
-            items = [item.strip() for item in text.strip().removeprefix("[").removesuffix("]").split(",")]
-        return [typed(name, str(item), default[0] if default else None) for item in items]
     value = _literal(text)
+    looks_like_a_list = isinstance(value, tuple) or (text.startswith("[") and text.endswith("]"))
+    if isinstance(default, list | tuple) or (default is None and looks_like_a_list):
+        if not isinstance(value, list | tuple):
+            value = [item.strip() for item in text.removeprefix("[").removesuffix("]").split(",")]
+        return [typed(name, str(item), default[0] if default else None) for item in value]
     if default is None or type(default) not in _EXPECTED or type(value) is type(default):
         return value
     if type(default) is float and type(value) is int:

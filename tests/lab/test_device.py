@@ -1,0 +1,95 @@
+import pytest
+import torch
+
+from kernelproof.cli import main
+from kernelproof.gpu import device
+from kernelproof.gpu.device import GpuUnusableError, gpu_facts, resolve_device
+from kernelproof.lab.project import card_nickname
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Pretend that there is one GPU, with the given software around it."""
+
+    def pretend(*, starts=True, torch_cuda="13.0", driver=(13, 0), cupy=13):
+        def cupy_major():
+            if cupy is None:
+                raise ImportError("No module named 'cupy'")
+            return cupy
+
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        monkeypatch.setattr(device, "_query_driver", lambda field: ("NVIDIA H100",))
+        monkeypatch.setattr(device, "_driver_cuda", lambda: driver)
+        monkeypatch.setattr(device, "_cupy_cuda_major", cupy_major)
+        monkeypatch.setattr(torch.version, "cuda", torch_cuda)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: starts)
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+
+    return pretend
+
+
+@pytest.mark.parametrize("asked", [None, "cuda", "cuda:0", 0, torch.device("cuda")])
+def test_a_working_gpu_comes_back_with_its_index(machine, asked):
+    machine()
+    assert resolve_device(asked) == torch.device("cuda", 0)
+
+
+@pytest.mark.parametrize(
+    ("software", "remedy"),
+    [
+        ({"starts": False, "torch_cuda": None}, r"built without CUDA.*\[cuda13\]"),
+        ({"starts": False, "driver": (12, 4)}, r"driver supports only 12\.4.*\[cuda12\]"),
+        ({"starts": False, "driver": (11, 8)}, "Update it"),
+        ({"starts": False, "driver": None}, "driver does not load"),
+        ({"cupy": None}, "pip install .cupy-cuda13x"),
+        ({"cupy": 12}, "Uninstall cupy-cuda12x"),
+    ],
+)
+def test_an_unusable_gpu_is_an_error_with_the_remedy(machine, software, remedy, capsys):
+    machine(**software)
+    with pytest.raises(GpuUnusableError, match=remedy):
+        resolve_device()
+    assert resolve_device("cpu") == torch.device("cpu")
+    assert main(["doctor"]) == 1
+    assert "UNUSABLE" in capsys.readouterr().out
+
+
+def test_hiding_the_gpu_chooses_the_cpu(machine, monkeypatch):
+    machine(starts=False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert resolve_device() == torch.device("cpu")
+    with pytest.raises(GpuUnusableError, match="No NVIDIA GPU is visible"):
+        resolve_device("cuda")
+
+
+@pytest.mark.parametrize(
+    ("asked", "error"),
+    [("gpu", ValueError), ("meta", ValueError), (-1, ValueError), (3, ValueError), (True, TypeError)],
+)
+def test_bad_devices(machine, asked, error):
+    machine()
+    with pytest.raises(error, match=r"^device: "):
+        resolve_device(asked)
+
+
+@pytest.mark.parametrize(
+    ("name", "nickname"),
+    [
+        ("NVIDIA H100 80GB HBM3", "h100"),
+        ("NVIDIA A100-SXM4-80GB", "a100"),
+        ("NVIDIA GeForce RTX 4070 Ti", "rtx4070ti"),
+        ("Tesla T4", "t4"),
+        ("NVIDIA TITAN V", "gpu"),
+    ],
+)
+def test_card_nicknames(name, nickname):
+    assert card_nickname(name) == nickname
+
+
+@pytest.mark.gpu
+def test_facts_of_the_real_gpu():
+    facts = gpu_facts(resolve_device())
+    assert facts["name"] == torch.cuda.get_device_name()
+    assert facts["memory_bytes"] > facts["l2_bytes"] > 0
+    assert int(facts["driver_cuda"].split(".")[0]) >= 12

@@ -1,0 +1,135 @@
+"""The command line, on tiny notebooks in real kernels."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbformat.v4 import new_code_cell, new_notebook
+
+from kernelproof.cli import main
+from kernelproof.lab import Run, notebooks, parameters, scorecard
+from kernelproof.lab.project import Project
+from kernelproof.lab.results import load_results, read_folder
+
+CHECKOUT = Project(Path(__file__).parents[2])
+PARITY, LATENCY = "10_bpe_parity", "11_bpe_latency"
+JUDGE = f"""
+from kernelproof.lab import Run
+run = Run("{PARITY}", profile=profile, label=label, device=device, mismatches=mismatches)
+run.judge("gputok.parity", mismatches)
+run.save()
+"""
+
+
+@pytest.fixture(autouse=True)
+def kernels_import_this_checkout(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(CHECKOUT.root / "src"), prepend=":")
+    monkeypatch.setenv("COLUMNS", "200")
+
+
+def write(project, name, *code):
+    defaults = "profile = None\nlabel = None\ndevice = None\ncorpus = None\nmismatches = 0"
+    cells = [new_code_cell(defaults, metadata={"tags": ["parameters"]}), *map(new_code_cell, code)]
+    kernelspec = {"name": "someone-elses-kernel", "display_name": "Gone"}
+    path = project.root / "notebooks" / f"{name}.ipynb"
+    nbformat.write(new_notebook(cells=cells, metadata={"kernelspec": kernelspec}), path)
+    return path
+
+
+def run(*options):
+    return main(["run", "-p", "device", "cpu", *options])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["-p", "mismaches", "1"], "Did you mean mismatches?"),
+        (["-p", "mismatches", "many"], "expected a whole number"),
+        (["-p", "label", "reference-h100"], "use --label"),
+        (["-p", "corpus", "absent.txt"], "there is no file"),
+        (["--only", "kmeans"], f"There are: {PARITY}"),
+        (["--label", "../up"], "label: "),
+        (["--label", "reference-h100"], "would replace the H100's results"),
+    ],
+)
+def test_mistakes_are_refused_before_anything_starts(project, capsys, options, message):
+    write(project, PARITY, JUDGE)
+    assert run(*options) == 2
+    assert message in capsys.readouterr().err
+    assert not (project.root / "runs").exists()
+
+
+def test_failures_stop_nothing_else_and_hide_nothing(project, capsys, shown):
+    earlier = Run(LATENCY, device="cpu")
+    earlier.judge("gputok.speedup_hf", 8.0)
+    earlier.save()
+    kept = read_folder(project.results("cpu-quick") / LATENCY)
+    write(project, "02_killed", "import os; os.kill(os.getpid(), 9)")
+    write(project, "03_forgets_to_save", "pass")
+    write(project, PARITY, f"import sys; assert sys.executable == {sys.executable!r}", JUDGE)
+    write(project, LATENCY, "raise MemoryError('[too] big')")
+
+    assert run() == 1
+    out = capsys.readouterr().out
+    assert "the kernel died" in out
+    assert "saved no results" in out
+    assert "MemoryError: [too] big" in out
+    assert "3 of 4 notebooks failed" in out
+    assert "MemoryError" in (project.runs("cpu-quick") / f"{LATENCY}.log").read_text("utf-8")
+    assert read_folder(project.results("cpu-quick") / LATENCY) == kept
+
+    def verdicts():
+        return scorecard.claims(project, "cpu-quick").set_index("id")["verdict"]
+
+    assert (verdicts()["gputok.parity"], verdicts()["gputok.speedup_hf"]) == ("holds", "not tested")
+    earlier.save()  # as if mended and run in JupyterLab
+    assert verdicts()["gputok.speedup_hf"] == "holds"
+
+
+def test_resume_skips_only_what_is_current(project, capsys, monkeypatch):
+    monkeypatch.setattr("kernelproof.lab.provenance.source_hash", lambda: "unchanged")
+    source = write(project, PARITY, JUDGE)
+    untouched = source.read_bytes()
+    assert run("--resume") == 0
+    assert "skipped" not in capsys.readouterr().out
+    assert run("--resume") == 0
+    assert "from an earlier run" in capsys.readouterr().out
+
+    assert run("--resume", "-p", "mismatches", "2") == 0  # a claim that fails is not an error
+    assert "fails" in capsys.readouterr().out
+    assert load_results(project.results("cpu-quick") / PARITY).manifest["parameters"] == {"mismatches": 2}
+    assert source.read_bytes() == untouched
+
+
+def test_the_recorded_run_copies_clean_outputs_back(project, tmp_path):
+    corpus = tmp_path / "mine.txt"
+    corpus.write_text("some text")
+    source = write(project, PARITY, "import sys; print(corpus); print('50%|##', file=sys.stderr)", JUDGE)
+    before = notebooks.read(source)
+    assert run("--label", "reference-h100", "--only", "parity", "-p", "corpus", str(corpus)) == 0
+
+    after = notebooks.read(source)
+    assert notebooks.sources(after) == notebooks.sources(before)
+    assert after.metadata == before.metadata
+    assert [output.text for output in after.cells[1].outputs] == ["mine.txt\n"]
+    assert [cell.execution_count for cell in after.cells] == [1, 2, 3]
+    assert "papermill" not in json.dumps(after)
+
+
+def test_the_real_hardware_notebook_then_the_scorecard(project, capsys):
+    for name in ("00_scorecard", "01_hardware_limits"):
+        shutil.copy(CHECKOUT.root / "notebooks" / f"{name}.ipynb", project.root / "notebooks")
+    assert run("--only", "notebooks/01_hardware_limits.ipynb", "-p", "mebibytes", "8", "-p", "side", "128") == 0
+    assert "[2/2] 00_scorecard: done" in capsys.readouterr().out
+    assert {path.name for path in project.figures("cpu-quick").rglob("*.png")} == {"limits.png", "scorecard.png"}
+
+
+@pytest.mark.parametrize("path", CHECKOUT.notebooks(), ids=lambda path: path.stem)
+def test_opening_a_committed_notebook_cannot_overwrite_the_recorded_run(path):
+    notebook = notebooks.read(path)
+    defaults = parameters.declared(notebook)
+    assert (defaults["label"], defaults["profile"], defaults["device"]) == (None, None, None)
+    assert "injected-parameters" not in json.dumps(notebook)
