@@ -44,7 +44,7 @@ def execute(
             def kernel_spec(self) -> KernelSpec:
                 return KernelSpec(argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"])
 
-            async def start_kernel(self, **options: Any) -> None:
+            async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
                 environment = os.environ | {"KERNELPROOF_ROOT": str(project.root)}
                 await super().start_kernel(**options, env=environment, stdout=log, stderr=log)
 

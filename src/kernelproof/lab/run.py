@@ -179,8 +179,8 @@ class Run:
 
     def _all_findings(self) -> dict[str, Finding]:
         unmeasured = Finding(reason="the notebook did not measure it" if self.on_gpu else "needs a GPU")
-        entries = {**self.claims, **self.targets}.items()
-        return {key: self._findings.get(key, unmeasured) for key, entry in entries if entry.notebook == self.notebook}
+        entries: list[Claim | Target] = [*self.claims.values(), *self.targets.values()]
+        return {e.id: self._findings.get(e.id, unmeasured) for e in entries if e.notebook == self.notebook}
 
     def _departures(self, entry: Claim | Target, given: Iterable[str]) -> tuple[str, ...]:
         card = self.machine["gpu"]["name"] if self.on_gpu else "a CPU"

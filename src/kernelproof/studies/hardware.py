@@ -34,8 +34,11 @@ def memory(run: Run, mebibytes: int | None = None) -> pd.DataFrame:
     size = _positive("mebibytes", mebibytes, run.pick(quick=256, full=1024)) * MEBIBYTE
     source = _random(run, size // 4)
     copy = source.clone()
-    calls = {MEMORY_COPY: lambda: copy.copy_(source), MEMORY_READ: source.sum}
-    samples = _time(run, {name: Contender(call, "events") for name, call in calls.items()}, "memory", flush_l2=True)
+    contenders = {
+        MEMORY_COPY: Contender(lambda: copy.copy_(source), "events"),
+        MEMORY_READ: Contender(source.sum, "events"),
+    }
+    samples = _time(run, contenders, "memory", flush_l2=True)
     moved = samples["contender"].map({MEMORY_COPY: 2 * size, MEMORY_READ: size})
     return samples.assign(size=size, value=moved / samples["seconds"] / 1e9, unit="GB/s")
 
