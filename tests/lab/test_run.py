@@ -82,7 +82,7 @@ def test_the_verdict_is_about_the_published_design_and_names_its_own_hardware(pr
     assert list(row[["published", "published design here", "ours", "verdict"]]) == ["1.7×", "0.5×", "200×", "fails"]
     assert row["departures"] == "run on NVIDIA H100, not the RTX 4070; our rebuild"
     assert row["hardware"].startswith("NVIDIA H100")
-    assert claims.loc["gputok.generation", "hardware"].startswith("No GPU")
+    assert claims.loc["gputok.generation", "hardware"].startswith("CPU only")
     assert claims.loc["gputok.break_even", "published design here"] == "never"
     assert claims.loc["gputok.speedup_hf", "reason"] == "transformers is missing"
     assert claims.loc["gputok.parity", "reason"] == "10_bpe_parity has not been run"

@@ -34,7 +34,7 @@ def machine(device: torch.device) -> dict[str, Any]:
 def describe(facts: dict[str, Any]) -> str:
     """The hardware in a few words, from `machine` or a manifest."""
     cpu = f"{facts['cpu']['name']}, {facts['cpu']['cores']} cores"
-    return f"{facts['gpu']['name']}; {cpu}" if facts["gpu"] else f"No GPU; {cpu}"
+    return f"{facts['gpu']['name']}; {cpu}" if facts["gpu"] else f"CPU only: {cpu}"
 
 
 def version(package: str) -> str | None:
