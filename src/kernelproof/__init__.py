@@ -1,0 +1,23 @@
+"""Exact GPU kernels, and the notebooks that test the published speed-ups they compete with."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kernelproof.bpe import Tokenizer
+
+__all__ = ["Tokenizer"]
+__version__ = "0.1.0"
+
+# Imported on first use, so that the command line starts without loading torch.
+_LIBRARY_OF = {"Tokenizer": "bpe"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LIBRARY_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_LIBRARY_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

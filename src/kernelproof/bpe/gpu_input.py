@@ -1,0 +1,100 @@
+"""Gets texts onto the GPU as one run of UTF-8 bytes."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kernelproof.bpe import texts
+from kernelproof.bpe.program import KERNELS, SUM_THREADS, TILE_THREADS, TRANSCODE_CHARACTERS, Report
+from kernelproof.bpe.string_memory import code_points
+from kernelproof.bpe.texts import Text
+from kernelproof.gpu.cuda import Stream
+from kernelproof.gpu.upload import Bytes, Uploader
+
+HOST_ENCODED_CHARACTERS = 16_384  # up to here `str.encode` takes less time than the transcoder's launches
+BOUNDED_BYTES = 2 << 20  # up to here, buffers are sized for the worst case rather than waiting for the true length
+JOINED_BYTES = 16_384  # texts this short on average are quicker joined than staged one by one
+
+
+class DeviceText(NamedTuple):
+    memory: tuple[torch.Tensor, ...]  # keeps the addresses valid
+    address: int
+    length: int
+    exact_length_address: int = 0  # if set, `length` is only a bound
+    starts: NDArray[np.int64] | None = None  # of a batch's texts, and the end of the last
+    starts_address: int = 0
+
+
+class TextUploader:
+    def __init__(self, stream: Stream, report: Report) -> None:
+        self._uploader = Uploader(stream)
+        self._report = report
+
+    def single(self, stream: Stream, text: Text) -> DeviceText:
+        if isinstance(text, torch.Tensor):
+            return _resident(text.to(stream.device))
+        if isinstance(text, str):
+            texts.check_size(len(text))
+            view = code_points(text) if len(text) > HOST_ENCODED_CHARACTERS else None
+            if view is None:
+                text = np.frombuffer(texts.utf8(text), np.uint8)
+            elif text.isascii():
+                return _resident(self._upload(stream, view[0]))
+            elif _utf8_bound(len(text), view[1]) <= texts.MAX_BYTES:
+                return self._transcode(stream, *view)
+            else:
+                text = np.frombuffer(texts.utf8(text), np.uint8)
+        texts.check_size(len(text))
+        return _resident(self._upload(stream, text))
+
+    def batch(self, stream: Stream, batch: Sequence[Text]) -> DeviceText:
+        parts = [texts.utf8(text) if isinstance(text, str) else text for text in batch]
+        starts = np.cumsum([0, *map(len, parts)], dtype=np.int64)
+        length = int(starts[-1])
+        texts.check_size(length)
+        if any(isinstance(part, torch.Tensor) for part in parts):
+            joined = torch.cat([torch.as_tensor(_writable(part), device=stream.device) for part in parts])
+            table = self._upload(stream, starts.view(np.uint8))
+            return DeviceText((joined, table), joined.data_ptr(), length, 0, starts, table.data_ptr())
+        buffers: list[Any] = [b"".join(parts)] if length < JOINED_BYTES * len(parts) else parts
+        table_bytes = -(-starts.nbytes // 16) * 16  # the text follows in the same upload, aligned for vector loads
+        table_part = np.resize(starts.view(np.uint8), table_bytes)
+        memory = self._upload(stream, table_part, *(np.frombuffer(buffer, np.uint8) for buffer in buffers))
+        return DeviceText((memory,), memory.data_ptr() + table_bytes, length, 0, starts, memory.data_ptr())
+
+    def _upload(self, stream: Stream, *parts: Bytes) -> torch.Tensor:
+        memory = stream.empty(sum(map(len, parts)))
+        self._uploader.upload(stream, memory.data_ptr(), parts)
+        return memory
+
+    def _transcode(self, stream: Stream, array: Bytes, width: int) -> DeviceText:
+        size = len(array) // width
+        blocks = -(-size // TRANSCODE_CHARACTERS)
+        source = self._upload(stream, array)
+        sums = stream.empty(2 * blocks + 1, torch.int32)
+        counts = sums.data_ptr()
+        offsets = counts + 4 * blocks
+        string = source.data_ptr(), size, width
+        stream.launch(KERNELS, "count_utf8", blocks, TILE_THREADS, *string, counts)
+        stream.launch(KERNELS, "sum_utf8", 1, SUM_THREADS, counts, blocks, offsets, self._report.address)
+        length = _utf8_bound(size, width)
+        if length > BOUNDED_BYTES:
+            length = self._report.read(stream).length
+        text = stream.empty(length)
+        stream.launch(KERNELS, "write_utf8", blocks, TILE_THREADS, *string, offsets, text.data_ptr())
+        return DeviceText((text, sums), text.data_ptr(), length, offsets + 4 * blocks)
+
+
+def _utf8_bound(size: int, width: int) -> int:
+    return size * min(width + 1, 4)
+
+
+def _resident(text: torch.Tensor) -> DeviceText:
+    return DeviceText((text,), text.data_ptr(), len(text))
+
+
+def _writable(part: bytes | Bytes | torch.Tensor) -> Bytes | torch.Tensor:
+    return part if isinstance(part, torch.Tensor) else np.frombuffer(part, np.uint8).copy()

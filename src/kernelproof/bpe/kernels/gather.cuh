@@ -1,0 +1,71 @@
+// From slots to ids: sum the tiles' counts, then close the gaps.
+#pragma once
+#include "layout.cuh"
+
+// Pinned host memory, which the launcher reads after synchronising.
+struct Report {
+  u64 total, length, long_segments, not_utf8, disallowed;
+};
+
+// One block. offsets[i] is the sum of the counts before i, for i up to and including `size`.
+__device__ inline u32 sum_counts(const u32* counts, i64 size, u32* offsets) {
+  constexpr int EACH = 8;
+  u32 carried = 0;
+  for (i64 chunk = 0; chunk <= size; chunk += SUM_THREADS * EACH) {
+    const i64 first = chunk + threadIdx.x * EACH;
+    u32 before[EACH], own = 0;
+#pragma unroll
+    for (int i = 0; i < EACH; ++i) {
+      before[i] = own;
+      if (first + i < size) own += counts[first + i];
+    }
+    const Sums sums = block_sums<SUM_THREADS>(own);
+#pragma unroll
+    for (int i = 0; i < EACH; ++i)
+      if (first + i <= size) offsets[first + i] = carried + sums.before + before[i];
+    carried += sums.total;
+    __syncthreads();
+  }
+  return carried;
+}
+
+extern "C" __global__ void __launch_bounds__(SUM_THREADS)
+sum_tiles(const u32* counts, i64 tiles, u32* offsets, i64 length, const u32* exact_length, const Status* status,
+          Report* report) {
+  const u32 total = sum_counts(counts, tiles, offsets);
+  if (threadIdx.x == 0)
+    *report = {total, exact_length ? *exact_length : u64(length), status->long_segments, status->not_utf8, status->disallowed};
+}
+
+// Writes a tile's ids, and for each text that starts in the tile, where its ids do.
+extern "C" __global__ void __launch_bounds__(TILE_THREADS)
+gather_ids(const u16* slots, const u32* offsets, const i64* batch_starts, i64 batch_size, int* ids, i64* id_starts) {
+  __shared__ u16 packed[TILE];
+  __shared__ u16 tokens_before[TILE_THREADS], filled_of[TILE_THREADS];
+  const i64 origin = i64(blockIdx.x) * TILE;
+  const u32 offset = offsets[blockIdx.x];
+  uint4 low = {~0u, ~0u, ~0u, ~0u}, high = low;
+  if (threadIdx.x < TILE / SPAN) {
+    const uint4* own = reinterpret_cast<const uint4*>(slots + origin) + 2 * threadIdx.x;
+    low = __ldg(own), high = __ldg(own + 1);
+  }
+  const u32 filled = filled_slots(low) | filled_slots(high) << 8;
+  const Sums sums = block_sums<TILE_THREADS>(__popc(filled));
+  u16* next = packed + sums.before;
+#pragma unroll
+  for (int i = 0; i < SPAN; ++i)
+    if (filled >> i & 1) *next++ = element(i < 8 ? low : high, i % 8);
+  tokens_before[threadIdx.x] = sums.before;
+  filled_of[threadIdx.x] = filled;
+  __syncthreads();
+
+  int* tile_ids = ids + offset;
+  for (u32 index = threadIdx.x; index < sums.total; index += TILE_THREADS) tile_ids[index] = packed[index];
+
+  const Batch batch{batch_starts, batch_size};
+  for (i64 index = batch.first_from(origin) + threadIdx.x; index < batch.size; index += TILE_THREADS) {
+    const i64 at = batch.starts[index] - origin;
+    if (at >= TILE) break;
+    id_starts[index] = offset + tokens_before[at / SPAN] + __popc(filled_of[at / SPAN] & low_bits(at % SPAN));
+  }
+}

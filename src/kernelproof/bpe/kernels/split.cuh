@@ -1,0 +1,135 @@
+// GPT-2's regular expression as a local rule on bit masks, and the check that the text is UTF-8.
+#pragma once
+#include "special.cuh"
+#include "window.cuh"
+
+// The classes of a thread's 16 bytes: a mask for each.
+struct alignas(16) SpanClasses {
+  u32 two_masks[CLASSES / 2];
+  __device__ u32 operator[](Class which) const { return two_masks[which / 2] >> 16 * (which % 2) & 0xFFFF; }
+};
+
+// From here on a mask has 32 bits: the thread's 16 bytes, and CONTEXT more on each side.
+constexpr int CONTEXT = 8;
+
+struct Surroundings {
+  SpanClasses before, own, after;
+  __device__ u32 operator[](Class which) const { return before[which] >> 8 | own[which] << 8 | after[which] << 24; }
+};
+
+__device__ inline SpanClasses classify_bytes(const Tables& tables, uint4 span) {
+  uint2 halves[2] = {};  // each class has a byte, so one shift and add files a byte under all eight
+#pragma unroll
+  for (int i = 0; i < SPAN; ++i) {
+    const uint2 classes = __ldg(tables.byte_classes + byte_of(span, i));
+    halves[i / 8].x += classes.x << i % 8;
+    halves[i / 8].y += classes.y << i % 8;
+  }
+  return {{__byte_perm(halves[0].x, halves[1].x, 0x5140), __byte_perm(halves[0].x, halves[1].x, 0x7362),
+           __byte_perm(halves[0].y, halves[1].y, 0x5140), __byte_perm(halves[0].y, halves[1].y, 0x7362)}};
+}
+
+struct Character {
+  u32 code_point;
+  int size;  // 0 if the bytes are not UTF-8
+};
+
+// `bytes` starts with a byte of 0xC0 or more.
+__device__ inline Character decode(u32 bytes) {
+  const int size = min(__clz(~(bytes << 24)), 5);
+  const u32 payload = (bytes & 0x7F >> size) << 18 | (bytes << 4 & 0x3F000) | (bytes >> 10 & 0xFC0) | (bytes >> 24 & 0x3F);
+  const u32 code_point = payload >> 6 * (4 - min(size, 4));
+  const bool complete = !((bytes ^ 0x80808000) & 0xC0C0C000 & low_bits(8 * size));
+  const bool shortest = code_point >= (size == 2 ? 0x80 : size == 3 ? 0x800 : 0x10000);
+  const bool valid = size <= 4 && complete && shortest && code_point < CODE_POINTS && code_point >> 11 != 0xD800 >> 11;
+  return valid ? Character{code_point, size} : Character{0, 0};
+}
+
+// Gives the first byte of each longer character its class. Returns the faults, as a mask that starts at the thread's bytes.
+__device__ inline u32 classify_characters(const Tables& tables, const Window& window, SpanClasses& classes) {
+  const int first = threadIdx.x * SPAN;
+  const u32 edges = window.text_edges.from(first);
+  const u32 follows_beyond_ascii = classes[BEYOND_ASCII] << 1 | window.bytes()[first - 1] >> 7;
+  u32 faults = classes[CONTINUATION] & (~follows_beyond_ascii | edges);
+  for (u32 leads = classes[BEYOND_ASCII] & ~classes[CONTINUATION]; leads; leads &= leads - 1) {
+    const int i = lowest_bit(leads);
+    const Character character = decode(window.four_bytes(first + i));
+    if (!character.size || edges >> i & low_bits(character.size) & ~1u) faults |= 1 << i;
+    if (window.bytes()[first + i + character.size] >> 6 == 2) faults |= 1 << (i + character.size);
+    const u32 kind = __ldg(tables.kinds + character.code_point);
+    classes.two_masks[0] |= (u32(kind == LETTER) | u32(kind == NUMBER) << 16) << i;
+    classes.two_masks[1] |= u32(kind == SPACE) << i;
+  }
+  return faults;
+}
+
+// The size of the contraction whose quote is at `quote`, or 0. Bit i of `edges` goes with quote[i].
+__device__ inline int contraction_size(const u8* quote, u32 edges) {
+  const u8 a = quote[1], b = quote[2];
+  if (a == 's' || a == 't' || a == 'm' || a == 'd') return edges & 2 ? 0 : 2;
+  return !(edges & 6) && (((a == 'r' || a == 'v') && b == 'e') || (a == 'l' && b == 'l')) ? 3 : 0;
+}
+
+// Where pieces start. `bytes` points at the byte of bit 0; only the thread's own bits are right.
+__device__ inline u32 piece_starts(const Surroundings& classes, u32 edges, const u8* bytes) {
+  const u32 continuation = classes[CONTINUATION];
+  const auto whole_characters = [continuation](u32 mask) {
+    for (int i = 0; i < 3; ++i) mask |= mask << 1 & continuation;
+    return mask;
+  };
+  const auto after = [edges](u32 mask) { return mask << 1 & ~edges; };
+  const u32 letter = whole_characters(classes[LETTER]), number = whole_characters(classes[NUMBER]);
+  const u32 space = whole_characters(classes[SPACE]), other = ~(letter | number | space);
+  const u32 after_blank = after(classes[BLANK]);
+
+  // A quote opens a contraction unless the blank or the punctuation before it has taken it.
+  u32 in_contraction = 0, after_contraction = 0;
+  u32 quotes = classes[QUOTE] & ~after_blank & ~after(other) & low_bits(CONTEXT + SPAN) & ~low_bits(CONTEXT - 3);
+  for (; quotes; quotes &= quotes - 1) {
+    const int i = lowest_bit(quotes);
+    if (const int size = contraction_size(bytes + i, edges >> i)) {
+      in_contraction |= 2 << i;
+      after_contraction |= 1 << (i + size);
+    }
+  }
+  const u32 same_kind = (letter & after(letter)) | (number & after(number)) | (other & after(other));
+  const u32 word_starts = ~space & ~after_blank & ~in_contraction & (~same_kind | after_contraction);
+
+  // A run of white space gives up its last character when anything else follows.
+  u32 before_word = (~space & ~edges) >> 1;
+  for (int i = 0; i < 2; ++i) before_word |= (before_word & continuation) >> 1;
+  const u32 space_starts = space & (~after(space) | before_word);
+
+  return ((word_starts | space_starts) & ~continuation) | edges;
+}
+
+// Masks over a thread's 16 bytes.
+struct Split {
+  u32 starts;
+  u32 in_special;
+  bool beyond_ascii;
+};
+
+// The whole block calls this on a loaded window. `exchange` is shared memory for TILE_THREADS entries.
+__device__ inline Split split_window(const Tables& tables, Window& window, const Place& place, uint4 span,
+                                     SpecialRules rules, SpanClasses* exchange, Status* status) {
+  const int first = threadIdx.x * SPAN;
+  SpanClasses own = classify_bytes(tables, span);
+  if (own[BEYOND_ASCII]) {
+    const u32 faults = classify_characters(tables, window, own);
+    if (faults && in_tile(first)) atomicMax(&status->not_utf8, ~u64(place.origin + first + lowest_bit(faults)));
+  }
+  exchange[threadIdx.x] = own;
+  const u32 candidates = rules.allowed | rules.disallowed ? own[OPENS_SPECIAL] : 0;
+  const bool has_special = __syncthreads_or(mark_specials(tables, window, place, candidates, rules, status));
+
+  // The first and last threads wrap around: what they find lies too deep in the halo to matter.
+  const Surroundings classes{exchange[(threadIdx.x - 1) % TILE_THREADS], own, exchange[(threadIdx.x + 1) % TILE_THREADS]};
+  u32 edges = window.text_edges.from(first - CONTEXT), in_special = 0;
+  if (has_special) {
+    edges |= window.special_edges.from(first - CONTEXT);
+    in_special = window.in_special.own_span();
+  }
+  const u32 starts = piece_starts(classes, edges, window.bytes() + first - CONTEXT) >> CONTEXT;
+  return {((starts & ~in_special) | edges >> CONTEXT) & 0xFFFF, in_special, own[BEYOND_ASCII] != 0};
+}

@@ -1,0 +1,87 @@
+// A block's window on the text, in shared memory: its bytes, and the edges that nothing may cross.
+#pragma once
+#include "layout.cuh"
+#include "tables.cuh"
+
+// One bit for each byte of the window, with a spare word at each end.
+struct Bitmap {
+  static constexpr int WORDS = WINDOW / 32 + 2;
+  union {
+    u32 words[WORDS];
+    u16 spans[2 * WORDS];
+  };
+
+  __device__ u32 from(int at) const { return __funnelshift_r(words[at + 32 >> 5], words[at + 64 >> 5], at); }
+  __device__ void set(int at) { atomicOr(words + (at + 32 >> 5), 1u << (at & 31)); }
+  __device__ u16& own_span() { return spans[2 + threadIdx.x]; }
+};
+
+struct Window {
+  union {
+    uint4 spans[TILE_THREADS + 3];  // spare at the ends, where reads can run over
+    u32 words[4 * (TILE_THREADS + 3)];
+  };
+  Bitmap text_edges;     // a text starts or ends here
+  Bitmap special_edges;  // an allowed special token starts or ends here
+  Bitmap in_special;
+
+  __device__ const u8* bytes() const { return reinterpret_cast<const u8*>(spans + 1); }
+
+  __device__ u32 four_bytes(int at) const { return __funnelshift_r(words[at / 4 + 4], words[at / 4 + 5], 8 * at); }
+
+  __device__ uint4 sixteen_bytes(int at) const {
+    return {four_bytes(at), four_bytes(at + 4), four_bytes(at + 8), four_bytes(at + 12)};
+  }
+};
+
+// Where this block's window lies in the text.
+struct Place {
+  i64 origin;      // the offset of the window's first byte; negative for the first tile
+  int begin, end;  // the part of the window that holds text
+
+  __device__ explicit Place(i64 length) : origin(i64(blockIdx.x) * TILE - HALO) {
+    begin = origin < 0 ? -origin : 0;
+    end = min(length - origin, i64(WINDOW));
+  }
+};
+
+__device__ inline bool in_tile(int at) { return at >= HALO && at < HALO + TILE; }
+
+__device__ inline u32 byte_of(uint4 span, int index) {
+  const u32 word = index < 4 ? span.x : index < 8 ? span.y : index < 12 ? span.z : span.w;
+  return word >> 8 * (index % 4) & 0xFF;
+}
+
+// Fills the window and returns this thread's bytes. Whatever lies outside the text reads as zeros.
+__device__ inline uint4 load_window(Window& window, const Place& place, const u8* text, Batch batch) {
+  const int at = threadIdx.x * SPAN;
+  const u8* source = text + place.origin + at;
+  uint4 span;
+  if (at >= place.begin && at + SPAN <= place.end && reinterpret_cast<u64>(source) % 16 == 0) {
+    span = __ldcs(reinterpret_cast<const uint4*>(source));
+  } else {
+    u32 words[4] = {};
+#pragma unroll
+    for (int i = 0; i < SPAN; ++i)
+      if (at + i >= place.begin && at + i < place.end) words[i / 4] |= u32(source[i]) << 8 * (i % 4);
+    span = {words[0], words[1], words[2], words[3]};
+  }
+  window.spans[threadIdx.x + 1] = span;
+
+  if (threadIdx.x < Bitmap::WORDS) {
+    const int first = 32 * threadIdx.x - 32;
+    const auto bit = [first](int edge) { return u32(edge - first) < 32 ? 1u << (edge - first) : 0u; };
+    window.text_edges.words[threadIdx.x] = bit(place.begin) | bit(place.end);
+    window.special_edges.words[threadIdx.x] = window.in_special.words[threadIdx.x] = 0;
+  }
+  __syncthreads();
+  if (batch.size) {
+    for (i64 index = batch.first_from(place.origin) + threadIdx.x; index < batch.size; index += TILE_THREADS) {
+      const i64 start = batch.starts[index] - place.origin;
+      if (start >= WINDOW) break;
+      window.text_edges.set(start);
+    }
+    __syncthreads();
+  }
+  return span;
+}

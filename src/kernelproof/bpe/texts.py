@@ -1,0 +1,95 @@
+"""The forms that a text arrives in, and the errors that both encoders raise about it."""
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+import numpy as np
+import torch
+
+from kernelproof.gpu.upload import Bytes
+
+if TYPE_CHECKING:
+
+    class DeviceArray(Protocol):
+        def __dlpack__(self, *, stream: Any = ...) -> Any: ...
+
+
+TextLike: TypeAlias = "str | bytes | bytearray | memoryview | Bytes | torch.Tensor | DeviceArray"
+Text: TypeAlias = str | Bytes | torch.Tensor  # a tensor is on a GPU; an array is flat and contiguous
+
+MAX_BYTES = 4_000_000_000  # in one call: the kernels count in 32 bits
+
+
+class TextError(ValueError):
+    """A fault in the text with this `index` of a batch, at the byte `offset` of its UTF-8."""
+
+    def __init__(self, problem: str, offset: int, index: int | None = None, remedy: str = "") -> None:
+        super().__init__(problem, offset, index, remedy)
+        self.offset, self.index = offset, index
+
+    def __str__(self) -> str:
+        problem, offset, index, remedy = self.args
+        return f"{argument_name(index)} {problem} at byte offset {offset}{remedy}"
+
+
+def argument_name(index: int | None) -> str:
+    return "text" if index is None else f"texts[{index}]"
+
+
+def not_utf8(offset: int, index: int | None) -> TextError:
+    return TextError("is not valid UTF-8", offset, index)
+
+
+def disallowed(token: str, offset: int, index: int | None) -> TextError:
+    remedy = (
+        f". Pass allowed_special={{{token!r}}} to encode it as a special token, "
+        "or disallowed_special=() to encode it as ordinary text"
+    )
+    return TextError(f"holds the disallowed special token {token!r}", offset, index, remedy)
+
+
+def check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise ValueError(f"the text has {size:,} bytes or more, and one call takes {MAX_BYTES:,}: pass it in parts")
+
+
+def accept(text: TextLike, index: int | None = None) -> Text:
+    """Checks the type. Nothing contiguous is copied."""
+    if isinstance(text, str):
+        return text
+    if isinstance(text, bytes | bytearray):
+        return np.frombuffer(text, np.uint8)
+    array: Any = np.asarray(text) if isinstance(text, memoryview) else text
+    if not isinstance(array, np.ndarray | torch.Tensor):
+        if not hasattr(array, "__dlpack__"):
+            raise TypeError(f"{argument_name(index)} must be a str, bytes or a uint8 tensor, not {type(text).__name__}")
+        array = torch.from_dlpack(array)
+    if array.dtype != (np.uint8 if isinstance(array, np.ndarray) else torch.uint8):
+        raise TypeError(f"{argument_name(index)} must hold UTF-8 bytes as uint8, not {array.dtype}")
+    if array.ndim != 1:
+        raise ValueError(f"{argument_name(index)} must have one dimension, not the shape {tuple(array.shape)}")
+    check_size(len(array))
+    if isinstance(array, torch.Tensor) and array.is_cuda:
+        return array.contiguous()
+    return np.ascontiguousarray(array.cpu() if isinstance(array, torch.Tensor) else array)
+
+
+def utf8(text: str) -> bytes:
+    """As tiktoken does, this joins surrogate pairs and turns lone surrogates into U+FFFD."""
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace").encode()
+
+
+def on_host(text: Text) -> bytes:
+    if isinstance(text, str):
+        return utf8(text)
+    return (text.cpu().numpy() if isinstance(text, torch.Tensor) else text).tobytes()
+
+
+def refuse_any_of(tokens: Collection[str], data: bytes, index: int | None) -> None:
+    found = [(offset, token) for token in tokens if (offset := data.find(utf8(token))) >= 0]
+    if found:
+        offset, token = min(found)
+        raise disallowed(token, offset, index)

@@ -1,0 +1,105 @@
+"""CUDA C++ compiled through CuPy, and run on torch's memory and current stream."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+COMPILE_OPTIONS = ("--std=c++17", "--generate-line-info")
+_LOCAL_INCLUDE = re.compile(r'#include "(.+)"')
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A `.cu` file, with the constants that it shares with its Python launcher."""
+
+    path: Path
+    constants: dict[str, int]
+
+    def source(self) -> str:
+        """One self-contained text. CuPy keys its disk cache on it, so an edited header is never stale."""
+        defines = "".join(f"#define {name} {value}\n" for name, value in self.constants.items())
+        return defines + _with_headers(self.path.resolve(), set())
+
+
+def _with_headers(path: Path, seen: set[Path]) -> str:
+    if path in seen:
+        return ""
+    seen.add(path)
+    lines = [f'#line 1 "{path.name}"']
+    for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), 1):
+        if include := _LOCAL_INCLUDE.match(line):
+            lines += [_with_headers((path.parent / include[1]).resolve(), seen), f'#line {number + 1} "{path.name}"']
+        else:
+            lines.append("" if line == "#pragma once" else line)
+    return "\n".join(lines) + "\n"
+
+
+@cache
+def _module(program: Program, device_index: int) -> Any:
+    import cupy
+
+    return cupy.RawModule(code=program.source(), options=COMPILE_OPTIONS)
+
+
+@cache
+def _kernel(program: Program, name: str, device_index: int) -> Any:
+    return _module(program, device_index).get_function(name)
+
+
+class Stream:
+    """One of torch's CUDA streams. Addresses are plain integers, because a launch must cost microseconds."""
+
+    def __init__(self, device: torch.device, handle: int) -> None:
+        import cupy
+
+        self.device = device
+        self._handle = handle
+        self._cuda = cupy.cuda
+        self._runtime = cupy.cuda.runtime
+        self._stream = cupy.cuda.Stream.from_external(self)
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self._handle
+
+    def selected(self) -> torch.cuda.device:
+        """A context in which this stream's GPU is the calling thread's current one, as the other methods need."""
+        return torch.cuda.device(self.device.index)
+
+    def launch(self, program: Program, name: str, blocks: int, threads: int, *arguments: int) -> None:
+        """Every parameter of the kernel is 64 bits wide: an address or an integer."""
+        _kernel(program, name, self.device.index)((blocks,), (threads,), arguments, stream=self._stream)
+
+    def empty(self, count: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+        """From torch's caching allocator, which asks the driver only until it is warm."""
+        return torch.empty(count, dtype=dtype, device=self.device)
+
+    def pinned(self, count: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+        """Host memory that kernels and asynchronous copies can address."""
+        return torch.empty(count, dtype=dtype, device="cpu", pin_memory=True)
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        self._runtime.memcpyAsync(target, source, size, self._runtime.memcpyDefault, self._handle)
+
+    def zero(self, target: int, size: int) -> None:
+        self._runtime.memsetAsync(target, 0, size, self._handle)
+
+    def mark(self) -> Any:
+        """An event whose `synchronize()` waits for the work queued so far."""
+        event = self._cuda.Event(disable_timing=True)
+        event.record(self._stream)
+        return event
+
+    def synchronize(self) -> None:
+        self._runtime.streamSynchronize(self._handle)
+
+
+_stream = cache(Stream)
+
+
+def current_stream(device: torch.device) -> Stream:
+    # The raw handle, as Triton reads it: torch.cuda.current_stream builds an object and costs more than a launch.
+    return _stream(device, torch._C._cuda_getCurrentRawStream(device.index))

@@ -1,0 +1,75 @@
+"""Stands in for `kernelproof.gpu.cuda.Stream`, so that the real launchers run the real kernels, built by g++."""
+
+import ctypes
+import functools
+import re
+import subprocess
+import tempfile
+import weakref
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+
+INCLUDE = Path(__file__).with_name("include")
+GUARD_BYTES = 64
+POISON = 0xA5
+
+
+def kernel_names(program):
+    return re.findall(r"__global__ void __launch_bounds__\(.*?\)\s+(\w+)\(", program.source())
+
+
+@functools.cache
+def build(program):
+    entries = "".join(
+        f'extern "C" const char* launch_{name}(int blocks, int size, const int64_t* arguments, int count)'
+        f"{{ return host::launch({name}, blocks, size, arguments, count); }}\n"
+        for name in kernel_names(program)
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder) / "kernels.so"
+        flags = ["-std=c++17", "-O2", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-U_FORTIFY_SOURCE"]
+        command = ["g++", *flags, f"-I{INCLUDE}", "-include", "cuda_on_host.h", "-xc++", "-", "-o", library]
+        subprocess.run(command, input=program.source() + entries, text=True, check=True)
+        return ctypes.PyDLL(str(library))  # keeps the GIL: the coroutines are not thread-safe
+
+
+class HostStream:
+    """Fresh memory is poisoned and lies between guards, which every launch must leave alone."""
+
+    device = torch.device("cpu")
+
+    def __init__(self):
+        self._guarded = weakref.WeakKeyDictionary()
+
+    def selected(self):
+        return nullcontext()
+
+    def launch(self, program, name, blocks, threads, *arguments):
+        entry = getattr(build(program), f"launch_{name}")
+        entry.restype = ctypes.c_char_p
+        problem = entry(blocks, threads, (ctypes.c_int64 * len(arguments))(*arguments), len(arguments))
+        assert problem is None, f"{name}: {problem.decode()}"
+        for storage in list(self._guarded):
+            for start in (storage.data_ptr(), storage.data_ptr() + storage.nbytes() - GUARD_BYTES):
+                assert ctypes.string_at(start, GUARD_BYTES) == bytes([POISON]) * GUARD_BYTES, f"{name} wrote outside"
+
+    def empty(self, count, dtype=torch.uint8):
+        memory = torch.full((count * dtype.itemsize + 2 * GUARD_BYTES,), POISON, dtype=torch.uint8)
+        self._guarded[memory.untyped_storage()] = None
+        return memory[GUARD_BYTES:-GUARD_BYTES].view(dtype)
+
+    pinned = empty
+
+    def copy(self, target, source, size):
+        ctypes.memmove(target, source, size)
+
+    def zero(self, target, size):
+        ctypes.memset(target, 0, size)
+
+    def mark(self):
+        return self
+
+    def synchronize(self):
+        pass

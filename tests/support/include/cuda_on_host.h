@@ -1,0 +1,172 @@
+// Enough of CUDA for g++ to compile and run the project's kernels, so that machines without a GPU test them too.
+// A block's threads are coroutines. Each runs until it must wait at a barrier or a warp-wide operation.
+#pragma once
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <functional>
+#include <utility>
+#include <vector>
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __shared__ static
+
+struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct alignas(16) ulonglong2 { unsigned long long x, y; };
+static struct { unsigned x; } threadIdx, blockIdx;
+
+namespace host {
+
+constexpr int MAX_THREADS = 1024, STACK_BYTES = 64 << 10;
+
+struct Barrier {
+  unsigned arrived = 0, generation = 0;
+  uint64_t values[2][32], any[2] = {};  // by generation's parity: a thread is at most one barrier ahead
+};
+
+static struct Thread {
+  jmp_buf resume;
+  bool started, finished;
+  Barrier* waits_at;
+  unsigned waits_for;
+} threads[MAX_THREADS];
+static Barrier block_barrier, warp_barriers[MAX_THREADS / 32];
+static jmp_buf scheduler;
+static std::function<void()> body;
+static unsigned block_size;
+
+inline void yield() {
+  if (!_setjmp(threads[threadIdx.x].resume)) _longjmp(scheduler, 1);
+}
+
+inline void wait(Barrier& barrier, unsigned members) {
+  if (++barrier.arrived == members) {
+    barrier.arrived = 0;
+    barrier.any[++barrier.generation % 2] = 0;
+  } else {
+    threads[threadIdx.x].waits_at = &barrier;
+    threads[threadIdx.x].waits_for = barrier.generation + 1;
+  }
+  yield();
+}
+
+inline const uint64_t* exchange(uint64_t value) {
+  Barrier& barrier = warp_barriers[threadIdx.x / 32];
+  uint64_t* values = barrier.values[barrier.generation % 2];
+  values[threadIdx.x % 32] = value;
+  wait(barrier, 32);
+  return values;
+}
+
+inline void thread_main() {
+  for (;;) {
+    body();
+    threads[threadIdx.x].finished = true;
+    yield();
+  }
+}
+
+// ucontext only sets the stack up: its own switch makes a system call, and _longjmp does not.
+inline bool step(unsigned index) {
+  Thread& thread = threads[index];
+  if (thread.finished || (thread.waits_at && thread.waits_at->generation != thread.waits_for)) return false;
+  thread.waits_at = nullptr;
+  threadIdx.x = index;
+  if (_setjmp(scheduler)) return true;
+  if (thread.started) _longjmp(thread.resume, 1);
+  thread.started = true;
+  static ucontext_t context;
+  getcontext(&context);
+  context.uc_stack.ss_sp = malloc(STACK_BYTES);
+  context.uc_stack.ss_size = STACK_BYTES;
+  makecontext(&context, thread_main, 0);
+  setcontext(&context);
+  abort();
+}
+
+// Each warp runs as far as it can, and every other block runs backwards, so that a missing barrier shows.
+inline bool run_block() {
+  for (unsigned index = 0; index < block_size; ++index) threads[index].finished = false;
+  const auto ordered = [](unsigned index, unsigned count) { return blockIdx.x % 2 ? count - 1 - index : index; };
+  for (bool block_moved = true; std::exchange(block_moved, false);)
+    for (unsigned warp = 0; warp < block_size / 32; ++warp)
+      for (bool moved = true; std::exchange(moved, false);)
+        for (unsigned lane = 0; lane < 32; ++lane)
+          if (step(32 * ordered(warp, block_size / 32) + ordered(lane, 32))) moved = block_moved = true;
+  return std::all_of(threads, threads + block_size, [](const Thread& thread) { return thread.finished; });
+}
+
+template <class... Parameters, size_t... Index>
+void call(void (*kernel)(Parameters...), const int64_t* arguments, std::index_sequence<Index...>) {
+  static_assert(((sizeof(Parameters) == 8) && ...), "Stream.launch passes 64 bits for each parameter");
+  kernel((Parameters)arguments[Index]...);
+}
+
+template <class... Parameters>
+const char* launch(void (*kernel)(Parameters...), int blocks, int size, const int64_t* arguments, int count) {
+  if (count != sizeof...(Parameters)) return "wrong number of arguments";
+  if (blocks < 1 || size % 32 || size > MAX_THREADS) return "invalid launch configuration";
+  body = [=] { call(kernel, arguments, std::index_sequence_for<Parameters...>{}); };
+  block_size = size;
+  for (blockIdx.x = blocks; blockIdx.x--;)
+    if (!run_block()) return "some threads never reach a barrier that others wait at";
+  return nullptr;
+}
+
+}  // namespace host
+
+inline int __syncthreads_or(int value) {
+  uint64_t& any = host::block_barrier.any[host::block_barrier.generation % 2];
+  any |= value != 0;
+  static int result[2];
+  const unsigned parity = host::block_barrier.generation % 2;
+  result[parity] = any;
+  host::wait(host::block_barrier, host::block_size);
+  return result[parity];
+}
+inline void __syncthreads() { __syncthreads_or(0); }
+
+template <class T> T __shfl_sync(unsigned, T value, int lane) { return T(host::exchange(value)[lane]); }
+template <class T> T __shfl_xor_sync(unsigned all, T value, int mask) { return __shfl_sync(all, value, threadIdx.x % 32 ^ mask); }
+template <class T> T __shfl_up_sync(unsigned all, T value, unsigned delta) {
+  const unsigned lane = threadIdx.x % 32;
+  return __shfl_sync(all, value, lane >= delta ? lane - delta : lane);
+}
+template <class T> T __shfl_down_sync(unsigned all, T value, unsigned delta) {
+  const unsigned lane = threadIdx.x % 32;
+  return __shfl_sync(all, value, lane + delta < 32 ? lane + delta : lane);
+}
+inline unsigned __ballot_sync(unsigned, int vote) {
+  const uint64_t* votes = host::exchange(vote != 0);
+  unsigned mask = 0;
+  for (int lane = 0; lane < 32; ++lane) mask |= votes[lane] << lane;
+  return mask;
+}
+
+using std::max;
+using std::min;
+template <class T> T __ldg(const T* address) { return *address; }
+template <class T> T __ldcs(const T* address) { return *address; }
+template <class T, class V> T atomicAdd(T* target, V value) { return std::exchange(*target, *target + value); }
+template <class T> T atomicOr(T* target, T value) { return std::exchange(*target, *target | value); }
+template <class T> T atomicMax(T* target, T value) { return std::exchange(*target, max(*target, value)); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __ffs(int bits) { return __builtin_ffs(bits); }
+inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) { return (uint64_t(high) << 32 | low) >> shift % 32; }
+inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned shift) {
+  return (uint64_t(high) << 32 | low) << min(shift, 32u) >> 32;
+}
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= ((uint64_t(high) << 32 | low) >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
+  return result;
+}
