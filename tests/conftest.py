@@ -1,9 +1,34 @@
 import pytest
+from host_stream import HostStream
+from samples import GPT2
 
+from kernelproof.bpe import loading
+from kernelproof.gpu import cuda
 from kernelproof.gpu.device import resolve_device
+from kernelproof.studies.gputok import contenders
+
+_HOST_STREAM = HostStream()
 
 
 def pytest_runtest_setup(item):
     # An unusable GPU raises here, so a broken set-up fails the GPU tests instead of skipping them.
     if item.get_closest_marker("gpu") and resolve_device().type != "cuda":
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def oracle():
+    """tiktoken's GPT-2, built by tiktoken from the hub's files."""
+    return contenders.tiktoken_encoding(GPT2)
+
+
+@pytest.fixture(scope="session")
+def vocabulary():
+    return loading.from_pretrained(GPT2)
+
+
+@pytest.fixture
+def host_stream(monkeypatch):
+    """Sends every kernel launch to the host build."""
+    monkeypatch.setattr(cuda, "current_stream", lambda device: _HOST_STREAM)
+    return _HOST_STREAM

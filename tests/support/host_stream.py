@@ -29,7 +29,15 @@ def build(program):
     )
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder) / "kernels.so"
-        flags = ["-std=c++17", "-O2", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-U_FORTIFY_SOURCE"]
+        flags = [
+            "-std=c++17",
+            "-O2",
+            "-shared",
+            "-fPIC",
+            "-fno-strict-aliasing",
+            "-fno-gnu-unique",
+            "-U_FORTIFY_SOURCE",
+        ]
         command = ["g++", *flags, f"-I{INCLUDE}", "-include", "cuda_on_host.h", "-xc++", "-", "-o", library]
         subprocess.run(command, input=program.source() + entries, text=True, check=True)
         return ctypes.PyDLL(str(library))  # keeps the GIL: the coroutines are not thread-safe

@@ -88,7 +88,9 @@ def _joinable(vocabulary: Vocabulary) -> NDArray[np.uint8]:
 
 def _words(vocabulary: Vocabulary) -> NDArray[np.uint32]:
     """Whole tokens by their bytes, padded with 0xFF, which UTF-8 never holds."""
-    words = sorted((id_, word) for word, id_ in vocabulary.ranks.items() if len(word) <= WORD_BYTES and 0xFF not in word)
+    words = sorted(
+        (id_, word) for word, id_ in vocabulary.ranks.items() if len(word) <= WORD_BYTES and 0xFF not in word
+    )
     entries = np.frombuffer(b"".join(word.ljust(16, b"\xff") for _, word in words), np.uint32).reshape(-1, 4).copy()
     mixed = (entries * np.array(_FACTORS, np.uint32)).sum(axis=1, dtype=np.uint32)
     slots, _ = _probe((mixed ^ mixed >> 15) * np.uint32(_FACTORS[0]), WORD_BITS)

@@ -1,17 +1,17 @@
-// The one CUB call that the paper's baseline makes, for the host build.
+// The one CUB call that the paper's baseline makes, for builds without CuPy.
 #pragma once
-#include <numeric>
 
 namespace cub {
 template <class T, int THREADS>
 struct BlockScan {
   struct TempStorage { T values[THREADS]; };
   TempStorage& storage;
-  explicit BlockScan(TempStorage& shared) : storage(shared) {}
-  void ExclusiveSum(T value, T& before) {
+  __device__ explicit BlockScan(TempStorage& shared) : storage(shared) {}
+  __device__ void ExclusiveSum(T value, T& before) {
     storage.values[threadIdx.x] = value;
     __syncthreads();
-    before = std::accumulate(storage.values, storage.values + threadIdx.x, T());
+    before = 0;
+    for (unsigned i = 0; i < threadIdx.x; ++i) before += storage.values[i];
   }
 };
 }  // namespace cub

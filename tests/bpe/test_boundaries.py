@@ -1,0 +1,83 @@
+"""Whatever straddles the kernels' own divisions of the text comes out whole."""
+
+import random
+
+import pytest
+import torch
+from samples import END, MANUAL, random_text
+
+from kernelproof.bpe import gpu_input, string_memory
+from kernelproof.bpe.program import TILE, TRANSCODE_CHARACTERS
+
+
+def filler(size):
+    return ("to be " * size)[: size - 1] + "."
+
+
+@pytest.mark.parametrize(
+    "feature",
+    ["we'll've", " \n\n\u3000\u2003x", "🙂's\U00010400's", " Llanfairpwllgwyngyllgogerychwyr", "x" * 33, "-" * 150],
+)
+def test_each_position_across_a_tile_edge(kernels, oracle, feature):
+    feature += f"{END}abcdefghijklmnopqrstuvwxyzabcdef{END}"
+    size = len(feature.encode())
+    text = filler(TILE - size - 2) + (feature + filler(TILE + 1 - size)) * (size + 4)
+    assert kernels.encode(text, allowed_special="all") == oracle.encode(text, allowed_special="all")
+
+
+@pytest.mark.parametrize("ending", ["word", "\n\n", "水", "'ll", "y" * 40, END])
+def test_texts_that_end_near_a_tile_edge(kernels, oracle, ending):
+    for size in range(TILE - 3, TILE + 4):
+        text = filler(size - len(ending.encode())) + ending
+        ids = oracle.encode(text, allowed_special="all")
+        assert kernels.encode(text, allowed_special="all") == ids
+        assert kernels.encode_batch(["", text, "", text, ""], allowed_special="all") == [[], ids, [], ids, []]
+
+
+def test_nothing_crosses_from_one_text_to_the_next(tok, oracle):
+    whole = f"he'll  \n\n{END}12 aaaa"
+    texts = [part for cut in range(len(whole) + 1) for part in (whole[:cut], whole[cut:])]
+    assert tok.encode_batch(texts, allowed_special="all") == oracle.encode_batch(texts, allowed_special="all")
+
+
+def test_more_texts_than_bytes(tok):
+    assert tok.encode_batch([]) == []
+    assert tok.encode_batch(["", "", "", "a"] * 3000) == [[], [], [], [64]] * 3000
+
+
+def test_unaligned_and_strided_tensors(kernels, oracle):
+    data = MANUAL.encode("ascii", "ignore")[:9000]
+    tensor = torch.tensor(list(data), dtype=torch.uint8, device=kernels.device)
+    for view in [slice(1, None), slice(7, 8000), slice(16, 17), slice(None, None, 2)]:
+        assert kernels.encode(tensor[view]) == oracle.encode(data[view].decode())
+    assert bytes(tensor.tolist()) == data
+
+
+@pytest.mark.parametrize("widest", ["z", "é", "水", "🙂"])
+@pytest.mark.parametrize("bounded_bytes", [0, 1 << 30])
+def test_strings_of_each_width_are_transcoded(kernels, oracle, monkeypatch, widest, bounded_bytes):
+    monkeypatch.setattr(gpu_input, "BOUNDED_BYTES", bounded_bytes)
+    text = "".join(c for c in random_text(random.Random(1), 9000) + MANUAL[:20_000] if c <= widest) + widest
+    for variant in (text, widest * 20_000):
+        assert string_memory.code_points(variant) is not None
+        assert kernels.encode_ordinary(variant) == oracle.encode_ordinary(variant)
+
+
+def test_surrogates_in_long_strings(tok, oracle):
+    rng = random.Random(0)
+    text = "a" * (TRANSCODE_CHARACTERS - 1) + "\ud83d\ude42" + "".join(rng.choices("\ude42 \ud83da", k=20_000))
+    for variant in (text + "\ud83d", "\ude42" + text + "🙂"):
+        assert tok.encode(variant) == oracle.encode(variant)
+
+
+def test_strings_that_cannot_be_read_in_place(kernels, oracle, monkeypatch):
+    class Subclass(str):
+        pass
+
+    text = "naïve 水 " * 4000
+    assert kernels.encode(Subclass(text)) == oracle.encode(text)
+    monkeypatch.setattr(string_memory, "_WIDTH_SHIFT", 3)
+    string_memory._layout_is_known.cache_clear()
+    with pytest.warns(UserWarning, match="encoded on the CPU"):
+        assert kernels.encode(text) == oracle.encode(text)
+    string_memory._layout_is_known.cache_clear()

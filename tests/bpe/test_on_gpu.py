@@ -1,0 +1,100 @@
+"""What only a real GPU can show."""
+
+import random
+import shutil
+import string
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from samples import MANUAL
+
+pytestmark = pytest.mark.gpu
+
+PARAGRAPH = MANUAL[:50_000].strip() + "\n"
+
+
+def test_no_allocation_from_the_driver_once_warm(gpu):
+    def work():
+        for text in (MANUAL, MANUAL.encode() * 20, "short", "x" * 10_000):
+            gpu.encode_to_tensor(text)
+        gpu.encode_batch_to_tensor(MANUAL.splitlines())
+        torch.cuda.synchronize()
+        return torch.cuda.memory_stats()["num_device_alloc"], torch.cuda.mem_get_info()[0]
+
+    work()
+    assert work() == work()
+
+
+@pytest.mark.parametrize("unit", ["plain words ", "x" * 40 + " ", "é" + "y" * 999, "🙂" + " ascii" * 100])
+def test_working_memory(gpu, unit):
+    text = unit * (16_000_000 // len(unit))
+    for form in (text, text.encode()):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        gpu.encode_to_tensor(form)
+        assert torch.cuda.max_memory_allocated() - before <= 6 * len(text.encode())
+
+
+def test_a_million_byte_piece_is_quick(gpu, oracle):
+    piece = "".join(random.Random(0).choices(string.ascii_letters, k=10**6))
+    assert gpu.encode(piece) == oracle.encode(piece)
+    start = time.perf_counter()
+    gpu.encode(piece)
+    assert time.perf_counter() - start < 1  # quadratic merging would take minutes on any card
+
+
+def test_large_uploads(gpu, oracle):
+    ids = torch.tensor(oracle.encode(PARAGRAPH), dtype=torch.int32, device=gpu.device).repeat(1500)
+    assert torch.equal(gpu.encode_to_tensor(PARAGRAPH * 1500), ids)
+    assert torch.equal(gpu.encode_to_tensor(PARAGRAPH.encode() * 1500), ids)
+    assert torch.equal(gpu.encode_batch_to_tensor([PARAGRAPH.encode()] * 1500)[0], ids)
+
+
+def test_offsets_past_31_bits(gpu, oracle):
+    if torch.cuda.mem_get_info()[0] < 20 << 30:
+        pytest.skip("needs 20 GiB of GPU memory")
+    unit = PARAGRAPH + "z" * 5000 + "\n"
+    copies = 2**31 // len(unit) + 100
+    text = torch.tensor(list(unit.encode()), dtype=torch.uint8, device=gpu.device).repeat(copies)
+    ids = torch.tensor(oracle.encode(unit), dtype=torch.int32, device=gpu.device)
+    assert (gpu.encode_to_tensor(text).view(copies, -1) == ids).all()
+    text[-2] = 0xFF
+    with pytest.raises(ValueError, match=f"offset {len(text) - 2}$"):
+        gpu.encode_to_tensor(text)
+
+
+def test_cupy_arrays_and_mixed_batches(gpu):
+    import cupy
+
+    array = cupy.asarray(list(b"hello world"), cupy.uint8)
+    assert gpu.encode(array) == [31373, 995]
+    assert gpu.encode_batch([array, "hello", b"", array[5:]]) == [[31373, 995], [31373], [], [995]]
+
+
+def test_threads_on_their_own_streams(gpu, oracle):
+    def work(index):
+        text = MANUAL[index * 1000 : index * 3000 + 10]
+        with torch.cuda.stream(torch.cuda.Stream()):
+            source = torch.tensor(list(text.encode()), dtype=torch.uint8, device=gpu.device)
+            torch.cuda._sleep(1_000_000)  # a kernel on any other stream would run ahead of the copy below
+            return gpu.encode(source.clone()) == gpu.encode(text) == oracle.encode(text)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(40)))
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_clean_under_compute_sanitizer(tool, monkeypatch):
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("needs the CUDA toolkit's compute-sanitizer")
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # so that each buffer has its own bounds
+    workload = Path(__file__).parents[1] / "support" / "every_bpe_kernel.py"
+    command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", sys.executable, workload]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]
+    assert "(0 errors, 0 warnings)" in result.stdout or "ERROR SUMMARY: 0 errors" in result.stdout

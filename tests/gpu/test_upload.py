@@ -1,0 +1,25 @@
+import numpy as np
+import pytest
+import torch
+
+from kernelproof.gpu import cuda, upload
+
+
+@pytest.fixture(params=["host build", pytest.param("gpu", marks=pytest.mark.gpu)])
+def stream(request):
+    if request.param == "gpu":
+        return cuda.current_stream(torch.device("cuda", 0))
+    return request.getfixturevalue("host_stream")
+
+
+@pytest.mark.parametrize("sizes", [[], [0], [1], [63, 0, 0, 70], [256], [257], [0, 5000, 1, 0, 12_345, 0]])
+def test_parts_arrive_end_to_end(stream, monkeypatch, sizes):
+    monkeypatch.setattr(upload, "SLOT_BYTES", 128)
+    monkeypatch.setattr(upload, "STEP_BYTES", 48)
+    rng = np.random.default_rng(0)
+    parts = [rng.integers(0, 256, size, np.uint8) for size in sizes]
+    target = stream.empty(sum(sizes))
+    uploader = upload.Uploader(stream)
+    uploader.upload(stream, target.data_ptr(), parts)
+    stream.synchronize()
+    assert bytes(target.tolist()) == b"".join(parts)

@@ -1,0 +1,38 @@
+import random
+
+import pytest
+import torch
+from samples import MANUAL, random_text
+
+from kernelproof.bpe.vocabulary import Vocabulary
+from kernelproof.studies.gputok import design
+
+
+@pytest.fixture(params=["host build", pytest.param("gpu", marks=pytest.mark.gpu)])
+def paper(request, vocabulary):
+    if request.param == "gpu":
+        return design.PaperTokenizer(vocabulary, torch.device("cuda", 0))
+    return design.PaperTokenizer(vocabulary, request.getfixturevalue("host_stream").device)
+
+
+@pytest.mark.parametrize("kernel", ["baseline", "optimised"])
+def test_the_rebuild_is_exact(paper, oracle, kernel):
+    wider_than_shared_memory = "word " + "水" * 1500 + " end"
+    for text in ["", "a", MANUAL[:4500], random_text(random.Random(0), 1500), wider_than_shared_memory]:
+        assert paper.encode(text, kernel, "pool") == oracle.encode_ordinary(text)
+    assert set(paper.api_ms) == {"allocation", "copies", "kernels"}
+
+
+@pytest.mark.gpu
+def test_allocation_from_the_driver_is_given_back(vocabulary, oracle):
+    paper = design.PaperTokenizer(vocabulary, torch.device("cuda", 0))
+    assert paper.encode(MANUAL) == oracle.encode(MANUAL)
+    free = torch.cuda.mem_get_info()[0]
+    paper.encode(MANUAL)
+    assert torch.cuda.mem_get_info()[0] == free
+
+
+def test_without_the_split_tokens_cross_pieces_and_stop_at_cuts():
+    vocabulary = Vocabulary({bytes([byte]): byte for byte in range(256)} | {b"a.": 256}, {})
+    assert design.encode_unsplit("a.a.", vocabulary, None) == [256, 256]
+    assert design.encode_unsplit("a.a.", vocabulary, 3) == [256, 97, 46]
