@@ -56,6 +56,7 @@ def test_unaligned_and_strided_tensors(kernels, oracle):
 @pytest.mark.parametrize("widest", ["z", "é", "水", "🙂"])
 @pytest.mark.parametrize("bounded_bytes", [0, 1 << 30])
 def test_strings_of_each_width_are_transcoded(kernels, oracle, monkeypatch, widest, bounded_bytes):
+    monkeypatch.setattr(gpu_input, "HOST_ENCODED_CHARACTERS", 0)
     monkeypatch.setattr(gpu_input, "BOUNDED_BYTES", bounded_bytes)
     text = "".join(c for c in random_text(random.Random(1), 9000) + MANUAL[:20_000] if c <= widest) + widest
     for variant in (text, widest * 20_000):
@@ -65,7 +66,7 @@ def test_strings_of_each_width_are_transcoded(kernels, oracle, monkeypatch, wide
 
 def test_surrogates_in_long_strings(tok, oracle):
     rng = random.Random(0)
-    text = "a" * (TRANSCODE_CHARACTERS - 1) + "\ud83d\ude42" + "".join(rng.choices("\ude42 \ud83da", k=20_000))
+    text = "a" * (TRANSCODE_CHARACTERS - 1) + "\ud83d\ude42" + "".join(rng.choices("\ude42 \ud83da", k=gpu_input.HOST_ENCODED_CHARACTERS))
     for variant in (text + "\ud83d", "\ude42" + text + "🙂"):
         assert tok.encode(variant) == oracle.encode(variant)
 
@@ -74,7 +75,7 @@ def test_strings_that_cannot_be_read_in_place(kernels, oracle, monkeypatch):
     class Subclass(str):
         pass
 
-    text = "naïve 水 " * 4000
+    text = "naïve 水 " * 5000
     assert kernels.encode(Subclass(text)) == oracle.encode(text)
     monkeypatch.setattr(string_memory, "_WIDTH_SHIFT", 3)
     string_memory._layout_is_known.cache_clear()

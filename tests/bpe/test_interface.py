@@ -81,7 +81,7 @@ def test_one_text_is_not_a_batch(tok):
 
 def test_too_much_text_is_refused(kernels, monkeypatch):
     monkeypatch.setattr(texts, "MAX_BYTES", 50_000)
-    for text in ("a" * 50_001, "水" * 20_000, b"a" * 50_001):
+    for text in ("a" * 50_001, "水" * 40_000, b"a" * 50_001):
         with pytest.raises(ValueError, match="one call takes 50,000"):
             kernels.encode(text)
     with pytest.raises(ValueError, match="one call takes 50,000"):

@@ -24,10 +24,16 @@ def test_no_allocation_from_the_driver_once_warm(gpu):
             gpu.encode_to_tensor(text)
         gpu.encode_batch_to_tensor(MANUAL.splitlines())
         torch.cuda.synchronize()
-        return torch.cuda.memory_stats()["num_device_alloc"], torch.cuda.mem_get_info()[0]
 
+    def allocations():
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
+            work()
+        return [event.key for event in profile.key_averages() if "alloc" in event.key.lower()]
+
+    torch.cuda.empty_cache()
+    assert allocations()  # while cold, which shows that the profiler sees them
     work()
-    assert work() == work()
+    assert not allocations()
 
 
 @pytest.mark.parametrize("unit", ["plain words ", "x" * 40 + " ", "é" + "y" * 999, "🙂" + " ascii" * 100])

@@ -15,11 +15,11 @@ def stream(request):
 @pytest.mark.parametrize("sizes", [[], [0], [1], [63, 0, 0, 70], [256], [257], [0, 5000, 1, 0, 12_345, 0]])
 def test_parts_arrive_end_to_end(stream, monkeypatch, sizes):
     monkeypatch.setattr(upload, "SLOT_BYTES", 128)
-    monkeypatch.setattr(upload, "STEP_BYTES", 48)
+    monkeypatch.setattr(upload, "PARALLEL_BYTES", 48)
     rng = np.random.default_rng(0)
     parts = [rng.integers(0, 256, size, np.uint8) for size in sizes]
     target = stream.empty(sum(sizes))
     uploader = upload.Uploader(stream)
-    uploader.upload(stream, target.data_ptr(), parts)
+    uploader.upload(stream, target.data_ptr(), [upload.Span(part.ctypes.data, len(part)) for part in parts])
     stream.synchronize()
     assert bytes(target.tolist()) == b"".join(parts)

@@ -24,12 +24,14 @@ def test_the_rebuild_is_exact(paper, oracle, kernel):
 
 
 @pytest.mark.gpu
-def test_allocation_from_the_driver_is_given_back(vocabulary, oracle):
+def test_allocation_from_the_driver_is_given_back(vocabulary, oracle, monkeypatch):
+    from cupy.cuda import runtime
+
     paper = design.PaperTokenizer(vocabulary, torch.device("cuda", 0))
+    freed, free = [], runtime.free
+    monkeypatch.setattr(runtime, "free", lambda address: freed.append(address) or free(address))
     assert paper.encode(MANUAL) == oracle.encode(MANUAL)
-    free = torch.cuda.mem_get_info()[0]
-    paper.encode(MANUAL)
-    assert torch.cuda.mem_get_info()[0] == free
+    assert len(set(freed)) == 5
 
 
 def test_without_the_split_tokens_cross_pieces_and_stop_at_cuts():

@@ -15,7 +15,7 @@ rng = random.Random(0)
 batch = [random_text(rng, rng.randrange(60)) for _ in range(300)]
 long_pieces = " ".join(["-" * 80, "".join(rng.choices("ACGT", k=300)), "q" + "ab" * 9000])
 resident = torch.tensor(list(b"word " * TILE), dtype=torch.uint8, device="cuda")
-strings = ["", "a", long_pieces, "".join(batch), "é" * 17_000, MANUAL[:20_000] + "水\ud800"]
+strings = ["", "a", long_pieces, "".join(batch), "é" * 40_000, MANUAL[:40_000] + "水\ud800"]
 for text in [*strings, resident, resident[3:-1]]:
     assert gpu.encode(text, allowed_special="all") == cpu.encode(text, allowed_special="all")
 assert gpu.encode_batch(batch, allowed_special="all") == cpu.encode_batch(batch, allowed_special="all")

@@ -1,4 +1,4 @@
-"""The reference, behind the same two calls as the GPU encoder."""
+"""The reference, behind the same calls as the GPU encoder."""
 
 from collections.abc import Collection, Sequence
 from itertools import accumulate, chain
@@ -15,7 +15,10 @@ class CpuEncoder:
         self._vocabulary = vocabulary
 
     def encode(self, text: Text, allowed: Collection[str], disallowed: Collection[str]) -> torch.Tensor:
-        return torch.tensor(self._ids(text, None, allowed, disallowed), dtype=torch.int32, device="cpu")
+        return torch.tensor(self.encode_to_list(text, allowed, disallowed), dtype=torch.int32, device="cpu")
+
+    def encode_to_list(self, text: Text, allowed: Collection[str], disallowed: Collection[str]) -> list[int]:
+        return self._ids(text, None, allowed, disallowed)
 
     def encode_batch(
         self, batch: Sequence[Text], allowed: Collection[str], disallowed: Collection[str]

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +26,24 @@ from kernelproof.bpe.vocabulary import Vocabulary
 from kernelproof.gpu import cuda
 from kernelproof.gpu.cuda import Stream
 
+PINNED_IDS = 1 << 18  # up to here, ids meant for the host are written straight to it
+
+
+class Slots(NamedTuple):
+    """A text's tokens, counted but still in their slots."""
+
+    memory: tuple[torch.Tensor, ...]  # keeps the addresses in `arguments` valid
+    arguments: tuple[int, ...]
+    tiles: int
+    total: int
+
+    def gather(self, stream: Stream, id_starts: int = 0) -> torch.Tensor:
+        return self.gather_into(stream, stream.empty(self.total, torch.int32), id_starts)
+
+    def gather_into(self, stream: Stream, ids: torch.Tensor, id_starts: int = 0) -> torch.Tensor:
+        stream.launch(KERNELS, "gather_ids", self.tiles, TILE_THREADS, *self.arguments, ids.data_ptr(), id_starts)
+        return ids
+
 
 class GpuEncoder:
     def __init__(self, vocabulary: Vocabulary, device: torch.device) -> None:
@@ -35,12 +54,24 @@ class GpuEncoder:
         with stream.selected():
             self._tables = torch.from_numpy(tables.build(vocabulary)).to(stream.device)
             self._report = Report(stream)
+            self._pinned_ids = stream.pinned(PINNED_IDS, torch.int32)
+            self._pinned_array = self._pinned_ids.numpy()
             self._uploader = TextUploader(stream, self._report)
 
     def encode(self, text: Text, allowed: Collection[str], disallowed: Collection[str]) -> torch.Tensor:
         stream = cuda.current_stream(self._device)
         with self._lock, stream.selected():
-            return self._run(stream, self._uploader.single(stream, text), allowed, disallowed, 0)
+            return self._fill_slots(stream, self._uploader.single(stream, text), allowed, disallowed).gather(stream)
+
+    def encode_to_list(self, text: Text, allowed: Collection[str], disallowed: Collection[str]) -> list[int]:
+        stream = cuda.current_stream(self._device)
+        with self._lock, stream.selected():
+            slots = self._fill_slots(stream, self._uploader.single(stream, text), allowed, disallowed)
+            if slots.total > PINNED_IDS:
+                return slots.gather(stream).cpu().numpy().tolist()
+            slots.gather_into(stream, self._pinned_ids)
+            stream.synchronize()
+            return self._pinned_array[: slots.total].tolist()
 
     def encode_batch(
         self, batch: Sequence[Text], allowed: Collection[str], disallowed: Collection[str]
@@ -48,12 +79,12 @@ class GpuEncoder:
         stream = cuda.current_stream(self._device)
         with self._lock, stream.selected():
             offsets = stream.empty(len(batch) + 1, torch.int64)
-            ids = self._run(stream, self._uploader.batch(stream, batch), allowed, disallowed, offsets.data_ptr())
-            return ids, offsets
+            slots = self._fill_slots(stream, self._uploader.batch(stream, batch), allowed, disallowed)
+            return slots.gather(stream, offsets.data_ptr()), offsets
 
-    def _run(
-        self, stream: Stream, text: DeviceText, allowed: Collection[str], disallowed: Collection[str], id_starts: int
-    ) -> torch.Tensor:
+    def _fill_slots(
+        self, stream: Stream, text: DeviceText, allowed: Collection[str], disallowed: Collection[str]
+    ) -> Slots:
         tiles = text.length // TILE + 1  # the end of the text lies in a tile too, for a batch's last offset
         workspace = stream.empty(2 * TILE * tiles + STATUS_BYTES + 4 * (2 * tiles + 1 + text.length // LONG_SEGMENT))
         slots = workspace.data_ptr()
@@ -75,19 +106,17 @@ class GpuEncoder:
         arguments = *source, *length, *batch, *rules, slots, counts, long_starts, status
         stream.launch(KERNELS, "encode_tiles", tiles, TILE_THREADS, *arguments)
         found = count()
-        self._raise_first_fault(found, text)
+        if found.not_utf8 or found.disallowed:
+            raise self._first_fault(found, text)
         if found.long_segments:
             _merge_long_segments(stream, source, found, slots, counts, long_starts, status)
             found = count()
-        ids = stream.empty(found.total, torch.int32)
-        arguments = slots, offsets, *batch, ids.data_ptr(), id_starts
-        stream.launch(KERNELS, "gather_ids", found.length // TILE + 1, TILE_THREADS, *arguments)
-        return ids
+        return Slots((workspace, *text.memory), (slots, offsets, *batch), found.length // TILE + 1, found.total)
 
     def _mask(self, tokens: Collection[str]) -> int:
         return sum(1 << self._special_tokens.index(token) for token in tokens)
 
-    def _raise_first_fault(self, found: Findings, text: DeviceText) -> None:
+    def _first_fault(self, found: Findings, text: DeviceText) -> texts.TextError:
         """The earliest text's fault, and within a text bad UTF-8 first: the order in which the CPU finds them."""
 
         def locate(offset: int) -> tuple[int, int | None]:
@@ -102,8 +131,7 @@ class GpuEncoder:
         if found.disallowed:
             offset, token = divmod(~found.disallowed, 256)
             faults.append(texts.disallowed(self._special_tokens[token], *locate(offset)))
-        if faults:
-            raise min(faults, key=lambda fault: fault.index or 0)
+        return min(faults, key=lambda fault: fault.index or 0)
 
 
 def _merge_long_segments(

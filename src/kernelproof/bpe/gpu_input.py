@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from kernelproof.bpe import texts
 from kernelproof.bpe.program import KERNELS, SUM_THREADS, TILE_THREADS, TRANSCODE_CHARACTERS, Report
 from kernelproof.bpe.string_memory import code_points
-from kernelproof.bpe.texts import Text
+from kernelproof.bpe.texts import Bytes, Text
 from kernelproof.gpu.cuda import Stream
-from kernelproof.gpu.upload import Bytes, Uploader
+from kernelproof.gpu.upload import Span, Uploader
 
-HOST_ENCODED_CHARACTERS = 16_384  # up to here `str.encode` takes less time than the transcoder's launches
+HOST_ENCODED_CHARACTERS = 32_768  # up to here `str.encode` takes less time than the transcoder's launches
 BOUNDED_BYTES = 2 << 20  # up to here, buffers are sized for the worst case rather than waiting for the true length
 JOINED_BYTES = 16_384  # texts this short on average are quicker joined than staged one by one
 
@@ -38,40 +38,38 @@ class TextUploader:
             return _resident(text.to(stream.device))
         if isinstance(text, str):
             texts.check_size(len(text))
-            view = code_points(text) if len(text) > HOST_ENCODED_CHARACTERS else None
-            if view is None:
-                text = np.frombuffer(texts.utf8(text), np.uint8)
-            elif text.isascii():
-                return _resident(self._upload(stream, view[0]))
-            elif _utf8_bound(len(text), view[1]) <= texts.MAX_BYTES:
-                return self._transcode(stream, *view)
-            else:
-                text = np.frombuffer(texts.utf8(text), np.uint8)
+            if len(text) > HOST_ENCODED_CHARACTERS and (found := code_points(text)):
+                span, width = found
+                if text.isascii():
+                    return _resident(self._upload(stream, span))
+                if _utf8_bound(len(text), width) <= texts.MAX_BYTES:
+                    return self._transcode(stream, span, width)
+            text = texts.utf8(text)
         texts.check_size(len(text))
-        return _resident(self._upload(stream, text))
+        return _resident(self._upload(stream, _span(text)))
 
     def batch(self, stream: Stream, batch: Sequence[Text]) -> DeviceText:
-        parts = [texts.utf8(text) if isinstance(text, str) else text for text in batch]
+        parts: list[Any] = [texts.utf8(text) if isinstance(text, str) else text for text in batch]
         starts = np.cumsum([0, *map(len, parts)], dtype=np.int64)
         length = int(starts[-1])
         texts.check_size(length)
+        table = np.resize(starts.view(np.uint8), -(-starts.nbytes // 16) * 16)  # keeps a text after it aligned
         if any(isinstance(part, torch.Tensor) for part in parts):
-            joined = torch.cat([torch.as_tensor(_writable(part), device=stream.device) for part in parts])
-            table = self._upload(stream, starts.view(np.uint8))
-            return DeviceText((joined, table), joined.data_ptr(), length, 0, starts, table.data_ptr())
-        buffers: list[Any] = [b"".join(parts)] if length < JOINED_BYTES * len(parts) else parts
-        table_bytes = -(-starts.nbytes // 16) * 16  # the text follows in the same upload, aligned for vector loads
-        table_part = np.resize(starts.view(np.uint8), table_bytes)
-        memory = self._upload(stream, table_part, *(np.frombuffer(buffer, np.uint8) for buffer in buffers))
-        return DeviceText((memory,), memory.data_ptr() + table_bytes, length, 0, starts, memory.data_ptr())
+            joined = torch.cat([_as_tensor(part).to(stream.device) for part in parts])
+            memory = self._upload(stream, _span(table))
+            return DeviceText((joined, memory), joined.data_ptr(), length, 0, starts, memory.data_ptr())
+        if length < JOINED_BYTES * len(parts):
+            parts = [b"".join(parts)]
+        memory = self._upload(stream, *map(_span, [table, *parts]))
+        return DeviceText((memory,), memory.data_ptr() + len(table), length, 0, starts, memory.data_ptr())
 
-    def _upload(self, stream: Stream, *parts: Bytes) -> torch.Tensor:
-        memory = stream.empty(sum(map(len, parts)))
-        self._uploader.upload(stream, memory.data_ptr(), parts)
+    def _upload(self, stream: Stream, *spans: Span) -> torch.Tensor:
+        memory = stream.empty(sum([span.size for span in spans]))
+        self._uploader.upload(stream, memory.data_ptr(), spans)
         return memory
 
-    def _transcode(self, stream: Stream, array: Bytes, width: int) -> DeviceText:
-        size = len(array) // width
+    def _transcode(self, stream: Stream, array: Span, width: int) -> DeviceText:
+        size = array.size // width
         blocks = -(-size // TRANSCODE_CHARACTERS)
         source = self._upload(stream, array)
         sums = stream.empty(2 * blocks + 1, torch.int32)
@@ -96,5 +94,9 @@ def _resident(text: torch.Tensor) -> DeviceText:
     return DeviceText((text,), text.data_ptr(), len(text))
 
 
-def _writable(part: bytes | Bytes | torch.Tensor) -> Bytes | torch.Tensor:
-    return part if isinstance(part, torch.Tensor) else np.frombuffer(part, np.uint8).copy()
+def _span(data: bytes | Bytes) -> Span:
+    return Span(np.frombuffer(data, np.uint8).ctypes.data, len(data))
+
+
+def _as_tensor(part: bytes | Bytes | torch.Tensor) -> torch.Tensor:
+    return part if isinstance(part, torch.Tensor) else torch.tensor(np.frombuffer(part, np.uint8))

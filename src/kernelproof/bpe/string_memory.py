@@ -1,4 +1,4 @@
-"""A view of the array of code points inside a `str`, so that the GPU can do the work of `str.encode`.
+"""Finds the array of code points inside a `str`, so that the GPU can do the work of `str.encode`.
 
 CPython stores it after a header (PEP 393). The layout is private, so it is tried on known strings before any use.
 """
@@ -8,19 +8,17 @@ import sys
 import warnings
 from functools import cache
 
-import numpy as np
-
-from kernelproof.gpu.upload import Bytes
+from kernelproof.gpu.upload import Span
 
 _STATE_OFFSET = object.__basicsize__ + 2 * ctypes.sizeof(ctypes.c_ssize_t)  # after the length and the hash
 _ASCII_HEADER = sys.getsizeof("".join(["a", "b"])) - 3
 _OTHER_HEADER = sys.getsizeof("".join(["a", "é"])) - 3
+_ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
 _WIDTH_SHIFT, _COMPACT, _ASCII = 2, 1 << 5, 1 << 6
-_READ_ONLY = 0x100
 
 
-def code_points(text: str) -> tuple[Bytes, int] | None:
-    """The array as bytes, valid while `text` lives, and the bytes per code point; None where it cannot be read."""
+def code_points(text: str) -> tuple[Span, int] | None:
+    """The array, valid while `text` lives, and the bytes per code point; None where it cannot be read."""
     return _view(text) if type(text) is str and _layout_is_known() else None
 
 
@@ -28,19 +26,13 @@ def _state(text: str) -> int:
     return ctypes.c_uint8.from_address(id(text) + _STATE_OFFSET).value
 
 
-@cache
-def _memory_view() -> "ctypes._CFunctionType":
-    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)
-    return signature(("PyMemoryView_FromMemory", ctypes.pythonapi))
-
-
-def _view(text: str) -> tuple[Bytes, int] | None:
+def _view(text: str) -> tuple[Span, int] | None:
     state = _state(text)
     if not state & _COMPACT:
         return None
     width = state >> _WIDTH_SHIFT & 7
     address = id(text) + (_ASCII_HEADER if state & _ASCII else _OTHER_HEADER)
-    return np.frombuffer(_memory_view()(address, len(text) * width, _READ_ONLY), np.uint8), width
+    return Span(address, len(text) * width), width
 
 
 @cache
@@ -48,7 +40,7 @@ def _layout_is_known() -> bool:
     def reads_back(text: str, width: int) -> bool:
         expected_state = width << _WIDTH_SHIFT | _COMPACT | _ASCII * text.isascii()
         view = _view(text) if _state(text) & 0x7C == expected_state else None
-        return view is not None and view[0].view(f"u{width}").tolist() == list(map(ord, text))
+        return view is not None and ctypes.string_at(*view[0]) == text.encode(_ENCODINGS[width])
 
     samples = {"plain text": 1, "naïve": 1, "水 and ice": 2, "a 🙂 b": 4}
     if sys.implementation.name == "cpython" and all(reads_back(*sample) for sample in samples.items()):

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 import torch
-
-from kernelproof.gpu.upload import Bytes
+from numpy.typing import NDArray
 
 if TYPE_CHECKING:
 
@@ -14,8 +13,9 @@ if TYPE_CHECKING:
         def __dlpack__(self, *, stream: Any = ...) -> Any: ...
 
 
+Bytes: TypeAlias = NDArray[np.uint8]
 TextLike: TypeAlias = "str | bytes | bytearray | memoryview | Bytes | torch.Tensor | DeviceArray"
-Text: TypeAlias = str | Bytes | torch.Tensor  # a tensor is on a GPU; an array is flat and contiguous
+Text: TypeAlias = str | bytes | Bytes | torch.Tensor  # a tensor is on a GPU; an array is flat and contiguous
 
 MAX_BYTES = 4_000_000_000  # in one call: the kernels count in 32 bits
 
@@ -55,11 +55,9 @@ def check_size(size: int) -> None:
 
 def accept(text: TextLike, index: int | None = None) -> Text:
     """Checks the type. Nothing contiguous is copied."""
-    if isinstance(text, str):
+    if isinstance(text, str | bytes):
         return text
-    if isinstance(text, bytes | bytearray):
-        return np.frombuffer(text, np.uint8)
-    array: Any = np.asarray(text) if isinstance(text, memoryview) else text
+    array: Any = np.asarray(memoryview(text)) if isinstance(text, bytearray | memoryview) else text
     if not isinstance(array, np.ndarray | torch.Tensor):
         if not hasattr(array, "__dlpack__"):
             raise TypeError(f"{argument_name(index)} must be a str, bytes or a uint8 tensor, not {type(text).__name__}")
@@ -85,6 +83,8 @@ def utf8(text: str) -> bytes:
 def on_host(text: Text) -> bytes:
     if isinstance(text, str):
         return utf8(text)
+    if isinstance(text, bytes):
+        return text
     return (text.cpu().numpy() if isinstance(text, torch.Tensor) else text).tobytes()
 
 

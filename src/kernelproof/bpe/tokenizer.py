@@ -33,6 +33,7 @@ class Tokenizer:
 
     def __init__(self, vocabulary: Vocabulary, device: Device = None) -> None:
         self.vocabulary = vocabulary
+        self._special_tokens = frozenset(vocabulary.special_tokens)
         self.device = resolve_device(device)
         self._encoder = GpuEncoder(vocabulary, self.device) if self.device.type == "cuda" else CpuEncoder(vocabulary)
 
@@ -72,8 +73,9 @@ class Tokenizer:
     def encode(
         self, text: TextLike, *, allowed_special: Specials = (), disallowed_special: Specials = "all"
     ) -> list[int]:
-        ids = self.encode_to_tensor(text, allowed_special=allowed_special, disallowed_special=disallowed_special)
-        return ids.tolist()
+        accepted = accept(text)
+        rules = self._rules([(None, accepted)], allowed_special, disallowed_special)
+        return self._encoder.encode_to_list(accepted, *rules)
 
     def encode_batch(
         self, texts: Iterable[TextLike], *, allowed_special: Specials = (), disallowed_special: Specials = "all"
@@ -112,9 +114,11 @@ class Tokenizer:
 
     def _rules(
         self, texts: Iterable[tuple[int | None, Text]], allowed_special: Specials, disallowed_special: Specials
-    ) -> tuple[set[str], set[str]]:
+    ) -> tuple[frozenset[str], frozenset[str]]:
         """The special tokens to encode and to refuse. As in tiktoken, other strings can be disallowed too."""
-        known = self.vocabulary.special_tokens.keys()
+        known = self._special_tokens
+        if allowed_special == () and disallowed_special == "all":  # the defaults, where microseconds count
+            return frozenset(), known
         allowed = known & _named(allowed_special, "allowed_special", known)
         disallowed = _named(disallowed_special, "disallowed_special", known - allowed)
         if others := disallowed - known:

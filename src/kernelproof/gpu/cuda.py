@@ -1,6 +1,9 @@
 """CUDA C++ compiled through CuPy, and run on torch's memory and current stream."""
 
+import ctypes
 import re
+import struct
+import threading
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -9,6 +12,7 @@ from typing import Any
 import torch
 
 COMPILE_OPTIONS = ("--std=c++17", "--generate-line-info")
+MAX_ARGUMENTS = 32
 _LOCAL_INCLUDE = re.compile(r'#include "(.+)"')
 
 
@@ -47,7 +51,20 @@ def _module(program: Program, device_index: int) -> Any:
 
 @cache
 def _kernel(program: Program, name: str, device_index: int) -> Any:
-    return _module(program, device_index).get_function(name)
+    return _module(program, device_index).get_function(name).kernel
+
+
+class _Arguments(threading.local):
+    """The driver takes a kernel's arguments as an array of pointers. Filling it here halves the cost of a launch."""
+
+    def __init__(self) -> None:
+        self.values = (ctypes.c_int64 * MAX_ARGUMENTS)()
+        first = ctypes.addressof(self.values)
+        self.pointers = (ctypes.c_void_p * MAX_ARGUMENTS)(*range(first, first + 8 * MAX_ARGUMENTS, 8))
+        self.address = ctypes.addressof(self.pointers)
+
+
+_arguments = _Arguments()
 
 
 class Stream:
@@ -57,6 +74,7 @@ class Stream:
         import cupy
 
         self.device = device
+        self._index = device.index
         self._handle = handle
         self._cuda = cupy.cuda
         self._runtime = cupy.cuda.runtime
@@ -67,11 +85,13 @@ class Stream:
 
     def selected(self) -> torch.cuda.device:
         """A context in which this stream's GPU is the calling thread's current one, as the other methods need."""
-        return torch.cuda.device(self.device.index)
+        return torch.cuda.device(self._index)
 
     def launch(self, program: Program, name: str, blocks: int, threads: int, *arguments: int) -> None:
         """Every parameter of the kernel is 64 bits wide: an address or an integer."""
-        _kernel(program, name, self.device.index)((blocks,), (threads,), arguments, stream=self._stream)
+        kernel = _kernel(program, name, self._index)
+        struct.pack_into(f"{len(arguments)}q", _arguments.values, 0, *arguments)
+        self._cuda.driver.launchKernel(kernel.ptr, blocks, 1, 1, threads, 1, 1, 0, self._handle, _arguments.address, 0)
 
     def empty(self, count: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
         """From torch's caching allocator, which asks the driver only until it is warm."""

@@ -2,6 +2,11 @@
 #pragma once
 #include "split.cuh"
 
+using PairRow = uint2;  // what four neighbouring pairs would become
+
+// A segment that needs merging has three bytes or more, so the rows from `start / 3` on are its own.
+constexpr int MOST_MISSES = WINDOW / 3;
+
 struct TileMemory {
   Window window;
   Bitmap starts;
@@ -14,9 +19,9 @@ struct TileMemory {
       SpanClasses classes[TILE_THREADS];
       u16 segments[WINDOW / 2];  // where those of two bytes or more start
     } lookup;
-    u16 pair_tokens[WINDOW];  // while merging: what each token and the next would become
+    PairRow pair_rows[MOST_MISSES];
   };
-  u16 misses[WINDOW / 3];  // where the segments that need merging start
+  u16 misses[MOST_MISSES];  // where the segments that need merging start
   u32 segment_count, miss_count;
 
   // LONG_SEGMENT stands for any greater size too.
@@ -35,35 +40,52 @@ __device__ inline u32 free_cuts(const Tables& tables, uint4 span, u32 byte_befor
 }
 
 // Starts this thread's slots: a token for each one-byte segment, and NO_TOKEN elsewhere.
-__device__ inline void fill_single_bytes(const Tables& tables, TileMemory& tile, uint4 span, u32 singles) {
-  u32 pairs[SPAN / 2] = {};
-#pragma unroll
-  for (int i = 0; i < SPAN; ++i) pairs[i / 2] |= (singles >> i & 1 ? tables.byte_token(byte_of(span, i)) : NO_TOKEN) << 16 * (i % 2);
-  tile.slot_vectors[2 * threadIdx.x] = {pairs[0], pairs[1], pairs[2], pairs[3]};
-  tile.slot_vectors[2 * threadIdx.x + 1] = {pairs[4], pairs[5], pairs[6], pairs[7]};
+__device__ inline void fill_single_bytes(const Tables& tables, TileMemory& tile, u32 singles) {
+  tile.slot_vectors[2 * threadIdx.x] = tile.slot_vectors[2 * threadIdx.x + 1] = {~0u, ~0u, ~0u, ~0u};
+  for (; singles; singles &= singles - 1) {
+    const int at = threadIdx.x * SPAN + lowest_bit(singles);
+    tile.slots[at] = tables.byte_token(tile.window.bytes()[at]);
+  }
 }
 
 // One thread merges one short segment. Ids are in merge order, so the lowest id that a pair can become goes first.
-__device__ inline void merge_short(const Tables& tables, const u8* bytes, int size, u16* slots, u16* pair_tokens) {
-#pragma unroll 4
-  for (int i = 0; i < size; ++i) {
-    slots[i] = tables.byte_token(bytes[i]);
-    pair_tokens[i] = i + 1 < size ? tables.byte_pair_token(bytes[i], bytes[i + 1]) : NO_TOKEN;
+// `rows` holds those ids four to a load, since finding the lowest is most of the work.
+__device__ inline void merge_short(const Tables& tables, const u8* bytes, int size, u16* slots, PairRow* rows) {
+  const int pairs = size - 1;
+  u16* pair_tokens = reinterpret_cast<u16*>(rows);
+#pragma unroll 1
+  for (int first = 0; first < pairs; first += 4) {
+    u32 tokens[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int at = first + i;
+      tokens[i] = at < pairs ? tables.byte_pair_token(bytes[at], bytes[at + 1]) : NO_TOKEN;
+      if (at < pairs) slots[at] = tables.byte_token(bytes[at]);
+    }
+    rows[first / 4] = {tokens[0] | tokens[1] << 16, tokens[2] | tokens[3] << 16};
   }
+  slots[pairs] = tables.byte_token(bytes[pairs]);
+
   for (u32 filled = low_bits(size);;) {
-    u32 best = ~0u;
-#pragma unroll 4
-    for (int i = 0; i < size - 1; ++i) best = min(best, u32(pair_tokens[i]) << 16 | i);
+    u32 best = ~0u;  // token << 16 | place
+#pragma unroll
+    for (int first = 0; first < SHORT_SEGMENT; first += 4) {
+      if (first >= pairs) break;
+      const uint2 row = rows[first / 4];
+      best = min(best, min(__byte_perm(row.x, first, 0x1054), __byte_perm(row.x, first + 1, 0x3254)));
+      best = min(best, min(__byte_perm(row.y, first + 2, 0x1054), __byte_perm(row.y, first + 3, 0x3254)));
+    }
     const u32 token = best >> 16, at = best & 31;
     if (token == NO_TOKEN) return;
 
-    const u32 earlier = filled & low_bits(at), later = filled & ~low_bits(at + 1), beyond = later & (later - 1);
+    const u32 earlier = filled & ~(~0u << at), later = filled & ~1u << at, beyond = later & (later - 1);
     const int absorbed = lowest_bit(later), left = highest_bit(earlier);
     const PairSearch with_left = tables.start_search(earlier ? slots[left] : NO_TOKEN, token);
     const PairSearch with_right = tables.start_search(token, beyond ? slots[lowest_bit(beyond)] : NO_TOKEN);
     filled ^= 1u << absorbed;
     slots[at] = token;
-    slots[absorbed] = pair_tokens[absorbed] = NO_TOKEN;
+    slots[absorbed] = NO_TOKEN;
+    if (beyond) pair_tokens[absorbed] = NO_TOKEN;
     if (earlier) pair_tokens[left] = tables.finish(with_left).token();
     pair_tokens[at] = tables.finish(with_right).token();
   }
@@ -87,7 +109,7 @@ __device__ inline void look_up(const Tables& tables, TileMemory& tile, const Pla
 }
 
 // With `exact_length`, which the transcoder leaves on the GPU, `length` is only a bound.
-extern "C" __global__ void __launch_bounds__(TILE_THREADS, 6)
+extern "C" __global__ void __launch_bounds__(TILE_THREADS, 7)
 encode_tiles(const Tables* __restrict__ vocabulary, const u8* text, i64 length, const u32* exact_length,
              const i64* batch_starts, i64 batch_size, i64 allowed, i64 disallowed, u16* slots, u32* counts,
              u32* long_starts, Status* status) {
@@ -113,7 +135,7 @@ encode_tiles(const Tables* __restrict__ vocabulary, const u8* text, i64 length, 
   const u32 wanted = starts & ~low_bits(max(place.begin, HALO - SHORT_SEGMENT) - first) & low_bits(min(place.end, HALO + TILE) - first);
   const u32 next_starts = __shfl_down_sync(ALL_LANES, starts, 1);
   const u32 singles = wanted & ~split.in_special & (starts | (threadIdx.x % 32 < 31 ? next_starts << SPAN : 0)) >> 1;
-  fill_single_bytes(tables, tile, span, singles);
+  fill_single_bytes(tables, tile, singles);
   u32 segments = wanted & ~singles & ~split.in_special;
   for (u32 index = reserve(&tile.segment_count, __popc(segments)); segments; segments &= segments - 1)
     tile.lookup.segments[index++] = first + lowest_bit(segments);
@@ -123,22 +145,23 @@ encode_tiles(const Tables* __restrict__ vocabulary, const u8* text, i64 length, 
   }
   __syncthreads();
 
+#pragma unroll 1
   for (u32 index = threadIdx.x; index < tile.segment_count; index += TILE_THREADS)
     look_up(tables, tile, place, tile.lookup.segments[index], long_starts, status);
   __syncthreads();
 
   for (u32 index = threadIdx.x; index < tile.miss_count; index += TILE_THREADS) {
     const int at = tile.misses[index];
-    merge_short(tables, tile.window.bytes() + at, tile.segment_size(at), tile.slots + at, tile.pair_tokens + at);
+    merge_short(tables, tile.window.bytes() + at, tile.segment_size(at), tile.slots + at, tile.pair_rows + at / 3);
   }
   __syncthreads();
 
   u32 tokens = 0;
   uint4* tile_slots = reinterpret_cast<uint4*>(slots + i64(blockIdx.x) * TILE);
-  for (int index = threadIdx.x; index < TILE / 8; index += TILE_THREADS) {
-    const uint4 eight = tile.slot_vectors[HALO / 8 + index];
-    tile_slots[index] = eight;
-    tokens += __popc(filled_slots(eight));
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int index = half * TILE_THREADS + threadIdx.x;
+    if (index < TILE / 8) tokens += count_filled(tile_slots[index] = tile.slot_vectors[HALO / 8 + index]);
   }
   tokens = block_sums<TILE_THREADS>(tokens).total;
   if (threadIdx.x == 0) counts[blockIdx.x] = tokens;

@@ -9,24 +9,21 @@ struct Report {
 
 // One block. offsets[i] is the sum of the counts before i, for i up to and including `size`.
 __device__ inline u32 sum_counts(const u32* counts, i64 size, u32* offsets) {
-  constexpr int EACH = 8;
-  u32 carried = 0;
-  for (i64 chunk = 0; chunk <= size; chunk += SUM_THREADS * EACH) {
-    const i64 first = chunk + threadIdx.x * EACH;
-    u32 before[EACH], own = 0;
-#pragma unroll
-    for (int i = 0; i < EACH; ++i) {
-      before[i] = own;
-      if (first + i < size) own += counts[first + i];
-    }
-    const Sums sums = block_sums<SUM_THREADS>(own);
-#pragma unroll
-    for (int i = 0; i < EACH; ++i)
-      if (first + i <= size) offsets[first + i] = carried + sums.before + before[i];
-    carried += sums.total;
-    __syncthreads();
+  const int lane = threadIdx.x % 32;
+  const int each_warp = size / SUM_THREADS * 32 + 32, begin = threadIdx.x / 32 * each_warp + lane;
+  u32 own = 0;
+#pragma unroll 8
+  for (int at = begin; at < begin + each_warp; at += 32) own += at < size ? counts[at] : 0;
+  const Sums sums = block_sums<SUM_THREADS>(own);
+  u32 carried = __shfl_sync(ALL_LANES, sums.before, 0);
+#pragma unroll 4
+  for (int step = 0; step < each_warp; step += 32) {
+    const int at = begin + step;
+    const u32 count = at < size ? __ldg(counts + at) : 0, inclusive = warp_inclusive_sum(count);
+    if (at <= size) offsets[at] = carried + inclusive - count;
+    carried += __shfl_sync(ALL_LANES, inclusive, 31);
   }
-  return carried;
+  return sums.total;
 }
 
 extern "C" __global__ void __launch_bounds__(SUM_THREADS)

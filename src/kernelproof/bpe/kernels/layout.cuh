@@ -15,6 +15,8 @@ constexpr int HALO = (WINDOW - TILE) / 2;
 static_assert(HALO % SPAN == 0 && HALO >= SHORT_SEGMENT + MAX_SPECIAL_BYTES + SPAN, "the halo is too narrow");
 static_assert(SHORT_SEGMENT == 32 && MAX_SPECIAL_BYTES <= SHORT_SEGMENT, "a short segment is one 32-bit mask");
 
+static_assert(NO_TOKEN == 0xFFFF, "empty slots are all ones");
+
 // Starts as zeros. The faults are kept inverted, so that atomicMax leaves the first one and 0 means none.
 struct Status {
   u64 not_utf8;    // ~offset
@@ -51,4 +53,11 @@ __device__ inline u32 filled_slots(uint4 eight) {
 #pragma unroll
   for (int i = 0; i < 8; ++i) filled |= u32(element(eight, i) != NO_TOKEN) << i;
   return filled;
+}
+
+// The same, counted two slots at a time.
+__device__ inline u32 count_filled(uint4 eight) {
+  const auto two = [](u32 slots) { return __vminu2(~slots, 0x10001); };
+  const u32 halves = two(eight.x) + two(eight.y) + two(eight.z) + two(eight.w);
+  return (halves & 0xFFFF) + (halves >> 16);
 }

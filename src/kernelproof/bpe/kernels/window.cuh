@@ -27,10 +27,12 @@ struct Window {
 
   __device__ const u8* bytes() const { return reinterpret_cast<const u8*>(spans + 1); }
 
-  __device__ u32 four_bytes(int at) const { return __funnelshift_r(words[at / 4 + 4], words[at / 4 + 5], 8 * at); }
+  __device__ u32 four_bytes(int at) const { return __funnelshift_r(words[(at >> 2) + 4], words[(at >> 2) + 5], 8 * at); }
 
   __device__ uint4 sixteen_bytes(int at) const {
-    return {four_bytes(at), four_bytes(at + 4), four_bytes(at + 8), four_bytes(at + 12)};
+    const u32* word = words + (at >> 2) + 4;
+    const auto shifted = [=](int i) { return __funnelshift_r(word[i], word[i + 1], 8 * at); };
+    return {shifted(0), shifted(1), shifted(2), shifted(3)};
   }
 };
 
@@ -49,7 +51,7 @@ __device__ inline bool in_tile(int at) { return at >= HALO && at < HALO + TILE; 
 
 __device__ inline u32 byte_of(uint4 span, int index) {
   const u32 word = index < 4 ? span.x : index < 8 ? span.y : index < 12 ? span.z : span.w;
-  return word >> 8 * (index % 4) & 0xFF;
+  return __byte_perm(word, 0, 0x4440 + index % 4);
 }
 
 // Fills the window and returns this thread's bytes. Whatever lies outside the text reads as zeros.
