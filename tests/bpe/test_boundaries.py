@@ -66,7 +66,11 @@ def test_strings_of_each_width_are_transcoded(kernels, oracle, monkeypatch, wide
 
 def test_surrogates_in_long_strings(tok, oracle):
     rng = random.Random(0)
-    text = "a" * (TRANSCODE_CHARACTERS - 1) + "\ud83d\ude42" + "".join(rng.choices("\ude42 \ud83da", k=gpu_input.HOST_ENCODED_CHARACTERS))
+    text = (
+        "a" * (TRANSCODE_CHARACTERS - 1)
+        + "\ud83d\ude42"
+        + "".join(rng.choices("\ude42 \ud83da", k=gpu_input.HOST_ENCODED_CHARACTERS))
+    )
     for variant in (text + "\ud83d", "\ude42" + text + "🙂"):
         assert tok.encode(variant) == oracle.encode(variant)
 

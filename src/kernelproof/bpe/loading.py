@@ -59,7 +59,7 @@ def locate(name: str | os.PathLike[str]) -> Path:
         return Path(hf_hub_download(os.fspath(name), _FILE_NAME))
     except (OSError, ValueError) as error:
         raise ValueError(
-            f"name {os.fspath(name)!r} is no file or folder, and the Hugging Face hub gave no {_FILE_NAME} for it: {error}"
+            f"name {os.fspath(name)!r} is no file or folder, and the hub gave no {_FILE_NAME} for it: {error}"
         ) from error
 
 

@@ -32,7 +32,7 @@ CONSTANTS = {
 
 def build(vocabulary: Vocabulary) -> NDArray[np.uint8]:
     ranks = vocabulary.ranks
-    tables = [
+    tables: list[NDArray[np.generic]] = [
         _byte_classes(vocabulary),
         np.array([ranks[bytes([byte])] for byte in range(256)], np.uint16),
         _joinable(vocabulary),

@@ -1,8 +1,8 @@
-"""Medians and ratios of medians, with 95% bootstrap intervals."""
+"""Medians, means and ratios of medians, with 95% bootstrap intervals."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -29,6 +29,11 @@ class Estimate(NamedTuple):
 
 def median(values: ArrayLike) -> Estimate:
     return _estimate(*_bootstrap(values, seed=0))
+
+
+def mean(values: ArrayLike) -> Estimate:
+    """For scores, where most differences are zero and a median would hide the rest."""
+    return _estimate(*_bootstrap(values, seed=0, statistic=np.mean))
 
 
 def ratio(numerator: ArrayLike, denominator: ArrayLike) -> Estimate:
@@ -92,13 +97,15 @@ def _seconds(samples: pd.DataFrame, contender: str) -> pd.Series:
     return seconds
 
 
-def _bootstrap(values: ArrayLike, seed: int) -> tuple[float, NDArray[np.float64]]:
-    """The median, and the medians of resamples. Seeded, so that stored samples always give the same interval."""
+def _bootstrap(
+    values: ArrayLike, seed: int, statistic: Callable[..., Any] = np.median
+) -> tuple[float, NDArray[np.float64]]:
+    """The statistic, and that of each resample. Seeded, so that stored samples always give the same interval."""
     array = np.asarray(values, dtype=float)
     if array.size == 0 or not np.isfinite(array).all():
         raise ValueError("values: expected at least one sample, all of them finite")
     resamples = np.random.default_rng(seed).choice(array, (RESAMPLES, array.size))
-    return float(np.median(array)), np.median(resamples, axis=1)
+    return float(statistic(array)), statistic(resamples, axis=1)
 
 
 def _estimate(value: float, resampled: NDArray[np.float64]) -> Estimate:

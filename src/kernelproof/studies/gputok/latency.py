@@ -1,0 +1,102 @@
+"""How long one call takes, from a Python string, by the length of the text."""
+
+import time
+from collections.abc import Callable, Mapping
+from pydoc_data.topics import topics
+from typing import Any
+
+import matplotlib.pyplot as plt
+import pandas as pd
+from matplotlib.figure import Figure
+
+from kernelproof.lab import Contender, Results, Run, measure, speedups, style, summarize
+from kernelproof.studies.gputok.contenders import OURS_LIST, Entry, Lineup
+
+PAPER_TOKENS = 131_072
+PAUSE_SECONDS = 0.05
+Windows = Mapping[int, Callable[[int], str]]
+
+
+def default_lengths(run: Run) -> list[int]:
+    return run.pick(quick=[256, 2048, 16_384, PAPER_TOKENS], full=[*(2**n for n in range(6, 19)), 2**20])
+
+
+def sweep(run: Run, lineup: Lineup, windows: Windows) -> pd.DataFrame:
+    """Word caches have seen the text before, which is their best case."""
+    parts = []
+    for tokens, window in windows.items():
+        # Past the paper's range one call to Hugging Face takes seconds.
+        names = [name for name in lineup.entries if name != style.HUGGING_FACE or tokens <= PAPER_TOKENS]
+        lineup.check(window(0), names)
+        contenders = {name: lineup.entries[name].timed() for name in names}
+        options: dict[str, Any] = {"samples": 64, "warmup": 16, "burst": 8, "budget": run.pick(quick=0.3, full=1.0)}
+        parts.append(measure(contenders, device=run.device, inputs=window, tokens=tokens, **options))
+    return pd.concat(parts, ignore_index=True)
+
+
+def cold(run: Run, lineup: Lineup, windows: Windows, tokens: int) -> pd.DataFrame:
+    """Each side's bad case: word caches that have not seen the text, and for ours, a host and GPU left idle."""
+
+    def unseen(entry: Entry) -> Contender:
+        def fresh() -> Any:
+            tokenizer = entry.make()
+            entry.encode(tokenizer, topics["assignment"])  # so that only the cache is cold, not any lazy set-up
+            return tokenizer
+
+        return Contender(entry.encode, entry.clock, fresh)
+
+    contenders = {f"{name} (unseen text)": unseen(e) for name, e in lineup.entries.items() if e.has_word_cache}
+    if run.on_gpu:
+        contenders[f"{style.OURS} (after a pause)"] = Contender(
+            lambda _, text: lineup.ours.encode_to_tensor(text), setup=lambda: time.sleep(PAUSE_SECONDS)
+        )
+    return measure(contenders, device=run.device, inputs=windows[tokens], warmup=0, budget=1.5, tokens=tokens)
+
+
+def milliseconds(samples: pd.DataFrame) -> pd.DataFrame:
+    return summarize(samples.assign(ms=samples["seconds"] * 1e3), by="tokens", of="ms")
+
+
+def table(samples: pd.DataFrame) -> pd.DataFrame:
+    """Median milliseconds: a row for each length, a column for each tokenizer."""
+    wide = milliseconds(samples).pivot(index="tokens", columns="contender", values="median")
+    return wide[samples["contender"].unique()].rename_axis(columns=None).reset_index()
+
+
+def draw_sweep(results: Results) -> Figure:
+    samples = results.tables["samples"]
+    figure, (time_ax, ratio_ax) = plt.subplots(1, 2, figsize=(11, 4.8))
+    for ax, rows, y in (
+        (time_ax, milliseconds(samples), "median"),
+        (ratio_ax, speedups(samples, style.TIKTOKEN, "tokens"), "speedup"),
+    ):
+        as_list = rows["contender"] == OURS_LIST
+        style.lines(ax, rows[~as_list], "tokens", y)
+        style.lines(ax, rows[as_list], "tokens", y, linestyle="--", markerfacecolor="white")
+        style.log_axis(ax, "x")
+        style.log_axis(ax, "y")
+        ax.set_xlabel("tokens in the text")
+    time_ax.set(title="One call, from a Python string", ylabel="milliseconds")
+    ratio_ax.set(title="Speed-up over tiktoken", ylabel="times faster")
+    ratio_ax.axhline(1, color=style.colour(style.TIKTOKEN))
+    published = results.tables["published"].set_index("claim")["figure"]
+    style.published(ratio_ax, f"{published['speedup_tiktoken']:g}×", x=PAPER_TOKENS, y=published["speedup_tiktoken"])
+    style.published(ratio_ax, "level", x=published["break_even"], y=1)
+    time_ax.legend(fontsize="small")
+    return figure
+
+
+def published(run: Run) -> pd.DataFrame:
+    names = ["speedup_tiktoken", "break_even"]
+    return pd.DataFrame({"claim": names, "figure": [run.claims[f"gputok.{name}"].published for name in names]})
+
+
+def draw_one_length(results: Results) -> Figure:
+    samples, cold_samples = results.tables["samples"], results.tables["cold"]
+    tokens = cold_samples["tokens"].iloc[0]
+    rows = milliseconds(pd.concat([samples[samples["tokens"] == tokens], cold_samples])).sort_values("median")
+    figure, ax = plt.subplots(figsize=(8, 1.3 + 0.3 * len(rows)))
+    style.bars(ax, rows)
+    style.log_axis(ax, "x")
+    ax.set(title=f"{tokens:,} tokens from a Python string", xlabel="milliseconds")
+    return figure

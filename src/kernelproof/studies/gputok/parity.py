@@ -1,0 +1,80 @@
+"""Do the tokenizers agree, and how far do the ids drift without GPT-2's split?"""
+
+from collections.abc import Mapping
+from itertools import accumulate, pairwise
+
+import matplotlib.pyplot as plt
+import pandas as pd
+from matplotlib.figure import Figure
+
+from kernelproof.bpe import reference
+from kernelproof.bpe.vocabulary import Vocabulary
+from kernelproof.lab import Results, style
+from kernelproof.studies.gputok.contenders import OURS_LIST, Lineup
+from kernelproof.studies.gputok.design import SEQUENCE_BYTES, encode_unsplit
+
+NO_SPLIT = "no split"
+RELEASED_RULE = f"no split, cut every {SEQUENCE_BYTES:,} bytes"
+
+
+def mismatches(ids: list[int], expected: list[int], vocabulary: Vocabulary) -> int:
+    """Tokens that only one side has at that place in the text, counted on the side with more. 0 means equal."""
+    if ids == expected:
+        return 0
+    found, wanted = _placed(ids, vocabulary), _placed(expected, vocabulary)
+    return max(len(found - wanted), len(wanted - found))
+
+
+def compare(lineup: Lineup, texts: Mapping[str, str]) -> pd.DataFrame:
+    """Every tokenizer, and two CPU models of skipping the split, against tiktoken on each text."""
+    vocabulary = lineup.ours.vocabulary
+    rows = []
+    for kind, text in texts.items():
+        found = {name: entry.ids(text) for name, entry in lineup.entries.items() if name != OURS_LIST}
+        expected = found.pop(style.TIKTOKEN)
+        if lineup.paper:
+            found[style.DESIGN_BASELINE] = lineup.paper.encode(text, "baseline")
+        found[NO_SPLIT] = encode_unsplit(text, vocabulary, cut_every=None)
+        found[RELEASED_RULE] = encode_unsplit(text, vocabulary)
+        rows += [
+            (kind, name, len(expected), len(ids), mismatches(ids, expected, vocabulary)) for name, ids in found.items()
+        ]
+    return pd.DataFrame(rows, columns=["text", "contender", "tiktoken's tokens", "tokens", "mismatches"])
+
+
+def drift_examples(lineup: Lineup, text: str, count: int = 5) -> pd.DataFrame:
+    """The commonest pairs of neighbouring pieces whose tokens change when nothing separates them."""
+    pieces = list(reference.split(text))
+    pairs = pd.Series([left + right for left, right in pairwise(pieces)], dtype=object)
+
+    def spell(ids: list[int]) -> str:
+        return " ".join(repr(lineup.ours.decode([id_])) for id_ in ids)
+
+    rows = []
+    for pair, times in pairs.value_counts().items():
+        right, unsplit = lineup.tiktoken.encode_ordinary(pair), encode_unsplit(pair, lineup.ours.vocabulary, None)
+        if right != unsplit:
+            rows.append((repr(pair), times, spell(right), spell(unsplit)))
+        if len(rows) == count:
+            break
+    return pd.DataFrame(rows, columns=["text", "times", "GPT-2's tokens", "without the split"])
+
+
+def total(table: pd.DataFrame, *names: str) -> int:
+    return int(table.loc[table["contender"].isin(names), "mismatches"].sum())
+
+
+def draw(results: Results) -> Figure:
+    table = results.tables["parity"]
+    share = 100 * table["mismatches"] / table["tiktoken's tokens"]
+    table = table.assign(median=share, low=share, high=share)
+    figure, _ = plt.subplots(1, table["text"].nunique(), figsize=(10, 3.8), sharey=True)
+    for ax, (kind, rows) in zip(figure.axes, table.groupby("text", sort=False), strict=True):
+        style.bars(ax, rows, text="{:.2g}")
+        ax.set(title=kind, xlabel="tokens that differ, %", xlim=(0, 1.25 * max(rows["median"].max(), 0.01)))
+    figure.suptitle("Disagreement with tiktoken", x=0.01, ha="left", fontweight="bold")
+    return figure
+
+
+def _placed(ids: list[int], vocabulary: Vocabulary) -> set[tuple[int, int]]:
+    return set(zip(accumulate(len(vocabulary.bytes_of[id_]) for id_ in ids), ids, strict=True))

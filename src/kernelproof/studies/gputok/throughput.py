@@ -1,0 +1,133 @@
+"""Bulk speed against the machine's ceilings, working memory, and the texts that are hardest to merge."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import torch
+from matplotlib.figure import Figure
+
+from kernelproof.lab import Contender, Results, Run, measure, style, summarize
+from kernelproof.studies import hardware
+from kernelproof.studies.gputok import workloads
+from kernelproof.studies.gputok.contenders import Lineup, require
+
+ENGLISH, MULTILINGUAL, DNA = "English", "multilingual", "DNA lines"
+RESIDENT, HOST_BYTES = f"{style.OURS}, on the GPU", f"{style.OURS}, from host bytes"
+HOST_STR, HOST_BATCH = f"{style.OURS}, from a str", f"{style.OURS}, from a list of str"
+DOCUMENT_CHARACTERS = 65_536
+_SLOW_PEER_BYTES = {style.TIKTOKEN: 16e6, style.HUGGING_FACE: 4e6}  # the whole size would take them minutes
+
+
+class Bulk:
+    """A text repeated to about `size` bytes. It ends in a line end and starts with none, so its ids repeat too."""
+
+    def __init__(self, lineup: Lineup, text: str, size: float) -> None:
+        self.unit = text[: int(size)].strip() + "\n"
+        self.unit_bytes = len(self.unit.encode())
+        self.copies = max(1, round(size / self.unit_bytes))
+        self.size = self.copies * self.unit_bytes
+        self.ids = lineup.tiktoken.encode_ordinary(self.unit)
+        starts = range(0, len(self.unit), DOCUMENT_CHARACTERS)
+        self.documents = [self.unit[start : start + DOCUMENT_CHARACTERS] for start in starts]
+        self.document_ids = np.concatenate(lineup.tiktoken.encode_ordinary_batch(self.documents))
+
+
+def ours(run: Run, lineup: Lineup, kind: str, bulk: Bulk) -> pd.DataFrame:
+    """Each form of input, checked and timed, with the GPU memory that one call takes beyond its output."""
+    tokenizer = lineup.ours
+    data = bulk.unit.encode() * bulk.copies
+    calls: dict[str, Callable[[], torch.Tensor]] = {
+        HOST_BYTES: partial(tokenizer.encode_to_tensor, data),
+        HOST_STR: partial(tokenizer.encode_to_tensor, bulk.unit * bulk.copies),
+        HOST_BATCH: lambda: tokenizer.encode_batch_to_tensor(bulk.documents * bulk.copies)[0],
+    }
+    if run.on_gpu:
+        resident = torch.tensor(np.frombuffer(data, np.uint8), device=run.device)
+        calls = {RESIDENT: partial(tokenizer.encode_to_tensor, resident), **calls}
+    memory = {}
+    for name, call in calls.items():
+        ids, memory[name] = _with_working_memory(run, call)
+        expected = torch.tensor(bulk.document_ids if name == HOST_BATCH else bulk.ids, dtype=torch.int32)
+        require(torch.equal(ids, expected.to(run.device).repeat(bulk.copies)), name)
+    samples = measure(calls, device=run.device, samples=20, burst=4, warmup=1, budget=0.5, flush_l2=True, text=kind)
+    return samples.assign(bytes=bulk.size, working_memory=samples["contender"].map(memory) / bulk.size)
+
+
+def peers(run: Run, lineup: Lineup, kind: str, bulk: Bulk) -> pd.DataFrame:
+    """The CPU libraries' batch calls on all cores. Repeated text flatters their word caches."""
+    calls, sizes = {}, {}
+    for name, entry in lineup.entries.items():
+        if entry.encode_batch:
+            found = entry.batch_to_array(entry.encode_batch(entry.instance, bulk.documents))
+            require(np.array_equal(found, bulk.document_ids), name)
+            copies = min(bulk.copies, max(1, round(_SLOW_PEER_BYTES.get(name, bulk.size) / bulk.unit_bytes)))
+            calls[name] = Contender(partial(entry.encode_batch, entry.instance, bulk.documents * copies), "host")
+            sizes[name] = copies * bulk.unit_bytes
+    samples = measure(calls, device=run.device, samples=10, warmup=1, budget=1.0, text=kind)
+    return samples.assign(bytes=samples["contender"].map(sizes))
+
+
+def rates(samples: pd.DataFrame) -> pd.DataFrame:
+    return summarize(samples.assign(rate=samples["bytes"] / samples["seconds"] / 1e9), by="text", of="rate")
+
+
+def traffic(bulks: Mapping[str, Bulk]) -> pd.DataFrame:
+    """The least memory traffic for each byte of text: read it, and write its share of a 32-bit id."""
+    rows = [(kind, bulk.size, 1 + 4 * len(bulk.ids) / bulk.unit_bytes) for kind, bulk in bulks.items()]
+    return pd.DataFrame(rows, columns=["text", "bytes", "traffic per byte"])
+
+
+def long_pieces(run: Run, lineup: Lineup, sizes: list[int]) -> pd.DataFrame:
+    parts = []
+    for size in sizes:
+        for kind, piece in workloads.long_pieces(size, run.seed).items():
+            lineup.check(piece, [style.OURS])
+            call = {style.OURS: partial(lineup.ours.encode_to_tensor, piece)}
+            parts.append(measure(call, device=run.device, samples=5, warmup=0, piece=kind, bytes=size))
+    return pd.concat(parts, ignore_index=True)
+
+
+def piece_times(samples: pd.DataFrame) -> pd.DataFrame:
+    return summarize(samples.assign(ms=samples["seconds"] * 1e3), by=["piece", "bytes"], of="ms")
+
+
+def draw_rates(results: Results) -> Figure:
+    table, ceilings = rates(results.tables["samples"]), hardware.stored_ceilings(results)
+    traffic_of = results.tables["traffic"].set_index("text")["traffic per byte"]
+    figure, _ = plt.subplots(1, table["text"].nunique(), figsize=(12, 4.2), sharey=True, sharex=True)
+    for ax, (kind, rows) in zip(figure.axes, table.groupby("text", sort=False), strict=True):
+        style.bars(ax, rows)
+        style.log_axis(ax, "x")
+        style.ceiling(ax, "memory", x=ceilings[hardware.MEMORY_COPY] / traffic_of[kind])
+        if hardware.PCIE_PINNED in ceilings:
+            style.ceiling(ax, "PCIe", x=ceilings[hardware.PCIE_PINNED])
+        ax.set(title=kind, xlabel="GB of text per second")
+    return figure
+
+
+def draw_long_pieces(results: Results) -> Figure:
+    table = piece_times(results.tables["long_pieces"])
+    figure, ax = plt.subplots(figsize=(8, 4.2))
+    for marker, (kind, rows) in zip("os^vDP", table.groupby("piece", sort=False), strict=False):
+        ax.plot(rows["bytes"], rows["median"], marker=marker, label=kind)
+        ax.fill_between(rows["bytes"], rows["low"], rows["high"], alpha=0.2, linewidth=0)
+    style.log_axis(ax, "x")
+    style.log_axis(ax, "y")
+    ax.set(title="Our tokenizer on one unbroken piece", xlabel="bytes", ylabel="milliseconds")
+    ax.legend(fontsize="small")
+    return figure
+
+
+def _with_working_memory(run: Run, call: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, float]:
+    """The lower of two upper bounds: the peak with the output in it, and all that was allocated but the output."""
+    if not run.on_gpu:
+        return call(), float("nan")
+    torch.cuda.reset_peak_memory_stats(run.device)
+    before = torch.cuda.memory_stats(run.device)
+    ids = call()
+    after = torch.cuda.memory_stats(run.device)
+    peak = after["allocated_bytes.all.peak"] - before["allocated_bytes.all.current"]
+    return ids, min(peak, after["allocated_bytes.all.allocated"] - before["allocated_bytes.all.allocated"] - ids.nbytes)

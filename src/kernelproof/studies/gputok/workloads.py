@@ -1,0 +1,77 @@
+"""The texts that the tokenizers are given."""
+
+import random
+import string
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import tiktoken
+from tiktoken_ext.openai_public import ENDOFTEXT
+
+from kernelproof.lab import Run
+
+WINDOWS = 16
+SYNTHETIC = "the multilingual text is random words in eight scripts; name a real one with the parameter multilingual"
+REBUILD = "the design is our rebuild, which adds GPT-2's split and runs the byte encoder on the GPU"
+
+# The first code point and the size of an alphabet: Greek, Cyrillic, Hebrew, Arabic, Devanagari, Thai, kana, Chinese.
+_SCRIPTS = [(0x3B1, 25), (0x430, 32), (0x5D0, 27), (0x627, 20), (0x905, 53), (0xE01, 46), (0x3041, 83), (0x4E00, 3000)]
+
+
+def corpus(run: Run, path: str | None, role: str = "corpus") -> str:
+    """An end-of-text marker becomes a line end: the paper's design has no special tokens, and the peers differ."""
+    return run.corpus(path, role=role).text.replace(ENDOFTEXT, "\n")
+
+
+def multilingual(run: Run, path: str | None) -> str:
+    if path is not None:
+        return corpus(run, path, "multilingual")
+    rng = random.Random(run.seed)
+    return "\n".join(
+        " ".join("".join(chr(first + rng.randrange(size)) for _ in range(rng.randint(2, 9))) for _ in range(40))
+        for first, size in _SCRIPTS * 40
+    )
+
+
+def awkward(seed: int, lines: int = 2000) -> str:
+    """Random mixes of whatever GPT-2's split treats in its own way."""
+    rng = random.Random(seed)
+    fragments = [*"'''   \n\t\rstmdrvelS019!?.-\xa0é²\u0301Ж\u3000水\u1c89🙂", "'ll", "'re", " the", "-" * 40]
+    return "\n".join("".join(rng.choices(fragments, k=rng.randint(1, 30))) for _ in range(lines))
+
+
+def windows(text: str, encoding: tiktoken.Encoding, lengths: Sequence[int]) -> dict[int, Callable[[int], str]]:
+    """For each length in tokens, the paper's evenly spaced windows, by call number. A short text is repeated.
+
+    Every call gets a new `str`, as a server would: Python keeps a string's UTF-8 once a library has asked for it.
+    """
+    if not lengths or not all(isinstance(length, int) and length > 0 for length in lengths):
+        raise ValueError(f"lengths: expected a list of positive whole numbers, got {lengths!r}")
+    ids = encoding.encode_ordinary(text + "\n")
+
+    def of_length(length: int) -> Callable[[int], str]:
+        pool = ids * -(-length // len(ids))
+        starts = np.unique(np.linspace(0, len(pool) - length, WINDOWS).astype(int))
+        cuts = [encoding.decode(pool[start : start + length], errors="ignore").encode() for start in starts]
+        return lambda call: cuts[call % len(cuts)].decode()
+
+    return {length: of_length(length) for length in lengths}
+
+
+def long_pieces(size: int, seed: int) -> dict[str, str]:
+    """Texts of `size` bytes that are each a single piece."""
+    rng = random.Random(seed)
+    return {
+        "random digits": "".join(rng.choices(string.digits, k=size)),
+        "DNA": "".join(rng.choices("ACGT", k=size)),
+        "random letters": "".join(rng.choices(string.ascii_lowercase, k=size)),
+        "abab…": "ab" * (size // 2),
+        "dashes": "-" * size,
+        "one Chinese character": "水" * (size // 3),
+    }
+
+
+def dna_lines(seed: int) -> str:
+    """Lines of 70 bases, as in a FASTA file: every piece is too long for one thread."""
+    rng = random.Random(seed)
+    return "\n".join("".join(rng.choices("ACGT", k=70)) for _ in range(2000))
