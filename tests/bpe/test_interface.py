@@ -138,3 +138,22 @@ def test_the_library_loads_nothing_of_the_lab():
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "kernelproof.bpe" in modules
     assert not {"kernelproof.lab", "pandas", "matplotlib", "IPython", "transformers"} & set(modules)
+
+
+def test_tiktokens_other_arguments(tok):
+    assert tok.encode(END, disallowed_special=None) == tok.encode_ordinary(END)
+    assert tok.encode_batch(["a"], num_threads=2) == tok.encode_ordinary_batch(["a"], num_threads=2) == [[64]]
+    assert tok.decode_batch([[64]], num_threads=2) == ["a"]
+
+
+def test_a_buffer_can_be_trimmed_at_the_reported_offset(tok):
+    buffer = bytearray(b"hello\xe6\xb0")
+    with pytest.raises(ValueError, match="UTF-8") as caught:
+        tok.encode(buffer)
+    del buffer[caught.value.offset :]
+    assert tok.encode(buffer) == [31373]
+
+
+def test_pickling(tok):
+    restored = pickle.loads(pickle.dumps(tok))
+    assert (restored.encode("hello world"), restored.device) == ([31373, 995], tok.device)

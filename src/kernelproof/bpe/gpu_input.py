@@ -46,7 +46,8 @@ class TextUploader:
                     return self._transcode(stream, span, width)
             text = texts.utf8(text)
         texts.check_size(len(text))
-        return _resident(self._upload(stream, _span(text)))
+        array = np.frombuffer(text, np.uint8)
+        return _resident(self._upload(stream, _span(array)))
 
     def batch(self, stream: Stream, batch: Sequence[Text]) -> DeviceText:
         parts: list[Any] = [texts.utf8(text) if isinstance(text, str) else text for text in batch]
@@ -60,7 +61,8 @@ class TextUploader:
             return DeviceText((joined, memory), joined.data_ptr(), length, 0, starts, memory.data_ptr())
         if length < JOINED_BYTES * len(parts):
             parts = [b"".join(parts)]
-        memory = self._upload(stream, *map(_span, [table, *parts]))
+        arrays = [table, *(np.frombuffer(part, np.uint8) for part in parts)]
+        memory = self._upload(stream, *map(_span, arrays))
         return DeviceText((memory,), memory.data_ptr() + len(table), length, 0, starts, memory.data_ptr())
 
     def _upload(self, stream: Stream, *spans: Span) -> torch.Tensor:
@@ -94,8 +96,8 @@ def _resident(text: torch.Tensor) -> DeviceText:
     return DeviceText((text,), text.data_ptr(), len(text))
 
 
-def _span(data: bytes | Bytes) -> Span:
-    return Span(np.frombuffer(data, np.uint8).ctypes.data, len(data))
+def _span(array: Bytes) -> Span:
+    return Span(array.ctypes.data, len(array))
 
 
 def _as_tensor(part: bytes | Bytes | torch.Tensor) -> torch.Tensor:

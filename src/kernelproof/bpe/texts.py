@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 Bytes: TypeAlias = NDArray[np.uint8]
 TextLike: TypeAlias = "str | bytes | bytearray | memoryview | Bytes | torch.Tensor | DeviceArray"
-Text: TypeAlias = str | bytes | Bytes | torch.Tensor  # a tensor is on a GPU; an array is flat and contiguous
+Text: TypeAlias = (
+    str | bytes | bytearray | Bytes | torch.Tensor
+)  # a tensor is on a GPU; an array is flat and contiguous
 
 MAX_BYTES = 4_000_000_000  # in one call: the kernels count in 32 bits
 
@@ -54,10 +56,10 @@ def check_size(size: int) -> None:
 
 
 def accept(text: TextLike, index: int | None = None) -> Text:
-    """Checks the type. Nothing contiguous is copied."""
-    if isinstance(text, str | bytes):
-        return text
-    array: Any = np.asarray(memoryview(text)) if isinstance(text, bytearray | memoryview) else text
+    """Checks the type. Contiguous arrays are not copied."""
+    if isinstance(text, str | bytes | bytearray):
+        return text  # a view of a bytearray would live on in an error's traceback, and stop the caller resizing it
+    array: Any = np.asarray(text) if isinstance(text, memoryview) else text
     if not isinstance(array, np.ndarray | torch.Tensor):
         if not hasattr(array, "__dlpack__"):
             raise TypeError(f"{argument_name(index)} must be a str, bytes or a uint8 tensor, not {type(text).__name__}")
@@ -83,8 +85,8 @@ def utf8(text: str) -> bytes:
 def on_host(text: Text) -> bytes:
     if isinstance(text, str):
         return utf8(text)
-    if isinstance(text, bytes):
-        return text
+    if isinstance(text, bytes | bytearray):
+        return bytes(text)
     return (text.cpu().numpy() if isinstance(text, torch.Tensor) else text).tobytes()
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import tiktoken
 
 Device: TypeAlias = str | int | torch.device | None
-Specials: TypeAlias = Literal["all"] | Collection[str]
+Specials: TypeAlias = Literal["all"] | Collection[str] | None
 Ids: TypeAlias = Iterable[int] | torch.Tensor
 
 
@@ -46,6 +46,9 @@ class Tokenizer:
     def from_tiktoken(cls, encoding: "tiktoken.Encoding | str", device: Device = None) -> Self:
         """From a `tiktoken.Encoding` or its name."""
         return cls(loading.from_tiktoken(encoding), device)
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Vocabulary, torch.device]]:
+        return type(self), (self.vocabulary, self.device)
 
     def __repr__(self) -> str:
         return f"<Tokenizer: {self.n_vocab:,} tokens on {self.device}>"
@@ -78,8 +81,14 @@ class Tokenizer:
         return self._encoder.encode_to_list(accepted, *rules)
 
     def encode_batch(
-        self, texts: Iterable[TextLike], *, allowed_special: Specials = (), disallowed_special: Specials = "all"
+        self,
+        texts: Iterable[TextLike],
+        *,
+        num_threads: int | None = None,
+        allowed_special: Specials = (),
+        disallowed_special: Specials = "all",
     ) -> list[list[int]]:
+        """Here and in the other batch calls, `num_threads` is accepted for tiktoken's callers and has no effect."""
         ids, offsets = self.encode_batch_to_tensor(
             texts, allowed_special=allowed_special, disallowed_special=disallowed_special
         )
@@ -90,7 +99,7 @@ class Tokenizer:
         """Special tokens are encoded as ordinary text."""
         return self.encode(text, disallowed_special=())
 
-    def encode_ordinary_batch(self, texts: Iterable[TextLike]) -> list[list[int]]:
+    def encode_ordinary_batch(self, texts: Iterable[TextLike], *, num_threads: int | None = None) -> list[list[int]]:
         return self.encode_batch(texts, disallowed_special=())
 
     def decode_bytes(self, ids: Ids) -> bytes:
@@ -109,7 +118,9 @@ class Tokenizer:
         """A token can be part of a character: `errors` says what becomes of those, as in `bytes.decode`."""
         return self.decode_bytes(ids).decode("utf-8", errors)
 
-    def decode_batch(self, batch: Iterable[Ids], *, errors: str = "replace") -> list[str]:
+    def decode_batch(
+        self, batch: Iterable[Ids], *, errors: str = "replace", num_threads: int | None = None
+    ) -> list[str]:
         return [self.decode(ids, errors) for ids in batch]
 
     def _rules(
@@ -128,6 +139,8 @@ class Tokenizer:
 
 
 def _named(specials: Specials, argument: str, everything: Iterable[str]) -> set[str]:
+    if specials is None:
+        return set()
     if isinstance(specials, str):
         if specials == "all":
             return set(everything)

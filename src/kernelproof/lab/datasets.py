@@ -9,6 +9,7 @@ from pathlib import Path
 import huggingface_hub as hub
 import pandas as pd
 
+TEXT_PARAMETERS = ("corpus", "multilingual")  # the notebook parameters that name a text file
 WIKITEXT = "WikiText-103 test"
 _WIKITEXT_REPO = "Salesforce/wikitext"
 _WIKITEXT_FILE = "wikitext-103-raw-v1/test-00000-of-00001.parquet"
@@ -27,13 +28,15 @@ class Corpus:
     note: str  # how this departs from WikiText-103's test split; empty if it is that
 
 
-def load_corpus(corpus: str | os.PathLike[str] | None = None) -> Corpus:
+def load_corpus(corpus: str | os.PathLike[str] | None = None, parameter: str = "corpus") -> Corpus:
     """A text file; by default WikiText-103's test split, or Python's own manual if the hub cannot be reached."""
     if corpus is not None:
         if not isinstance(corpus, str | os.PathLike):
-            raise TypeError(f"corpus: expected the path of a text file or None, got {corpus!r}")
+            raise TypeError(f"{parameter}: expected the path of a text file or None, got {corpus!r}")
         path = Path(corpus).expanduser()
-        return _corpus(path.name, _read_text(path), f"the text is {path.name}, not WikiText-103's test split")
+        return _corpus(
+            path.name, _read_text(path, parameter), f"the text is {path.name}, not WikiText-103's test split", parameter
+        )
     if parquet := _fetch_wikitext():
         return _corpus(WIKITEXT, "\n".join(pd.read_parquet(parquet)["text"]), "")
 
@@ -43,33 +46,33 @@ def load_corpus(corpus: str | os.PathLike[str] | None = None) -> Corpus:
     return _corpus("Python's language reference", "\n".join(dict.fromkeys(topics.values())), note)
 
 
-def _corpus(name: str, raw: str, note: str) -> Corpus:
+def _corpus(name: str, raw: str, note: str, parameter: str = "corpus") -> Corpus:
     # Not splitlines(): it also breaks at form feeds and U+2028, which are part of the text.
     lines = raw.replace("\r\n", "\n").replace("\r", "\n").split("\n")
     text = "\n".join(line for line in lines if line.strip())
     if not text:
-        raise ValueError(f"corpus: {name} holds no text")
+        raise ValueError(f"{parameter}: {name} holds no text")
     digest = hashlib.sha256(text.encode()).hexdigest()
     return Corpus(name, text, digest, "" if digest == _WIKITEXT_SHA256 else note)
 
 
-def _read_text(path: Path) -> str:
+def _read_text(path: Path, parameter: str) -> str:
     if path.is_dir():
-        raise ValueError(f"corpus: {path} is a folder; give one text file")
+        raise ValueError(f"{parameter}: {path} is a folder; give one text file")
     if not path.exists():
-        raise FileNotFoundError(f"corpus: there is no file {path.absolute()}")
+        raise FileNotFoundError(f"{parameter}: there is no file {path.absolute()}")
     raw = path.read_bytes()
     encoding = next((name for name, marks in _BYTE_ORDER_MARKS.items() if raw.startswith(marks)), "utf-8")
     try:
         text = raw.decode(encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         raise ValueError(
-            f"corpus: {path.name} is not {encoding.upper()} text ({error.reason} at byte {error.start}); "
+            f"{parameter}: {path.name} is not {encoding.upper()} text ({error.reason} at byte {error.start}); "
             "save it as UTF-8"
         ) from None
     if "\0" in text:
         raise ValueError(
-            f"corpus: {path.name} holds NUL characters, so it is binary or UTF-16 without a byte order mark; "
+            f"{parameter}: {path.name} holds NUL characters, so it is binary or UTF-16 without a byte order mark; "
             "save it as UTF-8"
         )
     return text

@@ -61,7 +61,7 @@ class Run:
 
     def corpus(self, corpus: str | os.PathLike[str] | None = None, *, role: str = "corpus") -> Corpus:
         """Load a text and record its hash. If the main one is not the paper's, every verdict here says so."""
-        loaded = self._corpora[role] = load_corpus(corpus)
+        loaded = self._corpora[role] = load_corpus(corpus, role)
         if role == "corpus" and loaded.note:
             display.note(f"Note: {loaded.note}.")
         return loaded

@@ -13,7 +13,7 @@ from kernelproof.gpu.device import resolve_device
 from kernelproof.lab import notebooks, parameters, provenance
 from kernelproof.lab.attempts import Attempt, created, load_attempt, save_attempt
 from kernelproof.lab.claims import load_register
-from kernelproof.lab.datasets import load_corpus
+from kernelproof.lab.datasets import TEXT_PARAMETERS, load_corpus
 from kernelproof.lab.project import REFERENCE, SCORECARD, Project, resolve_label, resolve_profile
 from kernelproof.lab.results import Results, load_results
 
@@ -60,8 +60,9 @@ def make_plan(
     defaults = {path.stem: _declared(path, notebook) for path, notebook in chosen.items()}
     values = parameters.distribute(given, defaults)
     everything = {name: value for own in values.values() for name, value in own.items()}
-    if everything.get("corpus") is not None:
-        load_corpus(everything["corpus"])
+    for name in TEXT_PARAMETERS:
+        if everything.get(name) is not None:
+            load_corpus(everything[name], name)
 
     device = resolve_device(everything.get("device"))
     profile = resolve_profile(profile, device)

@@ -93,11 +93,12 @@ def our_samples(run: Run, lineup: Lineup, window: Callable[[int], str]) -> pd.Da
     """The same text from further and further along its way, so that the differences are the cost of each step."""
     text, encode = window(0), lineup.ours.encode_to_tensor
     data = text.encode()
+    expected = lineup.tiktoken.encode_ordinary(window(0))  # on a copy: tiktoken leaves the UTF-8 cached in a string
     forms: dict[str, str | bytes | torch.Tensor] = {"from a str": text, "from bytes": data}
     if run.on_gpu:
         forms["already on the GPU"] = torch.tensor(np.frombuffer(data, np.uint8), device=run.device)
     for name, form in forms.items():
-        require(encode(form).tolist() == lineup.tiktoken.encode_ordinary(text), name)
+        require(encode(form).tolist() == expected, name)
     contenders = {f"{style.OURS}, {name}": Contender(partial(encode, form)) for name, form in forms.items()}
     contenders["str.encode alone, on the CPU"] = Contender(text.encode, "host")
     return measure(contenders, device=run.device, samples=64, burst=8, budget=0.5)

@@ -1,4 +1,4 @@
-"""Every GPT-2 tokenizer that the notebooks compare, each behind its fastest documented call."""
+"""Every GPT-2 tokenizer that the notebooks compare, behind the calls that suit each best."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -19,6 +19,7 @@ from kernelproof.lab.timing import Clock
 from kernelproof.studies.gputok.design import PaperTokenizer
 
 GPT2 = "openai-community/gpt2"
+HUGGING_FACE_BACKEND = f"{style.HUGGING_FACE} (backend)"
 OURS_LIST = f"{style.OURS} (to a list)"
 
 
@@ -38,11 +39,12 @@ class Entry:
 
     make: Callable[[], Any]
     encode: Callable[[Any, str], Any]
-    encode_batch: Callable[[Any, Sequence[str]], Any] | None = None
+    encode_batch: Callable[[Any, Sequence[Any]], Any] | None = None
     to_list: Callable[[Any], list[int]] = list
     batch_to_array: Callable[[Any], Any] = np.concatenate
     clock: Clock = "host"
     has_word_cache: bool = False
+    takes_bytes: bool = False
 
     @cached_property
     def instance(self) -> Any:
@@ -74,7 +76,7 @@ class Lineup:
                 tiktoken.Encoding.encode_ordinary,
                 lambda encoding, texts: encoding.encode_ordinary_batch(texts, num_threads=os.cpu_count() or 1),
             ),
-            style.HUGGING_FACE: _hugging_face(model),
+            **_hugging_face(model),
             **_optional_peers(run, str(loading.locate(model))),
         }
         if not run.on_gpu:
@@ -95,19 +97,27 @@ def require(ids_are_right: bool, name: str) -> None:
         raise AssertionError(f"{name} does not give tiktoken's ids on this text")
 
 
-def _hugging_face(model: str) -> Entry:
+def _hugging_face(model: str) -> dict[str, Entry]:
+    """transformers' call, which the paper times, and the quicker one beneath it, which works out no offsets."""
+
     def make() -> Any:
         from transformers import AutoTokenizer
 
         return AutoTokenizer.from_pretrained(model)
 
-    return Entry(
-        make,
-        lambda tokenizer, text: tokenizer.encode(text, add_special_tokens=False, verbose=False),
-        lambda tokenizer, texts: tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False),
-        batch_to_array=lambda encodings: np.concatenate([encoding.ids for encoding in encodings]),
-        has_word_cache=True,
-    )
+    def encode_batch(backend: Any, texts: Sequence[str]) -> Any:
+        return backend.encode_batch_fast(texts, add_special_tokens=False)
+
+    return {
+        style.HUGGING_FACE: Entry(make, lambda tok, text: tok.encode(text, add_special_tokens=False, verbose=False)),
+        HUGGING_FACE_BACKEND: Entry(
+            lambda: make().backend_tokenizer,
+            lambda backend, text: encode_batch(backend, [text])[0].ids,
+            encode_batch,
+            batch_to_array=lambda encodings: np.concatenate([encoding.ids for encoding in encodings]),
+            has_word_cache=True,
+        ),
+    }
 
 
 def _optional_peers(run: Run, file: str) -> dict[str, Entry]:
@@ -119,6 +129,7 @@ def _optional_peers(run: Run, file: str) -> dict[str, Entry]:
             lambda tokenizer, texts: tokenizer.encode_batch(texts),
             to_list=lambda ids: ids.tolist(),
             batch_to_array=lambda rows: np.concatenate([row.to_numpy() for row in rows]),
+            takes_bytes=True,
             has_word_cache=True,
         )
     if fastokens := run.peer("fastokens").module:

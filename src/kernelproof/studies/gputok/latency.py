@@ -10,7 +10,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from kernelproof.lab import Contender, Results, Run, measure, speedups, style, summarize
-from kernelproof.studies.gputok.contenders import OURS_LIST, Entry, Lineup
+from kernelproof.studies.gputok.contenders import HUGGING_FACE_BACKEND, OURS_LIST, Entry, Lineup
 
 PAPER_TOKENS = 131_072
 PAUSE_SECONDS = 0.05
@@ -26,10 +26,10 @@ def sweep(run: Run, lineup: Lineup, windows: Windows) -> pd.DataFrame:
     parts = []
     for tokens, window in windows.items():
         # Past the paper's range one call to Hugging Face takes seconds.
-        names = [name for name in lineup.entries if name != style.HUGGING_FACE or tokens <= PAPER_TOKENS]
+        names = [name for name in lineup.entries if not name.startswith(style.HUGGING_FACE) or tokens <= PAPER_TOKENS]
         lineup.check(window(0), names)
         contenders = {name: lineup.entries[name].timed() for name in names}
-        options: dict[str, Any] = {"samples": 64, "warmup": 16, "burst": 8, "budget": run.pick(quick=0.3, full=1.0)}
+        options: dict[str, Any] = {"samples": 64, "warmup": 16, "burst": 8, "budget": run.pick(quick=0.3, full=0.6)}
         parts.append(measure(contenders, device=run.device, inputs=window, tokens=tokens, **options))
     return pd.concat(parts, ignore_index=True)
 
@@ -45,9 +45,9 @@ def cold(run: Run, lineup: Lineup, windows: Windows, tokens: int) -> pd.DataFram
 
         return Contender(entry.encode, entry.clock, fresh)
 
-    contenders = {f"{name} (unseen text)": unseen(e) for name, e in lineup.entries.items() if e.has_word_cache}
+    contenders = {f"{name}, unseen text": unseen(e) for name, e in lineup.entries.items() if e.has_word_cache}
     if run.on_gpu:
-        contenders[f"{style.OURS} (after a pause)"] = Contender(
+        contenders[f"{style.OURS}, after a pause"] = Contender(
             lambda _, text: lineup.ours.encode_to_tensor(text), setup=lambda: time.sleep(PAUSE_SECONDS)
         )
     return measure(contenders, device=run.device, inputs=windows[tokens], warmup=0, budget=1.5, tokens=tokens)
@@ -70,9 +70,9 @@ def draw_sweep(results: Results) -> Figure:
         (time_ax, milliseconds(samples), "median"),
         (ratio_ax, speedups(samples, style.TIKTOKEN, "tokens"), "speedup"),
     ):
-        as_list = rows["contender"] == OURS_LIST
-        style.lines(ax, rows[~as_list], "tokens", y)
-        style.lines(ax, rows[as_list], "tokens", y, linestyle="--", markerfacecolor="white")
+        second_call = rows["contender"].isin([OURS_LIST, HUGGING_FACE_BACKEND])
+        style.lines(ax, rows[~second_call], "tokens", y)
+        style.lines(ax, rows[second_call], "tokens", y, linestyle="--", markerfacecolor="white")
         style.log_axis(ax, "x")
         style.log_axis(ax, "y")
         ax.set_xlabel("tokens in the text")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -12,13 +13,14 @@ from matplotlib.figure import Figure
 from kernelproof.lab import Contender, Results, Run, measure, style, summarize
 from kernelproof.studies import hardware
 from kernelproof.studies.gputok import workloads
-from kernelproof.studies.gputok.contenders import Lineup, require
+from kernelproof.studies.gputok.contenders import HUGGING_FACE_BACKEND, Lineup, require
 
 ENGLISH, MULTILINGUAL, DNA = "English", "multilingual", "DNA lines"
 RESIDENT, HOST_BYTES = f"{style.OURS}, on the GPU", f"{style.OURS}, from host bytes"
-HOST_STR, HOST_BATCH = f"{style.OURS}, from a str", f"{style.OURS}, from a list of str"
+HOST_STR = f"{style.OURS}, from a str"
+BYTES_LIST, STR_LIST = "from a list of bytes", "from a list of str"
 DOCUMENT_CHARACTERS = 65_536
-_SLOW_PEER_BYTES = {style.TIKTOKEN: 16e6, style.HUGGING_FACE: 4e6}  # the whole size would take them minutes
+_SLOW_PEER_BYTES = {style.TIKTOKEN: 16e6, HUGGING_FACE_BACKEND: 4e6}  # the whole size would take them minutes
 
 
 class Bulk:
@@ -31,28 +33,40 @@ class Bulk:
         self.size = self.copies * self.unit_bytes
         self.ids = lineup.tiktoken.encode_ordinary(self.unit)
         starts = range(0, len(self.unit), DOCUMENT_CHARACTERS)
-        self.documents = [self.unit[start : start + DOCUMENT_CHARACTERS] for start in starts]
-        self.document_ids = np.concatenate(lineup.tiktoken.encode_ordinary_batch(self.documents))
+        documents = [self.unit[start : start + DOCUMENT_CHARACTERS] for start in starts]
+        self._documents = [document.encode() for document in documents]
+        self.document_ids = np.concatenate(lineup.tiktoken.encode_ordinary_batch(documents))
+
+    def documents(self, form: str, copies: int) -> list[Any]:
+        """New objects every time: Python keeps a string's UTF-8 once a library has asked for it."""
+        convert: Callable[[bytes], Any] = bytes.decode if form == STR_LIST else lambda data: bytes(memoryview(data))
+        return [convert(document) for document in self._documents * copies]
 
 
 def ours(run: Run, lineup: Lineup, kind: str, bulk: Bulk) -> pd.DataFrame:
     """Each form of input, checked and timed, with the GPU memory that one call takes beyond its output."""
-    tokenizer = lineup.ours
-    data = bulk.unit.encode() * bulk.copies
-    calls: dict[str, Callable[[], torch.Tensor]] = {
-        HOST_BYTES: partial(tokenizer.encode_to_tensor, data),
-        HOST_STR: partial(tokenizer.encode_to_tensor, bulk.unit * bulk.copies),
-        HOST_BATCH: lambda: tokenizer.encode_batch_to_tensor(bulk.documents * bulk.copies)[0],
+
+    def encode(text: Any) -> torch.Tensor:
+        if isinstance(text, list):
+            return lineup.ours.encode_batch_to_tensor(text)[0]
+        return lineup.ours.encode_to_tensor(text)
+
+    data, string = bulk.unit.encode() * bulk.copies, bulk.unit * bulk.copies
+    inputs: dict[str, Callable[[], Any]] = {
+        HOST_BYTES: lambda: data,
+        HOST_STR: lambda: string,
+        **{f"{style.OURS}, {form}": partial(bulk.documents, form, bulk.copies) for form in (BYTES_LIST, STR_LIST)},
     }
     if run.on_gpu:
         resident = torch.tensor(np.frombuffer(data, np.uint8), device=run.device)
-        calls = {RESIDENT: partial(tokenizer.encode_to_tensor, resident), **calls}
+        inputs = {RESIDENT: lambda: resident, **inputs}
     memory = {}
-    for name, call in calls.items():
-        ids, memory[name] = _with_working_memory(run, call)
-        expected = torch.tensor(bulk.document_ids if name == HOST_BATCH else bulk.ids, dtype=torch.int32)
+    for name, make in inputs.items():
+        ids, memory[name] = _with_working_memory(run, partial(encode, text := make()))
+        expected = torch.tensor(bulk.document_ids if isinstance(text, list) else bulk.ids, dtype=torch.int32)
         require(torch.equal(ids, expected.to(run.device).repeat(bulk.copies)), name)
-    samples = measure(calls, device=run.device, samples=20, burst=4, warmup=1, budget=0.5, flush_l2=True, text=kind)
+    calls = {name: Contender(encode, setup=make) for name, make in inputs.items()}
+    samples = measure(calls, device=run.device, samples=20, burst=4, warmup=0, budget=0.5, flush_l2=True, text=kind)
     return samples.assign(bytes=bulk.size, working_memory=samples["contender"].map(memory) / bulk.size)
 
 
@@ -60,12 +74,14 @@ def peers(run: Run, lineup: Lineup, kind: str, bulk: Bulk) -> pd.DataFrame:
     """The CPU libraries' batch calls on all cores. Repeated text flatters their word caches."""
     calls, sizes = {}, {}
     for name, entry in lineup.entries.items():
-        if entry.encode_batch:
-            found = entry.batch_to_array(entry.encode_batch(entry.instance, bulk.documents))
-            require(np.array_equal(found, bulk.document_ids), name)
-            copies = min(bulk.copies, max(1, round(_SLOW_PEER_BYTES.get(name, bulk.size) / bulk.unit_bytes)))
-            calls[name] = Contender(partial(entry.encode_batch, entry.instance, bulk.documents * copies), "host")
-            sizes[name] = copies * bulk.unit_bytes
+        if not entry.encode_batch:
+            continue
+        encode = partial(entry.encode_batch, entry.instance)
+        copies = min(bulk.copies, max(1, round(_SLOW_PEER_BYTES.get(name, bulk.size) / bulk.unit_bytes)))
+        for form in (BYTES_LIST, STR_LIST) if entry.takes_bytes else (STR_LIST,):
+            require(np.array_equal(entry.batch_to_array(encode(bulk.documents(form, 1))), bulk.document_ids), name)
+            calls[f"{name}, {form}"] = Contender(encode, "host", partial(bulk.documents, form, copies))
+            sizes[f"{name}, {form}"] = copies * bulk.unit_bytes
     samples = measure(calls, device=run.device, samples=10, warmup=1, budget=1.0, text=kind)
     return samples.assign(bytes=samples["contender"].map(sizes))
 
@@ -97,7 +113,7 @@ def piece_times(samples: pd.DataFrame) -> pd.DataFrame:
 def draw_rates(results: Results) -> Figure:
     table, ceilings = rates(results.tables["samples"]), hardware.stored_ceilings(results)
     traffic_of = results.tables["traffic"].set_index("text")["traffic per byte"]
-    figure, _ = plt.subplots(1, table["text"].nunique(), figsize=(12, 4.2), sharey=True, sharex=True)
+    figure, _ = plt.subplots(1, table["text"].nunique(), figsize=(12, 4.8), sharey=True, sharex=True)
     for ax, (kind, rows) in zip(figure.axes, table.groupby("text", sort=False), strict=True):
         style.bars(ax, rows)
         style.log_axis(ax, "x")

@@ -8,9 +8,11 @@ import numpy as np
 import tiktoken
 from tiktoken_ext.openai_public import ENDOFTEXT
 
-from kernelproof.lab import Run
+from kernelproof.bpe import reference
+from kernelproof.lab import Run, display
 
 WINDOWS = 16
+LONGEST_PIECE = 4096
 SYNTHETIC = "the multilingual text is random words in eight scripts; name a real one with the parameter multilingual"
 REBUILD = "the design is our rebuild, which adds GPT-2's split and runs the byte encoder on the GPU"
 
@@ -19,8 +21,24 @@ _SCRIPTS = [(0x3B1, 25), (0x430, 32), (0x5D0, 27), (0x627, 20), (0x905, 53), (0x
 
 
 def corpus(run: Run, path: str | None, role: str = "corpus") -> str:
-    """An end-of-text marker becomes a line end: the paper's design has no special tokens, and the peers differ."""
-    return run.corpus(path, role=role).text.replace(ENDOFTEXT, "\n")
+    return usable_by_all(run.corpus(path, role=role).text, role)
+
+
+def usable_by_all(text: str, role: str = "corpus") -> str:
+    """Removes what some contender cannot take.
+
+    The paper's design has no special tokens, so an end-of-text marker becomes a line end. It is also quadratic in a
+    piece's length, and a very long run overflows tiktoken's regular expression, so such pieces are shortened.
+    """
+    pieces = list(reference.split(text.replace(ENDOFTEXT, "\n")))
+    if shortened := sum(len(piece) > LONGEST_PIECE for piece in pieces):
+        display.note(
+            f"Note: {shortened:,} unbroken piece(s) of the {role} text were cut to {LONGEST_PIECE:,} characters."
+        )
+    usable = "".join(piece[:LONGEST_PIECE] for piece in pieces)
+    if not usable.strip():
+        raise ValueError(f"{role}: it holds nothing but end-of-text markers and white space")
+    return usable
 
 
 def multilingual(run: Run, path: str | None) -> str:
