@@ -46,6 +46,14 @@ def test_working_memory(gpu, unit):
         assert torch.cuda.max_memory_allocated() - before <= 6 * len(text.encode())
 
 
+@pytest.mark.parametrize(("widest", "characters"), [("é", 2**20), ("水", 699_000), ("🙂", 2**19)])
+def test_worst_case_buffers_stay_small(gpu, widest, characters):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    gpu.encode_to_tensor((widest + "words " * characters)[: characters - 50] + "x" * 50)
+    assert torch.cuda.max_memory_allocated() - before <= 11e6
+
+
 def test_a_million_byte_piece_is_quick(gpu, oracle):
     piece = "".join(random.Random(0).choices(string.ascii_letters, k=10**6))
     assert gpu.encode(piece) == oracle.encode(piece)
