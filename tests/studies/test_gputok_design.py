@@ -36,5 +36,11 @@ def test_allocation_from_the_driver_is_given_back(vocabulary, oracle, monkeypatc
 
 def test_without_the_split_tokens_cross_pieces_and_stop_at_cuts():
     vocabulary = Vocabulary({bytes([byte]): byte for byte in range(256)} | {b"a.": 256}, {})
-    assert design.encode_unsplit("a.a.", vocabulary, None) == [256, 256]
+    assert design.encode_unsplit("a.a.", vocabulary) == [256, 256]
     assert design.encode_unsplit("a.a.", vocabulary, 3) == [256, 97, 46]
+
+
+def test_the_released_rule_merges_a_pair_before_a_better_one_has_formed():
+    vocabulary = Vocabulary({bytes([byte]): byte for byte in range(256)} | {b"ab": 256, b"abc": 257, b"cd": 258}, {})
+    assert design.encode_unsplit("abcd", vocabulary) == [257, 100]
+    assert design.encode_as_released("abcd", vocabulary) == [256, 258]

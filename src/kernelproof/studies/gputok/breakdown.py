@@ -35,7 +35,7 @@ print((time.perf_counter() - start) * 1e3)
 
 
 def work(lineup: Lineup, text: str) -> pd.DataFrame:
-    """Merges that wait for each other, and table look-ups, counted on the CPU for an average stretch of the text."""
+    """Merges that wait for each other, and table look-ups, estimated on the CPU for an average stretch of the text."""
     pieces = [piece.encode() for piece in reference.split(text)]
     size, tokens = sum(map(len, pieces)), len(lineup.tiktoken.encode_ordinary(text))
     merges_in = {piece: len(piece) - len(reference.merge(piece, lineup.ours.vocabulary.ranks)) for piece in set(pieces)}
@@ -108,8 +108,13 @@ def draw_work(results: Results) -> Figure:
     table = results.tables["work"]
     figure, _ = plt.subplots(1, 2, figsize=(9, 2.2), sharey=True)
     for ax, column in zip(figure.axes, table.columns[1:], strict=True):
-        style.bars(ax, table.assign(low=table[column], high=table[column]), column, text="{:,.4g}")
-        ax.set_title(f"{column.capitalize()}, counted")
+        style.bars(
+            ax,
+            table.assign(low=table[column], high=table[column]),
+            column,
+            text="{:,.0f}" if column == "rounds in sequence" else "{:.3g}",
+        )
+        ax.set_title(f"{column.capitalize()}, estimated")
     return figure
 
 

@@ -1,8 +1,11 @@
 """Our rebuild of the paper's design, kept for comparison, and a CPU model of the rule in its released code."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from time import perf_counter
 from typing import Literal
@@ -18,6 +21,7 @@ from kernelproof.gpu import cuda
 
 SEQUENCE_BYTES = 2048
 SEQUENCE_THREADS = 256
+RELEASED_ROUNDS = 50
 _MAP_FACTOR = 0x1E3779B97F4A7C15
 
 KERNELS = cuda.Program(
@@ -112,9 +116,37 @@ def _merge_map(vocabulary: Vocabulary) -> NDArray[np.uint64]:
     return np.array([entries.get(slot, (2**64 - 1, 2**64 - 1)) for slot in range(size)], np.uint64)
 
 
-def encode_unsplit(text: str, vocabulary: Vocabulary, cut_every: int | None = SEQUENCE_BYTES) -> list[int]:
-    """BPE without GPT-2's split, on stretches of `cut_every` bytes: the released code's rule, not its binary."""
-    data, ranks = utf8(text), vocabulary.ranks
-    step = cut_every or max(len(data), 1)
-    stretches = (data[start : start + step] for start in range(0, len(data), step))
-    return [ranks[token] for stretch in stretches for token in reference.merge(stretch, ranks)]
+def encode_unsplit(text: str, vocabulary: Vocabulary, cut_every: int | None = None) -> list[int]:
+    """True BPE, but without GPT-2's split, on the whole text or on stretches of `cut_every` bytes."""
+    ranks = vocabulary.ranks
+    return [ranks[token] for stretch in _stretches(text, cut_every) for token in reference.merge(stretch, ranks)]
+
+
+def encode_as_released(text: str, vocabulary: Vocabulary) -> list[int]:
+    """The rule of the released optimised kernel and of its CPU reference. A model of them, not their binary.
+
+    Besides having no split, a round merges every pair that outranks its two neighbours, not the best pair alone.
+    """
+    merged_of = _merged_tokens(vocabulary)
+    ids = []
+    for stretch in _stretches(text, SEQUENCE_BYTES):
+        tokens = [vocabulary.ranks[bytes([byte])] for byte in stretch]
+        for _ in range(RELEASED_ROUNDS):
+            ranks = [math.inf, *(merged_of.get(pair, math.inf) for pair in pairwise(tokens)), math.inf]
+            winners = [at for at in range(len(tokens) - 1) if ranks[at] >= ranks[at + 1] < ranks[at + 2]]
+            if not winners:
+                break
+            for at in reversed(winners):
+                tokens[at : at + 2] = [merged_of[tokens[at], tokens[at + 1]]]
+        ids += tokens
+    return ids
+
+
+@lru_cache(maxsize=1)
+def _merged_tokens(vocabulary: Vocabulary) -> dict[tuple[int, int], int]:
+    return {(left, right): merged for left, right, merged in vocabulary.merges}
+
+
+def _stretches(text: str, size: int | None) -> list[bytes]:
+    data = utf8(text)
+    return [data[start : start + size] for start in range(0, len(data), size)] if size else [data]

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from kernelproof.lab import Estimate, Results, Run, style
 from kernelproof.lab.stats import mean
 from kernelproof.studies.gputok.contenders import OURS_LIST, Lineup
-from kernelproof.studies.gputok.design import encode_unsplit
+from kernelproof.studies.gputok.design import encode_as_released
 
 RELEASED_RULE = f"{style.DESIGN}, released rule on the CPU"
 PROMPT_CHARACTERS, CONTINUATION_CHARACTERS = 384, 200
@@ -50,7 +50,7 @@ def passages(text: str, count: int) -> list[tuple[str, str]]:
 def tokenize(lineup: Lineup, prompts: Sequence[str]) -> dict[str, list[Prompt]]:
     entries = {name: entry for name, entry in lineup.entries.items() if name != OURS_LIST}
     ids = {name: [tuple(entry.ids(prompt)) for prompt in prompts] for name, entry in entries.items()}
-    return ids | {RELEASED_RULE: [tuple(encode_unsplit(prompt, lineup.ours.vocabulary)) for prompt in prompts]}
+    return ids | {RELEASED_RULE: [tuple(encode_as_released(prompt, lineup.ours.vocabulary)) for prompt in prompts]}
 
 
 def changed_prompts(ids: Mapping[str, list[Prompt]]) -> pd.DataFrame:

@@ -82,7 +82,7 @@ def draw_sweep(results: Results) -> Figure:
     published = results.tables["published"].set_index("claim")["figure"]
     style.published(ratio_ax, f"{published['speedup_tiktoken']:g}×", x=PAPER_TOKENS, y=published["speedup_tiktoken"])
     style.published(ratio_ax, "level", x=published["break_even"], y=1)
-    time_ax.legend(fontsize="small")
+    figure.legend(*time_ax.get_legend_handles_labels(), loc="outside upper center", ncols=4)
     return figure
 
 

@@ -11,10 +11,11 @@ from kernelproof.bpe import reference
 from kernelproof.bpe.vocabulary import Vocabulary
 from kernelproof.lab import Results, style
 from kernelproof.studies.gputok.contenders import OURS_LIST, Lineup
-from kernelproof.studies.gputok.design import SEQUENCE_BYTES, encode_unsplit
+from kernelproof.studies.gputok.design import SEQUENCE_BYTES, encode_as_released, encode_unsplit
 
 NO_SPLIT = "no split"
-RELEASED_RULE = f"no split, cut every {SEQUENCE_BYTES:,} bytes"
+CUT = f"no split, cut every {SEQUENCE_BYTES:,} bytes"
+RELEASED_RULE = "the released code's rule"
 
 
 def mismatches(ids: list[int], expected: list[int], vocabulary: Vocabulary) -> int:
@@ -26,7 +27,7 @@ def mismatches(ids: list[int], expected: list[int], vocabulary: Vocabulary) -> i
 
 
 def compare(lineup: Lineup, texts: Mapping[str, str]) -> pd.DataFrame:
-    """Every tokenizer, and two CPU models of skipping the split, against tiktoken on each text."""
+    """Every tokenizer, and CPU models of the released code's short cuts, against tiktoken on each text."""
     vocabulary = lineup.ours.vocabulary
     rows = []
     for kind, text in texts.items():
@@ -34,8 +35,9 @@ def compare(lineup: Lineup, texts: Mapping[str, str]) -> pd.DataFrame:
         expected = found.pop(style.TIKTOKEN)
         if lineup.paper:
             found[style.DESIGN_BASELINE] = lineup.paper.encode(text, "baseline")
-        found[NO_SPLIT] = encode_unsplit(text, vocabulary, cut_every=None)
-        found[RELEASED_RULE] = encode_unsplit(text, vocabulary)
+        found[NO_SPLIT] = encode_unsplit(text, vocabulary)
+        found[CUT] = encode_unsplit(text, vocabulary, SEQUENCE_BYTES)
+        found[RELEASED_RULE] = encode_as_released(text, vocabulary)
         rows += [
             (kind, name, len(expected), len(ids), mismatches(ids, expected, vocabulary)) for name, ids in found.items()
         ]
@@ -52,7 +54,7 @@ def drift_examples(lineup: Lineup, text: str, count: int = 5) -> pd.DataFrame:
 
     rows = []
     for pair, times in pairs.value_counts().items():
-        right, unsplit = lineup.tiktoken.encode_ordinary(pair), encode_unsplit(pair, lineup.ours.vocabulary, None)
+        right, unsplit = lineup.tiktoken.encode_ordinary(pair), encode_unsplit(pair, lineup.ours.vocabulary)
         if right != unsplit:
             rows.append((repr(pair), times, spell(right), spell(unsplit)))
         if len(rows) == count:
@@ -68,10 +70,10 @@ def draw(results: Results) -> Figure:
     table = results.tables["parity"]
     share = 100 * table["mismatches"] / table["tiktoken's tokens"]
     table = table.assign(median=share, low=share, high=share)
-    figure, _ = plt.subplots(1, table["text"].nunique(), figsize=(10, 3.8), sharey=True)
+    figure, _ = plt.subplots(1, table["text"].nunique(), figsize=(11, 4), sharey=True)
     for ax, (kind, rows) in zip(figure.axes, table.groupby("text", sort=False), strict=True):
         style.bars(ax, rows, text="{:.2g}")
-        ax.set(title=kind, xlabel="tokens that differ, %", xlim=(0, 1.25 * max(rows["median"].max(), 0.01)))
+        ax.set(title=kind, xlabel="tokens that differ, %", xlim=(0, 1.3 * max(rows["median"].max(), 0.01)))
     figure.suptitle("Disagreement with tiktoken", x=0.01, ha="left", fontweight="bold")
     return figure
 

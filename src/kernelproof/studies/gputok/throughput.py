@@ -7,6 +7,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+import seaborn as sns
 import torch
 from matplotlib.figure import Figure
 
@@ -127,6 +128,7 @@ def draw_rates(results: Results) -> Figure:
 def draw_long_pieces(results: Results) -> Figure:
     table = piece_times(results.tables["long_pieces"])
     figure, ax = plt.subplots(figsize=(8, 4.2))
+    ax.set_prop_cycle(color=sns.color_palette("Blues_r", 8))  # all of them are ours
     for marker, (kind, rows) in zip("os^vDP", table.groupby("piece", sort=False), strict=False):
         ax.plot(rows["bytes"], rows["median"], marker=marker, label=kind)
         ax.fill_between(rows["bytes"], rows["low"], rows["high"], alpha=0.2, linewidth=0)
