@@ -45,6 +45,17 @@ def test_more_texts_than_bytes(tok):
     assert tok.encode_batch(["", "", "", "a"] * 3000) == [[], [], [], [64]] * 3000
 
 
+def test_the_output_fits_whatever_came_before(kernels):
+    dense, sparse = ("水" * 12_000, [36365, 112] * 12_000), (" information" * 3000, [1321] * 3000)
+    for text, expected in (sparse, dense, dense, sparse, sparse, ("", []), dense):
+        ids = kernels.encode_to_tensor(text)
+        assert ids.tolist() == expected
+        assert ids.untyped_storage().nbytes() <= 2 * ids.nbytes + 256
+    for text, expected in (sparse, dense, dense, sparse):
+        ids, offsets = kernels.encode_batch_to_tensor([text, "", text])
+        assert (ids.tolist(), offsets.tolist()) == (2 * expected, [0, len(expected), len(expected), len(ids)])
+
+
 def test_unaligned_and_strided_tensors(kernels, oracle):
     data = MANUAL.encode("ascii", "ignore")[:9000]
     tensor = torch.tensor(list(data), dtype=torch.uint8, device=kernels.device)
@@ -54,14 +65,21 @@ def test_unaligned_and_strided_tensors(kernels, oracle):
 
 
 @pytest.mark.parametrize("widest", ["z", "é", "水", "🙂"])
-@pytest.mark.parametrize("bounded_bytes", [0, 1 << 30])
-def test_strings_of_each_width_are_transcoded(kernels, oracle, monkeypatch, widest, bounded_bytes):
+@pytest.mark.parametrize("short_bytes", [0, gpu_input.SHORT_BYTES])
+def test_strings_of_each_width_are_transcoded(kernels, oracle, monkeypatch, widest, short_bytes):
     monkeypatch.setattr(gpu_input, "HOST_ENCODED_CHARACTERS", 0)
-    monkeypatch.setattr(gpu_input, "BOUNDED_BYTES", bounded_bytes)
+    monkeypatch.setattr(gpu_input, "SHORT_BYTES", short_bytes)
     text = "".join(c for c in random_text(random.Random(1), 9000) + MANUAL[:20_000] if c <= widest) + widest
     for variant in (text, widest * 20_000):
         assert string_memory.code_points(variant) is not None
         assert kernels.encode_ordinary(variant) == oracle.encode_ordinary(variant)
+
+
+@pytest.mark.parametrize("character", ["a", "é", "水", "🙂"])
+def test_texts_that_just_fill_the_standing_buffer(kernels, oracle, character):
+    for count in (fits := gpu_input.SHORT_BYTES // len(character.encode()), fits + 1):
+        assert kernels.decode(ids := kernels.encode(character * count)) == character * count
+        assert ids[:4] == oracle.encode(character * 100)[:4]
 
 
 def test_surrogates_in_long_strings(tok, oracle):

@@ -1,8 +1,7 @@
 """Launches the kernels: text on the GPU to slots, and slots to ids."""
 
 import threading
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import torch
@@ -27,28 +26,14 @@ from kernelproof.gpu import cuda
 from kernelproof.gpu.cuda import Stream
 
 PINNED_IDS = 1 << 18  # up to here, ids meant for the host are written straight to it
-
-
-class Slots(NamedTuple):
-    """A text's tokens, counted but still in their slots."""
-
-    memory: tuple[torch.Tensor, ...]  # keeps the addresses in `arguments` valid
-    arguments: tuple[int, ...]
-    tiles: int
-    total: int
-
-    def gather(self, stream: Stream, id_starts: int = 0) -> torch.Tensor:
-        return self.gather_into(stream, stream.empty(self.total, torch.int32), id_starts)
-
-    def gather_into(self, stream: Stream, ids: torch.Tensor, id_starts: int = 0) -> torch.Tensor:
-        stream.launch(KERNELS, "gather_ids", self.tiles, TILE_THREADS, *self.arguments, ids.data_ptr(), id_starts)
-        return ids
+GUESSED_BYTES = 8 << 20  # up to here, waiting for the number of ids before gathering them is a noticeable cost
 
 
 class GpuEncoder:
     def __init__(self, vocabulary: Vocabulary, device: torch.device) -> None:
         self._device = device
         self._special_tokens = list(vocabulary.special_tokens)
+        self._ids_per_byte = 0.0  # in the last call
         self._lock = threading.Lock()  # the pinned buffers serve one call at a time
         stream = cuda.current_stream(device)
         with stream.selected():
@@ -61,17 +46,14 @@ class GpuEncoder:
     def encode(self, text: Text, allowed: Collection[str], disallowed: Collection[str]) -> torch.Tensor:
         stream = cuda.current_stream(self._device)
         with self._lock, stream.selected():
-            return self._fill_slots(stream, self._uploader.single(stream, text), allowed, disallowed).gather(stream)
+            return self._to_tensor(stream, self._uploader.single(stream, text), allowed, disallowed)
 
     def encode_to_list(self, text: Text, allowed: Collection[str], disallowed: Collection[str]) -> list[int]:
         stream = cuda.current_stream(self._device)
         with self._lock, stream.selected():
-            slots = self._fill_slots(stream, self._uploader.single(stream, text), allowed, disallowed)
-            if slots.total > PINNED_IDS:
-                return slots.gather(stream).cpu().numpy().tolist()
-            slots.gather_into(stream, self._pinned_ids)
-            stream.synchronize()
-            return self._pinned_array[: slots.total].tolist()
+            uploaded = self._uploader.single(stream, text)
+            ids, total = self._run(stream, uploaded, allowed, disallowed, 0, lambda: self._pinned_ids)
+            return (self._pinned_array[:total] if ids is self._pinned_ids else ids.cpu().numpy()).tolist()
 
     def encode_batch(
         self, batch: Sequence[Text], allowed: Collection[str], disallowed: Collection[str]
@@ -79,12 +61,37 @@ class GpuEncoder:
         stream = cuda.current_stream(self._device)
         with self._lock, stream.selected():
             offsets = stream.empty(len(batch) + 1, torch.int64)
-            slots = self._fill_slots(stream, self._uploader.batch(stream, batch), allowed, disallowed)
-            return slots.gather(stream, offsets.data_ptr()), offsets
+            uploaded = self._uploader.batch(stream, batch)
+            return self._to_tensor(stream, uploaded, allowed, disallowed, offsets.data_ptr()), offsets
 
-    def _fill_slots(
-        self, stream: Stream, text: DeviceText, allowed: Collection[str], disallowed: Collection[str]
-    ) -> Slots:
+    def _to_tensor(
+        self,
+        stream: Stream,
+        text: DeviceText,
+        allowed: Collection[str],
+        disallowed: Collection[str],
+        id_starts: int = 0,
+    ) -> torch.Tensor:
+        """Guesses the output's size from the last call. The result never holds on to much more memory than it uses."""
+        guess = int(1.25 * self._ids_per_byte * text.length) + 16
+        ids, total = self._run(stream, text, allowed, disallowed, id_starts, lambda: stream.empty(guess, torch.int32))
+        self._ids_per_byte = total / max(text.length, 1)
+        return ids.resize_(total) if ids.numel() <= 2 * total + 16 else ids[:total].clone()
+
+    def _run(
+        self,
+        stream: Stream,
+        text: DeviceText,
+        allowed: Collection[str],
+        disallowed: Collection[str],
+        id_starts: int,
+        likely_output: Callable[[], torch.Tensor],
+    ) -> tuple[torch.Tensor, int]:
+        """A tensor that starts with the ids, and their number.
+
+        For a short text, the gather into `likely_output()` is queued before that number is known. It is repeated into a
+        tensor of the exact size only if they do not fit, or long segments were still to be merged.
+        """
         tiles = text.length // TILE + 1  # the end of the text lies in a tile too, for a batch's last offset
         workspace = stream.empty(2 * TILE * tiles + STATUS_BYTES + 4 * (2 * tiles + 1 + text.length // LONG_SEGMENT))
         slots = workspace.data_ptr()
@@ -96,22 +103,32 @@ class GpuEncoder:
         batch = text.starts_address, 0 if text.starts is None else len(text.starts)
         rules = self._mask(allowed), self._mask(disallowed)
 
-        def count() -> Findings:
+        def count() -> None:
             arguments = counts, tiles, offsets, *length, status, self._report.address
             stream.launch(KERNELS, "sum_tiles", 1, SUM_THREADS, *arguments)
-            return self._report.read(stream)
+
+        def gather(ids: torch.Tensor) -> torch.Tensor:
+            arguments = slots, offsets, *batch, id_starts, ids.data_ptr(), ids.numel()
+            stream.launch(KERNELS, "gather_ids", tiles, TILE_THREADS, *arguments)
+            return ids
 
         stream.zero(status, STATUS_BYTES)
         source = self._tables.data_ptr(), text.address
         arguments = *source, *length, *batch, *rules, slots, counts, long_starts, status
         stream.launch(KERNELS, "encode_tiles", tiles, TILE_THREADS, *arguments)
-        found = count()
+        count()
+        early = gather(likely_output()) if text.length <= GUESSED_BYTES else None
+        found = self._report.read(stream)
         if found.not_utf8 or found.disallowed:
             raise self._first_fault(found, text)
+        if early is not None and found.total <= early.numel() and not found.long_segments:
+            return early, found.total
+        del early  # before more memory is taken
         if found.long_segments:
             _merge_long_segments(stream, source, found, slots, counts, long_starts, status)
-            found = count()
-        return Slots((workspace, *text.memory), (slots, offsets, *batch), found.length // TILE + 1, found.total)
+            count()
+            found = self._report.read(stream)
+        return gather(stream.empty(found.total, torch.int32)), found.total
 
     def _mask(self, tokens: Collection[str]) -> int:
         return sum(1 << self._special_tokens.index(token) for token in tokens)

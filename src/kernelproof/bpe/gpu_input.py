@@ -15,7 +15,7 @@ from kernelproof.gpu.cuda import Stream
 from kernelproof.gpu.upload import Span, Uploader
 
 HOST_ENCODED_CHARACTERS = 32_768  # up to here `str.encode` takes less time than the transcoder's launches
-BOUNDED_BYTES = 2 << 20  # up to here, buffers are sized for the worst case rather than waiting for the true length
+SHORT_BYTES = 2 << 20  # a text that surely fits goes into a standing buffer, with no allocation and no wait
 JOINED_BYTES = 16_384  # texts this short on average are quicker joined than staged one by one
 
 
@@ -32,6 +32,9 @@ class TextUploader:
     def __init__(self, stream: Stream, report: Report) -> None:
         self._uploader = Uploader(stream)
         self._report = report
+        # Safe on any stream: a call has waited for every kernel that reads these before it returns.
+        self._standing = [stream.empty(size) for size in (SHORT_BYTES, SHORT_BYTES, SHORT_BYTES // 256)]
+        self._short_text, self._short_string, self._short_counts = (buffer.data_ptr() for buffer in self._standing)
 
     def single(self, stream: Stream, text: Text) -> DeviceText:
         if isinstance(text, torch.Tensor):
@@ -41,13 +44,16 @@ class TextUploader:
             if len(text) > HOST_ENCODED_CHARACTERS and (found := code_points(text)):
                 span, width = found
                 if text.isascii():
-                    return _resident(self._upload(stream, span))
-                if _utf8_bound(len(text), width) <= texts.MAX_BYTES:
+                    return self._utf8(stream, span)
+                bound = len(text) * min(width + 1, 4)
+                if bound <= SHORT_BYTES:
+                    return self._transcode_short(stream, span, width, bound)
+                if bound <= texts.MAX_BYTES:
                     return self._transcode(stream, span, width)
             text = texts.utf8(text)
         texts.check_size(len(text))
         array = np.frombuffer(text, np.uint8)
-        return _resident(self._upload(stream, _span(array)))
+        return self._utf8(stream, _span(array))
 
     def batch(self, stream: Stream, batch: Sequence[Text]) -> DeviceText:
         parts: list[Any] = [texts.utf8(text) if isinstance(text, str) else text for text in batch]
@@ -70,6 +76,21 @@ class TextUploader:
         self._uploader.upload(stream, memory.data_ptr(), spans)
         return memory
 
+    def _utf8(self, stream: Stream, span: Span) -> DeviceText:
+        if span.size > SHORT_BYTES:
+            return _resident(self._upload(stream, span))
+        self._uploader.upload(stream, self._short_text, [span])
+        return DeviceText((), self._short_text, span.size)
+
+    def _transcode_short(self, stream: Stream, array: Span, width: int, bound: int) -> DeviceText:
+        self._uploader.upload(stream, self._short_string, [array])
+        size = array.size // width
+        blocks = -(-size // TRANSCODE_CHARACTERS)
+        arguments, length = (self._short_string, size, width, self._short_counts), self._short_counts + 4 * blocks
+        stream.launch(KERNELS, "count_utf8", blocks, TILE_THREADS, *arguments)
+        stream.launch(KERNELS, "write_short_utf8", blocks, TILE_THREADS, *arguments, self._short_text, length)
+        return DeviceText((), self._short_text, bound, length)
+
     def _transcode(self, stream: Stream, array: Span, width: int) -> DeviceText:
         size = array.size // width
         blocks = -(-size // TRANSCODE_CHARACTERS)
@@ -80,16 +101,9 @@ class TextUploader:
         string = source.data_ptr(), size, width
         stream.launch(KERNELS, "count_utf8", blocks, TILE_THREADS, *string, counts)
         stream.launch(KERNELS, "sum_utf8", 1, SUM_THREADS, counts, blocks, offsets, self._report.address)
-        length = _utf8_bound(size, width)
-        if length > BOUNDED_BYTES:
-            length = self._report.read(stream).length
-        text = stream.empty(length)
+        text = stream.empty(self._report.read(stream).length)
         stream.launch(KERNELS, "write_utf8", blocks, TILE_THREADS, *string, offsets, text.data_ptr())
-        return DeviceText((text, sums), text.data_ptr(), length, offsets + 4 * blocks)
-
-
-def _utf8_bound(size: int, width: int) -> int:
-    return size * min(width + 1, 4)
+        return _resident(text)
 
 
 def _resident(text: torch.Tensor) -> DeviceText:

@@ -94,7 +94,7 @@ def published(ax: Axes, text: str, *, x: float | None = None, y: float | None = 
         _rule(ax, f"published: {text}", x, y, INK, "--")
         return
     ax.plot(x, y, marker="*", markersize=14, color=INK, markeredgecolor="white", linestyle="", zorder=5)
-    ax.annotate(f"published: {text}", (x, y), (-8, 6), textcoords="offset points", ha="right", fontsize="small")
+    ax.annotate(f"published: {text}", (x, y), (6, -13), textcoords="offset points", fontsize="small")
 
 
 def ceiling(ax: Axes, text: str, *, x: float | None = None, y: float | None = None) -> None:
@@ -133,7 +133,7 @@ def _rule(ax: Axes, text: str, x: float | None, y: float | None, shade: str, das
     note: dict[str, Any] = {"textcoords": "offset points", "color": shade, "fontsize": "small"}
     if x is not None and y is None:
         ax.axvline(x, color=shade, linestyle=dashes, linewidth=1.2)
-        ax.annotate(text, (x, 1), (-3, -3), ax.get_xaxis_transform(), rotation=90, ha="right", va="top", **note)
+        ax.annotate(text, (x, 0), (-3, 3), ax.get_xaxis_transform(), rotation=90, ha="right", va="bottom", **note)
     elif y is not None and x is None:
         ax.axhline(y, color=shade, linestyle=dashes, linewidth=1.2)
         ax.annotate(text, (0, y), (4, 3), ax.get_yaxis_transform(), **note)

@@ -35,12 +35,15 @@ sum_tiles(const u32* counts, i64 tiles, u32* offsets, i64 length, const u32* exa
 }
 
 // Writes a tile's ids, and for each text that starts in the tile, where its ids do.
+// The counts, not the slots, say how many: the launch can cover tiles past the text's end, and `ids` can be too short.
 extern "C" __global__ void __launch_bounds__(TILE_THREADS)
-gather_ids(const u16* slots, const u32* offsets, const i64* batch_starts, i64 batch_size, int* ids, i64* id_starts) {
+gather_ids(const u16* slots, const u32* offsets, const i64* batch_starts, i64 batch_size, i64* id_starts, int* ids,
+           i64 capacity) {
   __shared__ u16 packed[TILE];
   __shared__ u16 tokens_before[TILE_THREADS], filled_of[TILE_THREADS];
   const i64 origin = i64(blockIdx.x) * TILE;
   const u32 offset = offsets[blockIdx.x];
+  const int count = max(min(i64(offsets[blockIdx.x + 1]), capacity) - offset, i64(0));
   uint4 low = {~0u, ~0u, ~0u, ~0u}, high = low;
   if (threadIdx.x < TILE / SPAN) {
     const uint4* own = reinterpret_cast<const uint4*>(slots + origin) + 2 * threadIdx.x;
@@ -57,7 +60,7 @@ gather_ids(const u16* slots, const u32* offsets, const i64* batch_starts, i64 ba
   __syncthreads();
 
   int* tile_ids = ids + offset;
-  for (u32 index = threadIdx.x; index < sums.total; index += TILE_THREADS) tile_ids[index] = packed[index];
+  for (int index = threadIdx.x; index < count; index += TILE_THREADS) tile_ids[index] = packed[index];
 
   const Batch batch{batch_starts, batch_size};
   for (i64 index = batch.first_from(origin) + threadIdx.x; index < batch.size; index += TILE_THREADS) {

@@ -50,10 +50,10 @@ extern "C" __global__ void __launch_bounds__(SUM_THREADS) sum_utf8(const u32* co
   if (threadIdx.x == 0) report->length = length;
 }
 
-extern "C" __global__ void __launch_bounds__(TILE_THREADS)
-write_utf8(const void* data, i64 size, i64 width, const u32* offsets, u8* text) {
+// Returns where the block's bytes end.
+__device__ inline u32 write_block(CodePoints string, u32 offset, u8* text) {
   __shared__ u8 encoded[4 * TRANSCODE_CHARACTERS];
-  const Characters characters({data, size, width});
+  const Characters characters(string);
   const Sums sums = block_sums<TILE_THREADS>(characters.total);
   u8* next = encoded + sums.before;
 #pragma unroll
@@ -63,6 +63,23 @@ write_utf8(const void* data, i64 size, i64 width, const u32* offsets, u8* text) 
     for (int left = int(bytes) - 2; left >= 0; --left) *next++ = 0x80 | (code >> 6 * left & 0x3F);
   }
   __syncthreads();
-  u8* block_text = text + offsets[blockIdx.x];
+  u8* block_text = text + offset;
   for (u32 index = threadIdx.x; index < sums.total; index += TILE_THREADS) block_text[index] = encoded[index];
+  return offset + sums.total;
+}
+
+extern "C" __global__ void __launch_bounds__(TILE_THREADS)
+write_utf8(const void* data, i64 size, i64 width, const u32* offsets, u8* text) {
+  write_block({data, size, width}, offsets[blockIdx.x], text);
+}
+
+// With few blocks, each sums the counts before it, which saves the launch of sum_utf8.
+extern "C" __global__ void __launch_bounds__(TILE_THREADS)
+write_short_utf8(const void* data, i64 size, i64 width, const u32* counts, u8* text, u32* length) {
+  u32 own = 0;
+  for (u32 block = threadIdx.x; block < blockIdx.x; block += TILE_THREADS) own += counts[block];
+  const u32 offset = block_sums<TILE_THREADS>(own).total;
+  __syncthreads();
+  const u32 end = write_block({data, size, width}, offset, text);
+  if (threadIdx.x == 0 && blockIdx.x == (size - 1) / TRANSCODE_CHARACTERS) *length = end;
 }

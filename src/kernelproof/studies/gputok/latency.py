@@ -1,8 +1,9 @@
 """How long one call takes, from a Python string, by the length of the text."""
 
+import inspect
 import time
 from collections.abc import Callable, Mapping
-from pydoc_data.topics import topics
+from importlib import import_module
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -37,10 +38,14 @@ def sweep(run: Run, lineup: Lineup, windows: Windows) -> pd.DataFrame:
 def cold(run: Run, lineup: Lineup, windows: Windows, tokens: int) -> pd.DataFrame:
     """Each side's bad case: word caches that have not seen the text, and for ours, a host and GPU left idle."""
 
+    sources = "".join(inspect.getsource(import_module(name)) for name in ("argparse", "difflib", "pydoc", "typing"))
+    other_text = (sources * 2)[: len(windows[tokens](0))]
+
     def unseen(entry: Entry) -> Contender:
         def fresh() -> Any:
             tokenizer = entry.make()
-            entry.encode(tokenizer, topics["assignment"])  # so that only the cache is cold, not any lazy set-up
+            for _ in range(3):  # a text as long, so that threads and their tables are ready and only the words are new
+                entry.encode(tokenizer, other_text)
             return tokenizer
 
         return Contender(entry.encode, entry.clock, fresh)
@@ -50,7 +55,9 @@ def cold(run: Run, lineup: Lineup, windows: Windows, tokens: int) -> pd.DataFram
         contenders[f"{style.OURS}, after a pause"] = Contender(
             lambda _, text: lineup.ours.encode_to_tensor(text), setup=lambda: time.sleep(PAUSE_SECONDS)
         )
-    return measure(contenders, device=run.device, inputs=windows[tokens], warmup=0, budget=1.5, tokens=tokens)
+    return measure(
+        contenders, device=run.device, inputs=windows[tokens], samples=15, warmup=0, budget=5.0, tokens=tokens
+    )
 
 
 def milliseconds(samples: pd.DataFrame) -> pd.DataFrame:
