@@ -26,6 +26,8 @@ from kernelproof.lab.claims import load_register
         ("generation", 0, "holds"),
         ("generation", 0.01, "fails"),
         ("generation", -0.05, "fails"),
+        ("generation", (0.06, -0.03, 0.17), "fails (borderline)"),  # both ends fail, but no difference is possible too
+        ("generation", (-0.06, -0.17, -0.03), "fails"),
         ("break_even", (256, 0, 256), "holds"),
         ("break_even", 2400, "holds"),
         ("break_even", 2600, "weaker"),

@@ -132,7 +132,10 @@ def _entry(kind: type[Entry], key: str, fields: dict[str, Any]) -> Entry:
 
 def _with_borderline(grade: Callable[[float], str], measured: Estimate) -> str:
     verdict = grade(measured.value)
-    return verdict if grade(measured.low) == verdict == grade(measured.high) else f"{verdict} (borderline)"
+    # A rule on a magnitude turns at zero, so both ends can fail while the values between them hold.
+    nearest_zero = min(max(0.0, measured.low), measured.high)
+    firm = all(grade(value) == verdict for value in (measured.low, nearest_zero, measured.high))
+    return verdict if firm else f"{verdict} (borderline)"
 
 
 def _show(measured: Estimate, number: Callable[[float], str], unit: str) -> str:
