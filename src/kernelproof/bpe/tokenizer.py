@@ -3,6 +3,7 @@
 import operator
 import os
 from collections.abc import Collection, Iterable
+from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Literal, Self, TypeAlias
 
@@ -53,7 +54,7 @@ class Tokenizer:
     def __repr__(self) -> str:
         return f"<Tokenizer: {self.n_vocab:,} tokens on {self.device}>"
 
-    @property
+    @cached_property
     def n_vocab(self) -> int:
         return max(self.vocabulary.bytes_of) + 1
 
