@@ -5,7 +5,7 @@ from kernelproof.lab.datasets import Corpus, load_corpus
 from kernelproof.lab.peers import Peer, load_peer
 from kernelproof.lab.results import Results
 from kernelproof.lab.run import Run
-from kernelproof.lab.stats import Estimate, break_even, median, ratio, speedup, speedups, summarize
+from kernelproof.lab.stats import Estimate, break_even, median, milliseconds, ratio, speedup, speedups, summarize
 from kernelproof.lab.timing import Contender, measure
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "load_peer",
     "measure",
     "median",
+    "milliseconds",
     "ratio",
     "speedup",
     "speedups",

@@ -10,7 +10,7 @@ import torch
 
 from kernelproof.gpu.device import resolve_device
 from kernelproof.lab import display, provenance, style
-from kernelproof.lab.claims import Claim, Target, load_register
+from kernelproof.lab.claims import Claim, Entry, Target, load_register
 from kernelproof.lab.datasets import Corpus, load_corpus
 from kernelproof.lab.findings import Finding, claim_row, target_row
 from kernelproof.lab.peers import Peer, load_peer
@@ -19,7 +19,6 @@ from kernelproof.lab.results import Results, load_results, read_folder, replace_
 from kernelproof.lab.stats import Estimate
 
 T = TypeVar("T")
-Entry = TypeVar("Entry", Claim, Target)
 
 
 class Run:

@@ -49,6 +49,11 @@ def summarize(samples: pd.DataFrame, by: str | Sequence[str] = (), of: str = "se
     return pd.DataFrame(rows, columns=[*keys, "median", "low", "high", "samples"])
 
 
+def milliseconds(samples: pd.DataFrame, by: str | Sequence[str] = ()) -> pd.DataFrame:
+    """`summarize` of the times, in milliseconds."""
+    return summarize(samples.assign(ms=samples["seconds"] * 1e3), by, of="ms")
+
+
 def speedup(samples: pd.DataFrame, contender: str, over: str) -> Estimate:
     """How many times faster `contender` is than `over`, on samples of a single workload."""
     return ratio(_seconds(samples, over), _seconds(samples, contender))

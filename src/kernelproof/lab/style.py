@@ -2,7 +2,7 @@
 
 import io
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -53,11 +53,6 @@ _THEME = {
 def colour(contender: str) -> str:
     """A suffix after a comma or in brackets keeps the colour: "gigatoken (repeated)". Unknown names are grey."""
     return _look(contender)[0]
-
-
-def palette(contenders: Iterable[str]) -> dict[str, str]:
-    """For seaborn's `palette` argument."""
-    return {name: colour(name) for name in contenders}
 
 
 def lines(ax: Axes, summary: pd.DataFrame, x: str, y: str = "median", **options: Any) -> None:

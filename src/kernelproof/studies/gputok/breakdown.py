@@ -12,7 +12,7 @@ import torch
 from matplotlib.figure import Figure
 
 from kernelproof.bpe import reference
-from kernelproof.lab import Contender, Estimate, Results, Run, measure, median, ratio, style, summarize
+from kernelproof.lab import Contender, Estimate, Results, Run, measure, median, milliseconds, ratio, style
 from kernelproof.studies.gputok.contenders import Lineup, require
 from kernelproof.studies.gputok.design import SEQUENCE_BYTES, Allocation, Kernel
 from kernelproof.studies.gputok.latency import Windows
@@ -84,8 +84,8 @@ def gain(samples: pd.DataFrame, slower: str, faster: str, of: str) -> Estimate:
     return ratio(*(samples.loc[samples["contender"] == name, of] for name in (slower, faster)))
 
 
-def allocation_share(samples: pd.DataFrame, name: str = style.DESIGN) -> Estimate:
-    calls = samples[samples["contender"] == name]
+def allocation_share(samples: pd.DataFrame) -> Estimate:
+    calls = samples[samples["contender"] == style.DESIGN]
     return median(calls["allocation"] / calls[API_PARTS].sum(axis=1))
 
 
@@ -149,6 +149,6 @@ def draw_paper(results: Results) -> Figure | None:
 def draw_ours(results: Results) -> Figure:
     samples = results.tables["ours"]
     figure, ax = plt.subplots(figsize=(8, 2.7))
-    style.bars(ax, summarize(samples.assign(ms=samples["seconds"] * 1e3), of="ms"))
+    style.bars(ax, milliseconds(samples))
     ax.set(title="Our tokenizer, by where the text starts", xlabel="milliseconds")
     return figure

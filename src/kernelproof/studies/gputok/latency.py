@@ -10,7 +10,7 @@ import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.figure import Figure
 
-from kernelproof.lab import Contender, Results, Run, measure, speedups, style, summarize
+from kernelproof.lab import Contender, Results, Run, measure, milliseconds, speedups, style
 from kernelproof.studies.gputok.contenders import HUGGING_FACE_BACKEND, OURS_LIST, Entry, Lineup
 
 PAPER_TOKENS = 131_072
@@ -60,13 +60,9 @@ def cold(run: Run, lineup: Lineup, windows: Windows, tokens: int) -> pd.DataFram
     )
 
 
-def milliseconds(samples: pd.DataFrame) -> pd.DataFrame:
-    return summarize(samples.assign(ms=samples["seconds"] * 1e3), by="tokens", of="ms")
-
-
 def table(samples: pd.DataFrame) -> pd.DataFrame:
     """Median milliseconds: a row for each length, a column for each tokenizer."""
-    wide = milliseconds(samples).pivot(index="tokens", columns="contender", values="median")
+    wide = milliseconds(samples, "tokens").pivot(index="tokens", columns="contender", values="median")
     return wide[samples["contender"].unique()].rename_axis(columns=None).reset_index()
 
 
@@ -74,7 +70,7 @@ def draw_sweep(results: Results) -> Figure:
     samples = results.tables["samples"]
     figure, (time_ax, ratio_ax) = plt.subplots(1, 2, figsize=(11, 4.8))
     for ax, rows, y in (
-        (time_ax, milliseconds(samples), "median"),
+        (time_ax, milliseconds(samples, "tokens"), "median"),
         (ratio_ax, speedups(samples, style.TIKTOKEN, "tokens"), "speedup"),
     ):
         second_call = rows["contender"].isin([OURS_LIST, HUGGING_FACE_BACKEND])

@@ -11,7 +11,7 @@ import seaborn as sns
 import torch
 from matplotlib.figure import Figure
 
-from kernelproof.lab import Contender, Results, Run, measure, style, summarize
+from kernelproof.lab import Contender, Results, Run, measure, milliseconds, style, summarize
 from kernelproof.studies import hardware
 from kernelproof.studies.gputok import workloads
 from kernelproof.studies.gputok.contenders import HUGGING_FACE_BACKEND, Lineup, require
@@ -108,7 +108,7 @@ def long_pieces(run: Run, lineup: Lineup, sizes: list[int]) -> pd.DataFrame:
 
 
 def piece_times(samples: pd.DataFrame) -> pd.DataFrame:
-    return summarize(samples.assign(ms=samples["seconds"] * 1e3), by=["piece", "bytes"], of="ms")
+    return milliseconds(samples, ["piece", "bytes"])
 
 
 def draw_rates(results: Results) -> Figure:
