@@ -1,0 +1,27 @@
+"""The data as every back end sees it."""
+
+from dataclasses import dataclass
+
+import torch
+
+MAX_DIMENSIONS = 4096
+MAX_ROWS = 2**31 - 2**16  # of one problem, so that a row's number fits 32 bits even when a tile overhangs
+MAX_CLUSTERS = 2**24
+
+
+@dataclass(frozen=True)
+class Points:
+    """B separate problems of N points each, all on one device."""
+
+    values: torch.Tensor  # [B, N, d], floating or integer; the last stride is 1, the others are free
+    weights: torch.Tensor | None = None  # [B, N] float64, contiguous
+    # [B, N] float64, contiguous. The cosine metric works on values * inverse_norms, which is never stored.
+    inverse_norms: torch.Tensor | None = None
+
+    @property
+    def cosine(self) -> bool:
+        return self.inverse_norms is not None
+
+    @property
+    def centre_dtype(self) -> torch.dtype:
+        return self.values.dtype if self.values.is_floating_point() else torch.float64
