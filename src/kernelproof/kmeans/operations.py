@@ -1,0 +1,84 @@
+"""The three operations of k-means on checked input, sent to the back end of the data's device.
+
+The GPU modules are imported on first use, because a machine without a GPU may have no Triton.
+"""
+
+import torch
+
+from kernelproof.kmeans import reference
+from kernelproof.kmeans.points import Points
+
+
+def assign(points: Points, centroids: torch.Tensor, exact: bool = True) -> torch.Tensor:
+    """int32 [B, N]. A non-finite row gets -1, and a non-finite centroid is never chosen. Does not synchronise."""
+    centroids = _as_compared(points, centroids)
+    if not _on_gpu(points):
+        return reference.assign(points, centroids, exact)
+    from kernelproof.kmeans.gpu_assign import Assigner
+
+    return Assigner(points, centroids, exact).run()
+
+
+def update(points: Points, labels: torch.Tensor, centroids: torch.Tensor) -> torch.Tensor:
+    """Each cluster's mean, in the centroids' dtype. The label -1 is ignored, and an empty cluster keeps its centre."""
+    return update_with_totals(points, labels, centroids)[0]
+
+
+def update_with_totals(
+    points: Points, labels: torch.Tensor, centroids: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Also returns each cluster's weight, float64 [B, K]."""
+    if not points.cosine:
+        return _means(points, labels, centroids)
+    means, totals = _means(points, labels, centroids.double())
+    directions = _unit_length(means)
+    # Opposite points can cancel, which leaves the cluster no direction of its own.
+    usable = (totals[..., None] > 0) & directions.isfinite()
+    return directions.to(centroids.dtype).where(usable, centroids), totals
+
+
+def squared_distances(points: Points, labels: torch.Tensor, centroids: torch.Tensor) -> torch.Tensor:
+    """float64 [B, N]: from each row to its own centroid, unweighted; NaN where the label is -1."""
+    centroids = _as_compared(points, centroids)
+    if not _on_gpu(points):
+        return reference.squared_distances(points, labels, centroids)
+    from kernelproof.kmeans import gpu_distances
+
+    return gpu_distances.squared_distances(points, labels.contiguous(), centroids)
+
+
+def _means(points: Points, labels: torch.Tensor, centroids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    if not _on_gpu(points):
+        _check_labels(labels, centroids.shape[1])
+        return reference.update(points, labels, centroids)
+    from kernelproof.kmeans.gpu_update import Updater
+
+    means = torch.empty_like(centroids, memory_format=torch.contiguous_format)
+    updater = Updater(points, labels.contiguous(), centroids.contiguous(), means)
+    updater.run()
+    if updater.met_bad_label():
+        _check_labels(labels, centroids.shape[1])
+    return means, updater.totals
+
+
+def _check_labels(labels: torch.Tensor, k: int) -> None:
+    bad = (labels < -1) | (labels >= k)
+    if bad.any():
+        problem, row = divmod(int(bad.flatten().byte().argmax()), labels.shape[1])
+        place = f"row {row}" if len(labels) == 1 else f"row {row} of problem {problem}"
+        raise IndexError(f"labels: {place} has the label {int(labels[problem, row])}, outside -1 to {k - 1}")
+
+
+def _on_gpu(points: Points) -> bool:
+    """The kernels need at least one row; the reference copes with none."""
+    return points.values.is_cuda and points.values.numel() > 0
+
+
+def _as_compared(points: Points, centroids: torch.Tensor) -> torch.Tensor:
+    return (_unit_length(centroids.double()) if points.cosine else centroids).contiguous()
+
+
+def _unit_length(vectors: torch.Tensor) -> torch.Tensor:
+    """At any scale. A zero vector becomes NaN."""
+    scaled = vectors * reference.power_of_two(-reference.exponent_of(vectors.abs().amax(-1, keepdim=True)))
+    return scaled.div_(torch.linalg.vector_norm(scaled, dim=-1, keepdim=True))
