@@ -1,0 +1,75 @@
+"""Greedy k-means++ within a pool of rows: one block picks a whole round's centres, without returning to the host."""
+
+import torch
+import triton
+import triton.language as tl
+
+from kernelproof.kmeans.seeding import MAX_POOL, MAX_TRIALS
+
+WARPS = 16
+
+
+@triton.jit(do_not_specialize=["size", "steps", "trials", "shrink"])
+def pick_centres(  # type: ignore[no-untyped-def]
+    costs,  # [B, size]
+    offers,  # [B, size, size]
+    draws,  # [B, steps, trials]
+    picks,  # [B, steps]
+    counts,  # [B]
+    size,
+    steps,
+    trials,
+    shrink,
+    POOL: tl.constexpr,
+    TRIALS: tl.constexpr,
+):
+    problem = tl.program_id(0).to(tl.int64)
+    offers += problem * size * size
+    draws += problem * steps * trials
+    picks += problem * steps
+    row, trial = tl.arange(0, POOL), tl.arange(0, TRIALS)
+    in_pool, in_use = row < size, trial < trials
+
+    cost = tl.load(costs + problem * size + row, in_pool, other=0)
+    total = tl.sum(cost)
+    floor = total // shrink
+    step = 0
+    while (step < steps) & (total > floor):
+        draw = tl.load(draws + step * trials + trial, in_use, other=0)
+        ticket = ((draw.to(tl.int64) * total) >> 31).to(tl.int32)  # below total, so the drawn row has a cost
+        drawn = tl.sum((tl.cumsum(cost, 0)[None, :] <= ticket[:, None]).to(tl.int32), 1)
+        # A spare trial is offered the largest cost everywhere, so it gains nothing.
+        offer = tl.load(offers + drawn[:, None] * size + row[None, :], in_use[:, None] & in_pool[None, :], other=2**30)
+        left = tl.sum(tl.minimum(offer, cost[None, :]), 1)
+        # One reduction finds the least that is left, the first trial to leave it, and that trial's row.
+        best = tl.min((left.to(tl.int64) << 32) | (trial * POOL + drawn))
+        pick = (best % POOL).to(tl.int32)
+        total = (best >> 32).to(tl.int32)
+        cost = tl.minimum(cost, tl.load(offers + pick * size + row, in_pool, other=0))
+        tl.store(picks + step, pick)
+        step += 1
+    tl.store(counts + problem, step)
+
+
+def pick_in_pool(
+    costs: torch.Tensor, offers: torch.Tensor, draws: torch.Tensor, shrink: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """As `seeding.pick_in_pool`, bit for bit. The tensors are contiguous int32."""
+    batch, steps, trials = draws.shape
+    picks, counts = draws.new_zeros((batch, steps)), draws.new_empty(batch)
+    with torch.cuda.device_of(costs):
+        pick_centres[(batch,)](
+            costs,
+            offers,
+            draws,
+            picks,
+            counts,
+            costs.shape[1],
+            steps,
+            trials,
+            shrink,
+            MAX_POOL,
+            MAX_TRIALS,
+            num_warps=WARPS,
+        )
+    return picks, counts

@@ -1,0 +1,90 @@
+"""Facts about the data, each found in a pass or two and without a copy of it."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+from kernelproof.kmeans import operations
+from kernelproof.kmeans.arrays import Kind, refuse_rows
+from kernelproof.kmeans.points import Points
+
+BLOCK_ELEMENTS = 2**21  # of any temporary, unless one row needs more
+
+
+def blocks(batch: int, n: int, width: int) -> Iterator[tuple[slice, slice]]:
+    """Covers [B, N] with blocks of problems and rows, for work that needs `width` elements a row."""
+    rows = max(1, BLOCK_ELEMENTS // width)
+    problems = max(1, rows // max(n, 1))
+    for problem in range(0, batch, problems):
+        for row in range(0, n, rows):
+            yield slice(problem, problem + problems), slice(row, row + rows)
+
+
+def is_cosine(metric: str) -> bool:
+    if not isinstance(metric, str) or metric not in ("euclidean", "cosine"):
+        raise ValueError(f'metric must be "euclidean" or "cosine", not {metric!r}')
+    return metric == "cosine"
+
+
+def checked_points(values: torch.Tensor, kind: Kind, cosine: bool, weights: torch.Tensor | None = None) -> Points:
+    """Refuses any row that would get no label."""
+    refuse_non_finite(values, kind, "x")
+    if not cosine:
+        return Points(values, weights)
+    inverse = inverse_norms(values)
+    refuse_rows(inverse.isinf(), kind, "the cosine metric needs a direction, but x is zero")
+    return Points(values, weights, inverse)
+
+
+def refuse_non_finite(values: torch.Tensor, kind: Kind, name: str) -> None:
+    # The largest magnitude passes NaN on, cannot overflow as a sum would, and needs no mask of the data's size.
+    if values.is_floating_point() and values.numel() and not math.isfinite(torch.linalg.vector_norm(values, math.inf)):
+        peaks = torch.linalg.vector_norm(values, math.inf, dim=2)
+        refuse_rows(~peaks.isfinite(), kind, f"{name} has NaN or infinity")
+
+
+def inverse_norms(values: torch.Tensor) -> torch.Tensor:
+    """float64 [B, N]: infinite for a zero row. Does not synchronise."""
+    batch, n, d = values.shape
+    if values.dtype != torch.float64 and values.numel():
+        points = Points(values)
+        origin = values.new_zeros((batch, 1, d), dtype=points.centre_dtype)
+        return operations.squared_distances(points, _one_cluster(values), origin).sqrt_().reciprocal_()
+    inverse = values.new_empty((batch, n), dtype=torch.float64)
+    for block in blocks(batch, n, d):
+        peaks, lengths = norms_in_two_factors(values[block].double())
+        inverse[block] = lengths.reciprocal_().div_(peaks)
+    return inverse
+
+
+def norms_in_two_factors(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each float64 row's norm as peak × length, since its square may overflow or underflow."""
+    peaks = torch.linalg.vector_norm(rows, math.inf, dim=-1).clamp_(min=torch.finfo(torch.float64).tiny)
+    return peaks, torch.linalg.vector_norm(rows / peaks[..., None], dim=-1)
+
+
+def unit_rows(rows: torch.Tensor) -> torch.Tensor:
+    """float64, and NaN for a zero row."""
+    rows = rows.double()
+    peaks, lengths = norms_in_two_factors(rows)
+    return (rows / peaks[..., None]).div_(lengths[..., None])
+
+
+def mean_variance(points: Points) -> torch.Tensor:
+    """float64 [B]: the unweighted variance of a feature, averaged over the features.
+
+    This is a k-means step with one cluster, so it runs on kernels that the fit needs anyway. The mean is rounded to
+    the centres' dtype, which matters only if the data spans a few units in the last place.
+    """
+    unweighted = Points(points.values, None, points.inverse_norms)
+    labels = _one_cluster(points.values)
+    mean = operations.update(unweighted, labels, points.values[:, :1].to(points.centre_dtype).contiguous())
+    spread = operations.squared_distances(unweighted, labels, mean).mean(1)
+    if points.cosine:  # measured from the mean's direction, spread is 2 - 2|mean|; the variance is 1 - |mean|²
+        spread = spread * (1 - spread / 4)
+    return spread / points.values.shape[2]
+
+
+def _one_cluster(values: torch.Tensor) -> torch.Tensor:
+    return torch.zeros(values.shape[:2], dtype=torch.int32, device=values.device)
