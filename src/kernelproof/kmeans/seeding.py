@@ -2,7 +2,7 @@
 
 Greedy k-means++ passes over the data for every centre. Here a round draws a pool of rows in proportion to their cost,
 weight × D², and lets it stand for the data: many centres are picked within the pool, and one pass then brings D² up to
-date. Costs are whole numbers, because their sums do not depend on the order of addition.
+date. Costs are rounded to whole numbers, so that no scan or atomic sum depends on the order of addition.
 """
 
 import math
@@ -18,6 +18,8 @@ MAX_POOL = 2048
 MAX_TRIALS = 16
 POOL_ROWS_PER_CENTRE = 128
 POOL_COST = 2**30  # of a whole pool as a round begins, so that any sum fits int32
+FAIR_SAMPLE = 16  # with fewer pool rows than this to a centre, the pool alone cannot tell a good pick from a poor one
+EXACT_SUM = 2**52  # float64 adds whole numbers exactly up to twice this
 GROUP_ELEMENTS = 2**24  # in the pools of the problems that are seeded together
 
 
@@ -47,8 +49,8 @@ def pick_in_pool(
     """Greedy k-means++ within each pool. This is the CPU path, and defines what the kernel does.
 
     Row j costs `costs[b, j]` now, and `offers[b, i, j]` if row i serves it. Step s draws a row in proportion to its
-    cost for each 31-bit `draws[b, s, :]`, and picks the one that leaves the least. A pool stops when it has no more than
-    1/`shrink` of its cost left. Returns the picks [B, steps], zero after a stop, and how many were made [B]; all int32.
+    cost for each 31-bit `draws[b, s, :]`, and picks the one that leaves the least. A pool stops once it is down to
+    1/`shrink` of its cost. Returns the picks [B, steps], zero after a stop, and how many were made [B]; all int32.
     """
     picks, counts = np.zeros(draws.shape[:2], np.int32), np.zeros(len(draws), np.int32)
     for problem, (cost, offer) in enumerate(zip(costs.numpy(), offers.numpy(), strict=True)):
@@ -85,8 +87,8 @@ def _choose(points: Points, k: int, size: int, rng: np.random.Generator) -> torc
     nearest = torch.full((batch, n), torch.finfo(torch.float64).max, dtype=torch.float64, device=device)
     measured, done = 0, 1
     while done < k:
-        _lower_to_nearest(nearest, points, chosen[:, measured:done])
-        pool, costs = _pool(nearest, points.weights, size, rng)
+        torch.fmin(nearest, _measure(points, chosen[:, measured:done])[1], out=nearest)
+        pool, costs = _pool(points, nearest, size, done, rng)
         offers = _offers(points, pool, costs / nearest.gather(1, pool))
         steps = min(k - done, most_steps)
         draws = torch.from_numpy(rng.integers(2**31, size=(batch, steps, trials), dtype=np.int32)).to(device)
@@ -102,39 +104,65 @@ def _choose(points: Points, k: int, size: int, rng: np.random.Generator) -> torc
     return chosen
 
 
-def _lower_to_nearest(nearest: torch.Tensor, points: Points, rows: torch.Tensor) -> None:
+def _measure(points: Points, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Which of `rows` is nearest to each point, and its squared distance."""
     centres = _take(points.values, rows).to(points.centre_dtype)
-    squares = operations.squared_distances(points, operations.assign(points, centres), centres)
-    torch.fmin(nearest, squares, out=nearest)
+    labels = operations.assign(points, centres)
+    squares = operations.squared_distances(points, labels, centres)
     if points.cosine:  # rounding leaves a row just short of its own direction
-        nearest.masked_fill_(nearest < 2.0**-90, 0)
+        squares.masked_fill_(squares < 2.0**-90, 0)
+    return labels, squares
 
 
 def _pool(
-    nearest: torch.Tensor, weights: torch.Tensor | None, size: int, rng: np.random.Generator
+    points: Points, nearest: torch.Tensor, size: int, centres: int, rng: np.random.Generator
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Row numbers [B, size], and the int32 part of the whole cost that each stands for."""
+    """Row numbers [B, size], and the int32 cost that each stands for."""
     batch, n = nearest.shape
-    costs = (nearest / nearest.amax(1, keepdim=True)).nan_to_num_(nan=0)
-    if weights is not None:
-        costs *= weights
     if size == n:
-        shares = (costs / costs.sum(1, keepdim=True)).nan_to_num_(nan=0)
-        return torch.arange(n, device=nearest.device).expand(batch, n), shares.mul_(POOL_COST).int()
-    unserved = costs.amax(1, keepdim=True) > 0
-    pool = _draw(costs, (np.arange(size) + rng.random((batch, size))) / size)  # one from each stratum
-    return pool, (unserved.int() * (POOL_COST // size)).expand(batch, size).contiguous()
+        pool = torch.arange(n, device=nearest.device).expand(batch, n)
+        shares = _relative_costs(nearest.clone(), points.weights)
+    else:
+        strata = (np.arange(size) + rng.random((batch, size))) / size
+        pool = _draw(_relative_costs(nearest.clone(), points.weights), strata)
+        if centres * FAIR_SAMPLE > size:
+            shares = _savings(points, nearest, pool)
+        else:
+            drawn = nearest.gather(1, pool) > 0  # false only in a problem that has no cost left
+            shares = (drawn if points.weights is None else drawn & (points.weights.gather(1, pool) > 0)).double()
+    return pool, _share_out(shares, POOL_COST).int()
+
+
+def _savings(points: Points, nearest: torch.Tensor, pool: torch.Tensor) -> torch.Tensor:
+    """In proportion to what each row of the pool would save the points that are nearer to it than to the others."""
+    labels, squares = _measure(points, pool)
+    saved = _relative_costs(squares.neg_().add_(nearest).clamp_(min=0), points.weights)
+    savings = saved.new_zeros(pool.shape)
+    for problem, amounts in enumerate(_share_out(saved, EXACT_SUM)):
+        savings[problem].index_add_(0, labels[problem], amounts)
+    return savings
 
 
 def _draw(masses: torch.Tensor, quantiles: np.ndarray) -> torch.Tensor:
-    """The rows at these quantiles of each problem's `masses`, which are overwritten."""
+    """The rows at these quantiles of each problem's `masses`, which are overwritten. Any row if all are zero."""
     batch, n = masses.shape
-    masses.div_(masses.amax(1, keepdim=True)).nan_to_num_(nan=1).mul_(2.0 ** (62 - masses.numel().bit_length()))
-    tickets = masses.long().flatten().cumsum_(0)  # one flat scan is far quicker on a GPU than a few long rows
+    # One flat scan is far quicker on a GPU than one for each of a few long problems.
+    tickets = _share_out(masses, EXACT_SUM // batch).view(-1).cumsum_(0)
     ends = tickets[n - 1 :: n, None]
     starts = torch.cat([torch.zeros_like(ends[:1]), ends[:-1]])
-    drawn = starts + (torch.from_numpy(quantiles).to(masses.device) * (ends - starts)).long()
+    drawn = starts + (torch.from_numpy(quantiles).to(masses.device) * (ends - starts)).floor_()
     return torch.searchsorted(tickets, drawn.minimum(ends - 1), right=True) % n
+
+
+def _relative_costs(squares: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
+    """In place, and scaled so that a sum cannot overflow."""
+    squares.div_(squares.amax(1, keepdim=True)).nan_to_num_(nan=0)
+    return squares if weights is None else squares.mul_(weights)
+
+
+def _share_out(masses: torch.Tensor, total: int) -> torch.Tensor:
+    """In place: whole numbers in proportion to each problem's `masses`, which add up to `total` less the fractions."""
+    return masses.div_(masses.sum(1, keepdim=True)).nan_to_num_(nan=0).mul_(total).floor_()
 
 
 def _offers(points: Points, pool: torch.Tensor, rates: torch.Tensor) -> torch.Tensor:
