@@ -133,14 +133,16 @@ class KMeans(Clusterer):
 
     def _best_fit(self, points: Points, kind: Kind) -> Fit:
         tolerance = self._tolerance(points)
-        best = None
-        for start in self._starts(points, kind):
-            with _progress_bar(self.progress, int(self.max_iter)) as on_iteration:
-                options = {"max_iter": int(self.max_iter), "exact": bool(self.exact), "on_iteration": on_iteration}
-                # No name holds a losing fit, so its labels are freed before the next run.
-                best = _better(best, lloyd(points, start, tolerance=tolerance, **options))  # type: ignore[arg-type]
-        assert best is not None
+        starts = self._starts(points, kind)
+        best = self._run(points, next(starts), tolerance)
+        for start in starts:  # no name holds a losing fit, so its labels are freed before the next run
+            best = _better(best, self._run(points, start, tolerance))
         return best
+
+    def _run(self, points: Points, start: torch.Tensor, tolerance: torch.Tensor | None) -> Fit:
+        max_iter, exact = int(self.max_iter), bool(self.exact)
+        with _progress_bar(self.progress, max_iter) as show:
+            return lloyd(points, start, max_iter=max_iter, tolerance=tolerance, exact=exact, on_iteration=show)
 
     def _tolerance(self, points: Points) -> torch.Tensor | None:
         if self.tol is None:
@@ -172,10 +174,8 @@ class KMeans(Clusterer):
         return start
 
 
-def _better(best: Fit | None, new: Fit) -> Fit:
+def _better(best: Fit, new: Fit) -> Fit:
     """For each problem, the fit of less inertia; the earlier on a tie."""
-    if best is None:
-        return new
     wins = new.inertia < best.inertia
     return Fit(
         new.centroids.where(wins[:, None, None], best.centroids),

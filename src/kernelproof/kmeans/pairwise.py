@@ -14,25 +14,27 @@ def distances(points: Points, centroids: torch.Tensor) -> torch.Tensor:
     result = points.values.new_empty((batch, n, k), dtype=dtype)
     centres = unit_rows(centroids) if points.cosine else centroids.double()
     origin = centres.div(k).sum(1, keepdim=True)
+    c = centres - origin
+    c_squared = c.square().sum(2)
     # A matrix product errs in proportion to |x|² + |c|². Below this share of that, too few digits are left.
     trusted_share = 2.0**-8 if dtype == torch.float64 else 2.0**-20
     for problems, span in blocks(batch, n, max(k, d)):
         rows = points.values[problems, span].double()
         if points.inverse_norms is not None:
             rows = rows * points.inverse_norms[problems, span, None]
-        result[problems, span] = _block(rows, centres[problems], origin[problems], trusted_share)
+        x = rows - origin[problems]
+        magnitudes = x.square().sum(2)[:, :, None] + c_squared[problems, None, :]
+        squares = torch.baddbmm(magnitudes, x, c[problems].mT, alpha=-2)
+        # The constant catches underflow. An overflow gives infinity or NaN.
+        trusted = (squares > magnitudes.mul_(trusted_share).add_(2.0**-900)) & (squares < torch.inf)
+        result[problems, span] = _remeasured(squares.sqrt_(), ~trusted, rows, centres[problems])
     return result
 
 
-def _block(rows: torch.Tensor, centres: torch.Tensor, origin: torch.Tensor, trusted_share: float) -> torch.Tensor:
-    x, c = rows - origin, centres - origin
-    magnitudes = x.square().sum(2)[:, :, None] + c.square().sum(2)[:, None, :]
-    squares = torch.baddbmm(magnitudes, x, c.mT, alpha=-2)
-    # The constant catches underflow, and NaN from an overflow fails both comparisons.
-    trusted = (squares > magnitudes.mul_(trusted_share).add_(2.0**-900)) & (squares < torch.inf)
-    result = squares.sqrt_()
-    for pairs in (~trusted).nonzero().split(max(1, BLOCK_ELEMENTS // rows.shape[2])):
+def _remeasured(found: torch.Tensor, unsure: torch.Tensor, rows: torch.Tensor, centres: torch.Tensor) -> torch.Tensor:
+    """Replaces the unsure distances, in place, with those of direct differences."""
+    for pairs in unsure.nonzero().split(max(1, BLOCK_ELEMENTS // rows.shape[2])):
         problem, row, centre = pairs.T
         peaks, lengths = norms_in_two_factors(rows[problem, row] - centres[problem, centre])
-        result[problem, row, centre] = peaks * lengths
-    return result
+        found[problem, row, centre] = peaks * lengths
+    return found
