@@ -38,10 +38,8 @@ def checked_points(values: torch.Tensor, kind: Kind, cosine: bool, weights: torc
 
 
 def refuse_non_finite(values: torch.Tensor, kind: Kind, name: str) -> None:
-    # The largest magnitude passes NaN on, cannot overflow as a sum would, and needs no mask of the data's size.
-    if values.is_floating_point() and values.numel() and not math.isfinite(torch.linalg.vector_norm(values, math.inf)):
-        peaks = torch.linalg.vector_norm(values, math.inf, dim=2)
-        refuse_rows(~peaks.isfinite(), kind, f"{name} has NaN or infinity")
+    if values.is_floating_point() and values.numel() and not math.isfinite(_peak(values, (0, 1, 2))):
+        refuse_rows(~_peak(values, (2,)).isfinite(), kind, f"{name} has NaN or infinity")
 
 
 def inverse_norms(values: torch.Tensor) -> torch.Tensor:
@@ -50,7 +48,7 @@ def inverse_norms(values: torch.Tensor) -> torch.Tensor:
     if values.dtype != torch.float64 and values.numel():
         points = Points(values)
         origin = values.new_zeros((batch, 1, d), dtype=points.centre_dtype)
-        return operations.squared_distances(points, _one_cluster(values), origin).sqrt_().reciprocal_()
+        return operations.squared_distances(points, one_cluster(values), origin).sqrt_().reciprocal_()
     inverse = values.new_empty((batch, n), dtype=torch.float64)
     for block in blocks(batch, n, d):
         peaks, lengths = norms_in_two_factors(values[block].double())
@@ -60,7 +58,7 @@ def inverse_norms(values: torch.Tensor) -> torch.Tensor:
 
 def norms_in_two_factors(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Each float64 row's norm as peak × length, since its square may overflow or underflow."""
-    peaks = torch.linalg.vector_norm(rows, math.inf, dim=-1).clamp_(min=torch.finfo(torch.float64).tiny)
+    peaks = _peak(rows, (-1,)).clamp_(min=torch.finfo(torch.float64).tiny)
     return peaks, torch.linalg.vector_norm(rows / peaks[..., None], dim=-1)
 
 
@@ -78,7 +76,7 @@ def mean_variance(points: Points) -> torch.Tensor:
     the centres' dtype, which matters only if the data spans a few units in the last place.
     """
     unweighted = Points(points.values, None, points.inverse_norms)
-    labels = _one_cluster(points.values)
+    labels = one_cluster(points.values)
     mean = operations.update(unweighted, labels, points.values[:, :1].to(points.centre_dtype).contiguous())
     spread = operations.squared_distances(unweighted, labels, mean).mean(1)
     if points.cosine:  # measured from the mean's direction, spread is 2 - 2|mean|; the variance is 1 - |mean|²
@@ -86,5 +84,13 @@ def mean_variance(points: Points) -> torch.Tensor:
     return spread / points.values.shape[2]
 
 
-def _one_cluster(values: torch.Tensor) -> torch.Tensor:
+def one_cluster(values: torch.Tensor) -> torch.Tensor:
+    """Labels that are all 0."""
     return torch.zeros(values.shape[:2], dtype=torch.int32, device=values.device)
+
+
+def _peak(values: torch.Tensor, dims: tuple[int, ...]) -> torch.Tensor:
+    """The largest magnitude. It passes NaN on, cannot overflow as a sum would, and makes no copy."""
+    if values.is_cuda:
+        return torch.linalg.vector_norm(values, math.inf, dims)
+    return torch.maximum(values.amax(dims), -values.amin(dims))  # the CPU's norm is not vectorised

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from kernelproof.kmeans import operations
-from kernelproof.kmeans.measures import blocks, unit_rows
+from kernelproof.kmeans.measures import blocks, one_cluster, unit_rows
 from kernelproof.kmeans.points import Points
 
 MAX_POOL = 2048
@@ -107,7 +107,7 @@ def _choose(points: Points, k: int, size: int, rng: np.random.Generator) -> torc
 def _measure(points: Points, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Which of `rows` is nearest to each point, and its squared distance."""
     centres = _take(points.values, rows).to(points.centre_dtype)
-    labels = operations.assign(points, centres)
+    labels = one_cluster(points.values) if rows.shape[1] == 1 else operations.assign(points, centres)
     squares = operations.squared_distances(points, labels, centres)
     if points.cosine:  # rounding leaves a row just short of its own direction
         squares.masked_fill_(squares < 2.0**-90, 0)
@@ -117,7 +117,7 @@ def _measure(points: Points, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Te
 def _pool(
     points: Points, nearest: torch.Tensor, size: int, centres: int, rng: np.random.Generator
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Row numbers [B, size], and the int32 cost that each stands for."""
+    """Row numbers [B, size], and the int32 cost that each stands for, when `centres` have been chosen so far."""
     batch, n = nearest.shape
     if size == n:
         pool = torch.arange(n, device=nearest.device).expand(batch, n)
