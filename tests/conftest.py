@@ -1,4 +1,7 @@
+import os
+
 import pytest
+import torch
 from host_stream import HostStream
 from samples import GPT2
 
@@ -8,6 +11,9 @@ from kernelproof.gpu.device import resolve_device
 from kernelproof.studies.gputok import contenders
 
 _HOST_STREAM = HostStream()
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
 
 
 def pytest_runtest_setup(item):
@@ -32,3 +38,14 @@ def host_stream(monkeypatch):
     """Sends every kernel launch to the host build."""
     monkeypatch.setattr(cuda, "current_stream", lambda device: _HOST_STREAM)
     return _HOST_STREAM
+
+
+@pytest.fixture(params=["host", pytest.param("gpu", marks=pytest.mark.gpu)])
+def kernel_device(request):
+    """Where a test's kernels run: on the GPU, or in Triton's interpreter and the host build."""
+    if request.param == "gpu":
+        return resolve_device()
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("the real kernels run instead")
+    return request.getfixturevalue("host_stream").device

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import torch
 
+from kernelproof.gpu.cuda import HOPPER_ONLY
+
 INCLUDE = Path(__file__).with_name("include")
 GUARD_BYTES = 64
 POISON = 0xA5
@@ -23,8 +25,8 @@ def kernel_names(program):
 @functools.cache
 def build(program):
     entries = "".join(
-        f'extern "C" const char* launch_{name}(int blocks, int size, const int64_t* arguments, int count)'
-        f"{{ return host::launch({name}, blocks, size, arguments, count); }}\n"
+        f'extern "C" const char* launch_{name}(int blocks, int size, int shared, const int64_t* arguments, int count)'
+        f"{{ return host::launch({name}, blocks, size, shared, arguments, count); }}\n"
         for name in kernel_names(program)
     )
     with tempfile.TemporaryDirectory() as folder:
@@ -37,8 +39,11 @@ def build(program):
             "-fno-strict-aliasing",
             "-fno-gnu-unique",
             "-U_FORTIFY_SOURCE",
+            "-march=native",  # for fp16 conversions
         ]
-        command = ["g++", *flags, f"-I{INCLUDE}", "-include", "cuda_on_host.h", "-xc++", "-", "-o", library]
+        if program.options == HOPPER_ONLY:
+            flags += ["-include", "hopper_on_host.h"]
+        command = ["g++", f"-I{INCLUDE}", "-include", "cuda_on_host.h", *flags, "-xc++", "-", "-o", library]
         subprocess.run(command, input=program.source() + entries, text=True, check=True)
         return ctypes.PyDLL(str(library))  # keeps the GIL: the coroutines are not thread-safe
 
@@ -47,6 +52,9 @@ class HostStream:
     """Fresh memory is poisoned and lies between guards, which every launch must leave alone."""
 
     device = torch.device("cpu")
+    capability = (9, 0)
+    multiprocessors = 2
+    shared_limit = 227 * 1024
 
     def __init__(self):
         self._guarded = weakref.WeakKeyDictionary()
@@ -54,14 +62,20 @@ class HostStream:
     def selected(self):
         return nullcontext()
 
-    def launch(self, program, name, blocks, threads, *arguments):
+    def launch(self, program, name, blocks, threads, *arguments, shared_bytes=0):
         entry = getattr(build(program), f"launch_{name}")
         entry.restype = ctypes.c_char_p
-        problem = entry(blocks, threads, (ctypes.c_int64 * len(arguments))(*arguments), len(arguments))
+        problem = entry(blocks, threads, shared_bytes, (ctypes.c_int64 * len(arguments))(*arguments), len(arguments))
         assert problem is None, f"{name}: {problem.decode()}"
         for storage in list(self._guarded):
             for start in (storage.data_ptr(), storage.data_ptr() + storage.nbytes() - GUARD_BYTES):
                 assert ctypes.string_at(start, GUARD_BYTES) == bytes([POISON]) * GUARD_BYTES, f"{name} wrote outside"
+
+    def compile_error(self, program):
+        return None
+
+    def capture(self, work):
+        return work
 
     def empty(self, count, dtype=torch.uint8):
         memory = torch.full((count * dtype.itemsize + 2 * GUARD_BYTES,), POISON, dtype=torch.uint8)

@@ -9,6 +9,14 @@ using i64 = long long;
 
 constexpr u32 ALL_LANES = 0xFFFFFFFFu;
 
+#ifdef __CUDA_ARCH__  // the tests' host build brings a stand-in
+// The launch's `shared_bytes`.
+__device__ inline void* dynamic_shared() {
+  extern __shared__ __align__(1024) u8 memory[];
+  return memory;
+}
+#endif
+
 __device__ inline int lowest_bit(u32 bits) { return __ffs(bits) - 1; }
 __device__ inline int highest_bit(u32 bits) { return 31 - __clz(bits); }
 

@@ -4,6 +4,7 @@ import ctypes
 import re
 import struct
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -12,6 +13,8 @@ from typing import Any
 import torch
 
 COMPILE_OPTIONS = ("--std=c++17", "--generate-line-info")
+# CuPy adds its own -arch=sm_90, and NVRTC keeps the wider of the two.
+HOPPER_ONLY = ("-arch=sm_90a",)
 MAX_ARGUMENTS = 32
 _LOCAL_INCLUDE = re.compile(r'#include "(.+)"')
 
@@ -22,6 +25,7 @@ class Program:
 
     path: Path
     constants: dict[str, int]
+    options: tuple[str, ...] = ()  # for the compiler, beyond COMPILE_OPTIONS
 
     def source(self) -> str:
         """One self-contained text. CuPy keys its disk cache on it, so an edited header is never stale."""
@@ -46,12 +50,26 @@ def _with_headers(path: Path, seen: set[Path]) -> str:
 def _module(program: Program, device_index: int) -> Any:
     import cupy
 
-    return cupy.RawModule(code=program.source(), options=COMPILE_OPTIONS)
+    return cupy.RawModule(code=program.source(), options=COMPILE_OPTIONS + program.options)
 
 
 @cache
-def _kernel(program: Program, name: str, device_index: int) -> Any:
-    return _module(program, device_index).get_function(name).kernel
+def _kernel(program: Program, name: str, device_index: int, shared_limit: int = 0) -> Any:
+    function = _module(program, device_index).get_function(name)
+    if shared_limit:
+        function.max_dynamic_shared_size_bytes = shared_limit - function.shared_size_bytes
+    return function.kernel
+
+
+@cache
+def _compile_error(program: Program, device_index: int) -> str | None:
+    from cupy.cuda.compiler import CompileException
+
+    try:
+        _module(program, device_index).compile()
+    except CompileException as error:
+        return str(error)
+    return None
 
 
 class _Arguments(threading.local):
@@ -79,6 +97,10 @@ class Stream:
         self._cuda = cupy.cuda
         self._runtime = cupy.cuda.runtime
         self._stream = cupy.cuda.Stream.from_external(self)
+        card = torch.cuda.get_device_properties(device)
+        self.capability = (card.major, card.minor)
+        self.multiprocessors = card.multi_processor_count
+        self.shared_limit = card.shared_memory_per_block_optin  # bytes, for one block
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self._handle
@@ -87,11 +109,33 @@ class Stream:
         """A context in which this stream's GPU is the calling thread's current one, as the other methods need."""
         return torch.cuda.device(self._index)
 
-    def launch(self, program: Program, name: str, blocks: int, threads: int, *arguments: int) -> None:
+    def launch(
+        self, program: Program, name: str, blocks: int, threads: int, *arguments: int, shared_bytes: int = 0
+    ) -> None:
         """Every parameter of the kernel is 64 bits wide: an address or an integer."""
-        kernel = _kernel(program, name, self._index)
+        kernel = _kernel(program, name, self._index, shared_bytes and self.shared_limit)
         struct.pack_into(f"{len(arguments)}q", _arguments.values, 0, *arguments)
-        self._cuda.driver.launchKernel(kernel.ptr, blocks, 1, 1, threads, 1, 1, 0, self._handle, _arguments.address, 0)
+        self._cuda.driver.launchKernel(
+            kernel.ptr, blocks, 1, 1, threads, 1, 1, shared_bytes, self._handle, _arguments.address, 0
+        )
+
+    def compile_error(self, program: Program) -> str | None:
+        """Compiles the program if need be, and says what went wrong, if anything did."""
+        return _compile_error(program, self._index)
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
+        """Records what `work` launches as a CUDA graph, without running it. Calling the result runs it on this stream.
+
+        `work` must allocate nothing, and must have run once before, so that its kernels are loaded.
+        """
+        with torch.cuda.stream(torch.cuda.Stream(self.device)):  # the default stream cannot be captured
+            recorder = current_stream(self.device)._stream
+            recorder.begin_capture(self._runtime.streamCaptureModeRelaxed)
+            try:
+                work()
+            finally:
+                graph = recorder.end_capture()
+        return lambda: graph.launch(self._stream)
 
     def empty(self, count: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
         """From torch's caching allocator, which asks the driver only until it is warm."""

@@ -5,9 +5,11 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <functional>
 #include <utility>
 #include <vector>
@@ -25,7 +27,7 @@ static struct { unsigned x; } threadIdx, blockIdx;
 
 namespace host {
 
-constexpr int MAX_THREADS = 1024, STACK_BYTES = 64 << 10;
+constexpr int MAX_THREADS = 1024, STACK_BYTES = 64 << 10, MAX_SHARED_BYTES = 227 << 10, POISON = 0xA5;
 
 struct Barrier {
   unsigned arrived = 0, generation = 0;
@@ -42,6 +44,7 @@ static Barrier block_barrier, warp_barriers[MAX_THREADS / 32];
 static jmp_buf scheduler;
 static std::function<void()> body;
 static unsigned block_size;
+alignas(1024) static unsigned char dynamic_memory[MAX_SHARED_BYTES];
 
 inline void yield() {
   if (!_setjmp(threads[threadIdx.x].resume)) _longjmp(scheduler, 1);
@@ -111,13 +114,18 @@ void call(void (*kernel)(Parameters...), const int64_t* arguments, std::index_se
 }
 
 template <class... Parameters>
-const char* launch(void (*kernel)(Parameters...), int blocks, int size, const int64_t* arguments, int count) {
+const char* launch(void (*kernel)(Parameters...), int blocks, int size, int shared, const int64_t* arguments, int count) {
   if (count != sizeof...(Parameters)) return "wrong number of arguments";
-  if (blocks < 1 || size % 32 || size > MAX_THREADS) return "invalid launch configuration";
+  if (blocks < 1 || size % 32 || size > MAX_THREADS || shared > MAX_SHARED_BYTES) return "invalid launch configuration";
   body = [=] { call(kernel, arguments, std::index_sequence_for<Parameters...>{}); };
   block_size = size;
-  for (blockIdx.x = blocks; blockIdx.x--;)
+  const int guarded = std::min(shared + 1024, MAX_SHARED_BYTES);
+  for (blockIdx.x = blocks; blockIdx.x--;) {
+    memset(dynamic_memory, POISON, guarded);
     if (!run_block()) return "some threads never reach a barrier that others wait at";
+    if (std::count(dynamic_memory + shared, dynamic_memory + guarded, POISON) < guarded - shared)
+      return "wrote beyond its shared memory";
+  }
   return nullptr;
 }
 
@@ -133,8 +141,15 @@ inline int __syncthreads_or(int value) {
   return result[parity];
 }
 inline void __syncthreads() { __syncthreads_or(0); }
+inline void __syncwarp() { host::exchange(0); }
+inline void* dynamic_shared() { return host::dynamic_memory; }
 
-template <class T> T __shfl_sync(unsigned, T value, int lane) { return T(host::exchange(value)[lane]); }
+template <class T> T __shfl_sync(unsigned, T value, int lane) {
+  uint64_t bits = 0;
+  memcpy(&bits, &value, sizeof(T));
+  memcpy(&value, host::exchange(bits) + lane, sizeof(T));
+  return value;
+}
 template <class T> T __shfl_xor_sync(unsigned all, T value, int mask) { return __shfl_sync(all, value, threadIdx.x % 32 ^ mask); }
 template <class T> T __shfl_up_sync(unsigned all, T value, unsigned delta) {
   const unsigned lane = threadIdx.x % 32;
@@ -160,6 +175,10 @@ template <class T> T atomicOr(T* target, T value) { return std::exchange(*target
 template <class T> T atomicMax(T* target, T value) { return std::exchange(*target, max(*target, value)); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
+inline int __ffsll(long long bits) { return __builtin_ffsll(bits); }
+inline int __vimin3_s32(int a, int b, int c) { return min({a, b, c}); }
+inline int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) { return (uint64_t(high) << 32 | low) >> shift % 32; }
 inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned shift) {

@@ -1,0 +1,115 @@
+// Hopper's own instructions, one function each. A program that includes this needs the sm_90a target.
+#pragma once
+#include "block.cuh"
+
+constexpr int WARPGROUP = 128;  // threads that issue one matrix instruction together
+
+// A matrix operand in shared memory has rows of 64 halves, and starts at a multiple of 1,024 bytes.
+// The 16-byte piece p of row r is stored at place p ^ (r % 8), which spreads a column over the banks.
+constexpr int OPERAND_ROW_BYTES = 128;
+__device__ inline int swizzled(int row, int piece) { return row * OPERAND_ROW_BYTES + (piece ^ row % 8) * 16; }
+
+#ifdef __CUDA_ARCH__  // the tests' host build brings stand-ins
+
+__device__ inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+__device__ inline void barrier_init(u64* barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
+}
+
+__device__ inline void barrier_arrive(u64* barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+// Arrives, and holds the phase open until bulk copies have delivered `bytes`.
+__device__ inline void barrier_expect(u64* barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
+               : "memory");
+}
+
+// Waits until the barrier's current phase is no longer of this parity.
+__device__ inline void barrier_wait(u64* barrier, u32 parity) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra again; }" ::"r"(shared_address(barrier)), "r"(parity)
+      : "memory");
+}
+
+// From global to shared memory, by the copy engine. Addresses and size are multiples of 16.
+__device__ inline void bulk_copy(void* target, const void* source, int bytes, u64* barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(target)), "l"(source), "r"(bytes), "r"(shared_address(barrier))
+               : "memory");
+}
+
+// Shows this thread's shared-memory writes to the copy engine and the tensor cores.
+__device__ inline void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+__device__ inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+__device__ inline void sync_warpgroup() {
+  asm volatile("bar.sync %0, 128;" ::"r"(1 + threadIdx.x / WARPGROUP) : "memory");
+}
+
+template <int COUNT>
+__device__ inline void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT>
+__device__ inline void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+__device__ inline u32 pack_halves(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ inline float half_to_float(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+__device__ inline u64 operand_descriptor(const void* first) {
+  constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS_APART = u64(8 * OPERAND_ROW_BYTES / 16) << 32;
+  return SWIZZLE_128 | EIGHT_ROWS_APART | 1u << 16 | shared_address(first) / 16 % (1 << 14);
+}
+
+#define EIGHT_SUMS(i) \
+  "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), "+f"(sums[i + 4]), "+f"(sums[i + 5]), \
+      "+f"(sums[i + 6]), "+f"(sums[i + 7])
+#define ALL_SUMS \
+  EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24), EIGHT_SUMS(32), EIGHT_SUMS(40), EIGHT_SUMS(48), \
+      EIGHT_SUMS(56)
+#define MULTIPLY_64_128_16 \
+  "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" \
+  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29," \
+  "%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56," \
+  "%57,%58,%59,%60,%61,%62,%63}, "
+
+// Starts sums[64 × 128] += a[64 × 16] · b[128 × 16]ᵀ. With r = 16 · warp + lane / 4 and c = 2 · (lane % 4):
+//   sums[4i + 2h + e] is row r + 8h, column 8i + c + e;
+//   a[2i + h] holds row r + 8h, columns 8i + c and the next.
+// `b` points into row 0 of an operand, at the first of the 16 columns.
+__device__ inline void multiply_add(float (&sums)[64], const u32 (&a)[4], const void* b) {
+  asm volatile(MULTIPLY_64_128_16 "{%64,%65,%66,%67}, %68, 1, 1, 1, 0;"
+               : ALL_SUMS
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(operand_descriptor(b)));
+}
+
+__device__ inline void multiply_add_shared(float (&sums)[64], const void* a, const void* b) {
+  asm volatile(MULTIPLY_64_128_16 "%64, %65, 1, 1, 1, 0, 0;"
+               : ALL_SUMS
+               : "l"(operand_descriptor(a)), "l"(operand_descriptor(b)));
+}
+
+// Products run in the background, in groups: begin one, start its products, end it, and wait for it later.
+__device__ inline void begin_products(float (&sums)[64]) {
+  asm volatile("wgmma.fence.sync.aligned;" : ALL_SUMS::"memory");
+}
+__device__ inline void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ inline void wait_for_earlier_products() { asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory"); }
+__device__ inline void wait_for_products(float (&sums)[64]) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" : ALL_SUMS::"memory");
+}
+
+#endif

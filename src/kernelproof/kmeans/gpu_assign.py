@@ -1,0 +1,120 @@
+"""The assignment on a GPU: rank in fp16, then settle in float64 whatever the error bound leaves open."""
+
+import warnings
+
+import torch
+
+from kernelproof.gpu import cuda
+from kernelproof.kmeans import gpu_rows, hopper_rank
+from kernelproof.kmeans.gpu_rows import ceil_div
+from kernelproof.kmeans.kernels.frame import choose_frame, pack_centroids
+from kernelproof.kmeans.kernels.rank import rank
+from kernelproof.kmeans.kernels.refine import refine
+from kernelproof.kmeans.kernels.rows import CHUNK, FRAME_TAIL, TILE
+from kernelproof.kmeans.points import Points
+
+PACKED_AT_ONCE = 8  # centroids
+REFINERS_PER_MULTIPROCESSOR = 32
+PORTABLE = dict(ROWS=128, num_warps=8, num_stages=2)
+
+
+class Assigner:
+    """Owns its working memory, so that `run` allocates nothing. Each run reads `centroids` afresh."""
+
+    def __init__(self, points: Points, centroids: torch.Tensor, exact: bool) -> None:
+        self._stream = stream = cuda.current_stream(points.values.device)
+        self._rows, self._vector = gpu_rows.describe(points)
+        self._centroids, self._exact, self._cosine = centroids, exact, points.cosine
+        batch, n, d = points.values.shape
+        self._tiles = ceil_div(centroids.shape[1], TILE.value)
+        self._padded = ceil_div(d, CHUNK.value) * CHUNK.value
+        self._hopper = self._hopper_kernel()
+
+        dtype = points.values.dtype
+        self._frames = stream.empty(batch * (self._padded + FRAME_TAIL.value), hopper_rank.work_dtype(dtype))
+        self._extents = stream.empty(4 * batch, torch.float32)
+        self._packed = stream.empty(batch * self._tiles * TILE.value * self._padded, torch.float16)
+        self._half_norms = stream.empty(batch * self._tiles * TILE.value, torch.float32)
+        self.labels = stream.empty(batch * n, torch.int32).view(batch, n)
+        # The rows that the ranking could not settle. The last two are free for other uses between runs.
+        self.pending_counts = stream.empty(batch, torch.int32)
+        self.pending_rows = stream.empty(batch * n, torch.int32)
+        self.pending_classes = stream.empty(batch * n, torch.int64)
+
+    def run(self) -> torch.Tensor:
+        with self._stream.selected():
+            self._pack()
+            if self._hopper:
+                self._rank_on_hopper(self._hopper)
+            else:
+                self._rank_anywhere()
+            self._refine()
+        return self.labels
+
+    def _hopper_kernel(self) -> hopper_rank.Kernel | None:
+        values = self._rows.values
+        if self._stream.capability != (9, 0) or values.shape[2] > hopper_rank.MAX_DIMENSIONS:
+            return None
+        kernel = hopper_rank.kernel(values.shape[2], values.dtype, self._vector, self._cosine, self._exact)
+        with self._stream.selected():
+            error = self._stream.compile_error(kernel.program)
+        if error:
+            warnings.warn(f"k-means uses its slower portable kernel, as the Hopper one did not compile: {error}", stacklevel=1)
+        return None if error else kernel
+
+    def _pack(self) -> None:
+        batch, k, d = self._centroids.shape
+        # Narrow types reach fp16 without rounding unless they are centred, so centring them must gain more.
+        narrow = self._rows.values.element_size() <= 2 and not self._cosine
+        centre_above = (2.5 if narrow else 1.1) if self._exact else float("inf")
+        choose_frame[(batch,)](
+            self._centroids, k, self._frames, self._extents, self.pending_counts, d, self._padded, 128, centre_above
+        )
+        pack_centroids[(batch * self._tiles * TILE.value // PACKED_AT_ONCE,)](
+            self._centroids, k, self._frames, self._extents, self._packed, self._half_norms,
+            d, self._padded, PACKED_AT_ONCE, self._hopper is not None,
+        )  # fmt: skip
+
+    def _ranking_buffers(self) -> tuple[torch.Tensor, ...]:
+        prepared = self._frames, self._extents, self._packed, self._half_norms
+        return *prepared, self.labels, self.pending_counts, self.pending_rows, self.pending_classes
+
+    def _rank_on_hopper(self, kernel: hopper_rank.Kernel) -> None:
+        values, batch_stride, row_stride, inverse_norms = self._rows
+        batch, n, _ = values.shape
+        pieces = ceil_div(n, kernel.rows)
+        blocks = min(batch * pieces, self._stream.multiprocessors)
+        cuda.current_stream(values.device).launch(
+            kernel.program, "rank", blocks, kernel.threads,
+            values.data_ptr(), batch_stride * self._vector, row_stride * self._vector,
+            0 if inverse_norms is None else inverse_norms.data_ptr(),
+            *(buffer.data_ptr() for buffer in self._ranking_buffers()),
+            n, self._tiles, pieces, batch * pieces, blocks,
+            shared_bytes=kernel.shared_bytes,
+        )  # fmt: skip
+
+    def _rank_anywhere(self) -> None:
+        batch, n, d = self._rows.values.shape
+        dims = max(1 << (d - 1).bit_length(), 16) if d <= 128 else 32 if self._rows.values.element_size() == 8 else 64
+        rank[(batch * ceil_div(n, PORTABLE["ROWS"]),)](
+            *self._rows, *self._ranking_buffers(), n, self._tiles,
+            D=d, PADDED=self._padded, VECTOR=self._vector, DIMS=dims, COSINE=self._cosine, EXACT=self._exact, **PORTABLE
+        )  # fmt: skip
+
+    def _refine(self) -> None:
+        batch, n, d = self._rows.values.shape
+        rows, dims = gpu_rows.tile(d, elements=256, widest=256)
+        rows = min(rows, 32)
+        programs = min(ceil_div(n, rows), ceil_div(REFINERS_PER_MULTIPROCESSOR * self._stream.multiprocessors, batch))
+        any_scale = torch.float64 in (self._rows.values.dtype, self._centroids.dtype)
+        refine[(batch * programs,)](
+            *self._rows, self._centroids, self.labels, self.pending_counts, self.pending_rows, self.pending_classes,
+            n, self._centroids.shape[1], programs, d, self._vector, rows, dims, self._cosine, any_scale, num_warps=1,
+        )  # fmt: skip
+
+
+def rechecked_share(points: Points, centroids: torch.Tensor) -> float:
+    """The share of rows whose fp16 ranking was inside the error bound, and was done again in float64."""
+    assigner = Assigner(points, centroids.contiguous(), exact=True)
+    rows = assigner.run().numel()
+    return int(assigner.pending_counts.sum()) / rows

@@ -1,0 +1,76 @@
+"""Sorts row numbers by label, with one counting pass for thousands of clusters and two for millions."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from kernelproof.gpu import cuda
+from kernelproof.kmeans.gpu_rows import ceil_div
+
+THREADS = 512
+ROUND = 8 * THREADS  # rows that a block ranks at a time
+MAX_BINS = 2**13 + 1  # with a chunk as long, this fills the 99 KiB of the smallest supported card
+MAX_CHUNK = 4 * ROUND  # two blocks then share a multiprocessor, and one works while the other waits
+KERNELS = cuda.Program(Path(__file__).parent / "kernels" / "sort.cu", {"SORT_THREADS": THREADS, "ROUND": ROUND})
+
+
+class Digit(NamedTuple):
+    shift: int
+    mask: int
+    bins: int
+
+
+class Sorter:
+    """After `run`, cluster c of a problem is `order[starts[c]:starts[c + 1]]`, in rising order of rows.
+
+    `order` (int32) and `spare` (twice its bytes) may be lent by the caller; they have an element for each label.
+    """
+
+    def __init__(
+        self, labels: torch.Tensor, k: int, order: torch.Tensor | None = None, spare: torch.Tensor | None = None
+    ) -> None:
+        stream = cuda.current_stream(labels.device)
+        batch, n = labels.shape
+        self._labels, self._k, self._digits = labels, k, _digits(k)
+        bins = max(digit.bins for digit in self._digits)
+        # A chunk about as long as its row of counts keeps those to 4 bytes a point.
+        wanted = max(min(batch * n // (2 * stream.multiprocessors), MAX_CHUNK), bins - 1)
+        room = (stream.shared_limit - 1024 - 8 * bins) // 4
+        self._chunk = ROUND * min(ceil_div(wanted, ROUND), room // ROUND)
+        self._chunks = ceil_div(n, self._chunk)
+
+        self.order = stream.empty(batch * n, torch.int32) if order is None else order
+        self.starts = stream.empty(batch * (k + 1), torch.int32)
+        self._counts = stream.empty(batch * (self._chunks + 1) * bins, torch.int32)
+        self._orders = [self.order]
+        if len(self._digits) > 1:
+            self._orders.insert(0, stream.empty(batch * n, torch.int32) if spare is None else spare)
+        self.bad_label_flag = stream.pinned(1, torch.int32).zero_()
+
+    def run(self) -> None:
+        stream = cuda.current_stream(self._labels.device)
+        (batch, n), k = self._labels.shape, self._k
+        labels, counts, starts = self._labels.data_ptr(), self._counts.data_ptr(), self.starts.data_ptr()
+        blocks, earlier, one_pass = batch * self._chunks, 0, len(self._digits) == 1
+        for digit, order in zip(self._digits, self._orders, strict=True):
+            shape = labels, earlier, counts, n, k, self._chunk, self._chunks, *digit
+            flag = self.bad_label_flag.data_ptr()
+            stream.launch(KERNELS, "count_digits", blocks, THREADS, *shape, flag, shared_bytes=4 * digit.bins)
+            stream.launch(KERNELS, "sum_counts", batch * ceil_div(digit.bins, 32), 1024, counts, self._chunks, digit.bins)
+            earlier = order.data_ptr()
+            stream.launch(
+                KERNELS, "scatter_rows", blocks, THREADS, *shape, earlier, starts if one_pass else 0,
+                shared_bytes=8 * digit.bins + 4 * self._chunk,
+            )  # fmt: skip
+        if not one_pass:
+            count = batch * (k + 1)
+            stream.launch(KERNELS, "find_starts", ceil_div(count, THREADS), THREADS, labels, earlier, n, k, count, starts)
+
+
+def _digits(k: int) -> list[Digit]:
+    """Keys run from 0 to k, which stands for no cluster."""
+    if k < MAX_BINS:
+        return [Digit(0, -1, k + 1)]
+    low_bits = k.bit_length() // 2
+    return [Digit(0, 2**low_bits - 1, 2**low_bits), Digit(low_bits, -1, (k >> low_bits) + 1)]

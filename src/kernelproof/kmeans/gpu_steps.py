@@ -1,0 +1,63 @@
+"""Lloyd's steps as CUDA graphs over fixed buffers: a small problem is otherwise all launch overhead."""
+
+from collections.abc import Callable
+
+import torch
+
+from kernelproof.gpu import cuda
+from kernelproof.kmeans import gpu_distances
+from kernelproof.kmeans.gpu_assign import Assigner
+from kernelproof.kmeans.gpu_sort import Sorter
+from kernelproof.kmeans.gpu_update import Iteration, Updater
+from kernelproof.kmeans.points import Points
+from kernelproof.kmeans.steps import Steps
+
+
+class GraphedSteps(Steps):
+    """For the Euclidean metric. The sort and the distances borrow the assignment's memory between its runs."""
+
+    def __init__(self, points: Points, start: torch.Tensor, exact: bool) -> None:
+        super().__init__(points, start, exact)
+        self._stream = cuda.current_stream(start.device)
+        assigner = Assigner(points, self.centroids, exact)
+        self.labels = assigner.labels
+        self._spare = assigner.pending_classes
+        self._report = self._stream.pinned(2 * len(start), torch.float64).view(-1, 2)
+        sorter = Sorter(self.labels, start.shape[1], assigner.pending_rows, self._spare)
+        iteration = Iteration(self.frozen, self.previous, self._report)
+        updater = Updater(points, self.labels, self.centroids, self.centroids, sorter, iteration)
+        self.totals = updater.totals
+        self._assign, self._update = _Replayed(assigner.run, self._stream), _Replayed(updater.run, self._stream)
+
+    def assign(self) -> None:
+        self._assign()
+
+    def update(self) -> None:
+        self._update()
+        with self._stream.selected():
+            self._updated = self._stream.mark()
+
+    def report(self) -> list[list[float]]:
+        self._updated.synchronize()
+        return self._report.tolist()
+
+    def squared_distances(self) -> torch.Tensor:
+        return gpu_distances.squared_distances(self.points, self.labels, self.centroids, self._spare.view(torch.float64))
+
+
+class _Replayed:
+    """Runs `work` plainly the first time, which compiles its kernels, and as a graph from then on."""
+
+    def __init__(self, work: Callable[[], object], stream: cuda.Stream) -> None:
+        self._work, self._stream = work, stream
+        self._has_run = False
+        self._graph: Callable[[], None] | None = None
+
+    def __call__(self) -> None:
+        with self._stream.selected():
+            if self._has_run:
+                self._graph = self._graph or self._stream.capture(self._work)
+                self._graph()
+            else:
+                self._work()
+                self._has_run = True

@@ -1,0 +1,79 @@
+"""The update on a GPU: sort the rows by label, then sum each cluster's. No sum goes through an atomic."""
+
+from typing import NamedTuple
+
+import torch
+
+from kernelproof.gpu import cuda
+from kernelproof.kmeans import gpu_rows
+from kernelproof.kmeans.gpu_rows import ceil_div
+from kernelproof.kmeans.gpu_sort import Sorter
+from kernelproof.kmeans.kernels.sums import finish_means, report_iteration, sum_spans
+from kernelproof.kmeans.points import Points
+
+TUNE = dict(warps=4, at_once=8, span=1024, widest=128, stages=1)
+
+
+class Iteration(NamedTuple):
+    """What Lloyd's loop adds to an update."""
+
+    frozen: torch.Tensor  # bool [B]: problems to leave alone
+    previous: torch.Tensor  # gets the centres before the update
+    report: torch.Tensor  # pinned float64 [B, 2]: gets each problem's squared shift and number of empty clusters
+
+
+class Updater:
+    """Owns its working memory, so that `run` allocates nothing. `means` may be `centroids`."""
+
+    def __init__(
+        self,
+        points: Points,
+        labels: torch.Tensor,
+        centroids: torch.Tensor,
+        means: torch.Tensor,
+        sorter: Sorter | None = None,
+        iteration: Iteration | None = None,
+    ) -> None:
+        self._stream = stream = cuda.current_stream(labels.device)
+        self._rows, vector = gpu_rows.describe(points)
+        self._weights, self._labels, self._centroids, self._means = points.weights, labels, centroids, means
+        (batch, k, d), n = centroids.shape, labels.shape[1]
+        self._sorter = sorter or Sorter(labels, k)
+        self._iteration = iteration
+
+        rows, dims = gpu_rows.tile(d, elements=32 * TUNE["warps"] * vector, widest=TUNE["widest"])
+        self._parts = ceil_div(d, dims)
+        self._shape = dict(
+            D=d, VECTOR=vector, ROWS=rows, DIMS=dims, AT_ONCE=TUNE["at_once"], num_warps=TUNE["warps"], STAGES=TUNE["stages"],
+            COSINE=points.cosine, WEIGHTED=points.weights is not None,
+        )  # fmt: skip
+        # Short spans spread a small problem over the card. A span of 2d rows or more keeps their sums to 4 bytes a point.
+        self._span = max(min(max(n // 8192, 256), TUNE["span"]), 2 * d, rows * TUNE["at_once"])
+        self._span = 1 << (self._span - 1).bit_length()
+        self._spans = batch * max(n // self._span, 1)
+        self._span_sums = stream.empty(self._spans * d, torch.float64)
+        self._span_weights = stream.empty(self._spans, torch.float64)
+        self._movements = stream.empty(batch * k * self._parts, torch.float64) if iteration else None
+        self.totals = stream.empty(batch * k, torch.float64).view(batch, k)
+
+    def run(self) -> None:
+        (batch, k, _), n = self._centroids.shape, self._labels.shape[1]
+        order, spans = self._sorter.order, (self._span_sums, self._span_weights)
+        frozen, previous, report = self._iteration or (None, None, None)
+        with self._stream.selected():
+            self._sorter.run()
+            sum_spans[(self._spans * self._parts,)](
+                *self._rows, self._weights, self._labels, order, *spans, n, self._span, **self._shape
+            )
+            finish_means[(batch * k * self._parts,)](
+                *self._rows, self._weights, order, self._sorter.starts, *spans, frozen,
+                self._centroids, previous, self._means, self.totals, self._movements, n, k, self._span,
+                ITERATING=report is not None, **self._shape,
+            )  # fmt: skip
+            if report is not None:
+                report_iteration[(batch,)](self._movements, self.totals, report, k, self._parts, 2048, num_warps=16)
+
+    def met_bad_label(self) -> bool:
+        """Waits for the run. A label out of range was ignored, as -1 is."""
+        self._stream.synchronize()
+        return bool(self._sorter.bad_label_flag)

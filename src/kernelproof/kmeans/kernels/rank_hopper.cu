@@ -1,0 +1,194 @@
+// Ranks every centroid for every point in fp16, on Hopper. rank.py does the same on other cards.
+//
+// Blocks are persistent. One producer thread streams the packed centroids through a ring, and each of CONSUMERS warp
+// groups holds 64 points: while one is reducing its scores or fetching new points, the others have the tensor cores.
+#include "../../gpu/ring.cuh"
+#include "contest.cuh"
+
+constexpr int TILE = 128;  // centroids
+constexpr int BLOCK_ROWS = 64 * CONSUMERS;
+constexpr int CHUNKS = (SLICES + 1) / 2;  // of 64 dimensions; a slot holds one chunk of one tile
+constexpr int SLOT_BYTES = TILE * OPERAND_ROW_BYTES, POINTS_CHUNK_BYTES = 64 * OPERAND_ROW_BYTES;
+constexpr int SHARED_CHUNKS = (SLICES - REGISTER_SLICES + 1) / 2;  // the dimensions that do not fit in registers
+constexpr int PRODUCER_REGISTERS = 24, CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : 240;
+static_assert(!SHARED_CHUNKS || REGISTER_SLICES % 2 == 0);
+
+struct Shared {
+  u8 operands[SLOTS * SLOT_BYTES + CONSUMERS * SHARED_CHUNKS * POINTS_CHUNK_BYTES];
+  Vector<float, 4> half_norms[SLOTS][TILE / 4];  // comes with a tile's first chunk
+  Ring<SLOTS> ring;
+
+  __device__ u8* centroids(u32 slot) { return operands + slot * SLOT_BYTES; }
+  __device__ u8* points(int consumer) { return centroids(SLOTS) + consumer * SHARED_CHUNKS * POINTS_CHUNK_BYTES; }
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+struct Job {
+  const Stored* values;
+  i64 batch_stride, row_stride;
+  const double* inverse_norms;
+  const Work* frames;
+  const Extent* extents;
+  const u8* packed;
+  const float* half_norms;
+  int* labels;
+  u32 *pending_counts, *pending_rows;
+  u64* pending_classes;
+  u32 n, tiles, pieces_per_problem, pieces, blocks;  // a piece is BLOCK_ROWS rows
+
+  __device__ const Stored* row(u32 problem, u32 index) const {
+    return values + problem * batch_stride + min(index, n - 1) * row_stride;
+  }
+};
+
+__device__ inline void produce(const Job& job, Shared& shared) {
+  Ring<SLOTS>::Place place;
+  for (u32 piece = blockIdx.x; piece < job.pieces; piece += job.blocks) {
+    const i64 first_tile = i64(piece / job.pieces_per_problem) * job.tiles;
+    const u8* packed = job.packed + first_tile * CHUNKS * SLOT_BYTES;
+    const float* half_norms = job.half_norms + first_tile * TILE;
+#pragma unroll 1
+    for (u32 chunk = 0; chunk < job.tiles * CHUNKS; ++chunk, packed += SLOT_BYTES, place.advance()) {
+      const int norm_bytes = chunk % CHUNKS ? 0 : TILE * sizeof(float);
+      u64* filled = shared.ring.claim(place, SLOT_BYTES + norm_bytes);
+      bulk_copy(shared.centroids(place.slot), packed, SLOT_BYTES, filled);
+      if (norm_bytes) bulk_copy(shared.half_norms[place.slot], half_norms + chunk / CHUNKS * TILE, norm_bytes, filled);
+    }
+  }
+}
+
+// A thread serves two rows, eight apart. This is the first, counted within the piece.
+__device__ inline u32 own_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }
+
+__device__ inline void prefetch_piece(const Job& job, u32 piece) {
+  constexpr int ROW_BYTES = DIMS * sizeof(Stored);
+  if (ROW_BYTES > PREFETCH_ROW_BYTES || piece >= job.pieces) return;
+  const u32 problem = piece / job.pieces_per_problem, row = piece % job.pieces_per_problem * BLOCK_ROWS + own_row();
+#pragma unroll
+  for (int half = 0; half < 2; ++half)
+    for (int byte = threadIdx.x % 4 * 128; byte < ROW_BYTES; byte += 4 * 128)
+      prefetch_to_l2((const u8*)job.row(problem, row + 8 * half) + byte);
+}
+
+// The instruction wants a lane's dimensions scattered over the slice. They stay consecutive, which loads faster,
+// and `pack_centroids` permutes the centroids' dimensions to match.
+__device__ inline void load_points(const Job& job, u32 problem, u32 row, u32 (&held)[2 * REGISTER_SLICES][4],
+                                   u8* overflow, Contest (&contests)[2]) {
+  const Work* frame = job.frames + i64(problem) * FRAME_LENGTH;
+  const Work scale = frame[64 * CHUNKS];
+  const auto reader = [&](u32 index) {
+    return RowReader(job.row(problem, index), scale, job.inverse_norms + i64(problem) * job.n + min(index, job.n - 1));
+  };
+  RowReader readers[2] = {reader(row), reader(row + 8)};
+  if (SHARED_CHUNKS) sync_warpgroup();
+#pragma unroll
+  for (int slice = SLICES - 1; slice >= 0; --slice) {  // backwards, while registers are free to hold loads
+    const int first = slice * SLICE + threadIdx.x % 4 * RUN;
+    const auto shift = *(const Vector<Work, RUN>*)(frame + first);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      u32 pairs[RUN / 2];
+      readers[half].read(first, (slice + 1) * SLICE > DIMS, shift, pairs);
+#pragma unroll
+      for (int i = 0; i < RUN / 2; ++i) {
+        if (slice < REGISTER_SLICES) {
+          held[2 * slice + i / 2][2 * (i % 2) + half] = pairs[i];
+        } else {
+          u8* chunk = overflow + (slice - REGISTER_SLICES) / 2 * POINTS_CHUNK_BYTES;
+          ((u32*)(chunk + swizzled(own_row() % 64 + 8 * half, slice % 2 * 4 + i)))[threadIdx.x % 4] = pairs[i];
+        }
+      }
+    }
+  }
+  if (SHARED_CHUNKS) publish_shared(), sync_warpgroup();
+  const Extent extent = job.extents[problem];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) contests[half].open(readers[half], extent, scale);
+}
+
+// score = |w|²/2 + lift - u·w. The centroids are packed negated, so the tensor cores finish the whole sum.
+__device__ inline void score_tile(Shared& shared, Ring<SLOTS>::Place& place, const u32 (&held)[2 * REGISTER_SLICES][4],
+                                  const u8* overflow, const Contest (&contests)[2], float (&sums)[64]) {
+  u32 previous_slot = 0;
+#pragma unroll
+  for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+    shared.ring.wait_until_filled(place);
+    if (chunk == 0) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const Vector<float, 4> norms = shared.half_norms[place.slot][4 * i + threadIdx.x % 4];
+#pragma unroll
+        for (int j = 0; j < 8; ++j) sums[8 * i + j] = norms.at[j / 4 * 2 + j % 2] + contests[j / 2 % 2].lift;
+      }
+    }
+    begin_products(sums);
+#pragma unroll
+    for (int step = 4 * chunk; step < min(4 * chunk + 4, 2 * SLICES); ++step) {
+      const u8* centroids = shared.centroids(place.slot) + step % 4 * 32;
+      if (step < 2 * REGISTER_SLICES) multiply_add(sums, held[step], centroids);
+      else multiply_add_shared(sums, overflow + (chunk - REGISTER_SLICES / 2) * POINTS_CHUNK_BYTES + step % 4 * 32, centroids);
+    }
+    end_products();
+    if (chunk > 0) wait_for_earlier_products(), shared.ring.release(previous_slot);
+    previous_slot = place.slot;
+    place.advance();
+  }
+  wait_for_products(sums);
+  shared.ring.release(previous_slot);
+}
+
+// An uncertain row joins the problem's pending list, and its label holds its groups until `refine` settles it.
+__device__ inline void record(const Job& job, u32 problem, u32 row, const Contest (&contests)[2]) {
+  const Verdict first = contests[0].close(), second = contests[1].close();
+  const Verdict verdict = threadIdx.x % 2 ? second : first;
+  row += threadIdx.x % 2 * 8;
+  if (threadIdx.x % 4 >= 2 || row >= job.n) return;
+  const i64 base = i64(problem) * job.n;
+  job.labels[base + row] = verdict.certain ? verdict.label : verdict.groups;
+  if (verdict.certain) return;
+  const i64 entry = base + atomicAdd(&job.pending_counts[problem], 1u);
+  job.pending_rows[entry] = row;
+  job.pending_classes[entry] = verdict.classes;
+}
+
+__device__ inline void consume(const Job& job, Shared& shared) {
+  u8* overflow = shared.points(__shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0));
+  Ring<SLOTS>::Place place;
+#if STAGGER
+  { const long long until = clock64() + threadIdx.x / WARPGROUP * STAGGER; while (clock64() < until); }
+#endif
+  for (u32 piece = blockIdx.x; piece < job.pieces; piece += job.blocks) {
+    const u32 problem = piece / job.pieces_per_problem, row = piece % job.pieces_per_problem * BLOCK_ROWS + own_row();
+    u32 held[2 * REGISTER_SLICES][4];
+    Contest contests[2];
+    prefetch_piece(job, piece + job.blocks);
+    load_points(job, problem, row, held, overflow, contests);
+#pragma unroll 1
+    for (u32 group = 0, bit = 1; group < 2 * job.tiles; group += 2) {
+      float sums[64];
+      score_tile(shared, place, held, overflow, contests, sums);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) contests[half].take(sums, half, group, bit);
+      bit = bit << 2 == SEVERAL_GROUPS ? 1 : bit << 2;
+    }
+    record(job, problem, row, contests);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(WARPGROUP * (CONSUMERS + 1), 1)
+    rank(const Stored* values, i64 batch_stride, i64 row_stride, const double* inverse_norms, const Work* frames,
+         const Extent* extents, const u8* packed, const float* half_norms, int* labels, u32* pending_counts,
+         u32* pending_rows, u64* pending_classes, i64 n, i64 tiles, i64 pieces_per_problem, i64 pieces, i64 blocks) {
+  const Job job{values, batch_stride, row_stride, inverse_norms, frames, extents, packed, half_norms, labels,
+                pending_counts, pending_rows, pending_classes, u32(n), u32(tiles), u32(pieces_per_problem),
+                u32(pieces), u32(blocks)};
+  Shared& shared = *(Shared*)dynamic_shared();
+  shared.ring.open(4 * CONSUMERS);
+  if (threadIdx.x / WARPGROUP == CONSUMERS) {
+    shrink_registers<PRODUCER_REGISTERS>();
+    if (threadIdx.x % WARPGROUP == 0) produce(job, shared);
+  } else {
+    grow_registers<CONSUMER_REGISTERS>();
+    consume(job, shared);
+  }
+}

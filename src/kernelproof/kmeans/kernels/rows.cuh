@@ -1,0 +1,68 @@
+// Reads points of any dtype, moves them into the centroids' frame, and rounds them to fp16 for the tensor cores.
+#pragma once
+#include "../../gpu/hopper.cuh"
+
+struct Half {
+  u16 bits;
+  __device__ explicit operator float() const { return half_to_float(bits); }
+};
+
+struct BFloat {
+  u16 bits;
+  __device__ explicit operator float() const { return __uint_as_float(u32(bits) << 16); }
+};
+
+template <int INDEX, class First, class... Rest>
+struct Pick : Pick<INDEX - 1, Rest...> {};
+template <class First, class... Rest>
+struct Pick<0, First, Rest...> {
+  using Type = First;
+};
+
+// In the order of DTYPES in hopper_rank.py. Work holds any Stored value as float64 would.
+using Stored = Pick<DTYPE, Half, BFloat, float, u8, signed char, short, double, int, i64>::Type;
+using Work = Pick<WORK_IN_DOUBLE, float, double>::Type;
+
+template <class T, int COUNT>
+struct alignas(sizeof(T) * COUNT) Vector {
+  T at[COUNT];
+};
+
+// Four neighbouring lanes share a row. Of each SLICE dimensions, a lane takes RUN consecutive ones.
+constexpr int RUN = 8, SLICE = 4 * RUN;
+
+struct RowReader {
+  const Stored* row;
+  Work factor;
+  float length_squared = 0, rounding_squared = 0;  // this lane's share
+
+  __device__ RowReader(const Stored* row, Work scale, const double* inverse_norm) : row(row), factor(scale) {
+    if (!COSINE) return;
+    factor = Work(*inverse_norm * scale);
+    // Out here float loses digits of the factor or of the row. Infinity sends the row to float64.
+    if (!WORK_IN_DOUBLE && !(factor > 0x1p-100f && factor < 0x1p100f)) factor = __uint_as_float(0x7F800000);
+  }
+
+  // Dimensions `first` to `first + RUN`, as fp16 pairs. The padding beyond the row is zero.
+  __device__ void read(int first, bool may_overhang, const Vector<Work, RUN>& shift, u32 (&pairs)[RUN / 2]) {
+    Vector<Stored, VECTOR> stored[RUN / VECTOR] = {};
+#pragma unroll
+    for (int i = 0; i < RUN; i += VECTOR)
+      if (!may_overhang || first + i < DIMS) stored[i / VECTOR] = *(const Vector<Stored, VECTOR>*)(row + first + i);
+    float framed[RUN];
+#pragma unroll
+    for (int i = 0; i < RUN; ++i) framed[i] = float(Work(stored[i / VECTOR].at[i % VECTOR]) * factor - shift.at[i]);
+#pragma unroll
+    for (int i = 0; i < RUN; ++i) {
+      if (i % 2 == 0) pairs[i / 2] = pack_halves(framed[i], framed[i + 1]);
+      const float rounding = framed[i] - half_to_float(pairs[i / 2] >> 16 * (i % 2));
+      length_squared += framed[i] * framed[i];
+      rounding_squared += rounding * rounding;
+    }
+  }
+};
+
+__device__ inline float row_sum(float value) {
+  value += __shfl_xor_sync(ALL_LANES, value, 1);
+  return value + __shfl_xor_sync(ALL_LANES, value, 2);
+}

@@ -1,0 +1,182 @@
+// One pass of a stable counting sort of row numbers by label. Stable, so that sums over it are the same every time.
+//
+// A problem is cut into chunks, one to a block. `counts` is [problem][chunks + 1][bins]: count_digits fills the first
+// rows, and sum_counts turns each column into its running sum, which leaves the totals in the last row.
+#include "../../gpu/block.cuh"
+
+constexpr int WARPS = SORT_THREADS / 32;
+constexpr int ITEMS = ROUND / SORT_THREADS;
+
+// The -1 of an ignored row, and any label out of range, sorts last as `k`.
+__device__ inline u32 key_of(int label, u32 k) { return min(u32(label), k); }
+
+struct Chunk {
+  const int* labels;
+  const u32* earlier;  // the previous pass's order, or null
+  u32 problem, number, first, size;
+
+  __device__ Chunk(const int* all_labels, const u32* all_earlier, i64 n, u32 chunk_rows, u32 chunks)
+      : problem(blockIdx.x / chunks), number(blockIdx.x % chunks) {
+    labels = all_labels + problem * n;
+    earlier = all_earlier ? all_earlier + problem * n : nullptr;
+    first = number * chunk_rows;
+    size = min(chunk_rows, u32(n) - first);
+  }
+
+  __device__ u32 row(u32 index) const { return earlier ? earlier[first + index] : first + index; }
+
+  // A warp takes consecutive rows of each round.
+  __device__ static u32 index(u32 round, int item) {
+    return round + (threadIdx.x / 32 * ITEMS + item) * 32 + threadIdx.x % 32;
+  }
+
+  __device__ void load(u32 round, int (&found)[ITEMS]) const {
+#pragma unroll
+    for (int item = 0; item < ITEMS; ++item) found[item] = index(round, item) < size ? labels[row(index(round, item))] : 0;
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(SORT_THREADS)
+    count_digits(const int* labels, const u32* earlier, u32* counts, i64 n, i64 k, i64 chunk_rows, i64 chunks,
+                 i64 shift, i64 mask, i64 bins, int* met_bad_label) {
+  const Chunk chunk(labels, earlier, n, chunk_rows, chunks);
+  u32* tally = (u32*)dynamic_shared();
+  for (u32 bin = threadIdx.x; bin < bins; bin += SORT_THREADS) tally[bin] = 0;
+  __syncthreads();
+  bool bad = false;
+  for (u32 round = 0; round < chunk.size; round += ROUND) {
+    int found[ITEMS];
+    chunk.load(round, found);
+#pragma unroll
+    for (int item = 0; item < ITEMS; ++item) {
+      bad |= found[item] < -1 || found[item] >= int(k);
+      if (Chunk::index(round, item) < chunk.size) atomicAdd(&tally[key_of(found[item], k) >> u32(shift) & u32(mask)], 1u);
+    }
+  }
+  if (__syncthreads_or(bad) && threadIdx.x == 0) *met_bad_label = 1;
+  counts += (chunk.problem * (chunks + 1) + chunk.number) * bins;
+  for (u32 bin = threadIdx.x; bin < bins; bin += SORT_THREADS) counts[bin] = tally[bin];
+}
+
+// A block takes 32 columns, and each of its warps a stretch of their rows.
+extern "C" __global__ void __launch_bounds__(1024) sum_counts(u32* counts, i64 chunks, i64 bins) {
+  __shared__ u32 stretch_totals[32][32];
+  constexpr int BATCH = 8;
+  const u32 strips = (u32(bins) + 31) / 32, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const u32 bin = blockIdx.x % strips * 32 + lane, stretch = (u32(chunks) + 31) / 32;
+  const u32 begin = warp * stretch, end = bin < bins ? min(begin + stretch, u32(chunks)) : 0;
+  u32* column = counts + blockIdx.x / strips * (chunks + 1) * bins + bin;
+  u32 sum = 0;
+#pragma unroll 8
+  for (u32 chunk = begin; chunk < end; ++chunk) sum += column[chunk * bins];
+  stretch_totals[warp][lane] = sum;
+  __syncthreads();
+  sum = 0;
+  for (u32 earlier = 0; earlier < warp; ++earlier) sum += stretch_totals[earlier][lane];
+  for (u32 first = begin; first < end; first += BATCH) {
+    u32 found[BATCH];
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) found[i] = first + i < end ? column[(first + i) * bins] : 0;
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+      if (first + i < end) column[(first + i) * bins] = sum;
+      sum += found[i];
+    }
+  }
+  if (warp == 31 && bin < bins) column[chunks * bins] = sum;
+}
+
+// Sets `cursors` to where each bin starts in the sorted chunk, and `moves` to how far that is from its final place.
+__device__ inline void place_bins(const u32* before, const u32* totals, u32 bins, u32* cursors, u32* moves, u32* starts) {
+#pragma unroll 4
+  for (u32 bin = threadIdx.x; bin < bins; bin += SORT_THREADS) {
+    cursors[bin] = __ldg(before + bins + bin) - __ldg(before + bin);
+    moves[bin] = __ldg(totals + bin);
+  }
+  __syncthreads();
+  const u32 run = (bins + SORT_THREADS - 1) / SORT_THREADS | 1;  // odd, to spread the threads over the banks
+  const u32 begin = threadIdx.x * run, end = min(begin + run, bins);
+  u32 local = 0, global = 0;
+  for (u32 bin = begin; bin < end; ++bin) local += cursors[bin], global += moves[bin];
+  local = block_sums<SORT_THREADS>(local).before;
+  __syncthreads();
+  global = block_sums<SORT_THREADS>(global).before;
+  for (u32 bin = begin; bin < end; ++bin) {
+    const u32 here = cursors[bin], everywhere = moves[bin];
+    cursors[bin] = local, moves[bin] = global - local;
+    local += here, global += everywhere;
+  }
+  __syncthreads();
+#pragma unroll 4
+  for (u32 bin = threadIdx.x; bin < bins; bin += SORT_THREADS) {
+    if (starts) starts[bin] = moves[bin] + cursors[bin];
+    moves[bin] += __ldg(before + bin);
+  }
+  __syncthreads();
+}
+
+// The chunk is sorted in shared memory first, so that rows of one bin are written together.
+extern "C" __global__ void __launch_bounds__(SORT_THREADS, 2)
+    scatter_rows(const int* labels, const u32* earlier, const u32* counts, i64 n, i64 k, i64 chunk_rows, i64 chunks,
+                 i64 shift, i64 mask, i64 bins, u32* order, u32* starts) {
+  const Chunk chunk(labels, earlier, n, chunk_rows, chunks);
+  u32 *cursors = (u32*)dynamic_shared(), *moves = cursors + bins, *sorted = moves + bins;
+  int found[ITEMS];
+  chunk.load(0, found);
+  counts += chunk.problem * (chunks + 1) * bins;
+  place_bins(counts + chunk.number * bins, counts + chunks * bins, bins, cursors, moves,
+             starts && chunk.number == 0 ? starts + chunk.problem * bins : nullptr);
+
+  for (u32 round = 0; round < chunk.size; round += ROUND) {
+    u32 digits[ITEMS], alike[ITEMS], places[ITEMS];  // alike: the lanes with the same digit
+#pragma unroll
+    for (int item = 0; item < ITEMS; ++item) {
+      digits[item] = key_of(found[item], k) >> u32(shift) & u32(mask);
+      alike[item] = __ballot_sync(ALL_LANES, Chunk::index(round, item) < chunk.size);
+    }
+    chunk.load(round + ROUND, found);
+    for (u32 bit = 1; bit < u32(bins); bit *= 2)
+#pragma unroll
+      for (int item = 0; item < ITEMS; ++item) {
+        const bool set = digits[item] & bit;
+        alike[item] &= __ballot_sync(ALL_LANES, set) ^ (set ? 0 : ALL_LANES);
+      }
+    // Warps take turns at the cursors, in the order of their rows.
+    for (int turn = 0; turn < WARPS; ++turn) {
+      if (turn == threadIdx.x / 32)
+#pragma unroll
+        for (int item = 0; item < ITEMS; ++item) {
+          if (lowest_bit(alike[item]) == threadIdx.x % 32) places[item] = atomicAdd(&cursors[digits[item]], __popc(alike[item]));
+          __syncwarp();
+        }
+      __syncthreads();
+    }
+#pragma unroll
+    for (int item = 0; item < ITEMS; ++item) {
+      const u32 first = __shfl_sync(ALL_LANES, places[item], lowest_bit(alike[item]) & 31);
+      const u32 index = Chunk::index(round, item);
+      if (index < chunk.size) sorted[first + __popc(alike[item] & low_bits(threadIdx.x % 32))] = digits[item] << 16 | index;
+    }
+  }
+  __syncthreads();
+  order += chunk.problem * n;
+#pragma unroll 4
+  for (u32 place = threadIdx.x; place < chunk.size; place += SORT_THREADS)
+    order[place + moves[sorted[place] >> 16]] = chunk.row(sorted[place] & 0xFFFF);
+}
+
+// After two passes neither knows where a whole label starts. `starts` is [problem][k + 1].
+extern "C" __global__ void __launch_bounds__(SORT_THREADS)
+    find_starts(const int* labels, const u32* order, i64 n, i64 k, i64 count, u32* starts) {
+  const i64 entry = i64(blockIdx.x) * SORT_THREADS + threadIdx.x;
+  if (entry >= count) return;
+  const i64 base = entry / (k + 1) * n;
+  const u32 key = entry % (k + 1);
+  u32 low = 0, high = n;
+  while (low < high) {
+    const u32 middle = (low + high) / 2;
+    if (key_of(labels[base + order[base + middle]], k) < key) low = middle + 1;
+    else high = middle;
+  }
+  starts[entry] = low;
+}

@@ -1,0 +1,98 @@
+"""The sort, the sums and the graphed steps, against torch in float64."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from kernelproof.kmeans import gpu_distances, lloyd
+from kernelproof.kmeans.gpu_sort import Sorter
+from kernelproof.kmeans.gpu_steps import GraphedSteps
+from kernelproof.kmeans.gpu_update import Updater
+from kernelproof.kmeans.points import Points
+
+
+def seeded(seed=0):
+    return torch.Generator().manual_seed(seed)
+
+
+def skewed_labels(batch, n, k):
+    """From -1 to k - 1, most of them low."""
+    labels = (torch.rand(batch, n, generator=seeded()) ** 4 * k).int()
+    labels[:, 5::17], labels[:, 3::500] = -1, k - 1
+    return labels
+
+
+@pytest.mark.parametrize(
+    ("batch", "n", "k"),
+    [(1, 1, 1), (3, 300, 7), (1, 40_000, 1000), (1, 9000, 8192), (2, 4097, 8193), (1, 5000, 20_001), (1, 140_000, 2)],
+)
+def test_the_sort_is_stable(kernel_device, batch, n, k):
+    labels = skewed_labels(batch, n, k)
+    sorter = Sorter(labels.to(kernel_device), k)
+    sorter.run()
+    keys, order = labels.where(labels >= 0, k).sort(stable=True)
+    assert torch.equal(sorter.order.cpu().view(batch, n).long(), order)
+    starts = torch.searchsorted(keys, torch.arange(k + 1).expand(batch, -1).contiguous())
+    assert torch.equal(sorter.starts.cpu().view(batch, k + 1).long(), starts)
+
+
+@pytest.mark.parametrize(
+    ("batch", "n", "k", "d", "dtype", "weighted", "cosine"),
+    [
+        (1, 1, 2, 1, torch.float32, False, False),
+        (2, 1500, 4, 128, torch.float16, False, False),
+        (2, 2500, 3, 130, torch.float64, True, False),
+        (1, 9000, 3, 3, torch.int16, True, False),
+        (1, 200, 9, 24, torch.bfloat16, False, True),
+    ],
+)
+def test_means(kernel_device, batch, n, k, d, dtype, weighted, cosine):
+    x = (torch.randn(batch, n, d + 8, generator=seeded(1)) * 10 + 100).to(dtype).to(kernel_device)[..., :d]
+    labels = skewed_labels(batch, n, k - 1).to(kernel_device)  # the last cluster is empty
+    weights = torch.rand(batch, n, generator=seeded(2), dtype=torch.float64).to(kernel_device) if weighted else None
+    inverse_norms = 1 / x.double().norm(dim=2) if cosine else None
+    points = Points(x, weights, inverse_norms)
+    centroids = torch.full((batch, k, d), 7, dtype=torch.float64 if cosine else points.centre_dtype, device=x.device)
+    means = torch.empty_like(centroids)
+    updater = Updater(points, labels, centroids, means)
+    updater.run()
+    assert not updater.met_bad_label()
+
+    shares = (labels[:, None] == torch.arange(k, device=x.device)[:, None]).double()
+    shares *= weights[:, None] if weighted else 1
+    rows = x.double() * (inverse_norms[..., None] if cosine else 1)
+    expected = (shares @ rows / shares.sum(2, keepdim=True)).nan_to_num(7)
+    torch.testing.assert_close(means.double(), expected, rtol=max(torch.finfo(means.dtype).eps, 1e-13), atol=0)
+    torch.testing.assert_close(updater.totals, shares.sum(2), rtol=1e-13, atol=0)
+
+    own = means.double().gather(1, labels.clamp(min=0).long()[..., None].expand(-1, -1, d))
+    expected = (rows - own).square().sum(2).where(labels >= 0, torch.nan)
+    found = gpu_distances.squared_distances(points, labels, means)
+    torch.testing.assert_close(found, expected, rtol=1e-12, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("label", [-2, 3, 2**31 - 1])
+def test_a_label_out_of_range_is_reported_and_touches_nothing(kernel_device, label):
+    x = torch.arange(4.0, device=kernel_device).view(1, 4, 1)
+    means = torch.zeros(1, 3, 1, device=kernel_device)
+    updater = Updater(Points(x), torch.tensor([[0, 1, label, 2]], dtype=torch.int32, device=kernel_device), means, means)
+    updater.run()
+    assert updater.met_bad_label()
+    assert means.flatten().tolist() == [0, 1, 3]
+
+
+def test_graphed_steps_follow_the_plain_ones(kernel_device, monkeypatch):
+    x = torch.randn(2, 90, 40, generator=seeded(3))
+    x[1] += 6 * torch.arange(90)[:, None].remainder(4)  # settles first, and is then frozen
+    start = x[:, :4].clone()
+    start[0, 2] = 50  # no point is near it
+    options = {"max_iter": 6, "tolerance": torch.zeros(2, dtype=torch.float64)}
+    expected = lloyd.lloyd(Points(x), start, **options)
+    monkeypatch.setattr(lloyd, "_steps_for", GraphedSteps)
+    found = lloyd.lloyd(Points(x.to(kernel_device)), start.to(kernel_device), **options)
+    assert found.n_iter == expected.n_iter
+    assert found.n_iter[1] < found.n_iter[0]
+    assert torch.equal(found.labels.cpu(), expected.labels)
+    assert torch.equal(found.centroids.cpu(), expected.centroids)
+    torch.testing.assert_close(found.inertia.cpu(), expected.inertia, rtol=1e-13, atol=0)

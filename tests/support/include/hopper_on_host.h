@@ -1,0 +1,107 @@
+// Stand-ins for gpu/hopper.cuh, written from the PTX manual's descriptions. Copies and products finish at once.
+#pragma once
+#include <cassert>
+#include <map>
+
+namespace host {
+
+struct PhaseBarrier {
+  Barrier phase;
+  int arrivals, missing, bytes;
+
+  void settle() {
+    if (!missing && !bytes) ++phase.generation, missing = arrivals;
+  }
+};
+static std::map<const void*, PhaseBarrier> phase_barriers;
+static Barrier warpgroup_barriers[MAX_THREADS / 128];
+
+inline float half_at(uint16_t bits) {
+  _Float16 half;
+  memcpy(&half, &bits, 2);
+  return half;
+}
+
+// The swizzle exclusive-ors bits 7 to 9 of the address into bits 4 to 6.
+inline float operand(const void* first, int row, int column) {
+  const uintptr_t address = uintptr_t(first) + 128 * row + 2 * column;
+  return half_at(*(const uint16_t*)(address ^ (address >> 7 & 7) << 4));
+}
+
+// Each product is cut off, not rounded, as it joins the sum: the worst that the error bound allows a tensor core.
+inline void accumulate(float (&sums)[64], const float (&a)[2][16], const void* b) {
+  for (int i = 0; i < 64; ++i)
+    for (int k = 0; k < 16; ++k) {
+      if (a[i / 2 % 2][k] == 0) continue;
+      const double exact = sums[i] + double(a[i / 2 % 2][k]) * operand(b, i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, k);
+      uint64_t bits;
+      memcpy(&bits, &exact, 8);
+      bits &= ~0ull << 29;
+      double cut;
+      memcpy(&cut, &bits, 8);
+      sums[i] = cut;
+    }
+}
+
+}  // namespace host
+
+inline void barrier_init(void* barrier, int arrivals) { host::phase_barriers[barrier] = {{}, arrivals, arrivals, 0}; }
+
+inline void barrier_expect(void* barrier, int bytes) {
+  host::PhaseBarrier& state = host::phase_barriers.at(barrier);
+  state.bytes += bytes, --state.missing;
+  state.settle();
+}
+inline void barrier_arrive(void* barrier) { barrier_expect(barrier, 0); }
+
+inline void barrier_wait(void* barrier, unsigned parity) {
+  host::Barrier& phase = host::phase_barriers.at(barrier).phase;
+  if (phase.generation % 2 != parity) return;
+  host::threads[threadIdx.x].waits_at = &phase;
+  host::threads[threadIdx.x].waits_for = phase.generation + 1;
+  host::yield();
+}
+
+inline void bulk_copy(void* target, const void* source, int bytes, void* barrier) {
+  assert((uintptr_t(target) | uintptr_t(source) | bytes) % 16 == 0);
+  memcpy(target, source, bytes);
+  host::PhaseBarrier& state = host::phase_barriers.at(barrier);
+  state.bytes -= bytes;
+  state.settle();
+}
+
+inline void publish_shared() {}
+inline void prefetch_to_l2(const void*) {}
+inline void sync_warpgroup() { host::wait(host::warpgroup_barriers[threadIdx.x / 128], 128); }
+template <int COUNT> void shrink_registers() {}
+template <int COUNT> void grow_registers() {}
+
+inline float half_to_float(uint16_t bits) { return host::half_at(bits); }
+inline unsigned pack_halves(float low, float high) {
+  const _Float16 halves[2] = {_Float16(low), _Float16(high)};
+  unsigned pair;
+  memcpy(&pair, halves, 4);
+  return pair;
+}
+
+inline void multiply_add(float (&sums)[64], const unsigned (&a)[4], const void* b) {
+  float rows[2][16];
+  for (int i = 0; i < 2; ++i) {
+    const uint64_t* lanes = host::exchange(uint64_t(a[2 * i + 1]) << 32 | a[2 * i]) + threadIdx.x % 32 / 4 * 4;
+    for (int half = 0; half < 2; ++half)
+      for (int k = 0; k < 8; ++k) rows[half][8 * i + k] = host::half_at(lanes[k / 2] >> (32 * half + 16 * (k % 2)));
+  }
+  host::accumulate(sums, rows, b);
+}
+
+inline void multiply_add_shared(float (&sums)[64], const void* a, const void* b) {
+  float rows[2][16];
+  for (int half = 0; half < 2; ++half)
+    for (int k = 0; k < 16; ++k) rows[half][k] = host::operand(a, threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half, k);
+  host::accumulate(sums, rows, b);
+}
+
+inline void begin_products(float (&)[64]) {}
+inline void end_products() {}
+inline void wait_for_earlier_products() {}
+inline void wait_for_products(float (&)[64]) {}
