@@ -9,8 +9,8 @@ from importlib import metadata
 _PACKAGES = {
     "libraries": ("torch", "numpy", "tiktoken", "huggingface_hub"),
     "GPU": ("cupy-cuda12x", "cupy-cuda13x"),
-    "notebooks": ("papermill", "ipykernel", "jupyterlab", "pandas", "seaborn", "transformers"),
-    "peers": ("gigatoken", "fastokens"),
+    "notebooks": ("papermill", "ipykernel", "jupyterlab", "pandas", "seaborn", "transformers", "scikit-learn"),
+    "peers": ("gigatoken", "fastokens", "flash-kmeans", "flashlib", "fast-pytorch-kmeans", "faiss-cpu", "faiss-gpu"),
 }
 
 

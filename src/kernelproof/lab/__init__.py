@@ -7,6 +7,7 @@ from kernelproof.lab.results import Results
 from kernelproof.lab.run import Run
 from kernelproof.lab.stats import Estimate, break_even, median, milliseconds, ratio, speedup, speedups, summarize
 from kernelproof.lab.timing import Contender, measure
+from kernelproof.lab.vectors import load_vectors
 
 __all__ = [
     "Contender",
@@ -19,6 +20,7 @@ __all__ = [
     "display",
     "load_corpus",
     "load_peer",
+    "load_vectors",
     "measure",
     "median",
     "milliseconds",

@@ -33,6 +33,7 @@ RULES = {
     "share": Rule(lambda x, p: x >= ENOUGH * p, lambda x, p: x <= (1 - ENOUGH) * p, lambda x: f"{x:.1%}"),
     "at-most": Rule(lambda x, p: abs(x) < p, lambda x, p: abs(x) >= p, lambda x: f"{x:.2%}"),
     "break-even": Rule(lambda x, p: x <= p / ENOUGH, lambda x, p: math.isinf(x), _number),
+    "bottleneck": Rule(lambda x, p: x <= p / ENOUGH, lambda x, p: x * (1 - ENOUGH) >= p, _number),
 }
 
 

@@ -15,13 +15,15 @@ class Finding:
     ours: Estimate | None = None  # our kernel: what a target is about
     reason: str = ""  # why there is no verdict
     departures: tuple[str, ...] = ()
+    best_peer: str = ""  # beside a target: the best other library in the same run, and its figure
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"design": _to_json(self.design), "ours": _to_json(self.ours)}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Finding":
-        return cls(_from_json(fields["design"]), _from_json(fields["ours"]), fields["reason"], (*fields["departures"],))
+        design, ours = _from_json(fields["design"]), _from_json(fields["ours"])
+        return cls(design, ours, fields["reason"], (*fields["departures"],), fields.get("best_peer", ""))
 
 
 def claim_row(claim: Claim, finding: Finding) -> dict[str, str]:
@@ -42,6 +44,7 @@ def target_row(target: Target, finding: Finding) -> dict[str, str]:
         "goal": f"{target.goal} ({target.hardware})",
         "measured": target.show(finding.ours) if finding.ours else "",
         "verdict": target.verdict(finding.ours) if finding.ours else NOT_TESTED,
+        "best peer": finding.best_peer,
         "reason": finding.reason,
         "departures": "; ".join(finding.departures),
     }

@@ -1,5 +1,6 @@
 """What a notebook talks to: it gathers tables, findings and figures, shows them, and saves them together."""
 
+import hashlib
 import os
 from collections.abc import Iterable
 from datetime import UTC, datetime
@@ -7,6 +8,7 @@ from typing import Any, TypeVar
 
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 
 from kernelproof.gpu.device import resolve_device
 from kernelproof.lab import display, provenance, style
@@ -47,6 +49,7 @@ class Run:
         self._code = {"commit": provenance.commit(self.project.root), "source_sha256": provenance.source_hash()}
         self._packages = provenance.versions()
         self._corpora: dict[str, Corpus] = {}
+        self._arrays: dict[str, dict[str, Any]] = {}
         self._missing_peers: dict[str, str] = {}
         self._tables: dict[str, pd.DataFrame] = {}
         self._findings: dict[str, Finding] = {}
@@ -64,6 +67,10 @@ class Run:
         if role == "corpus" and loaded.note:
             display.note(f"Note: {loaded.note}.")
         return loaded
+
+    def record_data(self, name: str, array: NDArray[Any]) -> None:
+        """Put the hash of an array that the notebook works on in the manifest."""
+        self._arrays[name] = {"sha256": hashlib.sha256(array.tobytes()).hexdigest(), "bytes": array.nbytes}
 
     def peer(self, module: str, package: str | None = None) -> Peer:
         """Import an optional library, and record its version or why it is missing."""
@@ -106,10 +113,14 @@ class Run:
             Estimate.of(design), _optional(ours), "", self._departures(claim, departures)
         )
 
-    def target(self, target_id: str, measured: Estimate | float, *, departures: Iterable[str] = ()) -> None:
-        """Record our measurement for a target, in the target's unit."""
+    def target(
+        self, target_id: str, measured: Estimate | float, *, departures: Iterable[str] = (), best_peer: str = ""
+    ) -> None:
+        """Record our measurement for a target, in the target's unit. `best_peer` is shown beside it."""
         target = self._own(target_id, self.targets)
-        self._findings[target_id] = Finding(None, Estimate.of(measured), "", self._departures(target, departures))
+        self._findings[target_id] = Finding(
+            None, Estimate.of(measured), "", self._departures(target, departures), best_peer
+        )
 
     def not_tested(self, entry_id: str, reason: str, *, ours: Estimate | float | None = None) -> None:
         """Say why a claim or target has no verdict. A claim may still show our measurement."""
@@ -145,6 +156,7 @@ class Run:
 
     def results(self) -> Results:
         """Everything so far, exactly as it would be read back from disk."""
+        texts = {c.name: {"sha256": c.sha256, "bytes": len(c.text.encode())} for c in self._corpora.values()}
         manifest = {
             "notebook": self.notebook,
             "label": self.label,
@@ -153,7 +165,7 @@ class Run:
             "profile": self.profile,
             "seed": self.seed,
             "parameters": provenance.portable(self.parameters),
-            "data": {c.name: {"sha256": c.sha256, "bytes": len(c.text.encode())} for c in self._corpora.values()},
+            "data": texts | self._arrays,
             **self.machine,
             "packages": self._packages,
             "missing_peers": self._missing_peers,

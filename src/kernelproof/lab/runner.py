@@ -16,6 +16,7 @@ from kernelproof.lab.claims import load_register
 from kernelproof.lab.datasets import TEXT_PARAMETERS, load_corpus
 from kernelproof.lab.project import REFERENCE, SCORECARD, Project, resolve_label, resolve_profile
 from kernelproof.lab.results import Results, load_results
+from kernelproof.lab.vectors import VECTORS_PARAMETER, load_vectors, vector_files
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,11 @@ def make_plan(
     for name in TEXT_PARAMETERS:
         if everything.get(name) is not None:
             load_corpus(everything[name], name)
+    for own in values.values():
+        if files := vector_files(own.get(VECTORS_PARAMETER)):
+            own[VECTORS_PARAMETER] = list(map(str, files))  # a list, so that each is known for a path
+            for file in files:
+                load_vectors(file, rows=1)
 
     device = resolve_device(everything.get("device"))
     profile = resolve_profile(profile, device)
@@ -76,8 +82,8 @@ def make_plan(
     jobs = []
     for path, notebook in chosen.items():
         own = {"profile": profile, "label": label, **values[path.stem]}
-        files = [_stamp(file) for file in _paths(own)]
-        fingerprint = hashlib.sha256(repr([setting, notebooks.sources(notebook), own, files]).encode()).hexdigest()
+        stamps = [_stamp(file) for file in _paths(own)]
+        fingerprint = hashlib.sha256(repr([setting, notebooks.sources(notebook), own, stamps]).encode()).hexdigest()
         cells = 1 + sum(cell.cell_type == "code" and bool(cell.source.strip()) for cell in notebook.cells)
         jobs.append(Job(path, own, cells, fingerprint))
     return Plan(project, label, profile, hardware, jobs)

@@ -17,7 +17,7 @@ from kernelproof.lab.project import Project
 from kernelproof.lab.results import Results, load_results
 
 # Blue against orange and red-orange, which colour-blind readers can tell apart; the word is always there too.
-_CHIPS = {
+CHIPS = {
     HOLDS: "#BFE0F5",
     MET: "#BFE0F5",
     WEAKER: "#FBE3A6",
@@ -25,7 +25,8 @@ _CHIPS = {
     MISSED: "#F5B99B",
     NOT_TESTED: "#E8E8E8",
 }
-_COLUMNS = (0.0, 0.345, 0.505, 0.69, 0.85)  # left edges
+_COLUMNS = ((0.0, 60), (0.35, 26), (0.51, 30), (0.7, 20), (0.82, 30))  # left edge, and width in characters
+_LINE_INCHES = 0.155
 
 
 def claims(project: Project, label: str) -> pd.DataFrame:
@@ -42,15 +43,17 @@ def sources(*tables: pd.DataFrame) -> pd.DataFrame:
 
 
 def draw(results: Results) -> Figure:
-    """The tables "claims" and "targets" as one picture, with a footnote for each machine."""
+    """The tables "claims" and "targets" as one picture, grouped by paper and library, with a footnote per machine."""
     claim_rows, target_rows = results.tables["claims"], results.tables["targets"]
     machines = list(dict.fromkeys(filter(None, [*claim_rows["hardware"], *target_rows["hardware"]])))
-    height = len(claim_rows) + len(target_rows) + 2.5
-    figure, ax = plt.subplots(figsize=(10, 0.4 * height + 0.4))
-    ax.set(xlim=(0, 1), ylim=(height - 0.5, -0.5))
+    figure, ax = plt.subplots()
+    bottom = _draw_rows(ax, claim_rows, ["claim", "published", "published design here", "verdict", "ours"], 0, machines)
+    bottom = _draw_rows(
+        ax, target_rows, ["our target", "goal", "measured", "verdict", "best peer"], bottom + 1, machines
+    )
+    ax.set(xlim=(0, 1), ylim=(bottom + 0.2, 0))
     ax.set_axis_off()
-    _draw_rows(ax, claim_rows, ["claim", "published", "published design here", "verdict", "ours"], 0, machines)
-    _draw_rows(ax, target_rows, ["our target", "goal", "measured", "verdict"], len(claim_rows) + 1.5, machines)
+    figure.set_size_inches(12, _LINE_INCHES * bottom + 0.4)
     notes = [f"({number}) {machine}." for number, machine in enumerate(machines, start=1)]
     style.caption(figure, " ".join([f"Label {results.manifest['label']}. Brackets give 95% intervals.", *notes]))
     return figure
@@ -85,23 +88,37 @@ def _current(project: Project, label: str, notebook: str) -> Results | str:
     return results or f"{notebook} has not been run"
 
 
-def _draw_rows(ax: Axes, table: pd.DataFrame, columns: list[str], top: float, machines: list[str]) -> None:
+def _draw_rows(ax: Axes, table: pd.DataFrame, columns: list[str], top: float, machines: list[str]) -> float:
+    """Returns where the table ends. The unit of y is a line of text, and a row is as tall as its longest cell."""
     if table.empty:
-        return
+        return top
+    columns = [column for column in columns if column in table]  # older results have no best peer
     look: dict[str, Any] = {"va": "center", "fontsize": 9, "color": style.INK, "parse_math": False}
-    for x, column in zip(_COLUMNS, columns, strict=False):
-        ax.text(x, top, column.capitalize(), fontweight="bold", **look)
-    ax.axhline(top + 0.5, color=style.INK, linewidth=1)
-    for index, row in enumerate(table.to_dict("records"), start=1):
-        y = top + index
-        ax.axhline(y + 0.5, color="#DDDDDD", linewidth=0.6)
-        for x, column in zip(_COLUMNS, columns, strict=False):
-            if column == "verdict":
-                chip = {"boxstyle": "round,pad=0.3", "color": _CHIPS[row[column].removesuffix(" (borderline)")]}
-                ax.text(x + 0.004, y, row[column], bbox=chip, **look)
-            elif x == 0:
-                mark = f"\N{NO-BREAK SPACE}({machines.index(row['hardware']) + 1})" if row["hardware"] else ""
-                ax.text(x, y, textwrap.fill(row[column] + mark, 50), **look)
-            else:
-                text = row[column].replace(" [", "\n[") if len(row[column]) > 22 else row[column]
-                ax.text(x, y, (text if "\n" in text else textwrap.fill(text, 22)) or "–", **look)
+    for (x, _), column in zip(_COLUMNS, columns, strict=False):
+        ax.text(x, top + 1, column.capitalize(), fontweight="bold", **look)
+    y = top + 2
+    ax.axhline(y, color=style.INK, linewidth=1)
+    for key, rows in table.groupby(table["id"].str.partition(".")[0], sort=False):
+        heading = rows["claim"].iloc[0].partition(": ")[0] if "claim" in rows else f"kernelproof.{key}"
+        ax.axhspan(y, y + 1.6, color="#F2F2F2", linewidth=0)
+        ax.text(0, y + 0.85, heading, fontweight="bold", **look)
+        y += 1.6
+        for row in rows.to_dict("records"):
+            mark = f"\N{NO-BREAK SPACE}({machines.index(row['hardware']) + 1})" if row["hardware"] else ""
+            texts = [row[columns[0]].removeprefix(f"{heading}: ") + mark, *(row[column] for column in columns[1:])]
+            cells = [_wrap(text, width) for text, (_, width) in zip(texts, _COLUMNS, strict=False)]
+            height = max(cell.count("\n") for cell in cells) + 1.8
+            for (x, _), column, cell in zip(_COLUMNS, columns, cells, strict=False):
+                shade = CHIPS[cell.removesuffix(" (borderline)")] if column == "verdict" else None
+                chip = {"boxstyle": "round,pad=0.25", "color": shade} if shade else None
+                ax.text(x + (0.003 if chip else 0), y + height / 2, cell, bbox=chip, **look)
+            y += height
+            ax.axhline(y, color="#DDDDDD", linewidth=0.6)
+    return y
+
+
+def _wrap(text: str, width: int) -> str:
+    """An interval stays in one piece."""
+    if len(text) > width and " [" in text:
+        return text.replace(" [", "\n[")
+    return textwrap.fill(text, width) or "–"

@@ -21,9 +21,13 @@ DESIGN = "paper's design"
 DESIGN_BASELINE = "paper's design, baseline kernel"
 DESIGN_POOLED = "paper's design, pooled"
 TIKTOKEN, HUGGING_FACE, GIGATOKEN, FASTOKENS = "tiktoken", "Hugging Face", "gigatoken", "fastokens"
+FLASHLIB, FAISS_GPU, FAISS_CPU, CUML = "flashlib", "FAISS GPU", "FAISS CPU", "cuML"
+FAST_PYTORCH, SCIKIT_LEARN = "fast_pytorch_kmeans", "scikit-learn"
+MATERIALISED, ATOMIC = "materialised", "atomic scatter"
+OURS_INEXACT = f"{OURS}, exact=False"
 
 INK, MUTED = "#222222", "#777777"
-# Okabe and Ito's colour-blind safe set, plus two of Paul Tol's. Markers repeat the distinction without colour.
+# Okabe and Ito's colour-blind safe set, plus three of Paul Tol's. Markers repeat the distinction without colour.
 _LOOKS = {
     OURS: ("#0072B2", "o"),
     DESIGN: ("#D55E00", "s"),
@@ -33,6 +37,16 @@ _LOOKS = {
     HUGGING_FACE: ("#CC79A7", "v"),
     GIGATOKEN: ("#56B4E9", "D"),
     FASTOKENS: ("#332288", "p"),
+    # K-means peers never share a figure with a tokenizer, so the colours serve again.
+    OURS_INEXACT: ("#56B4E9", "D"),
+    FLASHLIB: ("#009E73", "^"),
+    FAISS_GPU: ("#CC79A7", "v"),
+    FAISS_CPU: ("#882255", "<"),
+    FAST_PYTORCH: ("#E69F00", "P"),
+    SCIKIT_LEARN: ("#332288", "p"),
+    CUML: ("#999933", "h"),
+    MATERIALISED: ("#882255", "X"),
+    ATOMIC: ("#882255", "X"),
 }
 _THEME = {
     **sns.axes_style("whitegrid"),

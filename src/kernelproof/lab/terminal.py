@@ -34,7 +34,7 @@ def run_all(plan: Plan, *, resume: bool) -> int:
     ran = {outcome.notebook for outcome in outcomes if not outcome.skipped}
     claims, targets = scorecard.claims(plan.project, plan.label), scorecard.targets(plan.project, plan.label)
     _print_table(console, claims, ["claim", "published", "published design here", "verdict", "ours"], ran)
-    _print_table(console, targets, ["our target", "goal", "measured", "verdict"], ran)
+    _print_table(console, targets, ["our target", "goal", "measured", "verdict", "best peer"], ran)
 
     folders = (os.path.relpath(f(plan.label)) for f in (plan.project.results, plan.project.figures, plan.project.runs))
     console.print("Results: {}  Figures: {}  Executed notebooks and logs: {}".format(*folders), soft_wrap=True)

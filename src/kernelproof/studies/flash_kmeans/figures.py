@@ -1,0 +1,109 @@
+"""What the k-means figures and tables share."""
+
+import math
+from collections.abc import Callable
+
+import matplotlib.pyplot as plt
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+
+from kernelproof.lab import display, milliseconds, style
+from kernelproof.lab.claims import NOT_TESTED
+from kernelproof.lab.scorecard import CHIPS
+
+Tile = tuple[str, str | tuple[float, ...]]  # text and colour
+NO_TILE: Tile = ("–", CHIPS[NOT_TESTED])
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def wide(table: pd.DataFrame, value: str, index: str = "case") -> pd.DataFrame:
+    """A row for each case and a column for each contender, both in the order in which they were measured."""
+    if table.empty:
+        return pd.DataFrame(columns=[index])
+    pivoted = table.pivot(index=index, columns="contender", values=value).astype(float)
+    return pivoted.loc[table[index].unique(), table["contender"].unique()].rename_axis(columns=None).reset_index()
+
+
+def times(samples: pd.DataFrame) -> pd.DataFrame:
+    """Median milliseconds by case and contender."""
+    return wide(milliseconds(samples, "case"), "median")
+
+
+def accuracy(checks: pd.DataFrame) -> pd.DataFrame:
+    """Wrong labels by case and contender, after the number of rows checked and our share redone in float64."""
+    table = wide(checks, "wrong")
+    if not checks.empty:
+        cases = checks.groupby("case", sort=False)
+        table.insert(1, "rows checked", cases["checked"].first().to_numpy())
+        if "rechecked" in checks:
+            table.insert(2, "ours redid in float64", [f"{share:.2%}" for share in cases["rechecked"].max()])
+    return table
+
+
+def losses(samples: pd.DataFrame) -> pd.DataFrame:
+    """The cases in which another library's median time is below our exact one, with the fastest of them."""
+    rows = []
+    for case, times_of_case in milliseconds(samples, "case").groupby("case", sort=False):
+        ms = times_of_case.set_index("contender")["median"]
+        peers = ms.drop([style.OURS, style.OURS_INEXACT], errors="ignore")
+        if style.OURS in ms and peers.min() < ms[style.OURS]:
+            rows.append((case, peers.idxmin(), peers.min(), ms[style.OURS]))
+    return pd.DataFrame(rows, columns=["we lose at", "to", "its ms", "our ms"])
+
+
+def show_losses(*samples: pd.DataFrame) -> None:
+    joined = pd.concat(samples)
+    if joined["contender"].str.startswith(style.OURS).all():
+        display.note("No peer ran here.")
+    elif (table := losses(joined)).empty:
+        display.note("No peer was faster in any case measured here.")
+    else:
+        display.table(table)
+
+
+def bar_panels(
+    summary: pd.DataFrame, unit: str, *, log: bool = False, mark: Callable[[Axes, str], None] | None = None
+) -> Figure | None:
+    """A panel for each case of `summary`, from `summarize`. `mark(ax, case)` adds a limit or a published figure."""
+    if summary.empty:
+        return None
+    cases = list(summary.groupby("case", sort=False))
+    columns = min(2, len(cases))
+    bars = [max(len(rows) for _, rows in cases[first : first + columns]) for first in range(0, len(cases), columns)]
+    size = (4.5 + 3.75 * columns, 0.27 * sum(bars) + 0.95 * len(bars) + 0.3)
+    figure, _ = plt.subplots(len(bars), columns, figsize=size, height_ratios=bars)
+    for ax, (case, rows) in zip(figure.axes, cases, strict=False):
+        style.bars(ax, rows)
+        for label, value in zip(ax.texts, rows["median"], strict=True):
+            label.set_text(number(value))
+        if mark:
+            mark(ax, str(case))
+        if log and rows["median"].min() > 0:
+            style.log_axis(ax, "x")
+            ax.set_xlim(10 ** math.floor(math.log10(rows["median"].min() / 2)), rows["high"].max() * 4)
+        ax.set_title(str(case), fontsize="medium")
+        ax.set_xlabel(unit, fontsize="small")
+    for ax in figure.axes[len(cases) :]:
+        ax.set_axis_off()
+    return figure
+
+
+def tiles(ax: Axes, rows: list[str], columns: list[str], tile: Callable[[int, int], Tile]) -> None:
+    """A table of coloured cells. `tile(row, column)` gives each its text and colour."""
+    for y in range(len(rows)):
+        for x in range(len(columns)):
+            text, shade = tile(y, x)
+            ax.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, facecolor=shade, edgecolor="white", linewidth=2))
+            ink = "white" if sum(to_rgb(shade)) < 1.2 else style.INK  # type: ignore[arg-type]
+            ax.text(x, y, text, ha="center", va="center", color=ink, fontsize="small")
+    ax.set(xlim=(-0.5, len(columns) - 0.5), ylim=(len(rows) - 0.5, -0.5))
+    ax.set_xticks(range(len(columns)), columns)
+    ax.set_yticks(range(len(rows)), rows)
+    ax.grid(visible=False)
+    ax.spines[:].set_visible(False)

@@ -1,0 +1,81 @@
+"""K-means by its definition, in float64. It shares no code and no short cut with the library that it checks."""
+
+import torch
+
+CHECKED_CLUSTERS = 16
+
+
+def nearest(x: torch.Tensor, centroids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """For x [N, d] and centroids [K, d]: each row's least squared distance, and the first centroid at it."""
+    centres = centroids.double()
+    step = max(1, (2**25 if x.is_cuda else 2**19) // centres.numel())
+    least = centres.new_empty(len(x))
+    labels = torch.empty(len(x), dtype=torch.long, device=x.device)
+    for start in range(0, len(x), step):
+        block = slice(start, start + step)
+        least[block], labels[block] = (x[block, None].double() - centres).square_().sum(2).min(1)
+    return least, labels
+
+
+class LabelCheck:
+    """Counts wrong labels among evenly spaced rows of x [B, N, d], the last row included."""
+
+    def __init__(self, x: torch.Tensor, centroids: torch.Tensor, *, every_row: bool = False) -> None:
+        n = x.shape[1]
+        affordable = max(64, (2**33 if x.is_cuda else 2**25) // centroids.numel())
+        count = n if every_row else min(n, affordable, 2**16)
+        self._rows = torch.arange(count, device=x.device) * (n - 1) // max(count - 1, 1)
+        self._x, self._centroids = x[:, self._rows], centroids.double()
+        self._least = torch.stack([nearest(*problem)[0] for problem in zip(self._x, centroids, strict=True)])
+        self.checked = len(x) * count
+
+    def wrong(self, labels: torch.Tensor) -> int:
+        """A tie is right whichever way it is broken, and so is a difference within float64's own rounding."""
+        _, k, d = self._centroids.shape
+        chosen = labels.to(self._rows.device)[:, self._rows].long()
+        centres = self._centroids.gather(1, chosen.clamp(0, k - 1)[..., None].expand(-1, -1, d))
+        close = (self._x.double() - centres).square_().sum(2) <= self._least * (1 + d * 2.0**-52)
+        return self.checked - int((close & (chosen >= 0) & (chosen < k)).sum())
+
+
+class MeanCheck:
+    """Holds new centroids to the float64 means of the largest cluster and some others, in the last problem."""
+
+    def __init__(self, x: torch.Tensor, labels: torch.Tensor) -> None:
+        used, sizes = labels[-1].unique(return_counts=True)
+        self._clusters = torch.cat([used[:: max(1, len(used) // CHECKED_CLUSTERS)], used[sizes.argmax()][None]]).long()
+        members = ((labels[-1] == cluster).nonzero()[:, 0] for cluster in self._clusters.tolist())
+        self._means = torch.stack([_mean(x[-1], rows) for rows in members])
+        self._precision = torch.finfo(x.dtype)
+
+    def error(self, centroids: torch.Tensor) -> float:
+        """In units of the data's precision times a centre's largest coordinate. Rounding alone gives up to 0.5."""
+        errors = (centroids[-1].to(self._means)[self._clusters] - self._means).abs().nan_to_num(torch.inf, torch.inf)
+        scale = self._means.abs().amax(1).clamp(min=self._precision.tiny) * self._precision.eps
+        return float((errors.amax(1) / scale).max())
+
+
+def lloyd(x: torch.Tensor, start: torch.Tensor, iterations: int) -> list[torch.Tensor]:
+    """The centres [K, d] after each iteration, stored in the data's dtype as every library stores them.
+
+    It ends early at an empty cluster, for which Lloyd's algorithm has no rule and each library has its own.
+    """
+    path = [start]
+    for _ in range(iterations):
+        labels = nearest(x, path[-1])[1]
+        sizes = labels.bincount(minlength=len(start))
+        if not sizes.all():
+            break
+        sums = torch.zeros_like(start, dtype=torch.float64).index_add_(0, labels, x.double())
+        path.append((sums / sizes[:, None]).to(x.dtype))
+    return path[1:]
+
+
+def drift(centres: torch.Tensor, expected: torch.Tensor) -> float:
+    """How far centres [..., K, d] lie from the expected ones, relative to the spread of those."""
+    expected = expected.double()
+    return float((centres.to(expected) - expected).norm() / (expected - expected.mean(-2, keepdim=True)).norm())
+
+
+def _mean(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    return torch.stack([x[part].double().sum(0) for part in rows.split(2**19)]).sum(0) / len(rows)

@@ -1,0 +1,101 @@
+"""The data on which exactness is checked: Gaussian, scikit-learn's images, GPT-2's embeddings and a user's files."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import huggingface_hub as hub
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors import safe_open
+from sklearn.datasets import load_digits, load_sample_image
+
+from kernelproof.lab import load_vectors
+from kernelproof.lab.vectors import Paths, vector_files
+from kernelproof.studies.flash_kmeans import workloads
+from kernelproof.studies.flash_kmeans.lineup import THE_DATA, Lineup
+from kernelproof.studies.flash_kmeans.workloads import KI, Case, Shape
+
+PAPERS_DATA = f"{workloads.GAUSSIAN}, fp16"
+GPT2 = "GPT-2's embeddings"
+POINTS_PER_CLUSTER = 32
+_WEIGHTS, _EMBEDDINGS = "model.safetensors", ("wte.weight", "transformer.wte.weight")
+
+
+class VectorSet(NamedTuple):
+    name: str
+    x: torch.Tensor  # [1, N, d]
+    start: torch.Tensor  # [1, K, d]: different rows of x
+
+
+def load(lineup: Lineup, vectors: Paths, model: str, rows: int | None = None) -> list[VectorSet]:
+    """At most `rows` rows of each set. Real vectors are taken in fp32, and in fp16 too if they are bytes or fp16."""
+    run = lineup.run
+    (rows,) = workloads.counts("rows", rows) or [lineup.choose(cpu=KI, quick=16 * KI, full=64 * KI)]
+    most_clusters = 1024 if run.on_gpu else 64
+    shape = Shape(max(rows, 2), _clusters(rows, most_clusters), 128)
+    cases = [Case(shape), Case(shape, "fp32"), Case(shape, "fp32", workloads.OFFSET)]
+    sets = [VectorSet(f"{c.data}, {c.dtype}", *workloads.generate(c, run.device, run.seed)) for c in cases]
+
+    real = {"handwritten digits": load_digits().data[:rows]}
+    if not run.on_gpu or run.profile == "full":  # on a GPU, each new shape costs the peers a compilation
+        pixels = photo().reshape(-1, 3)
+        real["a photo's pixels"] = pixels[:: max(1, len(pixels) // rows)][:rows].astype(np.float32)
+        if isinstance(embeddings := gpt2_embeddings(model, rows), str):
+            lineup.leave_out(THE_DATA, GPT2, embeddings)
+        else:
+            real[GPT2] = embeddings
+    real |= {file.name: load_vectors(file, rows) for file in vector_files(vectors)}
+
+    for name, array in real.items():
+        run.record_data(name, array)
+        x = torch.from_numpy(array.astype(np.float32)).to(run.device)
+        start = _different_rows(name, x, _clusters(len(x), most_clusters), run.seed)
+        sets.append(VectorSet(f"{name}, fp32", x[None], start[None]))
+        if array.dtype.itemsize == 1 or array.dtype == np.float16:  # fp16 holds these exactly
+            sets.append(VectorSet(f"{name}, fp16", x[None].half(), start[None].half()))
+    return sets
+
+
+def photo() -> NDArray[np.uint8]:
+    """Every third pixel of every third line, which is enough to look at and keeps the results small."""
+    return load_sample_image("china.jpg")[::3, ::3]
+
+
+def gpt2_embeddings(model: str, rows: int) -> NDArray[Any] | str:
+    """The first rows of the token embeddings, or why they are not to be had."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        file = str(folder / _WEIGHTS) if (folder / _WEIGHTS).is_file() else None
+    else:
+        file = _fetch_weights(model)
+    if file is None:
+        return f"found no {_WEIGHTS} in the folder, or on the hub or in its cache"
+    with safe_open(file, framework="pt") as weights:
+        for name in set(_EMBEDDINGS).intersection(weights.keys()):
+            return weights.get_tensor(name)[:rows].float().numpy()
+    return f"found no token embeddings in {_WEIGHTS}"
+
+
+def _fetch_weights(model: str) -> str | None:
+    try:
+        if isinstance(cached := hub.try_to_load_from_cache(model, _WEIGHTS), str):
+            return cached
+        hub.get_hf_file_metadata(hub.hf_hub_url(model, _WEIGHTS), timeout=5)  # a download would retry for minutes
+        return hub.hf_hub_download(model, _WEIGHTS)
+    except Exception:  # the hub's client passes on the errors of whichever HTTP library it uses
+        return None
+
+
+def _clusters(rows: int, most: int) -> int:
+    return max(2, min(most, rows // POINTS_PER_CLUSTER))
+
+
+def _different_rows(name: str, x: torch.Tensor, k: int, seed: int) -> torch.Tensor:
+    """Equal starts would leave a cluster empty at once."""
+    if not x.isfinite().all():
+        raise ValueError(f"vectors: {name} has values beyond the range of fp32")
+    _, firsts = np.unique(x.cpu().numpy(), axis=0, return_index=True)
+    if len(firsts) < 2:
+        raise ValueError(f"vectors: {name} has fewer than two different vectors, so there is nothing to cluster")
+    return x[torch.from_numpy(np.random.default_rng(seed).permutation(firsts)[:k]).to(x.device)]
