@@ -53,6 +53,11 @@ def test_measurements_are_shown_in_the_claims_terms(project, claim, measured, te
     assert load_register(project.claims).claims[f"gputok.{claim}"].show(Estimate.of(measured)) == text
 
 
+@pytest.mark.parametrize(("rate", "verdict"), [(5, "holds"), (62, "holds"), (63, "weaker"), (251, "fails")])
+def test_a_claim_that_something_is_slow(project, rate, verdict):
+    assert load_register(project.claims).claims["flash_kmeans.atomic_even"].verdict(Estimate.of(rate)) == verdict
+
+
 def test_targets(project):
     targets = load_register(project.claims).targets
     assert targets["bpe.latency"].verdict(Estimate.of(0.25)) == "met"

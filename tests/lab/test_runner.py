@@ -31,7 +31,7 @@ def kernels_import_this_checkout(monkeypatch):
 
 
 def write(project, name, *code):
-    defaults = "profile = None\nlabel = None\ndevice = None\ncorpus = None\nmismatches = 0"
+    defaults = "profile = None\nlabel = None\ndevice = None\ncorpus = None\nvectors = None\nmismatches = 0"
     cells = [new_code_cell(defaults, metadata={"tags": ["parameters"]}), *map(new_code_cell, code)]
     kernelspec = {"name": "someone-elses-kernel", "display_name": "Gone"}
     path = project.root / "notebooks" / f"{name}.ipynb"
@@ -50,6 +50,7 @@ def run(*options):
         (["-p", "mismatches", "many"], "expected a whole number"),
         (["-p", "label", "reference-h100"], "use --label"),
         (["-p", "corpus", "absent.txt"], "there is no file"),
+        (["-p", "vectors", "absent.npy,other.fvecs"], "vectors: there is no file"),
         (["--only", "kmeans"], f"There are: {PARITY}"),
         (["--label", "../up"], "label: "),
         (["--label", "reference-h100"], "would replace the H100's results"),

@@ -138,6 +138,8 @@ def draw_memory(results: Results) -> Figure | None:
 
 
 def _draw_times(results: Results, samples: pd.DataFrame) -> Figure | None:
+    if samples.empty:
+        return None
     ceilings = hardware.stored_ceilings(results)
 
     def mark(ax: Axes, case: str) -> None:

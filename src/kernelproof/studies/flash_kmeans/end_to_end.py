@@ -80,9 +80,11 @@ def judge(lineup: Lineup, samples: pd.DataFrame, gains: pd.DataFrame, case: Case
 def draw_times(results: Results) -> Figure | None:
     """Without a GPU, every case. With one, those on which the fastest peers ran too."""
     samples = results.tables["samples"]
+    if samples.empty:
+        return None
     compared = samples.loc[samples["contender"] == style.FLASHLIB, "case"]
     shown = samples if compared.empty else samples[samples["case"].isin(compared)]
-    return figures.bar_panels(milliseconds(shown, "case"), "ms an iteration", log=not compared.empty)
+    return figures.bar_panels(milliseconds(shown, "case"), "ms an iteration", log=True)
 
 
 def draw_map(results: Results) -> Figure | None:

@@ -105,7 +105,9 @@ def draw_trajectories(results: Results) -> Figure | None:
     lines = math.ceil(len(cases) / 3)
     figure, _ = plt.subplots(lines, 3, figsize=(11, 1 + 2.6 * lines), sharey=True)
     for ax, (case, rows) in zip(figure.axes, cases, strict=False):
-        style.lines(ax, rows, "iterations", markerfacecolor="none", markersize=7)
+        ours = rows["contender"] == style.OURS
+        style.lines(ax, rows[ours], "iterations", markersize=4, zorder=3)  # inside the others' where they agree
+        style.lines(ax, rows[~ours], "iterations", markerfacecolor="none", markersize=9)
         style.log_axis(ax, "x", base=2)
         ax.set(yscale="log", ylim=(NO_DRIFT / 3, 3), xlabel="iterations")
         ax.set_yticks([NO_DRIFT, 1e-6, 1e-3, 1], ["0", "10⁻⁶", "10⁻³", "1"])

@@ -1,5 +1,6 @@
 """FAISS, on the CPU or on one GPU. Either way it trains on fp32 in host memory and updates the centres on the CPU."""
 
+import math
 from importlib import import_module
 from typing import Any
 
@@ -10,6 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kernelproof.studies.flash_kmeans.libraries import Call, Fit, Library, Lloyd, on_host
+
+
+def iteration_times(fit: Fit) -> pd.DataFrame:
+    """`seconds` and `search_seconds` from FAISS's own clock, for each iteration after the first."""
+    steps = pd.DataFrame(fit.log)[["time", "time_search"]].diff().iloc[1:].reset_index(drop=True)
+    return steps.set_axis(["seconds", "search_seconds"], axis=1)
 
 
 class Faiss:
@@ -23,15 +30,6 @@ class Faiss:
 
     def library(self) -> Library:
         return Library(self._assign, lloyd=self._lloyd, torch_memory=False)
-
-    def iterations(self, rows: NDArray[np.float32], start: Tensor, count: int) -> pd.DataFrame:
-        """The `seconds` and `search_seconds` of `count` iterations, from the clock that FAISS reads after each.
-
-        The first iteration is left out, and with it all work that is done once.
-        """
-        marks = pd.DataFrame(self._train(rows, start, count + 1).iteration_stats)
-        steps = marks[["time", "time_search"]].diff().iloc[1:].reset_index(drop=True)
-        return steps.set_axis(["seconds", "search_seconds"], axis=1)
 
     def resident_search(self, x: Tensor, c: Tensor) -> Call:
         """Its search with the points and the results already on its device, so that nothing is transferred."""
@@ -57,14 +55,16 @@ class Faiss:
 
         def fit(iterations: int) -> Fit:
             model = self._train(rows, start, iterations)
-            return Fit(torch.from_numpy(model.centroids)[None], None, len(model.iteration_stats))
+            return Fit(torch.from_numpy(model.centroids)[None], None, len(model.obj), log=model.iteration_stats)
 
         return fit
 
     def _train(self, rows: NDArray[np.float32], start: Tensor, iterations: int) -> Any:
         _, k, d = start.shape
-        # By default it would train on a sample of 256 points a centroid.
-        model = self._faiss.Kmeans(d, k, niter=iterations, max_points_per_centroid=len(rows), min_points_per_centroid=1)
+        every_point = math.ceil(len(rows) / k)  # by default it trains on a sample of 256 points a centroid
+        model = self._faiss.Kmeans(
+            d, k, niter=iterations, max_points_per_centroid=every_point, min_points_per_centroid=1
+        )
         for name, value in {"early_stop_threshold": -1.0, "check_input_data_for_NaNs": False}.items():
             if hasattr(model.cp, name):  # older releases lack them
                 setattr(model.cp, name, value)

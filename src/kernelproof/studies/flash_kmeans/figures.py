@@ -69,26 +69,29 @@ def show_losses(*samples: pd.DataFrame) -> None:
 
 def bar_panels(
     summary: pd.DataFrame, unit: str, *, log: bool = False, mark: Callable[[Axes, str], None] | None = None
-) -> Figure | None:
-    """A panel for each case of `summary`, from `summarize`. `mark(ax, case)` adds a limit or a published figure."""
-    if summary.empty:
-        return None
+) -> Figure:
+    """A panel for each case of `summary`, from `summarize`. `mark(ax, case)` adds a limit or a published figure.
+
+    With `log`, a panel whose shortest bar would vanish gets a logarithmic axis.
+    """
     cases = list(summary.groupby("case", sort=False))
     columns = min(2, len(cases))
     bars = [max(len(rows) for _, rows in cases[first : first + columns]) for first in range(0, len(cases), columns)]
     size = (4.5 + 3.75 * columns, 0.27 * sum(bars) + 0.95 * len(bars) + 0.3)
     figure, _ = plt.subplots(len(bars), columns, figsize=size, height_ratios=bars)
-    for ax, (case, rows) in zip(figure.axes, cases, strict=False):
+    for panel, (ax, (case, rows)) in enumerate(zip(figure.axes, cases, strict=False)):
         style.bars(ax, rows)
+        ax.set_ylim(bars[panel // columns] - 0.4, -0.6)
+        ax.set_xlabel(unit, fontsize="small")
         for label, value in zip(ax.texts, rows["median"], strict=True):
             label.set_text(number(value))
         if mark:
             mark(ax, str(case))
-        if log and rows["median"].min() > 0:
+        if log and 0 < 30 * rows["median"].min() < rows["median"].max():
             style.log_axis(ax, "x")
             ax.set_xlim(10 ** math.floor(math.log10(rows["median"].min() / 2)), rows["high"].max() * 4)
-        ax.set_title(str(case), fontsize="medium")
-        ax.set_xlabel(unit, fontsize="small")
+            ax.set_xlabel(f"{unit}, log scale")
+        ax.set_title(str(case).replace(": ", "\n"), fontsize="medium")
     for ax in figure.axes[len(cases) :]:
         ax.set_axis_off()
     return figure

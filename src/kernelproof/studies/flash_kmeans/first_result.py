@@ -129,9 +129,8 @@ def draw(results: Results) -> Figure | None:
         return None
     seconds = steps["seconds"]
     summary = steps.assign(case=steps["step"].str.capitalize().replace(" n$", " N", regex=True))
-    figure = figures.bar_panels(summary.assign(median=seconds, low=seconds, high=seconds), "seconds")
-    if figure:
-        style.caption(figure, f"{results.hardware}. {steps['case'].iloc[0]}. The steps follow each other in a process.")
+    figure = figures.bar_panels(summary.assign(median=seconds, low=seconds, high=seconds), "seconds", log=True)
+    style.caption(figure, f"{results.hardware}. {steps['case'].iloc[0]}. The steps follow each other in a process.")
     return figure
 
 

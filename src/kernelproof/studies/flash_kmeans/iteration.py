@@ -10,7 +10,8 @@ import torch
 from kernelproof import kmeans
 from kernelproof.lab import measure, style
 from kernelproof.studies.flash_kmeans import oracle, workloads
-from kernelproof.studies.flash_kmeans.libraries import Fit, Lloyd, on_host
+from kernelproof.studies.flash_kmeans.faiss_calls import iteration_times
+from kernelproof.studies.flash_kmeans.libraries import Fit, Lloyd
 from kernelproof.studies.flash_kmeans.lineup import DESIGN, Lineup, join
 from kernelproof.studies.flash_kmeans.workloads import KI, MI, Case, Shape
 
@@ -53,6 +54,7 @@ def plan(lineup: Lineup, grid: Sequence[Case]) -> Plan:
         return dict.fromkeys([*grid, judged._replace(data=workloads.CLUSTERED)], CONTENDERS)
     shapes = lineup.run.pick(quick=[workloads.SMALL, workloads.ASSIGN], full=list(TARGETS.values()))
     chosen: Plan = {Case(shape): (style.OURS, DESIGN, style.FLASHLIB) for shape in shapes}
+    chosen.setdefault(Case(workloads.BATCHED), (style.OURS,))  # without peers in the quick profile: they compile
     chosen[judged] = chosen[judged._replace(data=workloads.CLUSTERED)] = FAST
     for case in grid:
         chosen[case] = (*chosen.get(case, (style.OURS, DESIGN)), *BASELINES)
@@ -140,9 +142,8 @@ def _one_case(lineup: Lineup, case: Case, names: tuple[str, ...], judged: bool) 
     def time_alone(name: str) -> pd.DataFrame:
         if name not in lineup.faiss:
             return slopes({name: checked(name)}, (1, 2) if run.on_gpu else lengths, run.device, warmup=0, budget=0.1)
-        checked(name)
         count = 12 if case.shape.n <= 16 * KI else 5 if judged else 3
-        steps = lineup.faiss[name].iterations(on_host(x), start, count)
+        steps = iteration_times(checked(name)(count + 1))
         return steps.assign(contender=name, clock="own", sample=range(len(steps)))
 
     fits = {

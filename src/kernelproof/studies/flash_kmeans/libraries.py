@@ -4,7 +4,7 @@ Each takes x [B, N, d] and centroids [B, K, d] on the device, does whatever prep
 returns the call that is timed. No call changes its inputs.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, NamedTuple, NoReturn
 
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from kernelproof import kmeans
 
@@ -23,6 +24,7 @@ class Fit(NamedTuple):
     labels: Tensor | None  # [B, N]
     iterations: int
     final_labels: bool = False  # otherwise they belong to the centres before the last update
+    log: Sequence[dict[str, float]] = ()  # what the library itself recorded after each iteration
 
 
 Lloyd = Callable[[int], Fit]
@@ -67,13 +69,16 @@ def materialised() -> Library:
 
 
 def materialised_once() -> Library:
-    """A tighter baseline in torch: it drops |x|², which changes no argmin, and lets the product add |c|²."""
+    """A tighter baseline, which writes the matrix once and reads it once.
+
+    |x|² changes no argmin, and |c|² joins the product as one more dimension, padded to eight for the tensor cores.
+    """
 
     def assign(x: Tensor, c: Tensor) -> Call:
-        c_norms = c.square().sum(2)
-        if len(x) == 1:  # only the plain product fuses the addition
-            return lambda: torch.addmm(c_norms[0], x[0], c[0].T, alpha=-2).argmin(1)[None]
-        return lambda: torch.baddbmm(c_norms[:, None], x, c.mT, alpha=-2).argmin(2)
+        padding = (0, -(x.shape[2] + 1) % 8)
+        rows = pad(pad(x, (0, 1), value=1), padding)
+        columns = pad(torch.cat([-2 * c, c.square().sum(2, keepdim=True)], 2), padding).mT
+        return lambda: torch.bmm(rows, columns).argmin(2)
 
     return Library(assign)
 

@@ -122,9 +122,14 @@ class Lineup:
             module, package, adapter = _PEERS[name]
             self._require(module, package)
             return adapter()
-        self._require("faiss", "faiss-gpu" if provenance.version("faiss-gpu") else "faiss-cpu")
+        self._require("faiss", self._faiss_package(name))
         self.faiss[name] = Faiss(self.run.device if name == style.FAISS_GPU else torch.device("cpu"))
         return self.faiss[name].library()
+
+    def _faiss_package(self, name: str) -> str:
+        """Both packages give the same module."""
+        installed = [package for package in ("faiss-gpu", "faiss-cpu") if provenance.version(package)]
+        return installed[0] if installed else "faiss-gpu" if name == style.FAISS_GPU else "faiss-cpu"
 
     def _require(self, module: str, package: str) -> None:
         if not (peer := self.run.peer(module, package)):

@@ -85,14 +85,25 @@ def judge(lineup: Lineup, case: Case, samples: pd.DataFrame) -> None:
     )
 
 
+def published(lineup: Lineup) -> pd.DataFrame:
+    return pd.DataFrame({"gb_per_second": [lineup.run.claims[claim].published for claim in ATOMIC_CLAIMS]})
+
+
 def draw(results: Results) -> Figure | None:
+    if results.tables["samples"].empty:
+        return None
+    published = results.tables["published"]["gb_per_second"].iloc[0]
     limit = hardware.stored_ceilings(results)[hardware.MEMORY_READ]
 
     def mark(ax: Axes, _: str) -> None:
         ax.axvline(limit, color=style.INK, linestyle=":", linewidth=1.2)
+        ax.axvline(published, color=style.INK, linestyle="--", linewidth=1.2)
 
     summary = summarize(results.tables["samples"], "case", of="gb_per_second")
-    return figures.bar_panels(summary, "GB/s of points (dotted: reading memory)", mark=mark)
+    figure = figures.bar_panels(summary, "GB/s of points", mark=mark)
+    lines = f"Dashed: the {published:g} GB/s published for atomic scatter. Dotted: reading memory on this machine."
+    style.caption(figure, f"{results.hardware}. {lines}")
+    return figure
 
 
 def _one_kind(lineup: Lineup, case: Case, kind: str, x: torch.Tensor, c: torch.Tensor) -> tuple[Any, pd.DataFrame]:

@@ -1,0 +1,82 @@
+"""The k-means notebooks' own cells, on the CPU at tiny sizes. They run in this process, which saves five kernels."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+
+from kernelproof.lab import notebooks, style
+from kernelproof.lab.results import load_results
+from kernelproof.studies import hardware
+from kernelproof.studies.flash_kmeans import assignment, vector_sets
+
+NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
+
+
+@pytest.fixture
+def execute(project, monkeypatch):
+    def build_only(draw, results):
+        plt.close(draw(results) or plt.figure())
+
+    monkeypatch.setattr(style, "render", build_only)  # laying out and rasterising would take most of the time
+    monkeypatch.setattr(hardware, "memory", partial(hardware.memory, mebibytes=1))
+    monkeypatch.setattr(hardware, "arithmetic", partial(hardware.arithmetic, side=32))
+
+    def run(name, **parameters):
+        namespace = {}
+        for cell in notebooks.read(NOTEBOOKS / f"{name}.ipynb").cells:
+            if cell.cell_type == "code":
+                exec(cell.source, namespace)
+                if "parameters" in cell.metadata.get("tags", ()):
+                    namespace |= {"device": "cpu", **parameters}
+        results = load_results(project.results("cpu-quick") / name)
+        assert all(f["design"] is None and "needs a GPU" in f["reason"] for f in results.manifest["findings"].values())
+        return results
+
+    return run
+
+
+def test_exactness_on_a_users_file(execute, tmp_path, monkeypatch):
+    monkeypatch.setattr(vector_sets, "photo", lambda whole=vector_sets.photo: whole()[::8, ::8])
+    np.save(tmp_path / "mine.npy", np.random.default_rng(0).integers(256, size=(200, 9), dtype=np.uint8))
+    results = execute("20_kmeans_exactness", vectors=str(tmp_path / "mine.npy"), model=str(tmp_path), rows=128)
+
+    ours = results.tables["labels"].query("contender == @style.OURS").set_index("case")
+    assert ours.loc["mine.npy, fp16", ["n", "d"]].tolist() == [128, 9]
+    assert not ours["wrong"].any()
+    assert results.tables["trajectories"].query("contender == @style.OURS")["drift"].max() < 1e-7
+    assert vector_sets.GPT2 in set(results.tables["left_out"]["case"])
+    assert results.manifest["data"]["mine.npy"]["bytes"] == 128 * 9
+    assert str(tmp_path) not in json.dumps(results.manifest)
+
+
+def test_assign(execute, monkeypatch):
+    def smallest(lineup, plan=assignment.between_plan):
+        return dict([min(plan(lineup).items(), key=lambda item: item[0].shape.operations)])
+
+    monkeypatch.setattr(assignment, "between_plan", smallest)
+    checks = execute("21_kmeans_assign", shape=[100, 7, 5]).tables["checks"].query("data == 'Gaussian'")
+    assert checks["wrong"].tolist() == [0] * 4  # ours twice, and both materialised baselines
+
+
+def test_update(execute):
+    checks = execute("22_kmeans_update", shape=[100, 7, 5]).tables["checks"]
+    assert len(checks) == 4
+    assert checks["error"].max() <= 0.5
+
+
+def test_end_to_end(execute):
+    tables = execute("23_kmeans_end_to_end", map_points=[512], map_clusters=[4]).tables
+    assert {style.OURS, style.FAISS_CPU} <= set(tables["samples"]["contender"])
+    assert tables["checks"]["drift"].max() < 1e-5
+    assert tables["map"].empty
+    assert tables["faiss_parts"]["part"].tolist() == ["search", "update"]
+
+
+def test_first_result(execute):
+    steps = execute("24_kmeans_first_result", shape=[100, 7, 5]).tables["steps"]
+    assert len(steps) == 4
+    assert not steps["wrong"].any()
