@@ -51,12 +51,13 @@ def near_ties(n, k, d, gap):
         (1, 40, 129, 450, torch.float16),
         (1, 50, 20, 40, torch.float64),
         (1, 50, 20, 24, torch.uint8),
-        (1, 9, 5, 1100, torch.float32),
+        (1, 9, 5, 1100, torch.float16),
+        (1, 9, 5, 1700, torch.float32),
     ],
 )
 def test_awkward_shapes(device, batch, n, k, d, dtype):
-    x = (gaussian(batch, n, d).abs() * 40).to(dtype)
-    centroids = (gaussian(batch, k, d, seed=1).abs() * 40).to(Points(x).centre_dtype)
+    x = (gaussian(batch, n, d).abs() * 9).to(dtype)
+    centroids = (gaussian(batch, k, d, seed=1).abs() * 9).to(Points(x).centre_dtype)
     assert torch.equal(labels_of(x, centroids, device), nearest(x, centroids))
 
 

@@ -15,7 +15,7 @@ from kernelproof.kmeans.points import Points
 
 PACKED_AT_ONCE = 8  # centroids
 REFINERS_PER_MULTIPROCESSOR = 32
-PORTABLE = dict(ROWS=128, num_warps=8, num_stages=2)
+PORTABLE = dict(ROWS=64, num_warps=4, num_stages=3)
 
 
 class Assigner:

@@ -61,7 +61,7 @@ class Sorter:
             earlier = order.data_ptr()
             stream.launch(
                 KERNELS, "scatter_rows", blocks, THREADS, *shape, earlier, starts if one_pass else 0,
-                shared_bytes=8 * digit.bins + 4 * self._chunk,
+                shared_bytes=4 * (2 * digit.bins + 32 + self._chunk),
             )  # fmt: skip
         if not one_pass:
             count = batch * (k + 1)

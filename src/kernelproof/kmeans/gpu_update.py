@@ -8,10 +8,10 @@ from kernelproof.gpu import cuda
 from kernelproof.kmeans import gpu_rows
 from kernelproof.kmeans.gpu_rows import ceil_div
 from kernelproof.kmeans.gpu_sort import Sorter
-from kernelproof.kmeans.kernels.sums import finish_means, report_iteration, sum_spans
+from kernelproof.kmeans.kernels.sums import STRETCH, finish_means, report_iteration, sum_spans, sum_stretches
 from kernelproof.kmeans.points import Points
 
-TUNE = dict(warps=4, at_once=8, span=1024, widest=128, stages=1)
+TUNE = dict(warps=4, at_once=8, span=1024, widest=128, stages=1, fwarps=1, fat=4, fstages=1, least=128)
 
 
 class Iteration(NamedTuple):
@@ -41,34 +41,38 @@ class Updater:
         self._sorter = sorter or Sorter(labels, k)
         self._iteration = iteration
 
-        rows, dims = gpu_rows.tile(d, elements=32 * TUNE["warps"] * vector, widest=TUNE["widest"])
+        rows, dims = gpu_rows.tile(d, elements=32 * vector, widest=TUNE["widest"])  # of one warp's load
         self._parts = ceil_div(d, dims)
-        self._shape = dict(
-            D=d, VECTOR=vector, ROWS=rows, DIMS=dims, AT_ONCE=TUNE["at_once"], num_warps=TUNE["warps"], STAGES=TUNE["stages"],
-            COSINE=points.cosine, WEIGHTED=points.weights is not None,
-        )  # fmt: skip
+        self._common = dict(D=d, DIMS=dims, WEIGHTED=points.weights is not None)
+        self._reading = dict(VECTOR=vector, COSINE=points.cosine)
+        self._warp_rows = rows
         # Short spans spread a small problem over the card. A span of 2d rows or more keeps their sums to 4 bytes a point.
-        self._span = max(min(max(n // 8192, 256), TUNE["span"]), 2 * d, rows * TUNE["at_once"])
+        self._span = max(min(max(n // 8192, TUNE["least"]), TUNE["span"]), d, rows * TUNE["warps"] * TUNE["at_once"])
         self._span = 1 << (self._span - 1).bit_length()
-        self._spans = batch * max(n // self._span, 1)
-        self._span_sums = stream.empty(self._spans * d, torch.float64)
-        self._span_weights = stream.empty(self._spans, torch.float64)
+        self._spans = ceil_div(n, self._span)
+        self._span_sums = stream.empty(batch * self._spans * d, torch.float64)
+        self._span_weights = stream.empty(batch * self._spans * self._parts, torch.float64)
         self._movements = stream.empty(batch * k * self._parts, torch.float64) if iteration else None
         self.totals = stream.empty(batch * k, torch.float64).view(batch, k)
 
     def run(self) -> None:
         (batch, k, _), n = self._centroids.shape, self._labels.shape[1]
-        order, spans = self._sorter.order, (self._span_sums, self._span_weights)
+        sums = self._sorter.order, self._sorter.starts, self._span_sums, self._span_weights
+        sizes = n, k, self._span
         frozen, previous, report = self._iteration or (None, None, None)
         with self._stream.selected():
             self._sorter.run()
-            sum_spans[(self._spans * self._parts,)](
-                *self._rows, self._weights, self._labels, order, *spans, n, self._span, **self._shape
+            sum_spans[(batch * self._spans * self._parts,)](
+                *self._rows, self._weights, self._labels, *sums, *sizes, **self._common, **self._reading,
+                ROWS=self._warp_rows * TUNE["warps"], num_warps=TUNE["warps"], AT_ONCE=TUNE["at_once"], STAGES=TUNE["stages"],
+            )  # fmt: skip
+            sum_stretches[(batch * ceil_div(self._spans, STRETCH.value) * self._parts,)](
+                self._labels, *sums, *sizes, ROWS=16, **self._common
             )
             finish_means[(batch * k * self._parts,)](
-                *self._rows, self._weights, order, self._sorter.starts, *spans, frozen,
-                self._centroids, previous, self._means, self.totals, self._movements, n, k, self._span,
-                ITERATING=report is not None, **self._shape,
+                *self._rows, self._weights, *sums, frozen, self._centroids, previous, self._means, self.totals,
+                self._movements, *sizes, ITERATING=report is not None, **self._common, **self._reading,
+                ROWS=self._warp_rows * TUNE["fwarps"], num_warps=TUNE["fwarps"], AT_ONCE=TUNE["fat"], STAGES=TUNE["fstages"],
             )  # fmt: skip
             if report is not None:
                 report_iteration[(batch,)](self._movements, self.totals, report, k, self._parts, 2048, num_warps=16)

@@ -1,5 +1,6 @@
 """Chooses the shape of the Hopper ranking kernel. It depends on d and the dtype, never on N or K."""
 
+import math
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from kernelproof.gpu.cuda import HOPPER_ONLY, Program
 from kernelproof.kmeans.gpu_rows import ceil_div
 from kernelproof.kmeans.kernels.rows import CHUNK, FRAME_TAIL, GROUP_BITS
 
-MAX_DIMENSIONS = 1024  # beyond this, 128 points no longer fit on a multiprocessor
+MAX_DIMENSIONS = 1664  # beyond this, 64 points no longer fit on a multiprocessor
 SHARED_LIMIT = 227 * 1024
 SLICE = 32  # dimensions
 SLOT_BYTES = 128 * 128 + 512 + 16  # a chunk of a tile, its norms and two barriers
@@ -19,6 +20,7 @@ DTYPES = (
     torch.float16, torch.bfloat16, torch.float32, torch.uint8, torch.int8, torch.int16,
     torch.float64, torch.int32, torch.int64,
 )  # fmt: skip
+OPTIONS = (*HOPPER_ONLY, "--prec-sqrt=false")  # the error bound has room for it
 TUNE: dict[str, int] = {}
 
 
@@ -38,7 +40,7 @@ def work_dtype(dtype: torch.dtype) -> torch.dtype:
 def kernel(d: int, dtype: torch.dtype, vector: int, cosine: bool, exact: bool) -> Kernel:
     slices = ceil_div(d, SLICE)
     # Three consumers have 160 registers a thread and two have 240. Scores and minima take about 125.
-    consumers, register_slices = (3, min(slices, 4)) if slices <= 4 else (2, min(slices, 12))
+    consumers, register_slices = (3, min(slices, 4)) if slices <= 12 else (2 if slices <= 32 else 1, 12)
     consumers, register_slices = TUNE.get("CONSUMERS", consumers), TUNE.get("REGISTER_SLICES", register_slices)
     overflow_bytes = consumers * ceil_div(slices - register_slices, 2) * 64 * 128
     slots = min((SHARED_LIMIT - overflow_bytes) // SLOT_BYTES, TUNE.get("SLOTS", 12))
@@ -57,7 +59,8 @@ def kernel(d: int, dtype: torch.dtype, vector: int, cosine: bool, exact: bool) -
         "GROUP_BITS": GROUP_BITS.value,
         "FRAME_LENGTH": ceil_div(d, CHUNK.value) * CHUNK.value + FRAME_TAIL.value,
         "PREFETCH_ROW_BYTES": 1024,
-        "STAGGER": 0,
+        "FAST": 1,
+        "ROOT_DIMS": math.ceil(math.sqrt(d)),
     } | TUNE
-    program = Program(Path(__file__).parent / "kernels" / "rank_hopper.cu", constants, HOPPER_ONLY)
+    program = Program(Path(__file__).parent / "kernels" / "rank_hopper.cu", constants, OPTIONS)
     return Kernel(program, 64 * consumers, 128 * (consumers + 1), constants["SHARED_BYTES"])

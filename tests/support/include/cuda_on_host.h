@@ -181,6 +181,9 @@ inline int __float_as_int(float value) { return __builtin_bit_cast(int, value); 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) { return (uint64_t(high) << 32 | low) >> shift % 32; }
+inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
+  return (uint64_t(high) << 32 | low) << shift % 32 >> 32;
+}
 inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned shift) {
   return (uint64_t(high) << 32 | low) << min(shift, 32u) >> 32;
 }

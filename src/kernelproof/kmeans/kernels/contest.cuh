@@ -13,13 +13,6 @@ struct Extent {
   float longest, shortest, relative_rounding, unused;
 };
 
-struct Verdict {
-  bool certain;
-  u32 label;    // if certain
-  u32 groups;   // otherwise the candidates: a bit for each group number modulo GROUP_BITS,
-  u64 classes;  // and one for each class
-};
-
 struct Contest {
   static constexpr int CLASSES = 16;  // of this lane: its t-th is 16 * (t / 4) + 4 * (lane % 4) + t % 4
 
@@ -30,7 +23,7 @@ struct Contest {
   u32 best_group, close_groups;
 
   __device__ void open(const RowReader& reader, const Extent& extent, float scale) {
-    const float tiny = 0x1p-24f * sqrtf(DIMS);
+    constexpr float tiny = 0x1p-24f * ROOT_DIMS;
     const float length = 1.001f * sqrtf(row_sum(reader.length_squared)) + tiny;
     const float rounding = 1.001f * sqrtf(row_sum(reader.rounding_squared)) + 0x1p-23f * length + tiny +
                            (COSINE ? 0x1p-22f * scale : 0.f);
@@ -64,25 +57,22 @@ struct Contest {
     }
   }
 
-  // The row's four lanes all get the verdict.
-  __device__ Verdict close() const {
+  // Which of this lane's classes came within the margin of the row's best: bit t for the t-th.
+  __device__ u32 close_classes() const {
     int row_best = min(best, __shfl_xor_sync(ALL_LANES, best, 1));
     row_best = min(row_best, __shfl_xor_sync(ALL_LANES, row_best, 2));
-    const int limit = __float_as_int(__uint_as_float(row_best) + margin) + EXACT;  // rounded up
-    u64 classes = 0;
+    const int beyond = __float_as_int(__uint_as_float(row_best) + margin) + 1 + EXACT;  // rounded up, then one more
+    u32 classes = 0;
 #pragma unroll
-    for (int t = 0; t < CLASSES; ++t)
-      if (least[t] <= limit) classes |= 1ull << (16 * (t / 4) + t % 4);
-    u32 groups = classes ? close_groups : 0, group = classes ? best_group : 0;
-    classes <<= 4 * (threadIdx.x % 4);
-#pragma unroll
-    for (int step = 1; step < 4; step *= 2) {
-      classes |= __shfl_xor_sync(ALL_LANES, classes, step);
-      groups |= __shfl_xor_sync(ALL_LANES, groups, step);
-      group |= __shfl_xor_sync(ALL_LANES, group, step);
-    }
-    if (__float_as_int(margin) == INFINITE_BITS) return {false, 0, ALL_GROUPS, ~0ull};
-    const bool certain = !(classes & (classes - 1)) && !(groups & SEVERAL_GROUPS);
-    return {certain, 64 * group + __ffsll(classes) - 1, groups & ALL_GROUPS, classes};
+    for (int t = CLASSES - 1; t >= 0; --t) classes = __funnelshift_l(u32(least[t]) - u32(beyond), classes, 1);
+    return unbounded() ? low_bits(CLASSES) : classes;
+  }
+
+  __device__ bool unbounded() const { return __float_as_int(margin) == INFINITE_BITS; }
+
+  // Moves a lane's bits to the places of their classes among all 64.
+  __device__ static u64 among_all(u32 classes) {
+    const u32 low = (classes & 0xF) | (classes & 0xF0) << 12, high = (classes >> 8 & 0xF) | (classes & 0xF000) << 4;
+    return (u64(high) << 32 | low) << 4 * (threadIdx.x % 4);
   }
 };

@@ -78,6 +78,8 @@ def choose_frame(
     # The scale stays a normal number, and in float32 small enough that a flushed subnormal is lost in `tiny`.
     exponent = tl.minimum(exponent, 1022 if work == tl.float64 else 126)
     exponent = tl.maximum(exponent, -1022 if work == tl.float64 else -100)
+    identity = (tl.abs(exponent) <= 5) & (centred == 0)  # fp16 points then go to the tensor cores as they are
+    exponent = tl.where(identity, 0, exponent)
     scale = ((1023 - exponent) << 52).to(tl.float64, bitcast=True)
     frames += problem * (PADDED + FRAME_TAIL)
     for first in range(0, PADDED, DIMS):
@@ -85,6 +87,7 @@ def choose_frame(
         shift = (_middle(centroids, k, dims, D) * tl.where(centred, scale, 0.0)).to(work)
         tl.store(frames + dims, tl.where(is_finite(shift), shift, 0.0), mask=dims < PADDED)
     tl.store(frames + PADDED, scale.to(work))
+    tl.store(frames + PADDED + 1, identity.to(work))
 
     fields = tl.arange(0, 4)
     tl.store(extents + 4 * problem + fields, tl.where(fields == 1, INFINITY, 0.0))

@@ -23,6 +23,8 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
+using Held = u32[2 * REGISTER_SLICES][4];  // a warp group's points, as the left operand of each product
+
 struct Job {
   const Stored* values;
   i64 batch_stride, row_stride;
@@ -72,23 +74,14 @@ __device__ inline void prefetch_piece(const Job& job, u32 piece) {
 
 // The instruction wants a lane's dimensions scattered over the slice. They stay consecutive, which loads faster,
 // and `pack_centroids` permutes the centroids' dimensions to match.
-__device__ inline void load_points(const Job& job, u32 problem, u32 row, u32 (&held)[2 * REGISTER_SLICES][4],
-                                   u8* overflow, Contest (&contests)[2]) {
-  const Work* frame = job.frames + i64(problem) * FRAME_LENGTH;
-  const Work scale = frame[64 * CHUNKS];
-  const auto reader = [&](u32 index) {
-    return RowReader(job.row(problem, index), scale, job.inverse_norms + i64(problem) * job.n + min(index, job.n - 1));
-  };
-  RowReader readers[2] = {reader(row), reader(row + 8)};
-  if (SHARED_CHUNKS) sync_warpgroup();
+template <bool AS_STORED>
+__device__ inline void read_rows(RowReader (&readers)[2], const Work* frame, Held& held, u8* overflow) {
 #pragma unroll
-  for (int slice = SLICES - 1; slice >= 0; --slice) {  // backwards, while registers are free to hold loads
-    const int first = slice * SLICE + threadIdx.x % 4 * RUN;
-    const auto shift = *(const Vector<Work, RUN>*)(frame + first);
+  for (int slice = SLICES - 1; slice >= 0; --slice)  // backwards, while registers are free to hold loads
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       u32 pairs[RUN / 2];
-      readers[half].read(first, (slice + 1) * SLICE > DIMS, shift, pairs);
+      readers[half].read<AS_STORED>(slice * SLICE + threadIdx.x % 4 * RUN, (slice + 1) * SLICE > DIMS, frame, pairs);
 #pragma unroll
       for (int i = 0; i < RUN / 2; ++i) {
         if (slice < REGISTER_SLICES) {
@@ -99,16 +92,28 @@ __device__ inline void load_points(const Job& job, u32 problem, u32 row, u32 (&h
         }
       }
     }
-  }
-  if (SHARED_CHUNKS) publish_shared(), sync_warpgroup();
+}
+
+__device__ inline void load_points(const Job& job, u32 problem, u32 row, Held& held, u8* overflow,
+                                   Contest (&contests)[2]) {
+  const Work* frame = job.frames + i64(problem) * FRAME_LENGTH;
+  const Work scale = frame[64 * CHUNKS], is_identity = frame[64 * CHUNKS + 1];
   const Extent extent = job.extents[problem];
+  const auto reader = [&](u32 index) {
+    return RowReader(job.row(problem, index), scale, job.inverse_norms + i64(problem) * job.n + min(index, job.n - 1));
+  };
+  RowReader readers[2] = {reader(row), reader(row + 8)};
+  if (SHARED_CHUNKS) sync_warpgroup();
+  if (FAST && STORED_AS_HALVES && !COSINE && is_identity) read_rows<true>(readers, frame, held, overflow);
+  else read_rows<false>(readers, frame, held, overflow);
+  if (SHARED_CHUNKS) publish_shared(), sync_warpgroup();
 #pragma unroll
   for (int half = 0; half < 2; ++half) contests[half].open(readers[half], extent, scale);
 }
 
 // score = |w|²/2 + lift - u·w. The centroids are packed negated, so the tensor cores finish the whole sum.
-__device__ inline void score_tile(Shared& shared, Ring<SLOTS>::Place& place, const u32 (&held)[2 * REGISTER_SLICES][4],
-                                  const u8* overflow, const Contest (&contests)[2], float (&sums)[64]) {
+__device__ inline void score_tile(Shared& shared, Ring<SLOTS>::Place& place, const Held& held, const u8* overflow,
+                                  const Contest (&contests)[2], float (&sums)[64]) {
   u32 previous_slot = 0;
 #pragma unroll
   for (int chunk = 0; chunk < CHUNKS; ++chunk) {
@@ -138,28 +143,37 @@ __device__ inline void score_tile(Shared& shared, Ring<SLOTS>::Place& place, con
 }
 
 // An uncertain row joins the problem's pending list, and its label holds its groups until `refine` settles it.
-__device__ inline void record(const Job& job, u32 problem, u32 row, const Contest (&contests)[2]) {
-  const Verdict first = contests[0].close(), second = contests[1].close();
-  const Verdict verdict = threadIdx.x % 2 ? second : first;
-  row += threadIdx.x % 2 * 8;
-  if (threadIdx.x % 4 >= 2 || row >= job.n) return;
+__device__ inline void record(const Job& job, u32 problem, u32 row, const Contest& contest) {
   const i64 base = i64(problem) * job.n;
-  job.labels[base + row] = verdict.certain ? verdict.label : verdict.groups;
-  if (verdict.certain) return;
+  const u32 lane = threadIdx.x % 32, close = contest.close_classes() & (row < job.n ? ~0u : 0);
+  const u32 rivals = __ballot_sync(ALL_LANES, close) & 0xFu << lane / 4 * 4 & ~(1u << lane);
+  const bool doubt = close && (rivals || close & (close - 1) || contest.close_groups & SEVERAL_GROUPS);
+  if (close && !doubt) {
+    const int t = highest_bit(close);
+    job.labels[base + row] = 64 * contest.best_group + 16 * (t / 4) + 4 * (lane % 4) + t % 4;
+  }
+  const u32 doubters = __ballot_sync(ALL_LANES, doubt);
+  if (!doubters) return;
+  u64 all_classes = Contest::among_all(close);
+  u32 groups = contest.unbounded() ? ALL_GROUPS : close ? contest.close_groups & ALL_GROUPS : 0;
+#pragma unroll
+  for (int step = 1; step < 4; step *= 2) {
+    all_classes |= __shfl_xor_sync(ALL_LANES, all_classes, step);
+    groups |= __shfl_xor_sync(ALL_LANES, groups, step);
+  }
+  if (lane % 4 || !(doubters >> lane & 0xF)) return;
   const i64 entry = base + atomicAdd(&job.pending_counts[problem], 1u);
+  job.labels[base + row] = groups;
   job.pending_rows[entry] = row;
-  job.pending_classes[entry] = verdict.classes;
+  job.pending_classes[entry] = all_classes;
 }
 
 __device__ inline void consume(const Job& job, Shared& shared) {
   u8* overflow = shared.points(__shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0));
   Ring<SLOTS>::Place place;
-#if STAGGER
-  { const long long until = clock64() + threadIdx.x / WARPGROUP * STAGGER; while (clock64() < until); }
-#endif
   for (u32 piece = blockIdx.x; piece < job.pieces; piece += job.blocks) {
     const u32 problem = piece / job.pieces_per_problem, row = piece % job.pieces_per_problem * BLOCK_ROWS + own_row();
-    u32 held[2 * REGISTER_SLICES][4];
+    Held held;
     Contest contests[2];
     prefetch_piece(job, piece + job.blocks);
     load_points(job, problem, row, held, overflow, contests);
@@ -171,7 +185,8 @@ __device__ inline void consume(const Job& job, Shared& shared) {
       for (int half = 0; half < 2; ++half) contests[half].take(sums, half, group, bit);
       bit = bit << 2 == SEVERAL_GROUPS ? 1 : bit << 2;
     }
-    record(job, problem, row, contests);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) record(job, problem, row + 8 * half, contests[half]);
   }
 }
 
@@ -185,10 +200,10 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP * (CONSUMERS + 1), 1)
   Shared& shared = *(Shared*)dynamic_shared();
   shared.ring.open(4 * CONSUMERS);
   if (threadIdx.x / WARPGROUP == CONSUMERS) {
-    shrink_registers<PRODUCER_REGISTERS>();
+    if (CONSUMERS > 1) shrink_registers<PRODUCER_REGISTERS>();
     if (threadIdx.x % WARPGROUP == 0) produce(job, shared);
   } else {
-    grow_registers<CONSUMER_REGISTERS>();
+    if (CONSUMERS > 1) grow_registers<CONSUMER_REGISTERS>();
     consume(job, shared);
   }
 }

@@ -21,6 +21,7 @@ struct Pick<0, First, Rest...> {
 
 // In the order of DTYPES in hopper_rank.py. Work holds any Stored value as float64 would.
 using Stored = Pick<DTYPE, Half, BFloat, float, u8, signed char, short, double, int, i64>::Type;
+constexpr bool STORED_AS_HALVES = DTYPE == 0;
 using Work = Pick<WORK_IN_DOUBLE, float, double>::Type;
 
 template <class T, int COUNT>
@@ -44,14 +45,28 @@ struct RowReader {
   }
 
   // Dimensions `first` to `first + RUN`, as fp16 pairs. The padding beyond the row is zero.
-  __device__ void read(int first, bool may_overhang, const Vector<Work, RUN>& shift, u32 (&pairs)[RUN / 2]) {
-    Vector<Stored, VECTOR> stored[RUN / VECTOR] = {};
+  template <bool AS_STORED>
+  __device__ void read(int first, bool may_overhang, const Work* frame, u32 (&pairs)[RUN / 2]) {
+    union {
+      Vector<Stored, VECTOR> stored[RUN / VECTOR];
+      u32 stored_pairs[RUN / 2];
+    } run = {};
 #pragma unroll
     for (int i = 0; i < RUN; i += VECTOR)
-      if (!may_overhang || first + i < DIMS) stored[i / VECTOR] = *(const Vector<Stored, VECTOR>*)(row + first + i);
+      if (!may_overhang || first + i < DIMS) run.stored[i / VECTOR] = *(const Vector<Stored, VECTOR>*)(row + first + i);
+    if constexpr (AS_STORED) {
+#pragma unroll
+      for (int i = 0; i < RUN; ++i) {
+        pairs[i / 2] = run.stored_pairs[i / 2];
+        const float value = half_to_float(pairs[i / 2] >> 16 * (i % 2));
+        length_squared += value * value;
+      }
+      return;
+    }
+    const auto shift = *(const Vector<Work, RUN>*)(frame + first);
     float framed[RUN];
 #pragma unroll
-    for (int i = 0; i < RUN; ++i) framed[i] = float(Work(stored[i / VECTOR].at[i % VECTOR]) * factor - shift.at[i]);
+    for (int i = 0; i < RUN; ++i) framed[i] = float(Work(run.stored[i / VECTOR].at[i % VECTOR]) * factor - shift.at[i]);
 #pragma unroll
     for (int i = 0; i < RUN; ++i) {
       if (i % 2 == 0) pairs[i / 2] = pack_halves(framed[i], framed[i + 1]);

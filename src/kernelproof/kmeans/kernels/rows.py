@@ -9,7 +9,7 @@ GROUP = tl.constexpr(64)
 GROUP_BITS = tl.constexpr(30)
 TILE = tl.constexpr(128)  # centroids are padded to whole tiles
 CHUNK = tl.constexpr(64)  # and dimensions to whole chunks
-FRAME_TAIL = tl.constexpr(8)  # a frame is its padded shift, then the scale, then padding
+FRAME_TAIL = tl.constexpr(8)  # a frame is its padded shift, then the scale, then whether it is the identity
 INFINITY = tl.constexpr(float("inf"))
 
 

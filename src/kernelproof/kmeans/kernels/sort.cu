@@ -30,9 +30,16 @@ struct Chunk {
     return round + (threadIdx.x / 32 * ITEMS + item) * 32 + threadIdx.x % 32;
   }
 
+  // Beyond the chunk's end, its last label again.
   __device__ void load(u32 round, int (&found)[ITEMS]) const {
+    u32 rows[ITEMS];
 #pragma unroll
-    for (int item = 0; item < ITEMS; ++item) found[item] = index(round, item) < size ? labels[row(index(round, item))] : 0;
+    for (int item = 0; item < ITEMS; ++item) rows[item] = first + min(index(round, item), size - 1);
+    if (earlier)
+#pragma unroll
+      for (int item = 0; item < ITEMS; ++item) rows[item] = earlier[rows[item]];
+#pragma unroll
+    for (int item = 0; item < ITEMS; ++item) found[item] = labels[rows[item]];
   }
 };
 
@@ -120,7 +127,8 @@ extern "C" __global__ void __launch_bounds__(SORT_THREADS, 2)
     scatter_rows(const int* labels, const u32* earlier, const u32* counts, i64 n, i64 k, i64 chunk_rows, i64 chunks,
                  i64 shift, i64 mask, i64 bins, u32* order, u32* starts) {
   const Chunk chunk(labels, earlier, n, chunk_rows, chunks);
-  u32 *cursors = (u32*)dynamic_shared(), *moves = cursors + bins, *sorted = moves + bins;
+  u32 *cursors = (u32*)dynamic_shared(), *moves = cursors + bins + 32, *sorted = moves + bins;
+  const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   int found[ITEMS];
   chunk.load(0, found);
   counts += chunk.problem * (chunks + 1) * bins;
@@ -128,25 +136,33 @@ extern "C" __global__ void __launch_bounds__(SORT_THREADS, 2)
              starts && chunk.number == 0 ? starts + chunk.problem * bins : nullptr);
 
   for (u32 round = 0; round < chunk.size; round += ROUND) {
-    u32 digits[ITEMS], alike[ITEMS], places[ITEMS];  // alike: the lanes with the same digit
+    u32 digits[ITEMS], alike[ITEMS];  // alike: the lanes with the same digit
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item) {
       digits[item] = key_of(found[item], k) >> u32(shift) & u32(mask);
       alike[item] = __ballot_sync(ALL_LANES, Chunk::index(round, item) < chunk.size);
     }
-    chunk.load(round + ROUND, found);
+    if (round + ROUND < chunk.size) chunk.load(round + ROUND, found);
     for (u32 bit = 1; bit < u32(bins); bit *= 2)
 #pragma unroll
       for (int item = 0; item < ITEMS; ++item) {
         const bool set = digits[item] & bit;
         alike[item] &= __ballot_sync(ALL_LANES, set) ^ (set ? 0 : ALL_LANES);
       }
-    // Warps take turns at the cursors, in the order of their rows.
+    // Warps take turns at the cursors, in the order of their rows. A turn must be short, so it has no branch: the
+    // first lane of each digit moves its cursor, and the others move a spare one of their own.
+    u32 cursor[ITEMS], places[ITEMS];
+#pragma unroll
+    for (int item = 0; item < ITEMS; ++item) {
+      cursor[item] = (alike[item] & -alike[item]) == 1u << lane ? digits[item] : u32(bins) + lane;
+      places[item] = __popc(alike[item]);
+    }
+#pragma unroll 1
     for (int turn = 0; turn < WARPS; ++turn) {
-      if (turn == threadIdx.x / 32)
+      if (turn == warp)
 #pragma unroll
         for (int item = 0; item < ITEMS; ++item) {
-          if (lowest_bit(alike[item]) == threadIdx.x % 32) places[item] = atomicAdd(&cursors[digits[item]], __popc(alike[item]));
+          places[item] = atomicAdd(&cursors[cursor[item]], places[item]);
           __syncwarp();
         }
       __syncthreads();
@@ -155,7 +171,7 @@ extern "C" __global__ void __launch_bounds__(SORT_THREADS, 2)
     for (int item = 0; item < ITEMS; ++item) {
       const u32 first = __shfl_sync(ALL_LANES, places[item], lowest_bit(alike[item]) & 31);
       const u32 index = Chunk::index(round, item);
-      if (index < chunk.size) sorted[first + __popc(alike[item] & low_bits(threadIdx.x % 32))] = digits[item] << 16 | index;
+      if (index < chunk.size) sorted[first + __popc(alike[item] & low_bits(lane))] = digits[item] << 16 | index;
     }
   }
   __syncthreads();
