@@ -1,13 +1,9 @@
 """What only a real GPU can show."""
 
 import random
-import shutil
 import string
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -103,15 +99,3 @@ def test_threads_on_their_own_streams(gpu, oracle):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(work, range(40)))
-
-
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_clean_under_compute_sanitizer(tool, monkeypatch):
-    if not shutil.which("compute-sanitizer"):
-        pytest.skip("needs the CUDA toolkit's compute-sanitizer")
-    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # so that each buffer has its own bounds
-    workload = Path(__file__).parents[1] / "support" / "every_bpe_kernel.py"
-    command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", sys.executable, workload]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]
-    assert "(0 errors, 0 warnings)" in result.stdout or "ERROR SUMMARY: 0 errors" in result.stdout

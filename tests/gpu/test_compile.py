@@ -1,14 +1,20 @@
-"""Every kernel compiles with NVRTC for the supported cards. That needs no driver."""
+"""Every kernel compiles for the supported cards, with NVRTC or Triton. That needs no driver."""
 
 import ctypes
+import os
+import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
 import pytest
+import torch
 from host_stream import INCLUDE, kernel_names
 
 from kernelproof.bpe import program
-from kernelproof.gpu.cuda import COMPILE_OPTIONS, Program
+from kernelproof.gpu.cuda import COMPILE_OPTIONS, HOPPER_ONLY, Program
+from kernelproof.gpu.nvrtc import CompileError, cached_cubin
+from kernelproof.kmeans import gpu_sort
 from kernelproof.studies.gputok import design
 
 
@@ -38,13 +44,43 @@ def compile_to_cubin(nvrtc, source, options):
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_89", "sm_90"])
-@pytest.mark.parametrize("kernels", [program.KERNELS, design.KERNELS], ids=lambda kernels: kernels.path.name)
+@pytest.mark.parametrize(
+    "kernels", [program.KERNELS, design.KERNELS, gpu_sort.KERNELS], ids=lambda kernels: kernels.path.name
+)
 def test_compiles(nvrtc, kernels, architecture):
     # CUB comes with CuPy, which a machine without a GPU lacks, so its stand-in is used here too.
     cubin = compile_to_cubin(nvrtc, kernels.source(), [*COMPILE_OPTIONS, f"-arch={architecture}", f"-I{INCLUDE}"])
     names = kernel_names(kernels)
     assert names
     assert all(f".text.{name}".encode() in cubin for name in names)
+
+
+@pytest.mark.parametrize(
+    ("d", "dtype", "vector", "cosine"),
+    [
+        (128, torch.float16, 8, False),
+        (3, torch.int64, 1, True),
+        (450, torch.bfloat16, 2, False),
+        (1664, torch.float32, 4, True),
+    ],
+)
+def test_the_hopper_ranking_compiles(nvrtc, d, dtype, vector, cosine):
+    kernels = pytest.importorskip("kernelproof.kmeans.hopper_rank").kernel(d, dtype, vector, cosine, True).program
+    options = [*COMPILE_OPTIONS, *kernels.options, f"-I{INCLUDE}"]
+    assert b".text.rank" in compile_to_cubin(nvrtc, kernels.source(), options)
+
+
+@pytest.mark.gpu
+def test_a_binary_is_kept_and_a_failure_leaves_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path))
+    source = 'extern "C" __global__ void mark(int* place) { *place = 1; }'
+    cubin = cached_cubin(source, (HOPPER_ONLY,))
+    made = cubin.stat().st_mtime_ns
+    assert b".text.mark" in cubin.read_bytes()
+    assert cached_cubin(source, (HOPPER_ONLY,)).stat().st_mtime_ns == made
+    with pytest.raises(CompileError, match="undeclared"):
+        cached_cubin(source.replace("1", "undeclared"), (HOPPER_ONLY,))
+    assert list(tmp_path.iterdir()) == [cubin]
 
 
 def test_headers_are_inlined_once(tmp_path):
@@ -56,3 +92,14 @@ def test_headers_are_inlined_once(tmp_path):
         "int shared;",
         "int size = SIZE;",
     ]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "d", "dtype"), [(80, 96, "bfloat16"), (89, 768, "float64"), (90, 128, "float16")]
+)
+def test_k_means_compiles_once_for_any_n_and_k(architecture, d, dtype):
+    pytest.importorskip("triton")
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, str(INCLUDE.parent / "compile_kmeans.py"), str(architecture), str(d), dtype]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr

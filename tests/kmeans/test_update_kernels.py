@@ -76,7 +76,9 @@ def test_means(kernel_device, batch, n, k, d, dtype, weighted, cosine):
 def test_a_label_out_of_range_is_reported_and_touches_nothing(kernel_device, label):
     x = torch.arange(4.0, device=kernel_device).view(1, 4, 1)
     means = torch.zeros(1, 3, 1, device=kernel_device)
-    updater = Updater(Points(x), torch.tensor([[0, 1, label, 2]], dtype=torch.int32, device=kernel_device), means, means)
+    updater = Updater(
+        Points(x), torch.tensor([[0, 1, label, 2]], dtype=torch.int32, device=kernel_device), means, means
+    )
     updater.run()
     assert updater.met_bad_label()
     assert means.flatten().tolist() == [0, 1, 3]

@@ -46,5 +46,7 @@ def pretend(architecture):
     card = Card(architecture)
     triton.runtime.driver.set_active(card)
     cuda.current_stream = lambda device: card
-    triton.JITFunction.__getitem__ = lambda function, grid: lambda *args, **kwargs: card.compile(function, *args, **kwargs)
+    triton.JITFunction.__getitem__ = lambda function, grid: (
+        lambda *args, **kwargs: card.compile(function, *args, **kwargs)
+    )
     return card

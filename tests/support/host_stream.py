@@ -41,7 +41,7 @@ def build(program):
             "-U_FORTIFY_SOURCE",
             "-march=native",  # for fp16 conversions
         ]
-        if set(HOPPER_ONLY) <= set(program.options):
+        if HOPPER_ONLY in program.options:
             flags += ["-include", "hopper_on_host.h"]
         command = ["g++", f"-I{INCLUDE}", "-include", "cuda_on_host.h", *flags, "-xc++", "-", "-o", library]
         subprocess.run(command, input=program.source() + entries, text=True, check=True)

@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 
+from kernelproof.gpu import nvrtc
+
 COMPILE_OPTIONS = ("--std=c++17", "--generate-line-info")
-# CuPy adds its own -arch=sm_90, and NVRTC keeps the wider of the two.
-HOPPER_ONLY = ("-arch=sm_90a",)
+HOPPER_ONLY = "-arch=sm_90a"
 MAX_ARGUMENTS = 32
 _LOCAL_INCLUDE = re.compile(r'#include "(.+)"')
 
@@ -50,7 +51,10 @@ def _with_headers(path: Path, seen: set[Path]) -> str:
 def _module(program: Program, device_index: int) -> Any:
     import cupy
 
-    return cupy.RawModule(code=program.source(), options=COMPILE_OPTIONS + program.options)
+    options = COMPILE_OPTIONS + program.options
+    if HOPPER_ONLY in options:
+        return cupy.RawModule(path=str(nvrtc.cached_cubin(program.source(), options)))
+    return cupy.RawModule(code=program.source(), options=options)
 
 
 @cache
@@ -63,11 +67,9 @@ def _kernel(program: Program, name: str, device_index: int, shared_limit: int = 
 
 @cache
 def _compile_error(program: Program, device_index: int) -> str | None:
-    from cupy.cuda.compiler import CompileException
-
     try:
-        _module(program, device_index).compile()
-    except CompileException as error:
+        _module(program, device_index)
+    except nvrtc.CompileError as error:
         return str(error)
     return None
 
@@ -100,7 +102,7 @@ class Stream:
         card = torch.cuda.get_device_properties(device)
         self.capability = (card.major, card.minor)
         self.multiprocessors = card.multi_processor_count
-        self.shared_limit = card.shared_memory_per_block_optin  # bytes, for one block
+        self.shared_limit = card.shared_memory_per_block_optin  # type: ignore[attr-defined]  # bytes a block
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self._handle
@@ -120,7 +122,7 @@ class Stream:
         )
 
     def compile_error(self, program: Program) -> str | None:
-        """Compiles the program if need be, and says what went wrong, if anything did."""
+        """Compiles a HOPPER_ONLY program if need be, and says what went wrong, if anything did."""
         return _compile_error(program, self._index)
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:

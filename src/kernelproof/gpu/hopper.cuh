@@ -46,8 +46,6 @@ __device__ inline void bulk_copy(void* target, const void* source, int bytes, u6
 // Shows this thread's shared-memory writes to the copy engine and the tensor cores.
 __device__ inline void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-__device__ inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-
 __device__ inline void sync_warpgroup() {
   asm volatile("bar.sync %0, 128;" ::"r"(1 + threadIdx.x / WARPGROUP) : "memory");
 }

@@ -15,7 +15,7 @@ from kernelproof.kmeans.points import Points
 
 PACKED_AT_ONCE = 8  # centroids
 REFINERS_PER_MULTIPROCESSOR = 32
-PORTABLE = dict(ROWS=64, num_warps=4, num_stages=3)
+PORTABLE_ROWS = 64
 
 
 class Assigner:
@@ -59,7 +59,9 @@ class Assigner:
         with self._stream.selected():
             error = self._stream.compile_error(kernel.program)
         if error:
-            warnings.warn(f"k-means uses its slower portable kernel, as the Hopper one did not compile: {error}", stacklevel=1)
+            warnings.warn(
+                f"k-means uses its slower portable kernel, as the Hopper one did not compile: {error}", stacklevel=1
+            )
         return None if error else kernel
 
     def _pack(self) -> None:
@@ -96,9 +98,9 @@ class Assigner:
     def _rank_anywhere(self) -> None:
         batch, n, d = self._rows.values.shape
         dims = max(1 << (d - 1).bit_length(), 16) if d <= 128 else 32 if self._rows.values.element_size() == 8 else 64
-        rank[(batch * ceil_div(n, PORTABLE["ROWS"]),)](
+        rank[(batch * ceil_div(n, PORTABLE_ROWS),)](
             *self._rows, *self._ranking_buffers(), n, self._tiles,
-            D=d, PADDED=self._padded, VECTOR=self._vector, DIMS=dims, COSINE=self._cosine, EXACT=self._exact, **PORTABLE
+            d, self._padded, self._vector, PORTABLE_ROWS, dims, self._cosine, self._exact,
         )  # fmt: skip
 
     def _refine(self) -> None:

@@ -57,7 +57,9 @@ class Sorter:
             shape = labels, earlier, counts, n, k, self._chunk, self._chunks, *digit
             flag = self.bad_label_flag.data_ptr()
             stream.launch(KERNELS, "count_digits", blocks, THREADS, *shape, flag, shared_bytes=4 * digit.bins)
-            stream.launch(KERNELS, "sum_counts", batch * ceil_div(digit.bins, 32), 1024, counts, self._chunks, digit.bins)
+            stream.launch(
+                KERNELS, "sum_counts", batch * ceil_div(digit.bins, 32), 1024, counts, self._chunks, digit.bins
+            )
             earlier = order.data_ptr()
             stream.launch(
                 KERNELS, "scatter_rows", blocks, THREADS, *shape, earlier, starts if one_pass else 0,
@@ -65,7 +67,9 @@ class Sorter:
             )  # fmt: skip
         if not one_pass:
             count = batch * (k + 1)
-            stream.launch(KERNELS, "find_starts", ceil_div(count, THREADS), THREADS, labels, earlier, n, k, count, starts)
+            stream.launch(
+                KERNELS, "find_starts", ceil_div(count, THREADS), THREADS, labels, earlier, n, k, count, starts
+            )
 
 
 def _digits(k: int) -> list[Digit]:

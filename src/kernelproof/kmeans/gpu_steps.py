@@ -42,7 +42,9 @@ class GraphedSteps(Steps):
         return self._report.tolist()
 
     def squared_distances(self) -> torch.Tensor:
-        return gpu_distances.squared_distances(self.points, self.labels, self.centroids, self._spare.view(torch.float64))
+        return gpu_distances.squared_distances(
+            self.points, self.labels, self.centroids, self._spare.view(torch.float64)
+        )
 
 
 class _Replayed:

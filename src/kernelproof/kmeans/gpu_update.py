@@ -11,7 +11,7 @@ from kernelproof.kmeans.gpu_sort import Sorter
 from kernelproof.kmeans.kernels.sums import STRETCH, finish_means, report_iteration, sum_spans, sum_stretches
 from kernelproof.kmeans.points import Points
 
-TUNE = dict(warps=4, at_once=8, span=1024, widest=128, stages=1, fwarps=1, fat=4, fstages=1, least=128)
+TUNE = dict(div=32768, warps=1, at_once=8, span=1024, widest=128, stages=1, fwarps=1, fat=4, fstages=1, least=128)
 
 
 class Iteration(NamedTuple):
@@ -47,7 +47,9 @@ class Updater:
         self._reading = dict(VECTOR=vector, COSINE=points.cosine)
         self._warp_rows = rows
         # Short spans spread a small problem over the card. A span of 2d rows or more keeps their sums to 4 bytes a point.
-        self._span = max(min(max(n // 8192, TUNE["least"]), TUNE["span"]), d, rows * TUNE["warps"] * TUNE["at_once"])
+        self._span = max(
+            min(max(n // TUNE["div"], TUNE["least"]), TUNE["span"]), d, rows * TUNE["warps"] * TUNE["at_once"]
+        )
         self._span = 1 << (self._span - 1).bit_length()
         self._spans = ceil_div(n, self._span)
         self._span_sums = stream.empty(batch * self._spans * d, torch.float64)

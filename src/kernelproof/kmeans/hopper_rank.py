@@ -15,13 +15,13 @@ MAX_DIMENSIONS = 1664  # beyond this, 64 points no longer fit on a multiprocesso
 SHARED_LIMIT = 227 * 1024
 SLICE = 32  # dimensions
 SLOT_BYTES = 128 * 128 + 512 + 16  # a chunk of a tile, its norms and two barriers
+MAX_SLOTS = 12
 # float32 holds the first six exactly.
 DTYPES = (
     torch.float16, torch.bfloat16, torch.float32, torch.uint8, torch.int8, torch.int16,
     torch.float64, torch.int32, torch.int64,
 )  # fmt: skip
-OPTIONS = (*HOPPER_ONLY, "--prec-sqrt=false")  # the error bound has room for it
-TUNE: dict[str, int] = {}
+OPTIONS = (HOPPER_ONLY, "--ftz=true", "--prec-sqrt=false")  # the error bound has room for both short cuts
 
 
 class Kernel(NamedTuple):
@@ -41,9 +41,8 @@ def kernel(d: int, dtype: torch.dtype, vector: int, cosine: bool, exact: bool) -
     slices = ceil_div(d, SLICE)
     # Three consumers have 160 registers a thread and two have 240. Scores and minima take about 125.
     consumers, register_slices = (3, min(slices, 4)) if slices <= 12 else (2 if slices <= 32 else 1, 12)
-    consumers, register_slices = TUNE.get("CONSUMERS", consumers), TUNE.get("REGISTER_SLICES", register_slices)
     overflow_bytes = consumers * ceil_div(slices - register_slices, 2) * 64 * 128
-    slots = min((SHARED_LIMIT - overflow_bytes) // SLOT_BYTES, TUNE.get("SLOTS", 12))
+    slots = min((SHARED_LIMIT - overflow_bytes) // SLOT_BYTES, MAX_SLOTS)
     constants = {
         "DIMS": d,
         "SLICES": slices,
@@ -58,9 +57,7 @@ def kernel(d: int, dtype: torch.dtype, vector: int, cosine: bool, exact: bool) -
         "EXACT": int(exact),
         "GROUP_BITS": GROUP_BITS.value,
         "FRAME_LENGTH": ceil_div(d, CHUNK.value) * CHUNK.value + FRAME_TAIL.value,
-        "PREFETCH_ROW_BYTES": 1024,
-        "FAST": 1,
         "ROOT_DIMS": math.ceil(math.sqrt(d)),
-    } | TUNE
+    }
     program = Program(Path(__file__).parent / "kernels" / "rank_hopper.cu", constants, OPTIONS)
     return Kernel(program, 64 * consumers, 128 * (consumers + 1), constants["SHARED_BYTES"])

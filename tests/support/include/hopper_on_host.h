@@ -71,7 +71,6 @@ inline void bulk_copy(void* target, const void* source, int bytes, void* barrier
 }
 
 inline void publish_shared() {}
-inline void prefetch_to_l2(const void*) {}
 inline void sync_warpgroup() { host::wait(host::warpgroup_barriers[threadIdx.x / 128], 128); }
 template <int COUNT> void shrink_registers() {}
 template <int COUNT> void grow_registers() {}

@@ -62,16 +62,6 @@ __device__ inline void produce(const Job& job, Shared& shared) {
 // A thread serves two rows, eight apart. This is the first, counted within the piece.
 __device__ inline u32 own_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }
 
-__device__ inline void prefetch_piece(const Job& job, u32 piece) {
-  constexpr int ROW_BYTES = DIMS * sizeof(Stored);
-  if (ROW_BYTES > PREFETCH_ROW_BYTES || piece >= job.pieces) return;
-  const u32 problem = piece / job.pieces_per_problem, row = piece % job.pieces_per_problem * BLOCK_ROWS + own_row();
-#pragma unroll
-  for (int half = 0; half < 2; ++half)
-    for (int byte = threadIdx.x % 4 * 128; byte < ROW_BYTES; byte += 4 * 128)
-      prefetch_to_l2((const u8*)job.row(problem, row + 8 * half) + byte);
-}
-
 // The instruction wants a lane's dimensions scattered over the slice. They stay consecutive, which loads faster,
 // and `pack_centroids` permutes the centroids' dimensions to match.
 template <bool AS_STORED>
@@ -104,7 +94,7 @@ __device__ inline void load_points(const Job& job, u32 problem, u32 row, Held& h
   };
   RowReader readers[2] = {reader(row), reader(row + 8)};
   if (SHARED_CHUNKS) sync_warpgroup();
-  if (FAST && STORED_AS_HALVES && !COSINE && is_identity) read_rows<true>(readers, frame, held, overflow);
+  if (STORED_AS_HALVES && !COSINE && is_identity) read_rows<true>(readers, frame, held, overflow);
   else read_rows<false>(readers, frame, held, overflow);
   if (SHARED_CHUNKS) publish_shared(), sync_warpgroup();
 #pragma unroll
@@ -175,7 +165,6 @@ __device__ inline void consume(const Job& job, Shared& shared) {
     const u32 problem = piece / job.pieces_per_problem, row = piece % job.pieces_per_problem * BLOCK_ROWS + own_row();
     Held held;
     Contest contests[2];
-    prefetch_piece(job, piece + job.blocks);
     load_points(job, problem, row, held, overflow, contests);
 #pragma unroll 1
     for (u32 group = 0, bit = 1; group < 2 * job.tiles; group += 2) {

@@ -95,9 +95,8 @@ def refine(
         while tl.max((live & (candidate < k)).to(tl.int32)) > 0:
             for _ in tl.static_range(AT_ONCE):
                 live &= candidate < k
-                band, value = _distances(
-                    addresses, norms, leading, centroids + (problem * k + candidate) * D, live, D, DIMS, COSINE, ANY_SCALE
-                )  # fmt: skip
+                centres = centroids + (problem * k + candidate) * D
+                band, value = _distances(addresses, norms, leading, centres, live, D, DIMS, COSINE, ANY_SCALE)
                 nearer = (band < nearest_band) | (band == nearest_band) & (value < nearest_value)
                 nearer &= live & (value < INFINITY)
                 nearest = tl.where(nearer, candidate, nearest)

@@ -1,0 +1,17 @@
+"""A short run through every path of the k-means kernels, for compute-sanitizer."""
+
+import torch
+
+from kernelproof.kmeans import KMeans, assign, hopper_rank, update
+
+torch.manual_seed(0)
+for batch, n, k, d in [(2, 333, 130, 37), (1, 8300, 8201, 37), (1, 70, 3, 450)]:
+    x = torch.randn(batch, n, d, device="cuda")
+    x[:, 1] = x[:, 0]  # a tie, and then an empty cluster
+    model = KMeans(k, x[:, :k], max_iter=3, tol=None).fit(x)
+    labels = model.labels_.clone()
+    labels[:, -1] = -1
+    assert update(x, labels, model.cluster_centers_).isfinite().all()
+hopper_rank.MAX_DIMENSIONS = 0
+assert torch.equal(assign(x, model.cluster_centers_), model.labels_)
+KMeans(5, max_iter=1).fit(x, sample_weight=torch.rand(n, device="cuda"))
