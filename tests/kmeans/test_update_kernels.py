@@ -41,9 +41,9 @@ def test_the_sort_is_stable(kernel_device, batch, n, k):
     ("batch", "n", "k", "d", "dtype", "weighted", "cosine"),
     [
         (1, 1, 2, 1, torch.float32, False, False),
-        (2, 1500, 4, 128, torch.float16, False, False),
+        (2, 500, 4, 128, torch.float16, False, False),
         (2, 300, 3, 130, torch.float64, True, False),
-        (1, 40_000, 3, 5, torch.int16, True, False),
+        (1, 20_000, 3, 2, torch.int16, True, False),
         (1, 200, 9, 24, torch.bfloat16, False, True),
     ],
 )

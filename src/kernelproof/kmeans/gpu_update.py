@@ -8,10 +8,11 @@ from kernelproof.gpu import cuda
 from kernelproof.kmeans import gpu_rows
 from kernelproof.kmeans.gpu_rows import ceil_div
 from kernelproof.kmeans.gpu_sort import Sorter
-from kernelproof.kmeans.kernels.sums import STRETCH, finish_means, report_iteration, sum_spans, sum_stretches
+from kernelproof.kmeans.kernels.sums import AT_ONCE, STRETCH, finish_means, report_iteration, sum_spans, sum_stretches
 from kernelproof.kmeans.points import Points
 
-TUNE = dict(div=32768, warps=1, at_once=8, span=1024, widest=128, stages=1, fwarps=1, fat=4, fstages=1, least=128)
+WIDEST_PART = 128  # dimensions
+WANTED_SPANS, SHORTEST_SPAN, LONGEST_SPAN = 2**15, 128, 1024
 
 
 class Iteration(NamedTuple):
@@ -41,16 +42,13 @@ class Updater:
         self._sorter = sorter or Sorter(labels, k)
         self._iteration = iteration
 
-        rows, dims = gpu_rows.tile(d, elements=32 * vector, widest=TUNE["widest"])  # of one warp's load
+        rows, dims = gpu_rows.tile(d, elements=32 * vector, widest=WIDEST_PART)  # one load by one warp
         self._parts = ceil_div(d, dims)
-        self._common = dict(D=d, DIMS=dims, WEIGHTED=points.weights is not None)
-        self._reading = dict(VECTOR=vector, COSINE=points.cosine)
-        self._warp_rows = rows
-        # Short spans spread a small problem over the card. A span of 2d rows or more keeps their sums to 4 bytes a point.
-        self._span = max(
-            min(max(n // TUNE["div"], TUNE["least"]), TUNE["span"]), d, rows * TUNE["warps"] * TUNE["at_once"]
-        )
-        self._span = 1 << (self._span - 1).bit_length()
+        self._common = {"D": d, "DIMS": dims, "WEIGHTED": points.weights is not None}
+        self._reading = {"VECTOR": vector, "ROWS": rows, "COSINE": points.cosine, "num_warps": 1}
+        # Short spans spread a small problem over the card. With d rows or more, their sums take 8 bytes a point.
+        span = max(min(n // WANTED_SPANS, LONGEST_SPAN), SHORTEST_SPAN, d, rows * AT_ONCE.value)
+        self._span = 1 << (span - 1).bit_length()
         self._spans = ceil_div(n, self._span)
         self._span_sums = stream.empty(batch * self._spans * d, torch.float64)
         self._span_weights = stream.empty(batch * self._spans * self._parts, torch.float64)
@@ -65,16 +63,14 @@ class Updater:
         with self._stream.selected():
             self._sorter.run()
             sum_spans[(batch * self._spans * self._parts,)](
-                *self._rows, self._weights, self._labels, *sums, *sizes, **self._common, **self._reading,
-                ROWS=self._warp_rows * TUNE["warps"], num_warps=TUNE["warps"], AT_ONCE=TUNE["at_once"], STAGES=TUNE["stages"],
-            )  # fmt: skip
+                *self._rows, self._weights, self._labels, *sums, *sizes, **self._common, **self._reading
+            )
             sum_stretches[(batch * ceil_div(self._spans, STRETCH.value) * self._parts,)](
                 self._labels, *sums, *sizes, ROWS=16, **self._common
             )
             finish_means[(batch * k * self._parts,)](
                 *self._rows, self._weights, *sums, frozen, self._centroids, previous, self._means, self.totals,
                 self._movements, *sizes, ITERATING=report is not None, **self._common, **self._reading,
-                ROWS=self._warp_rows * TUNE["fwarps"], num_warps=TUNE["fwarps"], AT_ONCE=TUNE["fat"], STAGES=TUNE["fstages"],
             )  # fmt: skip
             if report is not None:
                 report_iteration[(batch,)](self._movements, self.totals, report, k, self._parts, 2048, num_warps=16)

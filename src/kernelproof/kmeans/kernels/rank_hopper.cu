@@ -120,8 +120,9 @@ __device__ inline void score_tile(Shared& shared, Ring<SLOTS>::Place& place, con
 #pragma unroll
     for (int step = 4 * chunk; step < min(4 * chunk + 4, 2 * SLICES); ++step) {
       const u8* centroids = shared.centroids(place.slot) + step % 4 * 32;
+      const int overflow_byte = (chunk - REGISTER_SLICES / 2) * POINTS_CHUNK_BYTES + step % 4 * 32;
       if (step < 2 * REGISTER_SLICES) multiply_add(sums, held[step], centroids);
-      else multiply_add_shared(sums, overflow + (chunk - REGISTER_SLICES / 2) * POINTS_CHUNK_BYTES + step % 4 * 32, centroids);
+      else multiply_add_shared(sums, overflow + overflow_byte, centroids);
     }
     end_products();
     if (chunk > 0) wait_for_earlier_products(), shared.ring.release(previous_slot);

@@ -57,7 +57,8 @@ extern "C" __global__ void __launch_bounds__(SORT_THREADS)
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item) {
       bad |= found[item] < -1 || found[item] >= int(k);
-      if (Chunk::index(round, item) < chunk.size) atomicAdd(&tally[key_of(found[item], k) >> u32(shift) & u32(mask)], 1u);
+      if (Chunk::index(round, item) < chunk.size)
+        atomicAdd(&tally[key_of(found[item], k) >> u32(shift) & u32(mask)], 1u);
     }
   }
   if (__syncthreads_or(bad) && threadIdx.x == 0) *met_bad_label = 1;
@@ -94,7 +95,8 @@ extern "C" __global__ void __launch_bounds__(1024) sum_counts(u32* counts, i64 c
 }
 
 // Sets `cursors` to where each bin starts in the sorted chunk, and `moves` to how far that is from its final place.
-__device__ inline void place_bins(const u32* before, const u32* totals, u32 bins, u32* cursors, u32* moves, u32* starts) {
+__device__ inline void place_bins(const u32* before, const u32* totals, u32 bins, u32* cursors, u32* moves,
+                                  u32* starts) {
 #pragma unroll 4
   for (u32 bin = threadIdx.x; bin < bins; bin += SORT_THREADS) {
     cursors[bin] = __ldg(before + bins + bin) - __ldg(before + bin);

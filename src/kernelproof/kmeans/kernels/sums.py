@@ -11,19 +11,20 @@ import triton.language as tl
 from kernelproof.kmeans.kernels.rows import load_float64, load_per_row, row_addresses, to_float64
 
 STRETCH = tl.constexpr(32)  # spans
+AT_ONCE = tl.constexpr(8)  # loads in flight together
 
 
 @triton.jit
 def _sum_rows(
     values: tl.tensor, batch_stride: tl.tensor, row_stride: tl.tensor, inverse_norms: tl.tensor, weights: tl.tensor,
     order: tl.tensor, n: tl.tensor, problem: tl.tensor, begin: tl.tensor, end: tl.tensor, dims: tl.tensor,
-    D: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, DIMS: tl.constexpr, AT_ONCE: tl.constexpr,
-    STAGES: tl.constexpr, COSINE: tl.constexpr, WEIGHTED: tl.constexpr,
+    D: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, DIMS: tl.constexpr,
+    COSINE: tl.constexpr, WEIGHTED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Partial sums [ROWS, DIMS] and weights [ROWS] of the sorted rows from `begin` to `end`."""
     sums = tl.zeros([ROWS, DIMS], tl.float64)
     totals = tl.zeros([ROWS], tl.float64)
-    for first in tl.range(begin, end, AT_ONCE * ROWS, num_stages=STAGES):
+    for first in tl.range(begin, end, AT_ONCE * ROWS, num_stages=1):
         for step in tl.static_range(AT_ONCE):
             places = first + step * ROWS + tl.arange(0, ROWS)
             live = places < end
@@ -78,8 +79,8 @@ def sum_spans(
     values: tl.tensor, batch_stride: tl.int64, row_stride: tl.int64, inverse_norms: tl.tensor, weights: tl.tensor,
     labels: tl.tensor, order: tl.tensor, starts: tl.tensor, span_sums: tl.tensor, span_weights: tl.tensor,
     n: tl.int32, k: tl.int32, span: tl.int32,
-    D: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, DIMS: tl.constexpr, AT_ONCE: tl.constexpr,
-    STAGES: tl.constexpr, COSINE: tl.constexpr, WEIGHTED: tl.constexpr,
+    D: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, DIMS: tl.constexpr,
+    COSINE: tl.constexpr, WEIGHTED: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each part of each span. A part is DIMS dimensions, and has its own copy of the weights."""
     parts: tl.constexpr = (D + DIMS - 1) // DIMS
@@ -89,7 +90,7 @@ def sum_spans(
     dims = part * DIMS + tl.arange(0, DIMS)
     sums, totals = _sum_rows(
         values, batch_stride, row_stride, inverse_norms, weights, order, n, problem, begin, end, dims,
-        D, VECTOR, ROWS, DIMS, AT_ONCE, STAGES, COSINE, WEIGHTED,
+        D, VECTOR, ROWS, DIMS, COSINE, WEIGHTED,
     )  # fmt: skip
     span_weights += (problem * (parts - 1) + part) * tl.cdiv(n, span)
     _store_span(sums, totals, span_sums + number.to(tl.int64) * D, span_weights + number, dims, D, WEIGHTED)
@@ -121,8 +122,8 @@ def finish_means(
     order: tl.tensor, starts: tl.tensor, span_sums: tl.tensor, span_weights: tl.tensor, frozen: tl.tensor,
     centroids: tl.tensor, previous: tl.tensor, means: tl.tensor, cluster_weights: tl.tensor, movements: tl.tensor,
     n: tl.int32, k: tl.int32, span: tl.int32,
-    D: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, DIMS: tl.constexpr, AT_ONCE: tl.constexpr,
-    STAGES: tl.constexpr, COSINE: tl.constexpr, WEIGHTED: tl.constexpr, ITERATING: tl.constexpr,
+    D: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, DIMS: tl.constexpr,
+    COSINE: tl.constexpr, WEIGHTED: tl.constexpr, ITERATING: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each part of each cluster. `means` may be `centroids`.
 
@@ -137,7 +138,7 @@ def finish_means(
     first, last = tl.cdiv(begin, span), tl.cdiv(end, span)
     sums, totals = _sum_rows(
         values, batch_stride, row_stride, inverse_norms, weights, order, n, problem,
-        begin, tl.minimum(end, first * span), dims, D, VECTOR, ROWS, DIMS, AT_ONCE, STAGES, COSINE, WEIGHTED,
+        begin, tl.minimum(end, first * span), dims, D, VECTOR, ROWS, DIMS, COSINE, WEIGHTED,
     )  # fmt: skip
     span_sums += problem * tl.cdiv(n, span) * D
     span_weights += (problem * parts + part) * tl.cdiv(n, span)
