@@ -5,10 +5,9 @@ import torch
 
 pytest.importorskip("triton")
 
-from kernelproof.kmeans import gpu_distances, lloyd
+from kernelproof.kmeans import gpu_distances, gpu_update, lloyd
 from kernelproof.kmeans.gpu_sort import Sorter
 from kernelproof.kmeans.gpu_steps import GraphedSteps
-from kernelproof.kmeans.gpu_update import Updater
 from kernelproof.kmeans.points import Points
 
 
@@ -54,17 +53,15 @@ def test_means(kernel_device, batch, n, k, d, dtype, weighted, cosine):
     inverse_norms = 1 / x.double().norm(dim=2) if cosine else None
     points = Points(x, weights, inverse_norms)
     centroids = torch.full((batch, k, d), 7, dtype=torch.float64 if cosine else points.centre_dtype, device=x.device)
-    means = torch.empty_like(centroids)
-    updater = Updater(points, labels, centroids, means)
-    updater.run()
-    assert not updater.met_bad_label()
+    means, totals, met_bad_label = gpu_update.means(points, labels, centroids)
+    assert not met_bad_label
 
     shares = (labels[:, None] == torch.arange(k, device=x.device)[:, None]).double()
     shares *= weights[:, None] if weighted else 1
     rows = x.double() * (inverse_norms[..., None] if cosine else 1)
     expected = (shares @ rows / shares.sum(2, keepdim=True)).nan_to_num(7)
     torch.testing.assert_close(means.double(), expected, rtol=max(torch.finfo(means.dtype).eps, 1e-13), atol=0)
-    torch.testing.assert_close(updater.totals, shares.sum(2), rtol=1e-13, atol=0)
+    torch.testing.assert_close(totals, shares.sum(2), rtol=1e-13, atol=0)
 
     own = means.double().gather(1, labels.clamp(min=0).long()[..., None].expand(-1, -1, d))
     expected = (rows - own).square().sum(2).where(labels >= 0, torch.nan)
@@ -75,12 +72,9 @@ def test_means(kernel_device, batch, n, k, d, dtype, weighted, cosine):
 @pytest.mark.parametrize("label", [-2, 3, 2**31 - 1])
 def test_a_label_out_of_range_is_reported_and_touches_nothing(kernel_device, label):
     x = torch.arange(4.0, device=kernel_device).view(1, 4, 1)
-    means = torch.zeros(1, 3, 1, device=kernel_device)
-    updater = Updater(
-        Points(x), torch.tensor([[0, 1, label, 2]], dtype=torch.int32, device=kernel_device), means, means
-    )
-    updater.run()
-    assert updater.met_bad_label()
+    labels = torch.tensor([[0, 1, label, 2]], dtype=torch.int32, device=kernel_device)
+    means, _, met_bad_label = gpu_update.means(Points(x), labels, torch.zeros(1, 3, 1, device=kernel_device))
+    assert met_bad_label
     assert means.flatten().tolist() == [0, 1, 3]
 
 

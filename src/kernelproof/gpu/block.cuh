@@ -9,12 +9,16 @@ using i64 = long long;
 
 constexpr u32 ALL_LANES = 0xFFFFFFFFu;
 
-#ifdef __CUDA_ARCH__  // the tests' host build brings a stand-in
+#ifdef __CUDA_ARCH__  // the tests' host build brings stand-ins
 // The launch's `shared_bytes`.
 __device__ inline void* dynamic_shared() {
   extern __shared__ __align__(1024) u8 memory[];
   return memory;
 }
+
+// One warp lets another go on, and shows it its writes. There are barriers for 15 warps, beside __syncthreads' own.
+__device__ inline void pass_turn(u32 warp) { asm volatile("bar.arrive %0, 64;" ::"r"(1 + warp) : "memory"); }
+__device__ inline void await_turn(u32 own_warp) { asm volatile("bar.sync %0, 64;" ::"r"(1 + own_warp) : "memory"); }
 #endif
 
 __device__ inline int lowest_bit(u32 bits) { return __ffs(bits) - 1; }

@@ -1,4 +1,4 @@
-// A ring of shared-memory slots. One producer thread fills them in turn, and every consumer warp reads every slot.
+// A ring of shared-memory slots. One producer thread fills them in turn, and every consumer reads every slot.
 // The ring holds only the barriers: the slots are the caller's arrays, indexed by `place.slot`.
 #pragma once
 #include "hopper.cuh"
@@ -17,10 +17,10 @@ struct Ring {
   u64 filled[SLOT_COUNT], emptied[SLOT_COUNT];
 
   // Every thread of the block calls this once, before the roles part.
-  __device__ void open(int consumer_warps) {
+  __device__ void open(int consumer_threads) {
     if (threadIdx.x < SLOT_COUNT) {
       barrier_init(&filled[threadIdx.x], 1);
-      barrier_init(&emptied[threadIdx.x], consumer_warps);
+      barrier_init(&emptied[threadIdx.x], consumer_threads);
       publish_shared();
     }
     __syncthreads();
@@ -35,9 +35,6 @@ struct Ring {
 
   __device__ void wait_until_filled(Place place) { barrier_wait(&filled[place.slot], place.lap); }
 
-  // A whole warp calls this once it has finished with the slot.
-  __device__ void release(u32 slot) {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) barrier_arrive(&emptied[slot]);
-  }
+  // Every consumer thread arrives for itself. One for each warp is no faster, and compute-sanitizer cannot follow it.
+  __device__ void release(u32 slot) { barrier_arrive(&emptied[slot]); }
 };

@@ -8,7 +8,7 @@ import torch
 from kernelproof.gpu import cuda
 from kernelproof.kmeans.gpu_rows import ceil_div
 
-THREADS = 512
+THREADS = 15 * 32
 ROUND = 8 * THREADS  # rows that a block ranks at a time
 MAX_BINS = 2**13 + 1  # with a chunk as long, this fills the 99 KiB of the smallest supported card
 MAX_CHUNK = 4 * ROUND  # two blocks then share a multiprocessor, and one works while the other waits
@@ -32,7 +32,7 @@ class Sorter:
     ) -> None:
         stream = cuda.current_stream(labels.device)
         batch, n = labels.shape
-        self._labels, self._k, self._digits = labels, k, _digits(k)
+        self.labels, self._k, self._digits = labels, k, _digits(k)
         bins = max(digit.bins for digit in self._digits)
         # A chunk about as long as its row of counts keeps those to 4 bytes a point.
         wanted = max(min(batch * n // (2 * stream.multiprocessors), MAX_CHUNK), bins - 1)
@@ -49,9 +49,9 @@ class Sorter:
         self.bad_label_flag = stream.pinned(1, torch.int32).zero_()
 
     def run(self) -> None:
-        stream = cuda.current_stream(self._labels.device)
-        (batch, n), k = self._labels.shape, self._k
-        labels, counts, starts = self._labels.data_ptr(), self._counts.data_ptr(), self.starts.data_ptr()
+        stream = cuda.current_stream(self.labels.device)
+        (batch, n), k = self.labels.shape, self._k
+        labels, counts, starts = self.labels.data_ptr(), self._counts.data_ptr(), self.starts.data_ptr()
         blocks, earlier, one_pass = batch * self._chunks, 0, len(self._digits) == 1
         for digit, order in zip(self._digits, self._orders, strict=True):
             shape = labels, earlier, counts, n, k, self._chunk, self._chunks, *digit

@@ -8,7 +8,7 @@ from kernelproof.gpu import cuda
 from kernelproof.kmeans import gpu_distances
 from kernelproof.kmeans.gpu_assign import Assigner
 from kernelproof.kmeans.gpu_sort import Sorter
-from kernelproof.kmeans.gpu_update import Iteration, Updater
+from kernelproof.kmeans.gpu_update import Iteration, Summer
 from kernelproof.kmeans.points import Points
 from kernelproof.kmeans.steps import Steps
 
@@ -25,9 +25,10 @@ class GraphedSteps(Steps):
         self._report = self._stream.pinned(2 * len(start), torch.float64).view(-1, 2)
         sorter = Sorter(self.labels, start.shape[1], assigner.pending_rows, self._spare)
         iteration = Iteration(self.frozen, self.previous, self._report)
-        updater = Updater(points, self.labels, self.centroids, self.centroids, sorter, iteration)
-        self.totals = updater.totals
-        self._assign, self._update = _Replayed(assigner.run, self._stream), _Replayed(updater.run, self._stream)
+        summer = Summer(points, sorter, self.centroids, self.centroids, iteration)
+        self.totals = summer.totals
+        self._assign = _Replayed(self._stream, assigner.run)
+        self._update = _Replayed(self._stream, sorter.run, summer.run)
 
     def assign(self) -> None:
         self._assign()
@@ -48,10 +49,10 @@ class GraphedSteps(Steps):
 
 
 class _Replayed:
-    """Runs `work` plainly the first time, which compiles its kernels, and as a graph from then on."""
+    """Runs the `parts` plainly the first time, which compiles their kernels, and as a graph from then on."""
 
-    def __init__(self, work: Callable[[], object], stream: cuda.Stream) -> None:
-        self._work, self._stream = work, stream
+    def __init__(self, stream: cuda.Stream, *parts: Callable[[], object]) -> None:
+        self._stream, self._parts = stream, parts
         self._has_run = False
         self._graph: Callable[[], None] | None = None
 
@@ -63,3 +64,7 @@ class _Replayed:
             else:
                 self._work()
                 self._has_run = True
+
+    def _work(self) -> None:
+        for part in self._parts:
+            part()

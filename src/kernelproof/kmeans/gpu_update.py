@@ -23,24 +23,36 @@ class Iteration(NamedTuple):
     report: torch.Tensor  # pinned float64 [B, 2]: gets each problem's squared shift and number of empty clusters
 
 
-class Updater:
-    """Owns its working memory, so that `run` allocates nothing. `means` may be `centroids`."""
+def means(points: Points, labels: torch.Tensor, centroids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, bool]:
+    """Also each cluster's weight, and whether a label was out of range and so ignored. Waits only for the sort."""
+    stream = cuda.current_stream(labels.device)
+    with stream.selected():
+        sorter = Sorter(labels, centroids.shape[1])
+        sorter.run()
+        sorted_labels = stream.mark()
+        found = torch.empty_like(centroids)
+        summer = Summer(points, sorter, centroids, found)
+        summer.run()
+        sorted_labels.synchronize()
+    return found, summer.totals, bool(sorter.bad_label_flag)
+
+
+class Summer:
+    """Runs after its sorter. Owns its working memory, so that `run` allocates nothing. `means` may be `centroids`."""
 
     def __init__(
         self,
         points: Points,
-        labels: torch.Tensor,
+        sorter: Sorter,
         centroids: torch.Tensor,
         means: torch.Tensor,
-        sorter: Sorter | None = None,
         iteration: Iteration | None = None,
     ) -> None:
-        self._stream = stream = cuda.current_stream(labels.device)
+        stream = cuda.current_stream(centroids.device)
         self._rows, vector = gpu_rows.describe(points)
-        self._weights, self._labels, self._centroids, self._means = points.weights, labels, centroids, means
-        (batch, k, d), n = centroids.shape, labels.shape[1]
-        self._sorter = sorter or Sorter(labels, k)
-        self._iteration = iteration
+        self._weights, self._labels, self._centroids, self._means = points.weights, sorter.labels, centroids, means
+        self._sorter, self._iteration = sorter, iteration
+        (batch, k, d), n = centroids.shape, sorter.labels.shape[1]
 
         rows, dims = gpu_rows.tile(d, elements=32 * vector, widest=WIDEST_PART)  # one load by one warp
         self._parts = ceil_div(d, dims)
@@ -60,22 +72,15 @@ class Updater:
         sums = self._sorter.order, self._sorter.starts, self._span_sums, self._span_weights
         sizes = n, k, self._span
         frozen, previous, report = self._iteration or (None, None, None)
-        with self._stream.selected():
-            self._sorter.run()
-            sum_spans[(batch * self._spans * self._parts,)](
-                *self._rows, self._weights, self._labels, *sums, *sizes, **self._common, **self._reading
-            )
-            sum_stretches[(batch * ceil_div(self._spans, STRETCH.value) * self._parts,)](
-                self._labels, *sums, *sizes, ROWS=16, **self._common
-            )
-            finish_means[(batch * k * self._parts,)](
-                *self._rows, self._weights, *sums, frozen, self._centroids, previous, self._means, self.totals,
-                self._movements, *sizes, ITERATING=report is not None, **self._common, **self._reading,
-            )  # fmt: skip
-            if report is not None:
-                report_iteration[(batch,)](self._movements, self.totals, report, k, self._parts, 2048, num_warps=16)
-
-    def met_bad_label(self) -> bool:
-        """Waits for the run. A label out of range was ignored, as -1 is."""
-        self._stream.synchronize()
-        return bool(self._sorter.bad_label_flag)
+        sum_spans[(batch * self._spans * self._parts,)](
+            *self._rows, self._weights, self._labels, *sums, *sizes, **self._common, **self._reading
+        )
+        sum_stretches[(batch * ceil_div(self._spans, STRETCH.value) * self._parts,)](
+            self._labels, *sums, *sizes, ROWS=16, **self._common
+        )
+        finish_means[(batch * k * self._parts,)](
+            *self._rows, self._weights, *sums, frozen, self._centroids, previous, self._means, self.totals,
+            self._movements, *sizes, ITERATING=report is not None, **self._common, **self._reading,
+        )  # fmt: skip
+        if report is not None:
+            report_iteration[(batch,)](self._movements, self.totals, report, k, self._parts, 2048, num_warps=16)

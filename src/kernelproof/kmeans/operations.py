@@ -51,14 +51,12 @@ def _means(points: Points, labels: torch.Tensor, centroids: torch.Tensor) -> tup
     if not _on_gpu(points):
         _check_labels(labels, centroids.shape[1])
         return reference.update(points, labels, centroids)
-    from kernelproof.kmeans.gpu_update import Updater
+    from kernelproof.kmeans import gpu_update
 
-    means = torch.empty_like(centroids, memory_format=torch.contiguous_format)
-    updater = Updater(points, labels.contiguous(), centroids.contiguous(), means)
-    updater.run()
-    if updater.met_bad_label():
+    means, totals, met_bad_label = gpu_update.means(points, labels.contiguous(), centroids.contiguous())
+    if met_bad_label:
         _check_labels(labels, centroids.shape[1])
-    return means, updater.totals
+    return means, totals
 
 
 def _check_labels(labels: torch.Tensor, k: int) -> None:

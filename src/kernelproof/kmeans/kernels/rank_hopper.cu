@@ -188,7 +188,7 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP * (CONSUMERS + 1), 1)
                 pending_counts, pending_rows, pending_classes, u32(n), u32(tiles), u32(pieces_per_problem),
                 u32(pieces), u32(blocks)};
   Shared& shared = *(Shared*)dynamic_shared();
-  shared.ring.open(4 * CONSUMERS);
+  shared.ring.open(WARPGROUP * CONSUMERS);
   if (threadIdx.x / WARPGROUP == CONSUMERS) {
     if (CONSUMERS > 1) shrink_registers<PRODUCER_REGISTERS>();
     if (threadIdx.x % WARPGROUP == 0) produce(job, shared);
