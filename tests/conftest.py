@@ -41,11 +41,12 @@ def host_stream(monkeypatch):
 
 
 @pytest.fixture(params=["host", pytest.param("gpu", marks=pytest.mark.gpu)])
-def kernel_device(request):
+def kernel_device(request, monkeypatch):
     """Where a test's kernels run: on the GPU, or in Triton's interpreter and the host build."""
     if request.param == "gpu":
         return resolve_device()
     pytest.importorskip("triton")
     if torch.cuda.is_available():
         pytest.skip("the real kernels run instead")
+    monkeypatch.setattr("kernelproof.kmeans.gpu_assign.PACKED_AT_ONCE", 128)  # the interpreter is slow per program
     return request.getfixturevalue("host_stream").device

@@ -50,9 +50,10 @@ def near_ties(n, k, d, gap):
         (2, 33, 65, 3, torch.bfloat16),
         (1, 40, 129, 450, torch.float16),
         (1, 50, 20, 40, torch.float64),
+        (1, 30, 20, 200, torch.float64),
         (1, 50, 20, 24, torch.uint8),
         (1, 9, 5, 1100, torch.float16),
-        (1, 9, 5, 1700, torch.float32),
+        (1, 9, 5, 1700, torch.int64),
     ],
 )
 def test_awkward_shapes(device, batch, n, k, d, dtype):
@@ -122,6 +123,14 @@ def test_cosine_ignores_length(device):
     inverse_norms = 1 / x.double().norm(dim=2)
     labels = Assigner(Points(x, inverse_norms=inverse_norms), centroids.to(device), True).run()
     assert torch.equal(labels.cpu(), nearest(x * inverse_norms[..., None], centroids.to(device)))
+
+
+def test_cosine_when_rounding_a_direction_moves_it_onto_other_centroids(device):
+    x = gaussian(1, 1, 40).float().to(device)
+    inverse_norms = 1 / x.double().norm(dim=2)
+    centroids = (x * inverse_norms.float()).double() + 1e-12 * gaussian(1, 20, 40, seed=1).to(device)
+    centroids[0, 19] = x.double() * inverse_norms
+    assert Assigner(Points(x, inverse_norms=inverse_norms), centroids, True).run().item() == 19
 
 
 @pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1, 100), (1e-20, 0)])

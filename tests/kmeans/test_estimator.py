@@ -78,6 +78,20 @@ def test_more_clusters_than_different_rows(device):
     assert np.isfinite(model.cluster_centers_).all()
 
 
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+@pytest.mark.parametrize("different", [1, 3])
+def test_repeated_rows_do_not_keep_a_fit_running(device, metric, dtype, different):
+    x = X[:different].repeat(50, 0).astype(dtype)
+    assert KMeans(5, tol=0, metric=metric, random_state=0, device=device).fit(x).n_iter_ <= 6
+
+
+@pytest.mark.parametrize(("value", "weight"), [(1e306, None), (1, 1e307)])
+def test_a_sum_beyond_float64_is_refused(device, value, weight):
+    with pytest.raises(ValueError, match="overflows float64"):
+        KMeans(1, max_iter=3, device=device).fit(np.full((1000, 1), float(value)), sample_weight=weight)
+
+
 def test_a_batch_is_its_problems_fitted_apart(device):
     x = X.reshape(4, 100, 16) * np.array([1, 100, 0.01, 1])[:, None, None]
     batch = KMeans(5, init=x[:, :5], tol=0.3, device=device).fit(x)

@@ -111,6 +111,11 @@ def test_bad_weights(device, weight):
         update(gaussian(3, 16), [0, 1, 1], gaussian(2, 16), sample_weight=[1, 0, weight], device=device)
 
 
+def test_only_false_turns_exactness_off():
+    with pytest.raises(TypeError, match="exact must be True or False"):
+        assign([[0.0]], [[0.0]], exact=None)
+
+
 def test_unknown_metric():
     with pytest.raises(ValueError, match="metric must be"):
         assign([[1]], [[1]], metric="manhattan")

@@ -1,5 +1,7 @@
 """What only a GPU can show: full sizes, the tensor cores' arithmetic, and work that overlaps."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -53,6 +55,14 @@ def test_every_label_of_many_blocks(n, k, d, dtype):
         assert (found != least[differ]).all() or dtype == torch.float32  # narrow data ties exactly in any order
 
 
+@pytest.mark.usefixtures("any_ranking")
+@pytest.mark.parametrize("d", [129, 450])
+@pytest.mark.parametrize("dtype", hopper_rank.DTYPES, ids=str)
+def test_every_dtype_on_rows_that_are_read_in_parts(dtype, d):
+    x = (gaussian(1000, d).abs() * 20).to(dtype)
+    assert torch.equal(assign(x, x[:200]).long(), nearest(x, x[:200])[1])
+
+
 def test_more_than_two_to_the_31_elements():
     if torch.cuda.mem_get_info()[0] < 6 * 2**30:
         pytest.skip("needs 6 GiB of free GPU memory")
@@ -89,6 +99,19 @@ def test_two_streams_at_once_give_the_same_bits():
                 results.append((assign(*problem) == labels).all())
     torch.cuda.synchronize()
     assert torch.stack(results).all()
+
+
+def test_fits_in_threads_record_only_their_own_work():
+    x = gaussian(20_000, 128).half()
+
+    def fit(_):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return KMeans(50, x[:50], max_iter=5, tol=None).fit(x).cluster_centers_.cpu()
+
+    torch.cuda.synchronize()
+    expected = fit(0)
+    with ThreadPoolExecutor(4) as pool:
+        assert all(torch.equal(found, expected) for found in pool.map(fit, range(80)))
 
 
 @triton.jit

@@ -74,6 +74,14 @@ def _compile_error(program: Program, device_index: int) -> str | None:
     return None
 
 
+@cache
+def _recording_stream(device_index: int, thread: int) -> Any:
+    """The default stream cannot be captured, and torch's others come from a pool that the caller may be using."""
+    import cupy
+
+    return cupy.cuda.Stream(non_blocking=True)
+
+
 class _Arguments(threading.local):
     """The driver takes a kernel's arguments as an array of pointers. Filling it here halves the cost of a launch."""
 
@@ -130,8 +138,8 @@ class Stream:
 
         `work` must allocate nothing, and must have run once before, so that its kernels are loaded.
         """
-        with torch.cuda.stream(torch.cuda.Stream(self.device)):  # the default stream cannot be captured
-            recorder = current_stream(self.device)._stream
+        recorder = _recording_stream(self._index, threading.get_ident())
+        with torch.cuda.stream(torch.cuda.ExternalStream(recorder.ptr, self.device)):
             recorder.begin_capture(self._runtime.streamCaptureModeRelaxed)
             try:
                 work()

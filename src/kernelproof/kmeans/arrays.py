@@ -138,6 +138,11 @@ def accept_weights(sample_weight: Array, values: torch.Tensor, kind: Kind) -> to
     return weights
 
 
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
 def refuse_rows(bad: torch.Tensor, kind: Kind, fault: str) -> None:
     """Names the first row that the [B, N] mask marks, if there is one."""
     if bad.any():

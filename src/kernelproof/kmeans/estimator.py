@@ -9,8 +9,17 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 import torch
 
-from kernelproof.kmeans import measures, operations, pairwise, seeding
-from kernelproof.kmeans.arrays import Array, Device, Kind, accept_centroids, accept_values, accept_weights, refuse_rows
+from kernelproof.kmeans import measures, operations, pairwise, reference, seeding
+from kernelproof.kmeans.arrays import (
+    Array,
+    Device,
+    Kind,
+    accept_centroids,
+    accept_values,
+    accept_weights,
+    check_flag,
+    refuse_rows,
+)
 from kernelproof.kmeans.lloyd import Fit, lloyd
 from kernelproof.kmeans.points import MAX_CLUSTERS, Points
 from kernelproof.kmeans.protocol import Clusterer
@@ -71,10 +80,12 @@ class KMeans(Clusterer):
         points = measures.checked_points(values, kind, measures.is_cosine(self.metric), weights)
 
         best = self._best_fit(points, kind)
+        if not best.centroids.isfinite().all():
+            raise ValueError("a cluster's weighted sum overflows float64: scale x or sample_weight down")
 
         centres, labels = kind.result(best.centroids), kind.result(best.labels)
         inertia = _per_problem(best.inertia, kind)
-        n_iter = kind.result(torch.tensor(best.n_iter)) if kind.batched else best.n_iter[0]
+        n_iter = kind.result(torch.tensor(best.n_iter, device="cpu")) if kind.batched else best.n_iter[0]
         self.cluster_centers_, self.labels_, self.inertia_, self.n_iter_ = centres, labels, inertia, n_iter
         self._remember_features(x, d)
         return self
@@ -126,9 +137,8 @@ class KMeans(Clusterer):
         seed = self.random_state
         if seed is not None and not isinstance(seed, np.random.Generator | np.random.RandomState):
             _check_integer("random_state", seed, 0)
-        for name in ("exact", "progress"):
-            if not isinstance(getattr(self, name), bool | np.bool_):
-                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        check_flag("exact", self.exact)
+        check_flag("progress", self.progress)
         measures.is_cosine(self.metric)
 
     def _best_fit(self, points: Points, kind: Kind) -> Fit:
@@ -168,7 +178,7 @@ class KMeans(Clusterer):
             raise ValueError(f"init has {start.shape[1]} centres, but n_clusters={self.n_clusters}")
         if points.cosine:
             refuse_rows((start == 0).all(2), kind, "the cosine metric needs a direction, but init is zero")
-            start = measures.unit_rows(start)
+            start = reference.unit_rows(start)
         start = start.to(points.centre_dtype, copy=True)
         measures.refuse_non_finite(start, kind, f"init, as {points.centre_dtype},")
         return start

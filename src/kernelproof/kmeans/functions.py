@@ -3,7 +3,15 @@
 import torch
 
 from kernelproof.kmeans import operations
-from kernelproof.kmeans.arrays import Array, Device, accept_centroids, accept_labels, accept_values, accept_weights
+from kernelproof.kmeans.arrays import (
+    Array,
+    Device,
+    accept_centroids,
+    accept_labels,
+    accept_values,
+    accept_weights,
+    check_flag,
+)
 from kernelproof.kmeans.measures import inverse_norms, is_cosine
 from kernelproof.kmeans.points import Points
 
@@ -16,13 +24,14 @@ def assign(
     A non-finite row gets -1, and a non-finite centroid is never chosen. With both arrays on the GPU the call does not
     synchronise. `device=None` works on x's GPU, or for data on the host, on the GPU if there is one.
     """
+    check_flag("exact", exact)
     cosine = is_cosine(metric)
     values, kind = accept_values(x, device)
     centres = accept_centroids(centroids, values, kind)
     if not values.numel():
         return kind.result(values.new_empty(values.shape[:2], dtype=torch.int32))
     return kind.result(
-        operations.assign(Points(values, None, inverse_norms(values) if cosine else None), centres, exact)
+        operations.assign(Points(values, None, inverse_norms(values) if cosine else None), centres, bool(exact))
     )
 
 

@@ -88,5 +88,8 @@ def _fill_empty_clusters(steps: Steps, problems: list[int]) -> None:
     for problem in problems:
         empty = (steps.totals[problem] == 0).nonzero()[:, 0]
         farthest = distances[problem].topk(min(len(empty), distances.shape[1]))
-        rows = farthest.indices[farthest.values > 0]  # a point that sits on its centre has nothing to gain
+        # A point that sits on its centre has nothing to gain. A float64 mean of equal rows misses them by its rounding.
+        centres = steps.centroids[problem, steps.labels[problem, farthest.indices]].double()
+        rounding = centres.abs().amax(1) * (distances.shape[1] * 2.0**-53 * centres.shape[1] ** 0.5)
+        rows = farthest.indices[farthest.values.sqrt() > rounding]
         steps.labels[problem, rows] = empty[: len(rows)].int()

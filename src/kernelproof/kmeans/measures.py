@@ -62,13 +62,6 @@ def norms_in_two_factors(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
     return peaks, torch.linalg.vector_norm(rows / peaks[..., None], dim=-1)
 
 
-def unit_rows(rows: torch.Tensor) -> torch.Tensor:
-    """float64, and NaN for a zero row."""
-    rows = rows.double()
-    peaks, lengths = norms_in_two_factors(rows)
-    return (rows / peaks[..., None]).div_(lengths[..., None])
-
-
 def mean_variance(points: Points) -> torch.Tensor:
     """float64 [B]: the unweighted variance of a feature, averaged over the features.
 

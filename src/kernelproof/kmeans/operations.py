@@ -1,4 +1,4 @@
-"""The three operations of k-means on checked input, sent to the back end of the data's device.
+"""The three operations of k-means on checked input with at least one row, sent to the back end of the data's device.
 
 The GPU modules are imported on first use, because a machine without a GPU may have no Triton.
 """
@@ -12,7 +12,7 @@ from kernelproof.kmeans.points import Points
 def assign(points: Points, centroids: torch.Tensor, exact: bool = True) -> torch.Tensor:
     """int32 [B, N]. A non-finite row gets -1, and a non-finite centroid is never chosen. Does not synchronise."""
     centroids = _as_compared(points, centroids)
-    if not _on_gpu(points):
+    if not points.values.is_cuda:
         return reference.assign(points, centroids, exact)
     from kernelproof.kmeans.gpu_assign import Assigner
 
@@ -31,7 +31,7 @@ def update_with_totals(
     if not points.cosine:
         return _means(points, labels, centroids)
     means, totals = _means(points, labels, centroids.double())
-    directions = _unit_length(means)
+    directions = reference.unit_rows(means)
     # Opposite points can cancel, which leaves the cluster no direction of its own.
     usable = (totals[..., None] > 0) & directions.isfinite()
     return directions.to(centroids.dtype).where(usable, centroids), totals
@@ -40,7 +40,7 @@ def update_with_totals(
 def squared_distances(points: Points, labels: torch.Tensor, centroids: torch.Tensor) -> torch.Tensor:
     """float64 [B, N]: from each row to its own centroid, unweighted; NaN where the label is -1."""
     centroids = _as_compared(points, centroids)
-    if not _on_gpu(points):
+    if not points.values.is_cuda:
         return reference.squared_distances(points, labels, centroids)
     from kernelproof.kmeans import gpu_distances
 
@@ -48,7 +48,7 @@ def squared_distances(points: Points, labels: torch.Tensor, centroids: torch.Ten
 
 
 def _means(points: Points, labels: torch.Tensor, centroids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    if not _on_gpu(points):
+    if not points.values.is_cuda:
         _check_labels(labels, centroids.shape[1])
         return reference.update(points, labels, centroids)
     from kernelproof.kmeans import gpu_update
@@ -67,16 +67,5 @@ def _check_labels(labels: torch.Tensor, k: int) -> None:
         raise IndexError(f"labels: {place} has the label {int(labels[problem, row])}, outside -1 to {k - 1}")
 
 
-def _on_gpu(points: Points) -> bool:
-    """The kernels need at least one row; the reference copes with none."""
-    return points.values.is_cuda and points.values.numel() > 0
-
-
 def _as_compared(points: Points, centroids: torch.Tensor) -> torch.Tensor:
-    return (_unit_length(centroids.double()) if points.cosine else centroids).contiguous()
-
-
-def _unit_length(vectors: torch.Tensor) -> torch.Tensor:
-    """At any scale. A zero vector becomes NaN."""
-    scaled = vectors * reference.power_of_two(-reference.exponent_of(vectors.abs().amax(-1, keepdim=True)))
-    return scaled.div_(torch.linalg.vector_norm(scaled, dim=-1, keepdim=True))
+    return (reference.unit_rows(centroids) if points.cosine else centroids).contiguous()

@@ -2,8 +2,9 @@
 
 import torch
 
-from kernelproof.kmeans.measures import BLOCK_ELEMENTS, blocks, norms_in_two_factors, unit_rows
+from kernelproof.kmeans.measures import BLOCK_ELEMENTS, blocks, norms_in_two_factors
 from kernelproof.kmeans.points import Points
+from kernelproof.kmeans.reference import unit_rows
 
 
 def distances(points: Points, centroids: torch.Tensor) -> torch.Tensor:

@@ -58,6 +58,13 @@ def squared_distances(points: Points, labels: torch.Tensor, centroids: torch.Ten
     return distances
 
 
+def unit_rows(rows: torch.Tensor) -> torch.Tensor:
+    """float64, at any scale. A zero row becomes NaN."""
+    rows = rows.double()
+    scaled = rows * power_of_two(-exponent_of(rows.abs().amax(-1, keepdim=True)))
+    return scaled.div_(torch.linalg.vector_norm(scaled, dim=-1, keepdim=True))
+
+
 def power_of_two(exponent: torch.Tensor) -> torch.Tensor:
     """Exact for -1022 to 1023, which `pow` does not promise."""
     return ((exponent.long() + 1023) << 52).view(torch.float64)

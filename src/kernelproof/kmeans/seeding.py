@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from kernelproof.kmeans import operations
-from kernelproof.kmeans.measures import blocks, one_cluster, unit_rows
+from kernelproof.kmeans.measures import blocks, one_cluster
 from kernelproof.kmeans.points import Points
+from kernelproof.kmeans.reference import unit_rows
 
 MAX_POOL = 2048
 MAX_TRIALS = 16

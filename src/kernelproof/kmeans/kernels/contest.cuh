@@ -24,9 +24,9 @@ struct Contest {
 
   __device__ void open(const RowReader& reader, const Extent& extent, float scale) {
     constexpr float tiny = 0x1p-24f * ROOT_DIMS;
-    const float length = 1.001f * sqrtf(row_sum(reader.length_squared)) + tiny;
-    const float rounding = 1.001f * sqrtf(row_sum(reader.rounding_squared)) + 0x1p-23f * length + tiny +
-                           (COSINE ? 0x1p-22f * scale : 0.f);
+    const float unseen = COSINE ? 0x1p-22f * scale + tiny : tiny;  // lost before the lengths were measured
+    const float length = 1.001f * sqrtf(row_sum(reader.length_squared)) + unseen;
+    const float rounding = 1.001f * sqrtf(row_sum(reader.rounding_squared)) + 0x1p-23f * length + unseen;
     const float reach = fminf(extent.longest, 1.05f * (2 * length + extent.shortest) + 256 * tiny);
     lift = 1.01f * length * (fminf(reach, length) + tiny);
     const float error = rounding * reach + length * (extent.relative_rounding * reach + tiny) +

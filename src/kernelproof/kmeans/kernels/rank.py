@@ -33,10 +33,9 @@ def _margins(
     D: tl.constexpr, PADDED: tl.constexpr, COSINE: tl.constexpr, EXACT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     tiny: tl.constexpr = 2.0**-24 * D**0.5
-    length = 1.001 * tl.sqrt(squares) + tiny
-    rounding = 1.001 * tl.sqrt(roundings) + 2.0**-23 * length + tiny
-    if COSINE:
-        rounding += 2.0**-22 * scale.to(tl.float32)
+    unseen = 2.0**-22 * scale.to(tl.float32) + tiny if COSINE else tiny  # lost before the lengths were measured
+    length = 1.001 * tl.sqrt(squares) + unseen
+    rounding = 1.001 * tl.sqrt(roundings) + 2.0**-23 * length + unseen
     reach = tl.minimum(tl.load(extents), 1.05 * (2 * length + tl.load(extents + 1)) + 256 * tiny)
     error = rounding * reach + length * (tl.load(extents + 2) * reach + tiny)
     error += (PADDED + 8) * 2.0**-22 * (reach * reach / 2 + length * reach)
@@ -103,8 +102,9 @@ def rank(
         else:
             for first in range(0, D, DIMS):
                 points = _framed(addresses, factors, frames, first + dims, D).to(tl.float16)
-                low = _subtract_products(low, points, tile_packed + first * TILE, classes, dims)
-                high = _subtract_products(high, points, tile_packed + first * TILE, classes + GROUP, dims)
+                columns = tile_packed + first + first // CHUNK * CHUNK * (TILE - 1)  # DIMS may be half a chunk
+                low = _subtract_products(low, points, columns, classes, dims)
+                high = _subtract_products(high, points, columns, classes + GROUP, dims)
         low += tl.load(half_norms + first_member + classes)[None, :]
         high += tl.load(half_norms + first_member + GROUP + classes)[None, :]
         least = tl.minimum(least, tl.minimum(low, high))
