@@ -34,6 +34,7 @@ def test_fvecs(tmp_path):
         ("v.npy", np.array([[0, 1], [np.nan, 2]]), "has NaN or infinity in row 1"),
         ("v.npy", b"", "is not a whole .npy file"),
         ("v.npy", b"1,2,3\n4,5,6\n", "is not a whole .npy file"),
+        ("v.npy", b"\x93NUMPY\x01\x00\x0a\x00{'descr': ", "is not a whole .npy file"),
         ("v.fvecs", b"", "is cut short"),
         ("v.fvecs", fvecs(VECTORS)[:-4], "is cut short"),
         ("v.fvecs", fvecs([[1, 2, 3], [1], [2]]), "has dimension 3 in row 0 but 1 in row 1"),
@@ -52,7 +53,9 @@ def test_bad_files_are_named_with_the_cause(tmp_path, name, content, message):
 def test_the_parameter_takes_one_file_or_several(tmp_path):
     (tmp_path / "a,b.npy").touch()
     assert vector_files(str(tmp_path / "a,b.npy")) == [tmp_path / "a,b.npy"]
-    assert [file.name for file in vector_files("one.npy, two.fvecs")] == ["one.npy", "two.fvecs"]
+    assert [file.name for file in vector_files("one.npy, two.fvecs,")] == ["one.npy", "two.fvecs"]
+    assert len(vector_files(",".join(f"/{number}.npy" for number in range(99)))) == 99
+    assert len(vector_files("a.npy," + "b" * 255)) == 2
     with pytest.raises(ValueError, match="must differ"):
         vector_files(["a/v.npy", "b/v.npy"])
     with pytest.raises(TypeError, match="expected paths"):

@@ -122,7 +122,17 @@ def test_a_faster_heuristic_loses_nothing(heuristic, loss):
     assert first_result.heuristic_loss(steady).value == pytest.approx(loss)
 
 
-@pytest.mark.parametrize("shape", [[8, 4], [4, 8, 2], [8, 0, 2], [8.5, 4, 2], "big"])
+@pytest.mark.parametrize(("shape", "verdict"), [(first_result.PAPER, "holds"), (SMALL, "not tested")])
+def test_the_wait_is_judged_only_at_the_papers_shape(project, shape, verdict):
+    lineup, case = lineup_of("24_kmeans_first_result"), Case(shape)
+    lineup.run.profile = "full"
+    steps = timed(case, {DESIGN: 2.0, first_result.AUTOTUNED: 300.0}).drop_duplicates().assign(step=first_result.FIRST)
+    first_result.judge(lineup, case, first_result.FirstCalls(steps, None, False), pd.concat([steps] * 5))
+    lineup.run.save()
+    assert scorecard.claims(project, "cpu-quick").set_index("id").loc["flash_kmeans.first_result", "verdict"] == verdict
+
+
+@pytest.mark.parametrize("shape", [[8, 4], [8, 4, 5000], [4, 8, 2], [8, 0, 2], [8.5, 4, 2], "big"])
 def test_bad_shapes(shape):
     with pytest.raises(ValueError, match=r"^shape: expected"):
         parse_shape(shape)

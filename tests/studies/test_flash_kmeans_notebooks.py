@@ -3,15 +3,18 @@
 import json
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 
+from kernelproof import kmeans
 from kernelproof.lab import notebooks, style
 from kernelproof.lab.results import load_results
 from kernelproof.studies import hardware
-from kernelproof.studies.flash_kmeans import assignment, vector_sets
+from kernelproof.studies.flash_kmeans import assignment, exactness, vector_sets
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 
@@ -53,6 +56,19 @@ def test_exactness_on_a_users_file(execute, tmp_path, monkeypatch):
     assert str(tmp_path) not in json.dumps(results.manifest)
 
 
+def test_exactness_stops_when_ours_is_wrong(execute, tmp_path, monkeypatch):
+    monkeypatch.setattr(vector_sets, "photo", lambda whole=vector_sets.photo: whole()[::8, ::8])
+    monkeypatch.setattr(kmeans, "assign", lambda x, c, **_: x.new_zeros(x.shape[:-1]).int())
+    with pytest.raises(AssertionError, match="wrong labels on Gaussian"):
+        execute("20_kmeans_exactness", model=str(tmp_path), rows=64)
+
+
+def test_a_file_name_is_not_read_as_a_formula():
+    labels = pd.DataFrame({"case": ["cost_$5_$6.npy"], "contender": style.OURS, "wrong": 0, "n": 9})
+    results = SimpleNamespace(tables={"labels": labels}, manifest={"data": {}}, hardware="a CPU")
+    assert style.render(exactness.draw_labels, results).startswith(b"\x89PNG")
+
+
 def test_assign(execute, monkeypatch):
     def smallest(lineup, plan=assignment.between_plan):
         return dict([min(plan(lineup).items(), key=lambda item: item[0].shape.operations)])
@@ -69,7 +85,7 @@ def test_update(execute):
 
 
 def test_end_to_end(execute):
-    tables = execute("23_kmeans_end_to_end", map_points=[512], map_clusters=[4]).tables
+    tables = execute("23_kmeans_end_to_end", map_points=[512.0], map_clusters=[4]).tables
     assert {style.OURS, style.FAISS_CPU} <= set(tables["samples"]["contender"])
     assert tables["checks"]["drift"].max() < 1e-5
     assert tables["map"].empty

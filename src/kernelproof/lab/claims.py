@@ -14,7 +14,7 @@ MET, MISSED = "met", "missed"
 ENOUGH = 0.8  # the part of a published effect that counts as reproducing it
 
 
-def _number(value: float) -> str:
+def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
@@ -27,13 +27,13 @@ class Rule(NamedTuple):
 
 
 RULES = {
-    "equality": Rule(lambda x, p: x == 0, lambda x, p: x != 0, _number),
-    "speed-up": Rule(lambda x, p: x >= ENOUGH * p, lambda x, p: x <= 1, lambda x: f"{_number(x)}×"),
+    "equality": Rule(lambda x, p: x == 0, lambda x, p: x != 0, number),
+    "speed-up": Rule(lambda x, p: x >= ENOUGH * p, lambda x, p: x <= 1, lambda x: f"{number(x)}×"),
     "gain": Rule(lambda x, p: x - 1 >= ENOUGH * (p - 1), lambda x, p: x <= 1, lambda x: f"{x - 1:+.1%}"),
     "share": Rule(lambda x, p: x >= ENOUGH * p, lambda x, p: x <= (1 - ENOUGH) * p, lambda x: f"{x:.1%}"),
     "at-most": Rule(lambda x, p: abs(x) < p, lambda x, p: abs(x) >= p, lambda x: f"{x:.2%}"),
-    "break-even": Rule(lambda x, p: x <= p / ENOUGH, lambda x, p: math.isinf(x), _number),
-    "bottleneck": Rule(lambda x, p: x <= p / ENOUGH, lambda x, p: x * (1 - ENOUGH) >= p, _number),
+    "break-even": Rule(lambda x, p: x <= p / ENOUGH, lambda x, p: math.isinf(x), number),
+    "bottleneck": Rule(lambda x, p: x <= p / ENOUGH, lambda x, p: x * (1 - ENOUGH) >= p, number),
 }
 
 
@@ -87,13 +87,13 @@ class Target:
     @property
     def goal(self) -> str:
         sign, limit = ("≥", self.at_least) if math.isinf(self.at_most) else ("≤", self.at_most)
-        return f"{sign} {_number(limit)} {self.unit}"
+        return f"{sign} {number(limit)} {self.unit}"
 
     def verdict(self, measured: Estimate) -> str:
         return _with_borderline(lambda value: MET if self.at_least <= value <= self.at_most else MISSED, measured)
 
     def show(self, measured: Estimate) -> str:
-        return _show(measured, _number, self.unit)
+        return _show(measured, number, self.unit)
 
 
 class Register(NamedTuple):

@@ -61,6 +61,7 @@ _THEME = {
     "font.sans-serif": ["DejaVu Sans"],  # ships with matplotlib, so figures match across machines
     "grid.color": "#E6E6E6",
     "legend.frameon": False,
+    "text.parse_math": False,  # titles and labels may hold users' file names
 }
 
 

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,8 @@ def vector_files(paths: Paths) -> list[Path]:
     """The files that the parameter names. On the command line, commas separate them."""
     if paths is None:
         return []
-    if isinstance(paths, str) and not Path(paths).expanduser().exists():
-        paths = [part.strip() for part in paths.split(",")]
+    if isinstance(paths, str) and not os.path.exists(Path(paths).expanduser()):  # noqa: PTH110 (no length limit)
+        paths = [part.strip() for part in paths.split(",") if part.strip()]
     listed = paths if isinstance(paths, list | tuple) else [paths]
     if not all(isinstance(path, str | os.PathLike) for path in listed):
         raise TypeError(f"{VECTORS_PARAMETER}: expected paths of .npy or .fvecs files, or None, got {paths!r}")
@@ -48,7 +49,7 @@ def load_vectors(path: str | os.PathLike[str], rows: int | None = None) -> NDArr
 def _read_npy(file: Path, rows: int | None) -> NDArray[Any]:
     try:
         array = np.lib.format.open_memmap(file, mode="r")  # unlike np.load, this has no way to unpickle
-    except (EOFError, ValueError) as error:
+    except (EOFError, SyntaxError, TokenError, ValueError) as error:
         raise ValueError(f"is not a whole .npy file of numbers ({error})") from None
     if array.ndim != 2:
         raise ValueError(f"has shape {array.shape}; expected [N, d]")

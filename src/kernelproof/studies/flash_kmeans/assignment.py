@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from kernelproof.kmeans.points import Points
-from kernelproof.lab import Contender, Estimate, Results, measure, milliseconds, ratio, style
+from kernelproof.lab import Contender, Estimate, Results, measure, milliseconds, ratio, speedup, style
 from kernelproof.studies import hardware
 from kernelproof.studies.flash_kmeans import figures, oracle, verdicts, workloads
 from kernelproof.studies.flash_kmeans.libraries import Call
@@ -98,7 +98,10 @@ def judge(lineup: Lineup, case: Case, samples: pd.DataFrame, moved: pd.DataFrame
     else:
         note = "the first write of the matrix is part of the product, so it counts as computing"
         run.judge("flash_kmeans.matrix_traffic", traffic_share(moved), departures=[note])
-    departures = verdicts.other_shape(case, ASSIGN)
+    departures = [*verdicts.other_shape(case, ASSIGN), "the baseline is our reconstruction in torch"]
+    if verdicts.has(rows := verdicts.of_case(samples, case), DESIGN, MATERIALISED_ONCE):
+        tighter = speedup(rows, DESIGN, MATERIALISED_ONCE).value
+        departures.append(f"against a baseline that writes and reads the matrix only once, it is {tighter:.3g}×")
     verdicts.judge_speedup(lineup, "flash_kmeans.assign_speedup", samples, case, style.MATERIALISED, departures)
 
     if verdicts.has(peaks, DESIGN):
@@ -109,7 +112,10 @@ def judge(lineup: Lineup, case: Case, samples: pd.DataFrame, moved: pd.DataFrame
     else:
         run.not_tested("flash_kmeans.no_matrix", lineup.reason(Case(ASSIGN), DESIGN))
     for dtype in ("fp16", "fp32"):
-        verdicts.target_of_time(lineup, f"kmeans.assign_{dtype}", samples, Case(ASSIGN, dtype), lambda s: s * 1e3)
+        notes = [verdicts.NO_CUTE] if dtype == "fp16" and not verdicts.has(samples, CUTE) else []
+        verdicts.target_of_time(
+            lineup, f"kmeans.assign_{dtype}", samples, Case(ASSIGN, dtype), lambda s: s * 1e3, notes
+        )
 
 
 def draw_main(results: Results) -> Figure | None:

@@ -8,10 +8,10 @@ import torch
 from matplotlib.figure import Figure
 
 from kernelproof.lab import Results, measure, milliseconds, speedups, style
-from kernelproof.lab.claims import FAILS, HOLDS, RULES, WEAKER
+from kernelproof.lab.claims import FAILS, HOLDS, RULES, WEAKER, number
 from kernelproof.lab.scorecard import CHIPS
 from kernelproof.studies.flash_kmeans import figures, iteration, oracle, verdicts, workloads
-from kernelproof.studies.flash_kmeans.lineup import DESIGN, Lineup
+from kernelproof.studies.flash_kmeans.lineup import CUTE, DESIGN, Lineup
 from kernelproof.studies.flash_kmeans.workloads import END_TO_END, Case
 
 CLAIMS = {
@@ -19,7 +19,8 @@ CLAIMS = {
     style.FAISS_GPU: "flash_kmeans.speedup_faiss",
     style.CUML: "flash_kmeans.speedup_cuml",
 }
-FAISS_PARTS = {"transfer": "#E69F00", "search": style.colour(style.FAISS_GPU), "update": "#999999"}
+TRANSFER = "transfer beyond the search"  # FAISS overlaps the two
+FAISS_PARTS = {TRANSFER: "#E69F00", "search": style.colour(style.FAISS_GPU), "update": "#999999"}
 _IN_FP32 = {
     style.FAISS_GPU: "FAISS works in fp32 from host memory, the others in fp16 on the GPU",
     style.CUML: "cuML works in fp32, the others in fp16",
@@ -56,7 +57,7 @@ def faiss_parts(lineup: Lineup, samples: pd.DataFrame, case: Case) -> pd.DataFra
         if lineup.run.on_gpu:
             data = lineup.data(case)
             resident = data and lineup.attempt(name, f"a search of resident points, {case}", resident_seconds, *data)
-            parts = {"transfer": max(0.0, search - resident), **parts, "search": resident} if resident else {}
+            parts = {TRANSFER: max(0.0, search - resident), **parts, "search": resident} if resident else {}
     table = [(str(case), name, part, seconds * 1e3) for part, seconds in parts.items()]
     return pd.DataFrame(table, columns=["case", "contender", "part", "ms"])
 
@@ -67,14 +68,20 @@ def judge(lineup: Lineup, samples: pd.DataFrame, gains: pd.DataFrame, case: Case
         departures = [*verdicts.other_shape(case, END_TO_END), *notes[baseline]]
         mapped = gains[(gains["baseline"] == baseline) & (gains["contender"] == DESIGN)]
         if len(mapped) > 1:
-            least, most = (figures.number(value) for value in (mapped["speedup"].min(), mapped["speedup"].max()))
+            least, most = (number(value) for value in (mapped["speedup"].min(), mapped["speedup"].max()))
             departures.append(f"over the map of N and K it runs from {least}× to {most}× {baseline}")
         verdicts.judge_speedup(lineup, claim, samples, case, baseline, departures)
     for target, shape in iteration.TARGETS.items():
-        verdicts.target_of_speedup(lineup, target, samples, Case(shape), style.FLASHLIB)
+        verdicts.target_of_speedup(lineup, target, samples, Case(shape), style.FLASHLIB, _without_cute(lineup, shape))
     verdicts.target_of_speedup(
         lineup, "kmeans.faiss", samples, Case(END_TO_END), style.FAISS_GPU, notes[style.FAISS_GPU]
     )
+
+
+def _without_cute(lineup: Lineup, shape: workloads.Shape) -> list[str]:
+    """flashlib's default for these shapes is its CuTe kernel, if that is installed."""
+    routed = shape.batch == 1 and shape.k >= 4096 and shape.d >= 256
+    return [verdicts.NO_CUTE] if routed and CUTE not in lineup.libraries else []
 
 
 def draw_times(results: Results) -> Figure | None:
@@ -102,7 +109,7 @@ def draw_map(results: Results) -> Figure | None:
             if (ks[row], ns[column]) not in cells.index:
                 return figures.NO_TILE
             gain, published = cells.loc[(ks[row], ns[column]), ["speedup", "published"]]
-            rule, text = RULES["speed-up"], f"{figures.number(gain)}×"
+            rule, text = RULES["speed-up"], f"{number(gain)}×"
             verdict = FAILS if rule.fails(gain, published) else HOLDS if rule.holds(gain, published) else WEAKER
             return (f"{text}\n{verdict}", CHIPS[verdict]) if name == DESIGN else (text, "#F6F6F6")
 
@@ -126,13 +133,13 @@ def draw_faiss(results: Results) -> Figure | None:
     figure, ax = plt.subplots(figsize=(9, 2.9))
     ends = parts["ms"].cumsum()
     for part, ms, end in zip(parts["part"], parts["ms"], ends, strict=True):
-        label = f"{part}: {figures.number(ms)} ms"
+        label = f"{part}: {number(ms)} ms"
         last = ax.barh(faiss, ms, left=end - ms, height=0.6, color=FAISS_PARTS[part], label=label)
-    ax.bar_label(last, [figures.number(ends.iloc[-1])], padding=4)
+    ax.bar_label(last, [number(ends.iloc[-1])], padding=4)
     bars = ax.barh(
         others["contender"], others["median"], height=0.6, color=list(map(style.colour, others["contender"]))
     )
-    ax.bar_label(bars, list(map(figures.number, others["median"])), padding=4)
+    ax.bar_label(bars, list(map(number, others["median"])), padding=4)
     ax.yaxis.set_inverted(True)
     ax.grid(visible=False, axis="y")
     ax.set(title=f"Where FAISS's iteration goes: {case}", xlabel="ms")

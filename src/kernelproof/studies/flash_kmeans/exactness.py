@@ -9,7 +9,7 @@ import torch
 from matplotlib.figure import Figure
 
 from kernelproof.lab import Results, style
-from kernelproof.lab.claims import HOLDS
+from kernelproof.lab.claims import HOLDS, number
 from kernelproof.lab.scorecard import CHIPS
 from kernelproof.studies.flash_kmeans import figures, oracle
 from kernelproof.studies.flash_kmeans.lineup import DESIGN, Lineup
@@ -22,6 +22,7 @@ CONTENDERS = (
 FOLLOWED = (style.OURS, DESIGN, style.FAISS_GPU, style.FAISS_CPU, style.SCIKIT_LEARN)
 CHECKPOINTS = (1, 2, 4, 8)
 WIDEST_FOR_THE_DESIGN = 512  # its update holds 256 whole rows in registers, and beyond this compiles very slowly
+ROUNDING_DRIFT = 1e-5  # sums in another order may round a few coordinates the other way
 NO_DRIFT = 1e-9  # where a logarithmic axis draws zero
 
 Paths = dict[str, list[torch.Tensor]]
@@ -42,6 +43,8 @@ def wrong_labels(lineup: Lineup, sets: list[VectorSet], paths: Paths) -> pd.Data
             labels = lineup.attempt(name, case, _assign, lineup, name, x, centres)
             if labels is not None:
                 rows.append({"case": case, **shape, "contender": name, "wrong": check.wrong(labels)})
+                if name == style.OURS and rows[-1]["wrong"]:
+                    raise AssertionError(f"{name} gives {rows[-1]['wrong']} wrong labels on {case}")
             lineup.release()
     return pd.DataFrame(rows)
 
@@ -58,6 +61,8 @@ def trajectories(lineup: Lineup, sets: list[VectorSet], paths: Paths) -> pd.Data
                 lineup.leave_out(name, where, "was not run, as its update takes long to compile at this width")
                 continue
             drifts = lineup.attempt(name, where, _drifts, lineup, name, vectors, paths[vectors.name]) or {}
+            if name == style.OURS and not all(drift <= ROUNDING_DRIFT for drift in drifts.values()):
+                raise AssertionError(f"{name} leaves float64's path on {vectors.name}: {drifts}")
             rows += [(vectors.name, name, *checkpoint) for checkpoint in drifts.items()]
     return pd.DataFrame(rows, columns=["case", "contender", "iterations", "drift"])
 
@@ -86,7 +91,7 @@ def draw_labels(results: Results) -> Figure:
         if not wrong:
             return "0", CHIPS[HOLDS]
         shade = plt.colormaps["Oranges"](0.15 + 0.75 * max(0, 1 + math.log10(wrong / n) / 5))
-        return f"{wrong:,}\n{figures.number(100 * wrong / n)}%", shade
+        return f"{wrong:,}\n{number(100 * wrong / n)}%", shade
 
     figure, ax = plt.subplots(figsize=(3.6 + 1.1 * len(names), 1.5 + 0.45 * len(cases)))
     headings = [textwrap.fill(name.replace("_", " "), 14) for name in names]
@@ -109,7 +114,8 @@ def draw_trajectories(results: Results) -> Figure | None:
         style.lines(ax, rows[ours], "iterations", markersize=4, zorder=3)  # inside the others' where they agree
         style.lines(ax, rows[~ours], "iterations", markerfacecolor="none", markersize=9)
         style.log_axis(ax, "x", base=2)
-        ax.set(yscale="log", ylim=(NO_DRIFT / 3, 3), xlabel="iterations")
+        style.log_axis(ax, "y")
+        ax.set(ylim=(NO_DRIFT / 3, 3), xlabel="iterations")
         ax.set_yticks([NO_DRIFT, 1e-6, 1e-3, 1], ["0", "10⁻⁶", "10⁻³", "1"])
         ax.set_title(str(case), fontsize="small")
     for ax in figure.axes[len(cases) :]:

@@ -11,15 +11,11 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from kernelproof.lab import display, milliseconds, style
-from kernelproof.lab.claims import NOT_TESTED
+from kernelproof.lab.claims import NOT_TESTED, number
 from kernelproof.lab.scorecard import CHIPS
 
 Tile = tuple[str, str | tuple[float, ...]]  # text and colour
 NO_TILE: Tile = ("–", CHIPS[NOT_TESTED])
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
 def wide(table: pd.DataFrame, value: str, index: str = "case") -> pd.DataFrame:

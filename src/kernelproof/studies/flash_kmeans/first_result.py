@@ -23,6 +23,7 @@ from kernelproof.studies.flash_kmeans.workloads import ASSIGN, MI, ON_A_CPU, Cas
 PAPER = Shape(8 * MI, 65_536, 128)
 AUTOTUNED = f"{style.DESIGN}, autotuned"
 OURS_WARM = f"{style.OURS}, caches filled"
+DESIGN_WARM = f"{style.DESIGN}, caches filled"
 CACHES = ("TRITON_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")
 CORES_TO_OVERLAP = 8
 QUICK_CONFIGS = 2
@@ -50,7 +51,7 @@ def first_calls(lineup: Lineup, case: Case) -> FirstCalls:
     if run.on_gpu:
         jobs[OURS_WARM] = "kernelproof"
     if DESIGN in lineup.libraries:
-        jobs |= {DESIGN: "heuristic", AUTOTUNED: "autotuned"}
+        jobs |= {DESIGN: "heuristic", DESIGN_WARM: "heuristic", AUTOTUNED: "autotuned"}
     small = case.shape.operations <= ASSIGN.operations
     overlap = AUTOTUNED in jobs and small and run.machine["cpu"]["cores"] >= CORES_TO_OVERLAP
     most_configs = run.pick(quick=QUICK_CONFIGS, full=None)
@@ -59,7 +60,9 @@ def first_calls(lineup: Lineup, case: Case) -> FirstCalls:
         workers = {}
         for name, library in jobs.items():
             job = Job(library, case.shape, case.dtype, str(run.device), run.seed, most_configs)
-            workers[name] = stack.enter_context(_worker(job, Path(folder, library)))  # ours twice, on one cache
+            workers[name] = stack.enter_context(
+                _worker(job, Path(folder, library))
+            )  # a library's second finds its caches
         for worker in workers.values():
             worker.wait_until_ready()
         if overlap:
@@ -109,12 +112,14 @@ def judge(lineup: Lineup, case: Case, first: FirstCalls, steady: pd.DataFrame) -
     seconds = steps[steps["step"] == FIRST].set_index("contender")["seconds"]
     shape = verdicts.other_shape(case, PAPER)
     departures = [*shape, "one sample each, so no interval"]
-    if case.shape.operations < PAPER.operations:
-        departures.append("a smaller shape shortens the autotuner's trial runs, which lowers the ratio")
     if first.overlapped:
         departures.append("the autotuner ran while the others took their turns")
     gains = seconds[AUTOTUNED] / seconds
-    run.judge(claims[0], gains[DESIGN], ours=gains.get(style.OURS), departures=departures)
+    if case.shape.operations < PAPER.operations:
+        reason = f"the ratio grows with the shape, and is {gains[DESIGN]:.3g}× at {case.shape}; the paper's is {PAPER}"
+        run.not_tested(claims[0], reason)
+    else:
+        run.judge(claims[0], gains[DESIGN], ours=gains.get(style.OURS), departures=departures)
     run.judge(claims[1], heuristic_loss(steady), departures=shape)
 
 

@@ -12,13 +12,14 @@ from kernelproof.lab import measure, style
 from kernelproof.studies.flash_kmeans import oracle, workloads
 from kernelproof.studies.flash_kmeans.faiss_calls import iteration_times
 from kernelproof.studies.flash_kmeans.libraries import Fit, Lloyd
-from kernelproof.studies.flash_kmeans.lineup import DESIGN, Lineup, join
+from kernelproof.studies.flash_kmeans.lineup import CUTE, DESIGN, Lineup, join
 from kernelproof.studies.flash_kmeans.workloads import KI, MI, Case, Shape
 
 FAST = (style.OURS, style.OURS_INEXACT, DESIGN, style.FLASHLIB)
 BASELINES = (style.FAST_PYTORCH, style.FAISS_GPU, style.CUML)
 CPU_PEERS = (style.FAISS_CPU, style.SCIKIT_LEARN)
 CONTENDERS = (*FAST, *BASELINES, *CPU_PEERS)
+LOADED = (*CONTENDERS, CUTE)  # which runs only inside flashlib's fit
 TARGETS = {
     "kmeans.iteration_16k": workloads.SMALL,
     "kmeans.iteration_1m": workloads.ASSIGN,
@@ -37,6 +38,8 @@ def map_cases(lineup: Lineup, points: object = None, clusters: object = None) ->
         cpu=([2 * KI, 8 * KI], [128]), quick=([MI], [8192]), full=([16 * KI, 128 * KI, MI, 8 * MI], [1024, 8192])
     )
     ns, ks = workloads.counts("map_points", points) or ns, workloads.counts("map_clusters", clusters) or ks
+    if min(ks) < 2:
+        raise ValueError(f"map_clusters: expected at least 2 in each, got {ks}")
     shapes = [Shape(n, k, 128) for k in ks for n in ns if k < n]
     if not shapes:
         raise ValueError(f"map_points: expected some N above a K of {ks}, got {ns}")
@@ -90,10 +93,8 @@ def slopes(fits: Mapping[str, Lloyd], lengths: tuple[int, int], device: torch.de
 
 def run_lengths(case: Case, on_gpu: bool) -> tuple[int, int]:
     """Far enough apart for the slope to stand clear of the noise in a fit's fixed cost, and no further."""
-    if not on_gpu:
+    if not on_gpu or case.shape.operations > LARGEST_FOR_LONG_RUNS:
         return 1, 4
-    if case.shape.operations > LARGEST_FOR_LONG_RUNS:
-        return 1, 2
     return (2, 42) if case.shape.operations <= LARGEST_FOR_A_CPU else (2, 12)
 
 
@@ -152,7 +153,8 @@ def _one_case(lineup: Lineup, case: Case, names: tuple[str, ...], judged: bool) 
         if name in FAST and (fit := lineup.attempt(name, case, checked, name))
     }
     warmup = int(case.shape.operations <= LARGEST_FOR_LONG_RUNS)  # the check has already run each once
-    parts = [slopes(fits, lengths, run.device, samples=15, warmup=warmup, budget=0.3) if fits else None]
+    budget = run.pick(quick=0.3, full=1.2 if style.FLASHLIB in fits else 0.3)  # a close race needs more samples
+    parts = [slopes(fits, lengths, run.device, samples=15, warmup=warmup, budget=budget) if fits else None]
     # The baselines take turns of their own: they fill the card or the host's cores, which would slow their neighbours.
     for name in [name for name in lineup.present(names) if name not in FAST]:
         lineup.release()

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 from sklearn.datasets import load_digits, load_sample_image
 
+from kernelproof.kmeans.points import MAX_DIMENSIONS
 from kernelproof.lab import load_vectors
 from kernelproof.lab.vectors import Paths, vector_files
 from kernelproof.studies.flash_kmeans import workloads
@@ -32,8 +33,10 @@ def load(lineup: Lineup, vectors: Paths, model: str, rows: int | None = None) ->
     """At most `rows` rows of each set. Real vectors are taken in fp32, and in fp16 too if they are bytes or fp16."""
     run = lineup.run
     (rows,) = workloads.counts("rows", rows) or [lineup.choose(cpu=KI, quick=16 * KI, full=64 * KI)]
+    if rows < 3:
+        raise ValueError(f"rows: expected at least 3, got {rows}")
     most_clusters = 1024 if run.on_gpu else 64
-    shape = Shape(max(rows, 2), _clusters(rows, most_clusters), 128)
+    shape = Shape(rows, _clusters(rows, most_clusters), 128)
     cases = [Case(shape), Case(shape, "fp32"), Case(shape, "fp32", workloads.OFFSET)]
     sets = [VectorSet(f"{c.data}, {c.dtype}", *workloads.generate(c, run.device, run.seed)) for c in cases]
 
@@ -93,9 +96,11 @@ def _clusters(rows: int, most: int) -> int:
 
 def _different_rows(name: str, x: torch.Tensor, k: int, seed: int) -> torch.Tensor:
     """Equal starts would leave a cluster empty at once."""
+    if x.shape[1] > MAX_DIMENSIONS:
+        raise ValueError(f"vectors: {name} has {x.shape[1]:,} dimensions, and the limit is {MAX_DIMENSIONS:,}")
     if not x.isfinite().all():
         raise ValueError(f"vectors: {name} has values beyond the range of fp32")
     _, firsts = np.unique(x.cpu().numpy(), axis=0, return_index=True)
-    if len(firsts) < 2:
-        raise ValueError(f"vectors: {name} has fewer than two different vectors, so there is nothing to cluster")
+    if len(firsts) < 2 or len(x) <= k:
+        raise ValueError(f"vectors: {name} needs at least three rows, and two that differ in fp32")
     return x[torch.from_numpy(np.random.default_rng(seed).permutation(firsts)[:k]).to(x.device)]

@@ -9,6 +9,7 @@ from kernelproof.studies.flash_kmeans.lineup import CUTE, DESIGN, Lineup
 from kernelproof.studies.flash_kmeans.workloads import Case, Shape
 
 FLASH_PEERS = (DESIGN, style.FLASHLIB, CUTE)
+NO_CUTE = "flashlib ran without its CuTe kernel, which is faster here"
 
 
 def of_case(table: pd.DataFrame, case: object) -> pd.DataFrame:
@@ -35,7 +36,12 @@ def judge_speedup(
 
 
 def target_of_time(
-    lineup: Lineup, target: str, samples: pd.DataFrame, case: object, figure: Callable[[pd.Series], pd.Series]
+    lineup: Lineup,
+    target: str,
+    samples: pd.DataFrame,
+    case: object,
+    figure: Callable[[pd.Series], pd.Series],
+    departures: Iterable[str] = (),
 ) -> None:
     """A target on our own time, which `figure` turns from seconds into the target's unit."""
     rows = of_case(samples, case)
@@ -48,7 +54,7 @@ def target_of_time(
 
     peer = fastest_peer(rows)
     beside = f"{_short(peer)}: {_show(lineup, target, measured(peer).value)}" if peer else ""
-    lineup.run.target(target, measured(style.OURS), best_peer=beside)
+    lineup.run.target(target, measured(style.OURS), departures=departures, best_peer=beside)
 
 
 def target_of_speedup(

@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kernelproof.kmeans.points import MAX_DIMENSIONS
+
 KI, MI = 2**10, 2**20
 GAUSSIAN, OFFSET, CLUSTERED = "Gaussian", "Gaussian + 100", "clustered"
 CENTROIDS_PER_BLOB, BLOB_SPREAD = 8, 3.0
@@ -75,15 +77,15 @@ def counts(name: str, given: object) -> list[int] | None:
     if given is None:
         return None
     listed: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
-    if not listed or not all(type(count) is int and count > 0 for count in listed):
+    if not listed or not all(type(count) in (int, float) and count >= 1 and count % 1 == 0 for count in listed):
         raise ValueError(f"{name}: expected positive whole numbers, got {given!r}")
-    return listed
+    return list(map(int, listed))
 
 
 def parse_shape(given: object) -> Shape | None:
     """The notebook parameter `shape`."""
     if (sizes := counts("shape", given)) is None:
         return None
-    if len(sizes) != 3 or sizes[1] > sizes[0]:
-        raise ValueError(f"shape: expected [N, K, d] with K at most N, got {given!r}")
+    if len(sizes) != 3 or sizes[1] > sizes[0] or sizes[2] > MAX_DIMENSIONS:
+        raise ValueError(f"shape: expected [N, K, d] with K at most N and d at most {MAX_DIMENSIONS:,}, got {given!r}")
     return Shape(*sizes)
