@@ -16,9 +16,8 @@ __device__ inline void* dynamic_shared() {
   return memory;
 }
 
-// One warp lets another go on, and shows it its writes. There are barriers for 15 warps, beside __syncthreads' own.
-__device__ inline void pass_turn(u32 warp) { asm volatile("bar.arrive %0, 64;" ::"r"(1 + warp) : "memory"); }
-__device__ inline void await_turn(u32 own_warp) { asm volatile("bar.sync %0, 64;" ::"r"(1 + own_warp) : "memory"); }
+// Two warps wait for each other, and then see each other's writes. There are 15 places, beside __syncthreads' own.
+__device__ inline void meet_warp(u32 place) { asm volatile("bar.sync %0, 64;" ::"r"(1 + place) : "memory"); }
 #endif
 
 __device__ inline int lowest_bit(u32 bits) { return __ffs(bits) - 1; }

@@ -40,7 +40,7 @@ static struct Thread {
   Barrier* waits_at;
   unsigned waits_for;
 } threads[MAX_THREADS];
-static Barrier block_barrier, warp_barriers[MAX_THREADS / 32], turn_barriers[15];
+static Barrier block_barrier, warp_barriers[MAX_THREADS / 32], pair_barriers[15];
 static jmp_buf scheduler;
 static std::function<void()> body;
 static unsigned block_size;
@@ -142,11 +142,7 @@ inline int __syncthreads_or(int value) {
 }
 inline void __syncthreads() { __syncthreads_or(0); }
 inline void __syncwarp() { host::exchange(0); }
-inline void await_turn(unsigned warp) { host::wait(host::turn_barriers[warp], 64); }
-inline void pass_turn(unsigned warp) {
-  host::Barrier& barrier = host::turn_barriers[warp];
-  if (++barrier.arrived == 64) barrier.arrived = 0, ++barrier.generation;
-}
+inline void meet_warp(unsigned place) { host::wait(host::pair_barriers[place], 64); }
 inline void* dynamic_shared() { return host::dynamic_memory; }
 
 template <class T> T __shfl_sync(unsigned, T value, int lane) {

@@ -6,7 +6,7 @@
 
 constexpr int WARPS = SORT_THREADS / 32;
 constexpr int ITEMS = ROUND / SORT_THREADS;
-static_assert(WARPS <= 15, "pass_turn needs a barrier for each");
+static_assert(WARPS <= 15, "each needs a place to meet the one before");
 
 // The -1 of an ignored row, and any label out of range, sorts last as `k`.
 __device__ inline u32 key_of(int label, u32 k) { return min(u32(label), k); }
@@ -160,13 +160,13 @@ extern "C" __global__ void __launch_bounds__(SORT_THREADS, 2)
       cursor[item] = (alike[item] & -alike[item]) == 1u << lane ? digits[item] : u32(bins) + lane;
       places[item] = __popc(alike[item]);
     }
-    if (warp || round) await_turn(warp);
+    if (warp || round) meet_warp(warp);
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item) {
       places[item] = atomicAdd(&cursors[cursor[item]], places[item]);
       __syncwarp();
     }
-    if (warp + 1 < WARPS || round + ROUND < chunk.size) pass_turn((warp + 1) % WARPS);
+    meet_warp((warp + 1) % WARPS);
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item) {
       const u32 first = __shfl_sync(ALL_LANES, places[item], lowest_bit(alike[item]) & 31);
@@ -174,6 +174,7 @@ extern "C" __global__ void __launch_bounds__(SORT_THREADS, 2)
       if (index < chunk.size) sorted[first + __popc(alike[item] & low_bits(lane))] = digits[item] << 16 | index;
     }
   }
+  if (warp == 0) meet_warp(0);  // racecheck reports false races if warps pass unequal numbers of barriers
   __syncthreads();
   order += chunk.problem * n;
 #pragma unroll 4
