@@ -1,5 +1,8 @@
 """The checks and measurements behind the k-means verdicts: each must be able to say no."""
 
+import subprocess
+import sys
+
 import pandas as pd
 import pytest
 import torch
@@ -130,6 +133,13 @@ def test_the_wait_is_judged_only_at_the_papers_shape(project, shape, verdict):
     first_result.judge(lineup, case, first_result.FirstCalls(steps, None, False), pd.concat([steps] * 5))
     lineup.run.save()
     assert scorecard.claims(project, "cpu-quick").set_index("id").loc["flash_kmeans.first_result", "verdict"] == verdict
+
+
+def test_no_library_is_loaded_before_its_import_is_timed():
+    program = "import sys, kernelproof.studies.flash_kmeans.fresh_process; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
+    assert "torch" in loaded
+    assert not {"kernelproof.kmeans", "flash_kmeans", "triton", "cupy"}.intersection(loaded)
 
 
 @pytest.mark.parametrize("shape", [[8, 4], [8, 4, 5000], [4, 8, 2], [8, 0, 2], [8.5, 4, 2], "big"])

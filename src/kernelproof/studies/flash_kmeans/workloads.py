@@ -4,8 +4,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernelproof.kmeans.points import MAX_DIMENSIONS
-
 KI, MI = 2**10, 2**20
 GAUSSIAN, OFFSET, CLUSTERED = "Gaussian", "Gaussian + 100", "clustered"
 CENTROIDS_PER_BLOB, BLOB_SPREAD = 8, 3.0
@@ -84,6 +82,8 @@ def counts(name: str, given: object) -> list[int] | None:
 
 def parse_shape(given: object) -> Shape | None:
     """The notebook parameter `shape`."""
+    from kernelproof.kmeans.points import MAX_DIMENSIONS  # not at the top: `fresh_process` times this import
+
     if (sizes := counts("shape", given)) is None:
         return None
     if len(sizes) != 3 or sizes[1] > sizes[0] or sizes[2] > MAX_DIMENSIONS:
