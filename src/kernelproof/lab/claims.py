@@ -25,6 +25,11 @@ class Rule(NamedTuple):
     fails: Callable[[float, float], bool]
     show: Callable[[float], str]
 
+    def grade(self, measured: float, published: float) -> str:
+        if self.fails(measured, published):
+            return FAILS
+        return HOLDS if self.holds(measured, published) else WEAKER
+
 
 RULES = {
     "equality": Rule(lambda x, p: x == 0, lambda x, p: x != 0, number),
@@ -58,16 +63,10 @@ class Claim:
             raise ValueError(f"published must be a number, got {self.published!r}")
 
     def verdict(self, measured: Estimate) -> str:
-        return _with_borderline(self._grade, measured)
+        return _with_borderline(lambda value: RULES[self.rule].grade(value, self.published), measured)
 
     def show(self, measured: Estimate) -> str:
         return _show(measured, RULES[self.rule].show, self.unit)
-
-    def _grade(self, value: float) -> str:
-        rule = RULES[self.rule]
-        if rule.fails(value, self.published):
-            return FAILS
-        return HOLDS if rule.holds(value, self.published) else WEAKER
 
 
 @dataclass(frozen=True)

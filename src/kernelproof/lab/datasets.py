@@ -37,7 +37,7 @@ def load_corpus(corpus: str | os.PathLike[str] | None = None, parameter: str = "
         return _corpus(
             path.name, _read_text(path, parameter), f"the text is {path.name}, not WikiText-103's test split", parameter
         )
-    if parquet := _fetch_wikitext():
+    if parquet := fetch_from_hub(_WIKITEXT_REPO, _WIKITEXT_FILE, "dataset"):
         return _corpus(WIKITEXT, "\n".join(pd.read_parquet(parquet)["text"]), "")
 
     from pydoc_data.topics import topics
@@ -78,13 +78,13 @@ def _read_text(path: Path, parameter: str) -> str:
     return text
 
 
-def _fetch_wikitext() -> str | None:
-    repo, file = _WIKITEXT_REPO, _WIKITEXT_FILE
-    if isinstance(cached := hub.try_to_load_from_cache(repo, file, repo_type="dataset"), str):
-        return cached
+def fetch_from_hub(repo: str, file: str, repo_type: str = "model") -> str | None:
+    """The path of the file in the hub's cache, downloaded if need be; None if it cannot be had."""
     try:
+        if isinstance(cached := hub.try_to_load_from_cache(repo, file, repo_type=repo_type), str):
+            return cached
         # One short try first: a download retries for a long time when there is no network.
-        hub.get_hf_file_metadata(hub.hf_hub_url(repo, file, repo_type="dataset"), timeout=5)
-        return hub.hf_hub_download(repo, file, repo_type="dataset")
+        hub.get_hf_file_metadata(hub.hf_hub_url(repo, file, repo_type=repo_type), timeout=5)
+        return hub.hf_hub_download(repo, file, repo_type=repo_type)
     except Exception:  # the hub's client passes on the errors of whichever HTTP library it uses
         return None

@@ -78,12 +78,12 @@ def lines(ax: Axes, summary: pd.DataFrame, x: str, y: str = "median", **options:
         ax.fill_between(rows[x], rows["low"], rows["high"], color=shade, alpha=0.2, linewidth=0)
 
 
-def bars(ax: Axes, summary: pd.DataFrame, value: str = "median", text: str = "{:.3g}") -> None:
-    """A horizontal bar per row, with its interval and its value."""
+def bars(ax: Axes, summary: pd.DataFrame, value: str = "median", text: str | Callable[[float], str] = "{:.3g}") -> None:
+    """A horizontal bar per row, with its interval and its value. `text` is a format or a function for the value."""
     names, values = list(summary["contender"]), summary[value]
     spread = [values - summary["low"], summary["high"] - values]
     drawn = ax.barh(range(len(names)), values, xerr=spread, color=list(map(colour, names)), ecolor=INK, height=0.65)
-    ax.bar_label(drawn, [text.format(number) for number in values], padding=4)
+    ax.bar_label(drawn, list(map(text.format if isinstance(text, str) else text, values)), padding=4)
     ax.set_yticks(range(len(names)), names)
     ax.yaxis.set_inverted(True)
     ax.grid(visible=False, axis="y")

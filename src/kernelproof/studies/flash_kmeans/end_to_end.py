@@ -8,7 +8,7 @@ import torch
 from matplotlib.figure import Figure
 
 from kernelproof.lab import Results, measure, milliseconds, speedups, style
-from kernelproof.lab.claims import FAILS, HOLDS, RULES, WEAKER, number
+from kernelproof.lab.claims import RULES, number
 from kernelproof.lab.scorecard import CHIPS
 from kernelproof.studies.flash_kmeans import figures, iteration, oracle, verdicts, workloads
 from kernelproof.studies.flash_kmeans.lineup import CUTE, DESIGN, Lineup
@@ -109,8 +109,7 @@ def draw_map(results: Results) -> Figure | None:
             if (ks[row], ns[column]) not in cells.index:
                 return figures.NO_TILE
             gain, published = cells.loc[(ks[row], ns[column]), ["speedup", "published"]]
-            rule, text = RULES["speed-up"], f"{number(gain)}×"
-            verdict = FAILS if rule.fails(gain, published) else HOLDS if rule.holds(gain, published) else WEAKER
+            verdict, text = RULES["speed-up"].grade(gain, published), f"{number(gain)}×"
             return (f"{text}\n{verdict}", CHIPS[verdict]) if name == DESIGN else (text, "#F6F6F6")
 
         figures.tiles(ax, [f"{k:,}" for k in ks], [workloads.short(n) for n in ns], tile)

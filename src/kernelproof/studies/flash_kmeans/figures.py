@@ -76,11 +76,9 @@ def bar_panels(
     size = (4.5 + 3.75 * columns, 0.27 * sum(bars) + 0.95 * len(bars) + 0.3)
     figure, _ = plt.subplots(len(bars), columns, figsize=size, height_ratios=bars)
     for panel, (ax, (case, rows)) in enumerate(zip(figure.axes, cases, strict=False)):
-        style.bars(ax, rows)
+        style.bars(ax, rows, text=number)
         ax.set_ylim(bars[panel // columns] - 0.4, -0.6)
         ax.set_xlabel(unit, fontsize="small")
-        for label, value in zip(ax.texts, rows["median"], strict=True):
-            label.set_text(number(value))
         if mark:
             mark(ax, str(case))
         if log and 0 < 30 * rows["median"].min() < rows["median"].max():

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import huggingface_hub as hub
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -12,6 +11,7 @@ from sklearn.datasets import load_digits, load_sample_image
 
 from kernelproof.kmeans.points import MAX_DIMENSIONS
 from kernelproof.lab import load_vectors
+from kernelproof.lab.datasets import fetch_from_hub
 from kernelproof.lab.vectors import Paths, vector_files
 from kernelproof.studies.flash_kmeans import workloads
 from kernelproof.studies.flash_kmeans.lineup import THE_DATA, Lineup
@@ -71,23 +71,13 @@ def gpt2_embeddings(model: str, rows: int) -> NDArray[Any] | str:
     if folder.is_dir():
         file = str(folder / _WEIGHTS) if (folder / _WEIGHTS).is_file() else None
     else:
-        file = _fetch_weights(model)
+        file = fetch_from_hub(model, _WEIGHTS)
     if file is None:
         return f"found no {_WEIGHTS} in the folder, or on the hub or in its cache"
     with safe_open(file, framework="pt") as weights:
         for name in set(_EMBEDDINGS).intersection(weights.keys()):
             return weights.get_tensor(name)[:rows].float().numpy()
     return f"found no token embeddings in {_WEIGHTS}"
-
-
-def _fetch_weights(model: str) -> str | None:
-    try:
-        if isinstance(cached := hub.try_to_load_from_cache(model, _WEIGHTS), str):
-            return cached
-        hub.get_hf_file_metadata(hub.hf_hub_url(model, _WEIGHTS), timeout=5)  # a download would retry for minutes
-        return hub.hf_hub_download(model, _WEIGHTS)
-    except Exception:  # the hub's client passes on the errors of whichever HTTP library it uses
-        return None
 
 
 def _clusters(rows: int, most: int) -> int:
