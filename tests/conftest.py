@@ -1,4 +1,6 @@
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +10,8 @@ from samples import GPT2
 from kernelproof.bpe import loading
 from kernelproof.gpu import cuda
 from kernelproof.gpu.device import resolve_device
+from kernelproof.lab import display
+from kernelproof.lab.project import Project
 from kernelproof.studies.gputok import contenders
 
 _HOST_STREAM = HostStream()
@@ -50,3 +54,24 @@ def kernel_device(request, monkeypatch):
         pytest.skip("the real kernels run instead")
     monkeypatch.setattr("kernelproof.kmeans.gpu_assign.PACKED_AT_ONCE", 128)  # the interpreter is slow per program
     return request.getfixturevalue("host_stream").device
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """An empty project with the real claims, in a folder whose name is awkward on purpose."""
+    root = tmp_path / "my {project}"
+    (root / "notebooks").mkdir(parents=True)
+    (root / "data").mkdir()
+    shutil.copy(Path(__file__).parents[1] / "data" / "claims.toml", root / "data")
+    monkeypatch.setenv("KERNELPROOF_ROOT", str(root))
+    return Project.find()
+
+
+@pytest.fixture
+def shown(monkeypatch):
+    """Whatever a notebook would display: the HTML of notes and tables, and the bytes of pictures."""
+    seen = []
+    monkeypatch.setattr(
+        display, "display", lambda item, raw=False: seen.append(item["text/html"] if raw else item.data)
+    )
+    return seen

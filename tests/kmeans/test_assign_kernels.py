@@ -1,5 +1,8 @@
 """Both ranking kernels and the refinement, against direct float64 differences."""
 
+from functools import partial
+
+import kmeans_oracles as oracles
 import pytest
 import torch
 
@@ -20,13 +23,11 @@ def device(request, kernel_device, monkeypatch):
     return kernel_device
 
 
-def gaussian(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+gaussian = partial(oracles.gaussian, dtype=torch.float64)
 
 
 def nearest(x, centroids):
-    distances = torch.cdist(x.double(), centroids.double(), compute_mode="donot_use_mm_for_euclid_dist")
-    return distances.argmin(-1).int().cpu()
+    return oracles.distances(x, centroids).argmin(-1).int()
 
 
 def labels_of(x, centroids, device, exact=True):

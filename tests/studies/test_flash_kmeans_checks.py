@@ -16,7 +16,7 @@ from kernelproof.studies.flash_kmeans.workloads import END_TO_END, SMALL, Case, 
 CPU = torch.device("cpu")
 TINY = Case(Shape(600, 2, 5), "fp32")  # more than FAISS's default of 256 points a centroid
 
-pytestmark = pytest.mark.usefixtures("project")
+pytestmark = pytest.mark.usefixtures("project", "shown")
 
 
 def lineup_of(notebook, *names):

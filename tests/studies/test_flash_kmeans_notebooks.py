@@ -20,7 +20,7 @@ NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 
 
 @pytest.fixture
-def execute(project, monkeypatch):
+def execute(project, shown, monkeypatch):
     def build_only(draw, results):
         plt.close(draw(results) or plt.figure())
 

@@ -176,7 +176,6 @@ template <class T> T atomicOr(T* target, T value) { return std::exchange(*target
 template <class T> T atomicMax(T* target, T value) { return std::exchange(*target, max(*target, value)); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
-inline int __ffsll(long long bits) { return __builtin_ffsll(bits); }
 inline int __vimin3_s32(int a, int b, int c) { return min({a, b, c}); }
 inline int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
