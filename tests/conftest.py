@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from host_stream import HostStream
+from rank_files import fetch_rank_files
 from samples import GPT2
 
 from kernelproof.bpe import loading
@@ -15,6 +16,9 @@ from kernelproof.lab.project import Project
 from kernelproof.studies.gputok import contenders
 
 _HOST_STREAM = HostStream()
+
+# The tests keep their tables apart from the user's, and share them between processes and runs.
+os.environ.setdefault("KERNELPROOF_CACHE", str(Path(__file__).parents[1] / ".pytest_cache" / "kernelproof"))
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
@@ -35,6 +39,15 @@ def oracle():
 @pytest.fixture(scope="session")
 def vocabulary():
     return loading.from_pretrained(GPT2)
+
+
+@pytest.fixture(scope="session")
+def rank_files(oracle):
+    """A folder with Llama 3's and Qwen's ranks, in which tiktoken also finds its own."""
+    folder = fetch_rank_files(oracle)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TIKTOKEN_CACHE_DIR", str(folder))
+        yield folder
 
 
 @pytest.fixture

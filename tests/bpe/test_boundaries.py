@@ -6,8 +6,9 @@ import pytest
 import torch
 from samples import END, MANUAL, random_text
 
-from kernelproof.bpe import gpu_input, string_memory
+from kernelproof.bpe import gpu_input, string_memory, texts
 from kernelproof.bpe.program import TILE, TRANSCODE_CHARACTERS
+from kernelproof.gpu import upload
 
 
 def filler(size):
@@ -36,8 +37,8 @@ def test_texts_that_end_near_a_tile_edge(kernels, oracle, ending):
 
 def test_nothing_crosses_from_one_text_to_the_next(tok, oracle):
     whole = f"he'll  \n\n{END}12 aaaa"
-    texts = [part for cut in range(len(whole) + 1) for part in (whole[:cut], whole[cut:])]
-    assert tok.encode_batch(texts, allowed_special="all") == oracle.encode_batch(texts, allowed_special="all")
+    parts = [part for cut in range(len(whole) + 1) for part in (whole[:cut], whole[cut:])]
+    assert tok.encode_batch(parts, allowed_special="all") == oracle.encode_batch(parts, allowed_special="all")
 
 
 def test_more_texts_than_bytes(tok):
@@ -91,6 +92,21 @@ def test_surrogates_in_long_strings(tok, oracle):
     )
     for variant in (text + "\ud83d", "\ude42" + text + "🙂"):
         assert tok.encode(variant) == oracle.encode(variant)
+
+
+@pytest.mark.parametrize("longest", [600, 200_000])
+def test_batches_of_strings_are_read_where_they_lie(kernels, oracle, monkeypatch, longest):
+    monkeypatch.setattr(upload, "STEP_ROWS", 32)
+    monkeypatch.setattr(texts, "utf8", None)
+    rng = random.Random(longest)
+    alphabets = ["ab \0", "aé ", "a水 \ud83d\ude42", "a🙂 \ud83d"]
+    batch = [
+        "".join(rng.choices(rng.choice(alphabets), k=rng.randrange(longest))) for _ in range(2 + 300_000 // longest)
+    ]
+    batch += ["", "a", "é", "\ud83d", "\ude42", batch[0], ""]
+    assert kernels.encode_ordinary_batch(batch) == list(map(oracle.encode_ordinary, batch))
+    with pytest.raises(ValueError, match=rf"texts\[{len(batch)}\] holds .* offset 3"):
+        kernels.encode_batch([*batch, "水" + END])
 
 
 def test_strings_that_cannot_be_read_in_place(kernels, oracle, monkeypatch):

@@ -1,11 +1,14 @@
 import json
+import random
 
 import pytest
 import tiktoken
+import tokenizers
+from rank_files import as_rank_file
 from samples import END, GPT2
 
 from kernelproof import Tokenizer
-from kernelproof.bpe import loading, tables
+from kernelproof.bpe import loading, patterns, tables
 from kernelproof.bpe.unicode import Kind, kinds
 from kernelproof.bpe.vocabulary import Merge, Vocabulary
 
@@ -38,14 +41,20 @@ def test_folders_and_files_as_editors_save_them(tmp_path, description, encoding)
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda d: d.update(normalizer={"type": "NFC"}), "normalizer NFC"),
+        (lambda d: d.update(normalizer={"type": "NFKC"}), "normalizer NFKC"),
         (lambda d: d.update(pre_tokenizer={"type": "Metaspace"}), "pre-tokenizer Metaspace"),
         (lambda d: d["pre_tokenizer"].update(add_prefix_space=True), "add_prefix_space"),
         (lambda d: d["model"].update(type="WordPiece"), "model WordPiece"),
         (lambda d: d["model"].update(dropout=0.1), "dropout"),
-        (lambda d: d["added_tokens"][0].update(lstrip=True), "lstrip"),
-        (lambda d: d["model"]["merges"].reverse(), "merge order"),
-        (lambda d: d["model"]["vocab"].pop("!"), "byte 0x21"),
+        (lambda d: d["added_tokens"][0].update(rstrip=True), "rstrip"),
+        (lambda d: d.update(model={"type": "Unigram", "vocab": []}), "model Unigram"),
+        (lambda d: d.update(post_processor={"type": "BertProcessing"}), "post-processor BertProcessing"),
+        (lambda d: d["model"]["merges"].append("q q"), "needs b'qq', which is not a token"),
+        (lambda d: d["model"]["merges"].append("q"), "not two tokens"),
+        (lambda d: d["model"]["vocab"].update({"!": 1}), "same id"),
+        (lambda d: d["model"]["vocab"].update({"!": "0"}), "the id '0'"),
+        (lambda d: d["model"]["vocab"].update({"▁the": 400}), "byte-level alphabet"),
+        (lambda d: d["model"].update(unk_token="a") or d["model"]["vocab"].pop("!"), "unk_token"),
         (lambda d: d.pop("model"), "not a byte-level BPE"),
     ],
 )
@@ -66,6 +75,55 @@ def test_missing_and_broken_files(tmp_path):
         Tokenizer.from_pretrained(tmp_path)
 
 
+def test_the_hubs_wordpiece_is_refused_by_name():
+    with pytest.raises(ValueError, match="model WordPiece"):
+        Tokenizer.from_pretrained("google-bert/bert-base-uncased", device="cpu")
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "utf-8-sig", "utf-16"])
+def test_rank_files_as_editors_save_them(tmp_path, encoding):
+    lines = as_rank_file(BYTES | {"é".encode(): 256, b"12": 257}).decode()
+    (tmp_path / "ranks").write_text(lines + "\n \n", encoding=encoding, newline="\r\n")
+    regex = patterns.known()["qwen"].regex
+    tok = Tokenizer.from_rank_file(tmp_path / "ranks", regex, {"<s>": 300}, nfc=True, device="cpu")
+    assert tok.encode("e\u030112<s>", allowed_special="all") == [256, 49, 50, 300]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "has 0 tokens"),
+        (b"YQ== 0\nYg==\n", "line 2 is not a token in base64"),
+        (b"\x89PNG\xff 1", "line 1 is not a token in base64"),
+        (b"YQ== 0\nYQ== 1\n", "line 2 .* a second rank"),
+        (b"YQ== 0\n", "no token for the byte 0x00"),
+    ],
+)
+def test_corrupt_rank_files(tmp_path, data, message):
+    (tmp_path / "ranks").write_bytes(data)
+    with pytest.raises(ValueError, match=f"ranks: .*{message}"):
+        Tokenizer.from_rank_file(tmp_path / "ranks", "gpt2", device="cpu")
+
+
+@pytest.mark.parametrize("ignore_merges", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_merges_in_any_order(make_tokenizer, tmp_path, description, seed, ignore_merges):
+    """Ids and merges are shuffled apart, so some merges come before their parts', and some tokens never form."""
+    rng, tokens, merges = random.Random(seed), list("abc"), []
+    while len(merges) < 50:
+        pair = rng.choices(tokens[: rng.choice([4, 10, 50])], k=2)
+        if len(token := "".join(pair)) < 9 and pair not in merges:
+            merges.append(pair)
+            tokens += [token] * (token not in tokens)
+    vocab = {token: 70_000 * (seed % 2) + id_ for id_, token in enumerate(rng.sample(tokens, len(tokens)))}
+    description["added_tokens"] = []
+    description["model"].update(vocab=vocab, merges=rng.sample(merges, len(merges)), ignore_merges=ignore_merges)
+    (file := tmp_path / "tokenizer.json").write_text(json.dumps(description))
+    texts = [*tokens, *("".join(rng.choices("aaabbcx", k=size)) for size in [*range(100), 1000, 10_000])]
+    expected = [row.ids for row in tokenizers.Tokenizer.from_file(str(file)).encode_batch(texts)]
+    assert make_tokenizer(loading.from_pretrained(file)).encode_batch(texts) == expected
+
+
 def test_another_pattern_is_refused():
     with pytest.raises(ValueError, match="does not split as GPT-2"):
         Tokenizer.from_tiktoken(tiktoken.Encoding("words", pat_str=r"\w+|\W", mergeable_ranks=BYTES, special_tokens={}))
@@ -74,13 +132,12 @@ def test_another_pattern_is_refused():
 @pytest.mark.parametrize(
     ("tokens", "special_tokens", "message"),
     [
-        ({b"abc": 256}, {}, "does not merge"),
-        ({b"abc": 256, b"ab": 257}, {}, "does not merge"),
+        ({b"abc" * 11: 256}, {}, "does not merge"),
         ({b"ab": 0}, {}, "same id"),
-        ({b"ab": 65_535}, {}, "65535"),
+        ({b"ab": 1 << 22}, {}, "4194304"),
         ({}, {"<a>": 256, "<a>b": 257}, "overlap"),
         ({}, {"|x|": 256}, "overlap"),
-        ({}, {"<" + "x" * 31 + ">": 256}, "32 bytes"),
+        ({}, {"<" + "x" * 63 + ">": 256}, "64 bytes"),
     ],
 )
 def test_what_the_kernels_cannot_do_exactly_is_refused(tokens, special_tokens, message):

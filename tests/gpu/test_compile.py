@@ -10,6 +10,7 @@ from host_stream import INCLUDE, kernel_names
 from triton_scripts import check_compile_script
 
 from kernelproof.bpe import program
+from kernelproof.bpe.variant import Variant
 from kernelproof.gpu.cuda import COMPILE_OPTIONS, HOPPER_ONLY, Program
 from kernelproof.gpu.nvrtc import CompileError, cached_cubin
 from kernelproof.kmeans import gpu_sort
@@ -54,6 +55,12 @@ def compile_to_cubin(nvrtc, source, options):
 )
 def test_compiles(nvrtc, kernels, architecture):
     check_compiles(nvrtc, kernels, architecture)
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
+def test_the_tokenizer_compiles_with_every_feature(nvrtc, architecture):
+    every_feature = Variant(*[True] * 7, special_bytes=64)._replace(applies_nfc=architecture == "sm_90")
+    check_compiles(nvrtc, program.kernels_for(every_feature), architecture)
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_90"])

@@ -98,6 +98,9 @@ class HostStream:
 
     pinned = empty
 
+    def keep(self, tensor):
+        pass
+
     def copy(self, target, source, size):
         ctypes.memmove(target, source, size)
 

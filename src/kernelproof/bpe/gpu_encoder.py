@@ -1,80 +1,123 @@
-"""Launches the kernels: text on the GPU to slots, and slots to ids."""
+"""Takes a text through the stages that it needs on the GPU, and waits as seldom as it can."""
 
 import threading
 from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from kernelproof.bpe import tables, texts
+from kernelproof.bpe import program, storage, tables, texts
 from kernelproof.bpe.gpu_input import DeviceText, TextUploader
-from kernelproof.bpe.program import (
-    HUGE_SEGMENT,
-    HUGE_THREADS,
-    KERNELS,
-    LONG_SEGMENT,
-    STATUS_BYTES,
-    SUM_THREADS,
-    TILE,
-    TILE_THREADS,
-    Findings,
-    Report,
-)
+from kernelproof.bpe.program import Findings, Report, Rule
+from kernelproof.bpe.spans import Trace, character_of_each_byte
 from kernelproof.bpe.texts import Text
+from kernelproof.bpe.tiled_text import Engine, TiledText
+from kernelproof.bpe.variant import Variant
 from kernelproof.bpe.vocabulary import Vocabulary
 from kernelproof.gpu import cuda
 from kernelproof.gpu.cuda import Stream
+from kernelproof.gpu.device import refuse_forked_process
 
 PINNED_IDS = 1 << 18  # up to here, ids meant for the host are written straight to it
 GUESSED_BYTES = 8 << 20  # up to here, waiting for the number of ids before gathering them is a noticeable cost
+KEPT_RULES = 64
+
+
+class _Rules(NamedTuple):
+    """Addresses of a Rule for each added token, or 0 where no token has one."""
+
+    memory: torch.Tensor
+    as_given: int
+    while_rewriting: int
+    once_rewritten: int
+    rewrites: bool
+
+
+class _Encoded(NamedTuple):
+    ids: torch.Tensor  # can be longer than `total`
+    total: int
+    byte_starts: torch.Tensor | None = None
+    origins: torch.Tensor | None = None  # of each byte, if the text was rewritten
 
 
 class GpuEncoder:
     def __init__(self, vocabulary: Vocabulary, device: torch.device) -> None:
         self._device = device
-        self._special_tokens = list(vocabulary.special_tokens)
+        self._added, self._nfc = vocabulary.added, vocabulary.nfc
         self._ids_per_byte = 0.0  # in the last call
         self._lock = threading.Lock()  # the pinned buffers serve one call at a time
+        self._known_rules: dict[tuple[frozenset[str], frozenset[str]], _Rules] = {}
+        variant = Variant.of(vocabulary)
+        built = storage.cached([b"tables", vocabulary.digest], lambda: {"tables": tables.build(vocabulary)})
+        kernels = program.kernels_for(variant)
         stream = cuda.current_stream(device)
         with stream.selected():
-            self._tables = torch.from_numpy(tables.build(vocabulary)).to(stream.device)
+            self._tables = torch.from_numpy(built["tables"]).to(stream.device)
             self._report = Report(stream)
             self._pinned_ids = stream.pinned(PINNED_IDS, torch.int32)
             self._pinned_array = self._pinned_ids.numpy()
-            self._uploader = TextUploader(stream, self._report)
+            self._uploader = TextUploader(stream, self._report, kernels)
+        sizes = program.tile_bytes(variant), variant.slot_bytes
+        self._engine = Engine(kernels, self._tables.data_ptr(), *sizes, self._report)
 
     def encode(self, text: Text, allowed: Collection[str], disallowed: Collection[str]) -> torch.Tensor:
-        stream = cuda.current_stream(self._device)
+        stream = self._stream()
         with self._lock, stream.selected():
-            return self._to_tensor(stream, self._uploader.single(stream, text), allowed, disallowed)
+            rules = self._rules(stream, allowed, disallowed)
+            return self._to_tensor(stream, self._uploader.single(stream, text), rules)
 
     def encode_to_list(self, text: Text, allowed: Collection[str], disallowed: Collection[str]) -> list[int]:
-        stream = cuda.current_stream(self._device)
+        stream = self._stream()
         with self._lock, stream.selected():
-            uploaded = self._uploader.single(stream, text)
-            ids, total = self._run(stream, uploaded, allowed, disallowed, 0, lambda: self._pinned_ids)
+            rules = self._rules(stream, allowed, disallowed)
+            ids, total, *_ = self._run(stream, self._uploader.single(stream, text), rules, 0, lambda: self._pinned_ids)
             return (self._pinned_array[:total] if ids is self._pinned_ids else ids.cpu().numpy()).tolist()
 
     def encode_batch(
         self, batch: Sequence[Text], allowed: Collection[str], disallowed: Collection[str]
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        stream = cuda.current_stream(self._device)
+        stream = self._stream()
         with self._lock, stream.selected():
+            rules = self._rules(stream, allowed, disallowed)
             offsets = stream.empty(len(batch) + 1, torch.int64)
-            uploaded = self._uploader.batch(stream, batch)
-            return self._to_tensor(stream, uploaded, allowed, disallowed, offsets.data_ptr()), offsets
+            return self._to_tensor(stream, self._uploader.batch(stream, batch), rules, offsets.data_ptr()), offsets
 
-    def _to_tensor(
-        self,
-        stream: Stream,
-        text: DeviceText,
-        allowed: Collection[str],
-        disallowed: Collection[str],
-        id_starts: int = 0,
-    ) -> torch.Tensor:
+    def trace(self, batch: Sequence[Text], allowed: Collection[str], disallowed: Collection[str]) -> Trace:
+        stream = self._stream()
+        with self._lock, stream.selected():
+            rules = self._rules(stream, allowed, disallowed)
+            offsets = stream.empty(len(batch) + 1, torch.int64)
+            text = self._uploader.batch(stream, batch)
+            ids, _, byte_starts, origins = self._run(stream, text, rules, offsets.data_ptr(), None)
+        assert byte_starts is not None
+        characters = character_of_each_byte(torch.nn.functional.pad(text.memory, (0, 1)))  # the last text's end too
+        by_byte = characters[:-1] if origins is None else characters[origins]
+        return Trace(ids, offsets, byte_starts, by_byte, characters[text.starts])
+
+    def _stream(self) -> Stream:
+        refuse_forked_process()
+        return cuda.current_stream(self._device)
+
+    def _rules(self, stream: Stream, allowed: Collection[str], disallowed: Collection[str]) -> _Rules:
+        key = frozenset(allowed), frozenset(disallowed)
+        if key not in self._known_rules:
+            if len(self._known_rules) == KEPT_RULES:
+                self._known_rules.clear()
+            given = np.array([program.rule_of(token, *key) for token in self._added], np.uint8)
+            kept = given & np.uint8(Rule.ALLOWED | Rule.STRIPS)
+            raw = kept * np.array([not (self._nfc and token.normalized) for token in self._added], bool)
+            stages = np.stack([given, raw, kept])
+            memory = torch.from_numpy(stages).to(stream.device)
+            addresses = [memory[row].data_ptr() if rules.any() else 0 for row, rules in enumerate(stages)]
+            rewrites = self._nfc or bool((given & Rule.STRIPS).any())
+            self._known_rules[key] = _Rules(memory, addresses[0], addresses[1], addresses[2], rewrites)
+        return self._known_rules[key]
+
+    def _to_tensor(self, stream: Stream, text: DeviceText, rules: _Rules, id_starts: int = 0) -> torch.Tensor:
         """Guesses the output's size from the last call. The result never holds on to much more memory than it uses."""
         guess = int(1.25 * self._ids_per_byte * text.length) + 16
-        ids, total = self._run(stream, text, allowed, disallowed, id_starts, lambda: stream.empty(guess, torch.int32))
+        ids, total, *_ = self._run(stream, text, rules, id_starts, lambda: stream.empty(guess, torch.int32))
         self._ids_per_byte = total / max(text.length, 1)
         return ids.resize_(total) if ids.numel() <= 2 * total + 16 else ids[:total].clone()
 
@@ -82,56 +125,39 @@ class GpuEncoder:
         self,
         stream: Stream,
         text: DeviceText,
-        allowed: Collection[str],
-        disallowed: Collection[str],
+        rules: _Rules,
         id_starts: int,
-        likely_output: Callable[[], torch.Tensor],
-    ) -> tuple[torch.Tensor, int]:
-        """A tensor that starts with the ids, and their number.
+        likely_output: Callable[[], torch.Tensor] | None,
+    ) -> _Encoded:
+        """Without `likely_output`, the result also says where each token lies.
 
-        For a short text, the gather into `likely_output()` is queued before that number is known. It is repeated into a
-        tensor of the exact size only if they do not fit, or long segments were still to be merged.
+        For a short text, the gather into `likely_output()` is queued before the number of ids is known. It is repeated
+        into a tensor of the exact size only if they do not fit, or a later stage was needed.
         """
-        tiles = text.length // TILE + 1  # the end of the text lies in a tile too, for a batch's last offset
-        workspace = stream.empty(2 * TILE * tiles + STATUS_BYTES + 4 * (2 * tiles + 1 + text.length // LONG_SEGMENT))
-        slots = workspace.data_ptr()
-        status = slots + 2 * TILE * tiles
-        counts = status + STATUS_BYTES
-        offsets = counts + 4 * tiles
-        long_starts = offsets + 4 * (tiles + 1)
-        length = text.length, text.exact_length_address
-        batch = text.starts_address, 0 if text.starts is None else len(text.starts)
-        rules = self._mask(allowed), self._mask(disallowed)
-
-        def count() -> None:
-            arguments = counts, tiles, offsets, *length, status, self._report.address
-            stream.launch(KERNELS, "sum_tiles", 1, SUM_THREADS, *arguments)
-
-        def gather(ids: torch.Tensor) -> torch.Tensor:
-            arguments = slots, offsets, *batch, id_starts, ids.data_ptr(), ids.numel()
-            stream.launch(KERNELS, "gather_ids", tiles, TILE_THREADS, *arguments)
-            return ids
-
-        stream.zero(status, STATUS_BYTES)
-        source = self._tables.data_ptr(), text.address
-        arguments = *source, *length, *batch, *rules, slots, counts, long_starts, status
-        stream.launch(KERNELS, "encode_tiles", tiles, TILE_THREADS, *arguments)
-        count()
-        early = gather(likely_output()) if text.length <= GUESSED_BYTES else None
+        traced = likely_output is None
+        tiled = TiledText(self._engine, stream, text, rules.as_given, not traced)
+        tiled.encode()
+        new_sizes = tiled.measure_rewrite(rules.while_rewriting) if rules.rewrites else None
+        tiled.count()
+        early = tiled.gather(likely_output(), id_starts) if likely_output and text.length <= GUESSED_BYTES else None
         found = self._report.read(stream)
         if found.not_utf8 or found.disallowed:
             raise self._first_fault(found, text)
-        if early is not None and found.total <= early.numel() and not found.long_segments:
-            return early, found.total
+        is_done = not (found.long_segments or found.unsettled or found.rewritten)
+        if early is not None and is_done and found.total <= early.numel():
+            return _Encoded(early, found.total)
         del early  # before more memory is taken
-        if found.long_segments:
-            _merge_long_segments(stream, source, found, slots, counts, long_starts, status)
-            count()
-            found = self._report.read(stream)
-        return gather(stream.empty(found.total, torch.int32)), found.total
 
-    def _mask(self, tokens: Collection[str]) -> int:
-        return sum(1 << self._special_tokens.index(token) for token in tokens)
+        if new_sizes is not None and found.rewritten:
+            text, origins = tiled.rewrite(rules.while_rewriting, new_sizes, found.length, traced)
+            del tiled
+            rules = rules._replace(as_given=rules.once_rewritten, rewrites=False)
+            return self._run(stream, text, rules, id_starts, likely_output)._replace(origins=origins)
+        total = tiled.finish(found).total
+        ids, byte_starts = stream.empty(total, torch.int32), stream.empty(total, torch.int64) if traced else None
+        tiled.gather(ids, id_starts, 0 if byte_starts is None else byte_starts.data_ptr())
+        stream.keep(self._tables)
+        return _Encoded(ids, total, byte_starts)
 
     def _first_fault(self, found: Findings, text: DeviceText) -> texts.TextError:
         """The earliest text's fault, and within a text bad UTF-8 first: the order in which the CPU finds them."""
@@ -139,26 +165,14 @@ class GpuEncoder:
         def locate(offset: int) -> tuple[int, int | None]:
             if text.starts is None:
                 return offset, None
-            index = int(np.searchsorted(text.starts, offset, side="right")) - 1
-            return offset - int(text.starts[index]), index
+            starts = text.starts.cpu().numpy()
+            index = int(np.searchsorted(starts, offset, side="right")) - 1
+            return offset - int(starts[index]), index
 
         faults = []
         if found.not_utf8:
             faults.append(texts.not_utf8(*locate(~found.not_utf8)))
         if found.disallowed:
-            offset, token = divmod(~found.disallowed, 256)
-            faults.append(texts.disallowed(self._special_tokens[token], *locate(offset)))
+            offset, token = divmod(~found.disallowed, 1 << 16)
+            faults.append(texts.disallowed(self._added[token].content, *locate(offset)))
         return min(faults, key=lambda fault: fault.index or 0)
-
-
-def _merge_long_segments(
-    stream: Stream, source: tuple[int, int], found: Findings, slots: int, counts: int, long_starts: int, status: int
-) -> None:
-    most_huge = min(found.long_segments, found.length // HUGE_SEGMENT)
-    level_bytes = 16 * (found.length // 8 + 1)
-    scratch = stream.empty(level_bytes + 4 * most_huge)
-    common = *source, found.length, slots, scratch.data_ptr(), counts
-    huge_starts = scratch.data_ptr() + level_bytes
-    stream.launch(KERNELS, "merge_long", found.long_segments, 32, *common, long_starts, huge_starts, status)
-    if most_huge:
-        stream.launch(KERNELS, "merge_huge", most_huge, HUGE_THREADS, *common, huge_starts, status)

@@ -5,40 +5,41 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from kernelproof.bpe import texts
-from kernelproof.bpe.program import KERNELS, SUM_THREADS, TILE_THREADS, TRANSCODE_CHARACTERS, Report
-from kernelproof.bpe.string_memory import code_points
+from kernelproof.bpe.program import SUM_THREADS, TILE_THREADS, TRANSCODE_CHARACTERS, Report
+from kernelproof.bpe.string_memory import Strings, all_code_points, code_points
 from kernelproof.bpe.texts import Bytes, Text
-from kernelproof.gpu.cuda import Stream, ceil_div
-from kernelproof.gpu.upload import Span, Uploader
+from kernelproof.gpu.cuda import Program, Stream, ceil_div
+from kernelproof.gpu.upload import ROW_BYTES, Span, Uploader
 
 HOST_ENCODED_CHARACTERS = 32_768  # up to here `str.encode` takes less time than the transcoder's launches
 SHORT_BYTES = 2 << 20  # a text that surely fits goes into a standing buffer, with no allocation and no wait
 JOINED_BYTES = 16_384  # texts this short on average are quicker joined than staged one by one
+ROW_CHARACTERS = 32  # strings shorter on average would leave their rows mostly empty
+FEW_TEXTS = 256  # are measured in less time than NumPy takes to start
 
 
 class DeviceText(NamedTuple):
-    memory: tuple[torch.Tensor, ...]  # keeps the addresses valid
+    memory: torch.Tensor  # starts with the text
     address: int
     length: int
     exact_length_address: int = 0  # if set, `length` is only a bound
-    starts: NDArray[np.int64] | None = None  # of a batch's texts, and the end of the last
-    starts_address: int = 0
+    starts: torch.Tensor | None = None  # of a batch's texts, and the end of the last
 
 
 class TextUploader:
-    def __init__(self, stream: Stream, report: Report) -> None:
+    def __init__(self, stream: Stream, report: Report, kernels: Program) -> None:
         self._uploader = Uploader(stream)
         self._report = report
+        self._kernels = kernels
         # Safe on any stream: a call has waited for every kernel that reads these before it returns.
         self._standing = [stream.empty(size) for size in (SHORT_BYTES, SHORT_BYTES, SHORT_BYTES // 256)]
         self._short_text, self._short_string, self._short_counts = (buffer.data_ptr() for buffer in self._standing)
 
     def single(self, stream: Stream, text: Text) -> DeviceText:
         if isinstance(text, torch.Tensor):
-            return _resident(text.to(stream.device))
+            return resident(text.to(stream.device))
         if isinstance(text, str):
             texts.check_size(len(text))
             if len(text) > HOST_ENCODED_CHARACTERS and (found := code_points(text)):
@@ -56,6 +57,8 @@ class TextUploader:
         return self._utf8(stream, _span(array))
 
     def batch(self, stream: Stream, batch: Sequence[Text]) -> DeviceText:
+        if strings := _worth_transcoding(batch):
+            return self._transcode_batch(stream, strings)
         parts: list[Any] = [texts.utf8(text) if isinstance(text, str) else text for text in batch]
         starts = np.cumsum([0, *map(len, parts)], dtype=np.int64)
         length = int(starts[-1])
@@ -63,13 +66,12 @@ class TextUploader:
         table = np.resize(starts.view(np.uint8), ceil_div(starts.nbytes, 16) * 16)  # keeps a text after it aligned
         if any(isinstance(part, torch.Tensor) for part in parts):
             joined = torch.cat([_as_tensor(part).to(stream.device) for part in parts])
-            memory = self._upload(stream, _span(table))
-            return DeviceText((joined, memory), joined.data_ptr(), length, 0, starts, memory.data_ptr())
+            return resident(joined, self._upload(stream, _span(table)).view(torch.int64)[: len(starts)])
         if length < JOINED_BYTES * len(parts):
             parts = [b"".join(parts)]
         arrays = [table, *(np.frombuffer(part, np.uint8) for part in parts)]
         memory = self._upload(stream, *map(_span, arrays))
-        return DeviceText((memory,), memory.data_ptr() + len(table), length, 0, starts, memory.data_ptr())
+        return resident(memory[len(table) :], memory[: starts.nbytes].view(torch.int64))
 
     def _upload(self, stream: Stream, *spans: Span) -> torch.Tensor:
         memory = stream.empty(sum([span.size for span in spans]))
@@ -78,36 +80,77 @@ class TextUploader:
 
     def _utf8(self, stream: Stream, span: Span) -> DeviceText:
         if span.size > SHORT_BYTES:
-            return _resident(self._upload(stream, span))
+            return resident(self._upload(stream, span))
         self._uploader.upload(stream, self._short_text, [span])
-        return DeviceText((), self._short_text, span.size)
+        return DeviceText(self._standing[0], self._short_text, span.size)
 
     def _transcode_short(self, stream: Stream, array: Span, width: int, bound: int) -> DeviceText:
         self._uploader.upload(stream, self._short_string, [array])
         size = array.size // width
         blocks = ceil_div(size, TRANSCODE_CHARACTERS)
         arguments, length = (self._short_string, size, width, self._short_counts), self._short_counts + 4 * blocks
-        stream.launch(KERNELS, "count_utf8", blocks, TILE_THREADS, *arguments)
-        stream.launch(KERNELS, "write_short_utf8", blocks, TILE_THREADS, *arguments, self._short_text, length)
-        return DeviceText((), self._short_text, bound, length)
+        stream.launch(self._kernels, "count_utf8", blocks, TILE_THREADS, *arguments)
+        stream.launch(self._kernels, "write_short_utf8", blocks, TILE_THREADS, *arguments, self._short_text, length)
+        return DeviceText(self._standing[0], self._short_text, bound, length)
 
     def _transcode(self, stream: Stream, array: Span, width: int) -> DeviceText:
         size = array.size // width
-        blocks = ceil_div(size, TRANSCODE_CHARACTERS)
         source = self._upload(stream, array)
+        return resident(self._count_and_write(stream, "utf8", size, (source.data_ptr(), size, width)))
+
+    def _transcode_batch(self, stream: Stream, strings: Strings) -> DeviceText:
+        """Uploads the rows of host memory that the strings lie in, so Python touches none of their characters."""
+        addresses, sizes, widths = strings
+        first_rows = addresses // ROW_BYTES
+        row_counts = (
+            (addresses + sizes * widths) // ROW_BYTES + 1 - first_rows
+        )  # even an empty one has a row: its NUL's
+        moves = row_counts.cumsum() - row_counts - first_rows
+        table = np.stack([addresses + moves * ROW_BYTES, sizes, widths])
+        rows = stream.empty(int(row_counts.sum()) * ROW_BYTES)
+        if len(rows) < JOINED_BYTES * len(sizes):
+            sources = np.arange(len(rows) // ROW_BYTES) - moves.repeat(row_counts)
+            self._uploader.upload_rows(stream, rows.data_ptr(), sources)
+        else:
+            spans = map(Span, (first_rows * ROW_BYTES).tolist(), (row_counts * ROW_BYTES).tolist())
+            self._uploader.upload(stream, rows.data_ptr(), spans)
+        on_device, starts = stream.empty(table.nbytes), stream.empty(len(sizes) + 1, torch.int64)
+        stream.copy(on_device.data_ptr(), table.ctypes.data, table.nbytes)
+        source = rows.data_ptr(), on_device.data_ptr(), len(sizes)
+        return resident(self._count_and_write(stream, "batch_utf8", len(rows), source, starts.data_ptr()), starts)
+
+    def _count_and_write(
+        self, stream: Stream, kernel: str, units: int, source: tuple[int, int, int], *outputs: int
+    ) -> torch.Tensor:
+        blocks = ceil_div(units, TRANSCODE_CHARACTERS)
         sums = stream.empty(2 * blocks + 1, torch.int32)
         counts = sums.data_ptr()
         offsets = counts + 4 * blocks
-        string = source.data_ptr(), size, width
-        stream.launch(KERNELS, "count_utf8", blocks, TILE_THREADS, *string, counts)
-        stream.launch(KERNELS, "sum_utf8", 1, SUM_THREADS, counts, blocks, offsets, self._report.address)
+        stream.launch(self._kernels, f"count_{kernel}", blocks, TILE_THREADS, *source, counts)
+        stream.launch(self._kernels, "sum_utf8", 1, SUM_THREADS, counts, blocks, offsets, self._report.address)
         text = stream.empty(self._report.read(stream).length)
-        stream.launch(KERNELS, "write_utf8", blocks, TILE_THREADS, *string, offsets, text.data_ptr())
-        return _resident(text)
+        stream.launch(
+            self._kernels, f"write_{kernel}", blocks, TILE_THREADS, *source, offsets, text.data_ptr(), *outputs
+        )
+        return text
 
 
-def _resident(text: torch.Tensor) -> DeviceText:
-    return DeviceText((text,), text.data_ptr(), len(text))
+def resident(text: torch.Tensor, starts: torch.Tensor | None = None) -> DeviceText:
+    return DeviceText(text, text.data_ptr(), len(text), 0, starts)
+
+
+def _worth_transcoding(batch: Sequence[Text]) -> Strings | None:
+    if not isinstance(batch, texts.PlainStrings):
+        return None
+    if len(batch) < FEW_TEXTS and sum(map(len, batch)) <= HOST_ENCODED_CHARACTERS:
+        return None
+    if (strings := all_code_points(batch)) is None:
+        return None
+    characters = int(strings.sizes.sum())
+    texts.check_size(characters)
+    if characters <= max(HOST_ENCODED_CHARACTERS, ROW_CHARACTERS * len(batch)):
+        return None
+    return strings if characters + int((strings.sizes * strings.widths).sum()) <= texts.MAX_BYTES else None
 
 
 def _span(array: Bytes) -> Span:

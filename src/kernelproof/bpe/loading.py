@@ -1,106 +1,123 @@
-"""Vocabularies from Hugging Face files and from tiktoken. Whatever would change the ids is refused by name."""
+"""Vocabularies from Hugging Face files, tiktoken and rank files, by way of the disk cache."""
 
+import base64
 import json
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from kernelproof.bpe import conventions, hub, storage, tokenizer_json
+from kernelproof.bpe.conventions import Conventions
+from kernelproof.bpe.hub import locate
 from kernelproof.bpe.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     import tiktoken
 
-# Spellings of the same split: GPT-2's own, and those of older and newer tiktoken releases.
-_GPT2_PATTERNS = {
-    r"""'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+""",
-    r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+""",
-    r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s""",
-}
-_FILE_NAME = "tokenizer.json"
+__all__ = ["from_pretrained", "from_rank_file", "from_tiktoken", "locate", "read_ranks", "with_conventions"]
 
 
 def from_tiktoken(encoding: "tiktoken.Encoding | str") -> Vocabulary:
     import tiktoken
+    from tiktoken_ext import openai_public
 
     if isinstance(encoding, str):
-        encoding = tiktoken.get_encoding(encoding)
+        name = encoding
+        if name not in openai_public.ENCODING_CONSTRUCTORS:
+            return from_tiktoken(tiktoken.get_encoding(name))
+        # That module pins the hash of each file, so it stands for them, and tiktoken need not build its own tables.
+        key = Path(openai_public.__file__).read_bytes(), name.encode()
+        return Vocabulary.from_arrays(storage.cached(key, lambda: _from_encoding(tiktoken.get_encoding(name))))
     if not isinstance(encoding, tiktoken.Encoding):
         raise TypeError(f"encoding must be a tiktoken.Encoding or its name, not {type(encoding).__name__}")
-    if encoding._pat_str not in _GPT2_PATTERNS:
-        raise ValueError(f"encoding {encoding.name!r} does not split as GPT-2 does, the one supported pattern")
-    return Vocabulary(encoding._mergeable_ranks, encoding._special_tokens)
+    ranks = encoding._mergeable_ranks
+    numbers = np.fromiter([*map(len, ranks), *ranks.values()], np.int64).tobytes()
+    contents = b"".join(ranks), numbers, ascii((encoding._pat_str, encoding._special_tokens)).encode()
+    return Vocabulary.from_arrays(storage.cached(contents, lambda: _from_encoding(encoding)))
+
+
+def _from_encoding(encoding: "tiktoken.Encoding") -> storage.Arrays:
+    with _faults_of(f"encoding {encoding.name!r}"):
+        return Vocabulary(encoding._mergeable_ranks, encoding._special_tokens, pattern=encoding._pat_str).arrays
+
+
+def from_rank_file(
+    path: str | os.PathLike[str], pattern: str, special_tokens: Mapping[str, int] | None = None, nfc: bool = False
+) -> Vocabulary:
+    if not isinstance(pattern, str):
+        raise TypeError(f"pattern must be a regular expression as a str, or its name, not {type(pattern).__name__}")
+    if not isinstance(special_tokens, Mapping | None):
+        raise TypeError(f"special_tokens must map each token to its id, not be a {type(special_tokens).__name__}")
+    file, specials = Path(path).expanduser(), dict(special_tokens or {})
+    if not file.is_file():
+        raise ValueError(f"path {os.fspath(path)!r} is not a file")
+    data = file.read_bytes()
+
+    def build() -> storage.Arrays:
+        with _faults_of(file):
+            return Vocabulary(read_ranks(data), specials, pattern=pattern, nfc=bool(nfc)).arrays
+
+    return Vocabulary.from_arrays(storage.cached([data, ascii((pattern, specials, bool(nfc))).encode()], build))
+
+
+def read_ranks(data: bytes) -> dict[bytes, int]:
+    ranks: dict[bytes, int] = {}
+    for number, line in enumerate(data.decode(json.detect_encoding(data), "replace").splitlines(), 1):
+        if not line.strip():
+            continue
+        try:
+            spelling, rank = line.split()
+            token, id_ = base64.b64decode(spelling, validate=True), int(rank)
+        except ValueError:
+            raise ValueError(f"line {number} is not a token in base64 and its rank: {line[:60]!r}") from None
+        if ranks.setdefault(token, id_) != id_:
+            raise ValueError(f"line {number} gives the token {token!r} a second rank")
+    return ranks
 
 
 def from_pretrained(name: str | os.PathLike[str]) -> Vocabulary:
-    path = locate(name)
+    return with_conventions(name)[0]
+
+
+def with_conventions(name: str | os.PathLike[str]) -> tuple[Vocabulary, Conventions]:
+    file = locate(name)
+    config_file = hub.locate_config(name, file)
+    data, config_data = file.read_bytes(), config_file.read_bytes() if config_file else b"{}"
+    with _faults_of(config_file):
+        config = _object(config_data)
+
+    def build() -> storage.Arrays:
+        description = _object(data)
+        pipeline = json.dumps({key: description.get(key) for key in ("post_processor", "padding", "truncation")})
+        arrays = tokenizer_json.vocabulary(description, config).arrays
+        return {**arrays, "pipeline": np.frombuffer(pipeline.encode(), np.uint8)}
+
+    with _faults_of(file):
+        arrays = storage.cached([data, config_data], build)
+        pipeline = json.loads(arrays.pop("pipeline").tobytes())
+        vocabulary = Vocabulary.from_arrays(arrays)
+        return vocabulary, conventions.from_files(vocabulary.special_tokens, pipeline, config)
+
+
+def _object(data: bytes) -> dict[str, Any]:
     try:
-        return _from_description(json.loads(path.read_bytes()))
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise ValueError(f"{path} is not JSON: {error}") from error
-    except (KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"{path} is not a byte-level BPE {_FILE_NAME}: {error!r}") from error
+        parsed = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not JSON: {error}") from error
+    if not isinstance(parsed, dict):
+        raise ValueError("it is not a JSON object")
+    return parsed
+
+
+@contextmanager
+def _faults_of(source: object) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError) as error:
+        raise ValueError(f"{source} is not a byte-level BPE tokenizer: {error!r}") from error
     except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error
-
-
-def locate(name: str | os.PathLike[str]) -> Path:
-    """The `tokenizer.json` of a hub name, a folder or the file itself."""
-    path = Path(name).expanduser()
-    if path.is_dir():
-        path /= _FILE_NAME
-        if not path.is_file():
-            raise ValueError(f"the folder {path.parent} holds no {_FILE_NAME}")
-    if path.is_file():
-        return path
-
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(os.fspath(name), _FILE_NAME))
-    except (OSError, ValueError) as error:
-        raise ValueError(
-            f"name {os.fspath(name)!r} is no file or folder, and the hub gave no {_FILE_NAME} for it: {error}"
-        ) from error
-
-
-def _from_description(description: dict[str, Any]) -> Vocabulary:
-    _refuse_other_pipelines(description)
-    model = description["model"]
-    special_tokens = {token["content"]: token["id"] for token in description.get("added_tokens") or []}
-    ids = model["vocab"]
-    byte_of = _byte_alphabet()
-    ranks = {bytes(map(byte_of.__getitem__, name)): id_ for name, id_ in ids.items() if name not in special_tokens}
-    vocabulary = Vocabulary(ranks, special_tokens)
-    pairs = (pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"])
-    if [(ids[left], ids[right], ids[left + right]) for left, right in pairs] != vocabulary.merges:
-        raise ValueError("its merges are not those that its ids imply; only ids in merge order are supported")
-    return vocabulary
-
-
-def _refuse_other_pipelines(description: dict[str, Any]) -> None:
-    model, splitter = description["model"], description.get("pre_tokenizer") or {}
-    added = description.get("added_tokens") or []
-    kind = model.get("type", "BPE" if "merges" in model else "without merges")
-    features = {
-        f"the model {kind}": kind != "BPE",
-        f"the normalizer {(description.get('normalizer') or {}).get('type')}": description.get("normalizer"),
-        f"the pre-tokenizer {splitter.get('type')}": splitter.get("type") != "ByteLevel",
-        "add_prefix_space": splitter.get("add_prefix_space"),
-        "use_regex=false": not splitter.get("use_regex", True),
-        **{name: model.get(name) for name in ("dropout", "continuing_subword_prefix", "end_of_word_suffix")},
-        **{
-            f"an added token with {name}": any(token.get(name) for token in added)
-            for name in ("lstrip", "rstrip", "single_word")
-        },
-        "an added token that is not special": any(not token.get("special") for token in added),
-    }
-    for feature, used in features.items():
-        if used:
-            raise ValueError(f"it uses {feature}, which is not supported; the tokenizer must work as GPT-2's does")
-
-
-def _byte_alphabet() -> dict[str, int]:
-    """GPT-2's files spell a visible Latin-1 byte as itself, and the others as U+0100 onwards."""
-    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-    invisible = sorted(set(range(256)) - set(visible))
-    return {chr(byte): byte for byte in visible} | {chr(256 + n): byte for n, byte in enumerate(invisible)}
+        raise ValueError(f"{source}: {error}") from error

@@ -1,15 +1,20 @@
 """What the kernels and their launchers agree on."""
 
+from collections.abc import Collection
+from enum import IntFlag
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from kernelproof.bpe import tables
+from kernelproof.bpe.added_tokens import AddedToken
+from kernelproof.bpe.variant import Variant
 from kernelproof.gpu.cuda import Program, Stream
+from kernelproof.gpu.upload import ROW_BYTES
 
 TILE_THREADS = 256
-TILE = 16 * TILE_THREADS - 2 * 80  # 16 bytes a thread, less two halos
 LONG_SEGMENT = 33  # bytes from which a segment gets a warp instead of a thread
 HUGE_SEGMENT = 4096  # and above which it gets a block
 HUGE_THREADS = 1024
@@ -17,19 +22,51 @@ SUM_THREADS = 1024
 TRANSCODE_CHARACTERS = 8 * TILE_THREADS
 STATUS_BYTES = 32
 
-KERNELS = Program(
-    Path(__file__).parent / "kernels" / "bpe.cu",
-    {
-        **tables.CONSTANTS,
-        "TILE_THREADS": TILE_THREADS,
-        "TILE": TILE,
-        "LONG_SEGMENT": LONG_SEGMENT,
-        "HUGE_SEGMENT": HUGE_SEGMENT,
-        "HUGE_THREADS": HUGE_THREADS,
-        "SUM_THREADS": SUM_THREADS,
-        "TRANSCODE_CHARACTERS": TRANSCODE_CHARACTERS,
-    },
-)
+
+class Rule(IntFlag):
+    """What one call does with an added token."""
+
+    ALLOWED = 1
+    DISALLOWED = 2
+    STRIPS = 4
+
+
+def rule_of(token: AddedToken, allowed: Collection[str], disallowed: Collection[str]) -> Rule:
+    if token.content in disallowed:
+        return Rule.DISALLOWED
+    if token.special and token.content not in allowed:
+        return Rule(0)
+    return Rule.ALLOWED | Rule.STRIPS if token.lstrip else Rule.ALLOWED
+
+
+def tile_bytes(variant: Variant) -> int:
+    """16 bytes a thread, less two halos. Each holds a short segment, an added token, and context for the split."""
+    context = 64 if variant.split_by_automaton else 16
+    return 16 * TILE_THREADS - 2 * (LONG_SEGMENT - 1 + variant.special_bytes + context)
+
+
+@cache
+def kernels_for(variant: Variant) -> Program:
+    return Program(
+        Path(__file__).parent / "kernels" / "bpe.cu",
+        {
+            **tables.constants(variant),
+            **{str(rule.name): rule.value for rule in Rule},
+            "TILE_THREADS": TILE_THREADS,
+            "TILE": tile_bytes(variant),
+            "LONG_SEGMENT": LONG_SEGMENT,
+            "HUGE_SEGMENT": HUGE_SEGMENT,
+            "HUGE_THREADS": HUGE_THREADS,
+            "SUM_THREADS": SUM_THREADS,
+            "TRANSCODE_CHARACTERS": TRANSCODE_CHARACTERS,
+            "ROW_BYTES": ROW_BYTES,
+        },
+    )
+
+
+# GPT-2's.
+KERNELS = kernels_for(Variant())
+TILE = tile_bytes(Variant())
 
 
 class Findings(NamedTuple):
@@ -40,6 +77,8 @@ class Findings(NamedTuple):
     long_segments: int
     not_utf8: int
     disallowed: int
+    unsettled: int = 0
+    rewritten: int = 0
 
 
 class Report:

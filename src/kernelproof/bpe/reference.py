@@ -3,27 +3,38 @@
 import heapq
 import math
 import re
-from collections.abc import Iterator, Mapping
-from functools import cache
+from collections.abc import Callable, Collection, Iterator, Mapping
 
-import numpy as np
-
-from kernelproof.bpe.unicode import kinds
-
-# GPT-2's pattern, for text in which every character beyond ASCII has been replaced by an ASCII one of its kind.
-_PIECE = re.compile(r"'(?:[sdmt]|ll|ve|re)| ?[A-Za-z]+| ?\d+| ?[^\sA-Za-z\d]+|\s+(?!\S)|\s", re.ASCII)
+from kernelproof.bpe import normalization, patterns
+from kernelproof.bpe.unicode import stand_ins, white_space
 
 
-@cache
-def _stand_ins() -> bytes:
-    table = np.frombuffer(b"x0\t!", np.uint8)[kinds()]
-    table[:128] = np.arange(128)
-    return table.tobytes()
+def split(text: str, pattern: str = patterns.GPT2) -> Iterator[str]:
+    """The pieces: no token spans two of them."""
+    matches = patterns.known()[pattern].over_stand_ins.finditer(text.translate(stand_ins()))
+    return (text[match.start() : match.end()] for match in matches)
 
 
-def split(text: str) -> Iterator[str]:
-    """GPT-2's pieces: no token spans two of them."""
-    return (text[match.start() : match.end()] for match in _PIECE.finditer(text.translate(_stand_ins())))
+def around(tokens: Collection[str], text: str) -> list[str]:
+    """The stretches of `text` between `tokens` at the even indices, and those tokens at the odd ones."""
+    present = "|".join(re.escape(token) for token in tokens if token in text)
+    return re.split(f"({present})", text) if present else [text]
+
+
+def rewrite(text: str, added: Collection[str], stripping: Collection[str], nfc: bool) -> tuple[str, list[int]]:
+    """What is split in place of `text`, and where each of its characters came from.
+
+    The stretches between `added` are normalized, and lose their last white space before those that are `stripping`.
+    """
+    stretches, origins, done = around(added, text), [], 0
+    for index, stretch in enumerate(stretches):
+        kept = stretch
+        if index % 2 == 0 and index + 1 < len(stretches) and stretches[index + 1] in stripping:
+            kept = stretch.rstrip(white_space())
+        stretches[index], sources = normalization.normalize(kept) if nfc else (kept, range(len(kept)))
+        origins += [done + source for source in sources]
+        done += len(stretch)
+    return "".join(stretches), origins
 
 
 def merge(piece: bytes, ranks: Mapping[bytes, int], below: float = math.inf) -> list[bytes]:
@@ -53,14 +64,26 @@ def merge(piece: bytes, ranks: Mapping[bytes, int], below: float = math.inf) -> 
     return [piece[start:end] for start, end in enumerate(end_of) if end]
 
 
-def encode(text: str, ranks: Mapping[bytes, int], special_tokens: Mapping[str, int]) -> list[int]:
-    """The ids of `text`, in which each of `special_tokens` is one token and ends the text before it."""
-    specials = "|".join(map(re.escape, special_tokens))
-    ids: list[int] = []
-    for index, stretch in enumerate(re.split(f"({specials})", text) if specials else [text]):
+def locate(
+    text: str, tokens_of: Callable[[bytes], list[bytes]], added: Collection[str], pattern: str
+) -> Iterator[tuple[bytes | str, int]]:
+    """Each token with its byte offset. Each of `added` is one token, given as a `str`, and ends the text before it."""
+    offset = 0
+    for index, stretch in enumerate(around(added, text)):
         if index % 2:
-            ids.append(special_tokens[stretch])
+            yield stretch, offset
+            offset += len(stretch.encode())
             continue
-        for piece in map(str.encode, split(stretch)):
-            ids.extend(ranks[token] for token in ([piece] if piece in ranks else merge(piece, ranks)))
-    return ids
+        for piece in map(str.encode, split(stretch, pattern)):
+            start, offset = offset, offset + len(piece)
+            for token in tokens_of(piece):
+                yield token, start
+                start += len(token)
+
+
+def encode(
+    text: str, ranks: Mapping[bytes, int], special_tokens: Mapping[str, int], pattern: str = patterns.GPT2
+) -> list[int]:
+    """The ids of `text` by tiktoken's rule: a piece that is a token stays whole, and ids are ranks."""
+    tokens = locate(text, lambda piece: [piece] if piece in ranks else merge(piece, ranks), special_tokens, pattern)
+    return [special_tokens[token] if isinstance(token, str) else ranks[token] for token, _ in tokens]

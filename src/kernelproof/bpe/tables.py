@@ -1,116 +1,178 @@
 """A vocabulary as the kernels read it: one block of bytes, laid out as `struct Tables` in `kernels/tables.cuh`."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelproof.bpe.unicode import CODE_POINTS, Kind, kinds
-from kernelproof.bpe.vocabulary import MAX_SPECIAL_BYTES, MAX_SPECIAL_TOKENS, Merge, Vocabulary
+from kernelproof.bpe import text_tables
+from kernelproof.bpe.levels import chains, merge_levels
+from kernelproof.bpe.variant import Variant
+from kernelproof.bpe.vocabulary import MAX_SPECIAL_TOKENS, MAX_WHOLE_BYTES, Vocabulary
 
-NO_TOKEN = 0xFFFF
+Table: TypeAlias = NDArray[Any]
+
 NO_LEVEL = 0x7FFF
-WORD_BYTES = 14  # with its id, one 16-byte load
-# Both hash tables are about a tenth full: a warp waits for the longest search among its 32 lanes.
-WORD_BITS = 19
-PAIR_BITS = 19
-_FACTORS = (0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F)
+_FACTORS = np.array([0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F], np.uint32)
 
-CONSTANTS = {
-    "NO_TOKEN": NO_TOKEN,
-    "NO_LEVEL": NO_LEVEL,
-    "WORD_BYTES": WORD_BYTES,
-    "WORD_BITS": WORD_BITS,
-    "PAIR_BITS": PAIR_BITS,
-    "CODE_POINTS": CODE_POINTS,
-    "MAX_SPECIAL_TOKENS": MAX_SPECIAL_TOKENS,
-    "MAX_SPECIAL_BYTES": MAX_SPECIAL_BYTES,
-    **{f"FACTOR_{index}": factor for index, factor in enumerate(_FACTORS)},
-}
+
+def constants(variant: Variant) -> dict[str, int]:
+    return {
+        **{name.upper(): int(value) for name, value in variant._asdict().items()},
+        **text_tables.CONSTANTS,
+        "CODES": variant.codes,
+        "NO_TOKEN": variant.no_token,
+        "NO_LEVEL": NO_LEVEL,
+        "WORD_BYTES": variant.word_bytes,
+        "HASH_BITS": variant.hash_bits,
+        "LONG_WORD_BITS": variant.long_word_bits,
+        "MAX_SPECIAL_TOKENS": MAX_SPECIAL_TOKENS,
+        **{f"FACTOR_{index}": factor for index, factor in enumerate(_FACTORS.tolist())},
+    }
+
+
+# GPT-2's.
+CONSTANTS = constants(Variant())
+NO_TOKEN, WORD_BYTES, WORD_BITS, PAIR_BITS = Variant().no_token, Variant().word_bytes, *[Variant().hash_bits] * 2
 
 
 def build(vocabulary: Vocabulary) -> NDArray[np.uint8]:
-    ranks = vocabulary.ranks
-    tables: list[NDArray[np.generic]] = [
-        _byte_classes(vocabulary),
-        np.array([ranks[bytes([byte])] for byte in range(256)], np.uint16),
+    variant, ranks = Variant.of(vocabulary), vocabulary.ranks
+    ids = _ids_by_code(vocabulary) if variant.renumbered else np.arange(vocabulary.max_id + 1)
+    code_of = np.zeros(vocabulary.max_id + 1, np.uint32)
+    code_of[ids] = np.arange(len(ids))
+    left, right, merged = code_of[vocabulary.arrays["merges"]].T
+    levels, in_order_bit = _levels(vocabulary)
+
+    # Those that no merge makes come first, since no other path finds them.
+    findable = [*vocabulary.whole_only.tolist(), *(id_ for token, id_ in ranks.items() if len(token) == 1)]
+    findable += [merge.merged for merge in vocabulary.merges]
+    words = dict(zip(map(vocabulary.bytes_of.__getitem__, findable), code_of[findable].tolist(), strict=True))
+    slot = f"u{variant.slot_bytes}"
+    tables = [
+        np.array([len(ids) - len(vocabulary.whole_only), in_order_bit, 0, 0], np.uint32),
+        np.array([words.get(bytes([byte]), variant.no_token - 1) for byte in range(256)], slot),
         _joinable(vocabulary),
-        np.array([ranks.get(pair.to_bytes(2), NO_TOKEN) for pair in range(1 << 16)], np.uint16),
-        kinds(),
-        _words(vocabulary),
-        _pairs(vocabulary.merges),
-        _special_tokens(vocabulary),
+        _byte_pairs(vocabulary, code_of, variant).astype(slot),
+        _words(words, variant),
+        *_long_words(words, len(vocabulary.whole_only), variant),
+        _pairs(left, right, merged, levels, variant),
+        _scattered(variant.codes, merged, levels, np.uint16),
+        _scattered(variant.codes, np.arange(len(ids)), ids, np.int32),
+        _scattered(MAX_SPECIAL_TOKENS, np.arange(len(vocabulary.added)), [code_of[t.id] for t in vocabulary.added]),
+        *text_tables.build(vocabulary),
     ]
-    return np.concatenate([table.reshape(-1).view(np.uint8) for table in tables])
+    return np.concatenate([np.ascontiguousarray(table).reshape(-1).view(np.uint8) for table in tables])
 
 
-def merge_levels(merges: Sequence[Merge]) -> list[int]:
-    """Groups the merges, given in rank order, into the fewest rounds that give the same result as one by one.
-
-    Two merges commute unless one uses the other's token, or one's left token is the other's right, so that they can
-    compete for it. A merge's level is one above every earlier merge that it does not commute with.
-    """
-    made: defaultdict[int, int] = defaultdict(int)
-    used_left: defaultdict[int, int] = defaultdict(int)
-    used_right: defaultdict[int, int] = defaultdict(int)
-    for left, right, merged in merges:
-        level = made[merged] = 1 + max(made[left], made[right], used_right[left], used_left[right])
-        used_left[left] = max(used_left[left], level)
-        used_right[right] = max(used_right[right], level)
-    return [made[merge.merged] for merge in merges]
+def _scattered(size: int, places: Table, values: Table | Sequence[int], dtype: type = np.uint32) -> Table:
+    table: Table = np.zeros(size, dtype)
+    table[places] = values
+    return table
 
 
-def _byte_classes(vocabulary: Vocabulary) -> NDArray[np.uint8]:
-    """Eight flags for each byte, in the order of `enum Class`."""
-    byte = np.arange(256)
-    kind = np.where(byte < 0x80, kinds()[:256], Kind.OTHER)
-    flags = [
-        kind == Kind.LETTER,
-        kind == Kind.NUMBER,
-        kind == Kind.SPACE,
-        byte >> 6 == 2,
-        byte == ord(" "),
-        byte == ord("'"),
-        byte >= 0x80,
-        np.isin(byte, [token.encode()[0] for token in vocabulary.special_tokens]),
-    ]
-    return np.stack(flags, axis=1).astype(np.uint8)
+def _ids_by_code(vocabulary: Vocabulary) -> Table:
+    last = np.concatenate([vocabulary.arrays["merges"][:, 2], vocabulary.whole_only])
+    return np.concatenate([np.setdiff1d(list(vocabulary.bytes_of), last), last])
+
+
+def _levels(vocabulary: Vocabulary) -> tuple[NDArray[np.uint32], int]:
+    """If there are chains, each level is split in two, and the odd half holds those, which need an order."""
+    merges = vocabulary.merges
+    levels = np.array(merge_levels(merges), np.uint32)
+    chained = [merge.merged for chain in chains(merges) if len(chain) > 1 for merge in chain]
+    if chained:
+        levels = 2 * levels + np.isin(vocabulary.arrays["merges"][:, 2], chained)
+    if levels.max(initial=0) >= NO_LEVEL:
+        raise ValueError(f"the vocabulary's merges need more than {NO_LEVEL - 1:,} rounds, which is not supported")
+    return levels, int(bool(chained))
 
 
 def _joinable(vocabulary: Vocabulary) -> NDArray[np.uint8]:
     """One bit for each two bytes: whether they are neighbours in any token. If not, no merge crosses them."""
-    joinable = np.zeros((256, 256), bool)
+    bytes_of, joinable = vocabulary.bytes_of, np.zeros((256, 256), bool)
     for left, right, _ in vocabulary.merges:
-        joinable[vocabulary.bytes_of[left][-1], vocabulary.bytes_of[right][0]] = True
+        joinable[bytes_of[left][-1], bytes_of[right][0]] = True
+    for id_ in vocabulary.whole_only.tolist():
+        for pair in pairwise(bytes_of[id_]):
+            joinable[pair] = True
+    dropped = list(vocabulary.dropped_bytes)
+    joinable[dropped, :] = joinable[:, dropped] = True  # their neighbours meet
     return np.packbits(joinable, bitorder="little")
 
 
-def _words(vocabulary: Vocabulary) -> NDArray[np.uint32]:
-    """Whole tokens by their bytes, padded with 0xFF, which UTF-8 never holds."""
-    words = sorted(
-        (id_, word) for word, id_ in vocabulary.ranks.items() if len(word) <= WORD_BYTES and 0xFF not in word
-    )
-    entries = np.frombuffer(b"".join(word.ljust(16, b"\xff") for _, word in words), np.uint32).reshape(-1, 4).copy()
-    mixed = (entries * np.array(_FACTORS, np.uint32)).sum(axis=1, dtype=np.uint32)
-    slots, _ = _probe((mixed ^ mixed >> 15) * np.uint32(_FACTORS[0]), WORD_BITS)
-    entries.view(np.uint16)[:, 7] = [id_ for id_, _ in words]
-    table = np.full((1 << WORD_BITS, 4), 0xFFFFFFFF, np.uint32)
-    table[slots] = entries
+def _byte_pairs(vocabulary: Vocabulary, code_of: Table, variant: Variant) -> Table:
+    table = np.full(1 << 16, variant.no_token)
+    for merge in vocabulary.merges:
+        if len(token := vocabulary.bytes_of[merge.merged]) == 2:
+            table[int.from_bytes(token)] = code_of[merge.merged]
     return table
 
 
-def _pairs(merges: Sequence[Merge]) -> NDArray[np.uint32]:
-    """The merged token and the level of each pair. The top bit tells a search that misses here to go on."""
-    left, right, merged = np.array(merges, np.uint32).reshape(-1, 3).T
-    levels = np.array(merge_levels(merges), np.uint32)
-    if levels.max(initial=0) >= NO_LEVEL:
-        raise ValueError(f"the vocabulary's merges need more than {NO_LEVEL - 1:,} rounds, which is not supported")
-    keys = left << 16 | right
-    slots, passed = _probe(keys * np.uint32(_FACTORS[0]), PAIR_BITS)
-    table = np.tile(np.array([0xFFFFFFFF, NO_LEVEL << 16 | NO_TOKEN], np.uint32), (1 << PAIR_BITS, 1))
-    table[slots] = np.stack([keys, levels << 16 | merged], axis=1)
-    table[passed, 1] |= np.uint32(1 << 31)
+def _keys(words: Mapping[bytes, int], sizes: range, key_bytes: int) -> tuple[Table, Table, Table]:
+    """Words padded with 0xFF, which UTF-8 never holds, their hashes and their codes."""
+    chosen = {word: code for word, code in words.items() if len(word) in sizes and 0xFF not in word}
+    keys = np.frombuffer(b"".join(word.ljust(key_bytes, b"\xff") for word in chosen), np.uint32)
+    keys = keys.reshape(-1, key_bytes // 4)
+    hashes = np.zeros(len(keys), np.uint32)
+    for first in range(0, key_bytes // 4, 4):
+        hashes = _stirred(hashes + (keys[:, first : first + 4] * _FACTORS).sum(axis=1, dtype=np.uint32))
+    return keys, hashes, np.array(list(chosen.values()), np.uint32)
+
+
+def _stirred(sums: Table) -> Table:
+    return (sums ^ sums >> 15) * _FACTORS[0]
+
+
+def _words(words: Mapping[bytes, int], variant: Variant) -> NDArray[np.uint32]:
+    """Whole tokens by their bytes, each with its code in the bytes that are left of 16."""
+    keys, hashes, codes = _keys(words, range(variant.word_bytes + 1), 16)
+    slots, _ = _probe(hashes, variant.hash_bits)
+    shift = 8 * (variant.word_bytes - 12)
+    table = np.full((1 << variant.hash_bits, 4), 0xFFFFFFFF, np.uint32)
+    table[slots] = keys
+    table[:, 3] &= (1 << shift) - 1
+    table[:, 3] |= _codes_in_slots(len(table), slots, codes, variant) << shift
+    return table
+
+
+def _long_words(words: Mapping[bytes, int], required: int, variant: Variant) -> tuple[Table, Table]:
+    """As many as leave the table half empty. The others are found by merging, unless among the first `required`."""
+    sizes, room = range(variant.word_bytes + 1, MAX_WHOLE_BYTES + 1), 1 << variant.long_word_bits >> 1
+    if sum(len(word) in sizes for word in list(words)[:required]) > room:
+        raise ValueError(f"the vocabulary has over {room:,} long tokens that no merge makes, which is not supported")
+    keys, hashes, codes = (column[:room] for column in _keys(words, sizes, MAX_WHOLE_BYTES))
+    slots, _ = _probe(hashes, variant.long_word_bits)
+    table = np.zeros((4 + 2 * room, keys.shape[1]), np.uint32)  # four spare rows keep an empty table aligned
+    table[slots] = keys
+    return table, _codes_in_slots(len(table), slots, codes, variant)
+
+
+def _codes_in_slots(size: int, slots: list[int], codes: Table, variant: Variant) -> NDArray[np.uint32]:
+    table = np.full(size, variant.no_token, np.uint32)
+    table[slots] = codes
+    return table
+
+
+def _pairs(left: Table, right: Table, merged: Table, levels: Table, variant: Variant) -> NDArray[np.uint64]:
+    """From the low bits up: the pair, its token, and if there is room its level.
+
+    The top bit tells a search that misses here to go on.
+    """
+    bits = variant.no_token.bit_length()
+    keys = left.astype(np.uint64) << bits | right
+    entries = keys | merged.astype(np.uint64) << 2 * bits
+    if variant.wide_codes:
+        hashes, empty = _stirred(left * _FACTORS[1] + right * _FACTORS[2]), (1 << 3 * bits) - 1
+    else:
+        hashes, empty = keys.astype(np.uint32) * _FACTORS[0], (1 << 63) - 1
+        entries |= levels.astype(np.uint64) << 3 * bits
+    slots, passed = _probe(hashes, variant.hash_bits)
+    table = np.full(1 << variant.hash_bits, empty, np.uint64)
+    table[slots] = entries
+    table[passed] |= np.uint64(1 << 63)
     return table
 
 
@@ -124,10 +186,3 @@ def _probe(hashes: NDArray[np.uint32], bits: int) -> tuple[list[int], list[int]]
             slot = (slot + 1) % (1 << bits)
         taken[slot] = None
     return list(taken), passed
-
-
-def _special_tokens(vocabulary: Vocabulary) -> NDArray[np.void]:
-    table = np.zeros(MAX_SPECIAL_TOKENS, [("bytes", f"S{MAX_SPECIAL_BYTES}"), ("size", np.uint16), ("id", np.uint16)])
-    for index, (token, id_) in enumerate(vocabulary.special_tokens.items()):
-        table[index] = token.encode(), len(token.encode()), id_
-    return table

@@ -1,6 +1,6 @@
 """The forms that a text arrives in, and the errors that both encoders raise about it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
@@ -32,6 +32,10 @@ class TextError(ValueError):
     def __str__(self) -> str:
         problem, offset, index, remedy = self.args
         return f"{argument_name(index)} {problem} at byte offset {offset}{remedy}"
+
+
+class PlainStrings(list[str]):
+    """A batch in which every text is a `str`, and of no subclass."""
 
 
 def argument_name(index: int | None) -> str:
@@ -72,6 +76,41 @@ def accept(text: TextLike, index: int | None = None) -> Text:
     if isinstance(array, torch.Tensor) and array.is_cuda:
         return array.contiguous()
     return np.ascontiguousarray(array.cpu() if isinstance(array, torch.Tensor) else array)
+
+
+def accept_batch(texts: Iterable[TextLike]) -> Sequence[Text]:
+    if isinstance(texts, str | bytes | bytearray) or not isinstance(texts, Iterable):
+        raise TypeError(f"texts must be a list of texts, not {type(texts).__name__}")
+    batch: list[Any] = list(texts)
+    if set(map(type, batch)) == {str}:
+        return PlainStrings(batch)
+    return [accept(text, index) for index, text in enumerate(batch)]
+
+
+def accept_rows(text: Any, text_pair: Any) -> tuple[Sequence[Text], bool, bool]:
+    """transformers' forms: all first texts and then any second ones; whether it is a batch; whether it has pairs."""
+
+    def is_one(given: object) -> bool:
+        if isinstance(given, np.ndarray):
+            return given.dtype.kind not in "OUST"
+        return isinstance(given, str | bytes | bytearray | memoryview) or hasattr(given, "__dlpack__")
+
+    def listed(given: Any, argument: str) -> list[Any]:
+        if is_one(given):
+            return [given]
+        if not isinstance(given, Iterable) or isinstance(given, Mapping):
+            raise TypeError(f"{argument} must be a text or a list of texts, not {type(given).__name__}")
+        return list(given)
+
+    firsts = listed(text, "text")
+    if text_pair is not None:
+        seconds = listed(text_pair, "text_pair")
+        if len(seconds) != len(firsts) or is_one(text) != is_one(text_pair):
+            raise ValueError(f"text and text_pair must match, but they hold {len(firsts)} and {len(seconds)} texts")
+        return accept_batch(firsts + seconds), not is_one(text), True
+    if firsts and all(isinstance(row, tuple | list) and len(row) == 2 for row in firsts):
+        return accept_batch([row[side] for side in (0, 1) for row in firsts]), True, True
+    return accept_batch(firsts), not is_one(text), False
 
 
 def utf8(text: str) -> bytes:

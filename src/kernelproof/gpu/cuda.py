@@ -184,6 +184,10 @@ class Stream:
         """Host memory that kernels and asynchronous copies can address."""
         return torch.empty(count, dtype=dtype, device="cpu", pin_memory=True)
 
+    def keep(self, tensor: torch.Tensor) -> None:
+        """Stops torch reusing memory from another stream, should it be freed before this stream's work is done."""
+        tensor.record_stream(torch.cuda.current_stream(self.device))
+
     def copy(self, target: int, source: int, size: int) -> None:
         self._runtime.memcpyAsync(target, source, size, self._runtime.memcpyDefault, self.handle)
 

@@ -4,6 +4,8 @@ import ctypes
 import functools
 import os
 import subprocess
+import threading
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -24,12 +26,46 @@ def resolve_device(device: str | int | torch.device | None = None) -> torch.devi
     chosen = _parse(device)
     if chosen.type == "cpu":
         return torch.device("cpu")
+    refuse_forked_process()
     if problem := _torch_problem() or _cupy_problem():
         raise GpuUnusableError(f"{problem} {_USE_THE_CPU}")
     index = torch.cuda.current_device() if chosen.index is None else chosen.index
     if index >= torch.cuda.device_count():
         raise ValueError(f"device: there is no cuda:{index}; torch sees {torch.cuda.device_count()} GPU(s)")
     return torch.device("cuda", index)
+
+
+def start_early(device: str | int | torch.device | None) -> None:
+    """Has the driver make the GPU's context on another thread, while this one imports CuPy and reads files.
+
+    Whatever goes wrong here is left for `resolve_device` to explain.
+    """
+    chosen = torch.device("cuda") if device is None else _parse(device)
+    if (
+        chosen.type == "cpu"
+        or torch.version.cuda is None
+        or torch.cuda.is_initialized()
+        or torch.cuda._is_in_bad_fork()
+    ):
+        return
+
+    def make_context() -> None:
+        with suppress(OSError):
+            driver, card = _driver(), ctypes.c_int()
+            if not driver.cuInit(0) and not driver.cuDeviceGet(ctypes.byref(card), chosen.index or 0):
+                driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), card)
+
+    threading.Thread(target=make_context).start()
+    with suppress(ImportError, RuntimeError):
+        _cupy_cuda_major()
+
+
+def refuse_forked_process() -> None:
+    if torch.cuda._is_in_bad_fork():
+        raise GpuUnusableError(
+            "CUDA cannot be used in a process forked after it had started. "
+            f'Give a DataLoader multiprocessing_context="spawn". {_USE_THE_CPU}'
+        )
 
 
 def gpu_facts(device: torch.device) -> dict[str, str | int | None] | None:
@@ -115,14 +151,16 @@ def _cupy_cuda_major() -> int:
     return int(cupy.cuda.runtime.runtimeGetVersion()) // 1000
 
 
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+
+
 @functools.cache
 def _driver_cuda() -> tuple[int, int] | None:
     """The newest CUDA version that the driver supports."""
     version = ctypes.c_int()
     try:
-        failed = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1").cuDriverGetVersion(
-            ctypes.byref(version)
-        )
+        failed = _driver().cuDriverGetVersion(ctypes.byref(version))
     except OSError:
         return None
     return None if failed else (version.value // 1000, version.value % 1000 // 10)

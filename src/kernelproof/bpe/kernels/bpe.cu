@@ -1,5 +1,7 @@
-// The tokenizer's kernels in the order they run, as one module. gpu_encoder.py launches them.
+// The tokenizer's kernels in the order they run, as one module. variant.py says which features a build has.
 #include "transcode.cuh"
+#include "rewrite.cuh"
 #include "encode_tiles.cuh"
+#include "settle.cuh"
 #include "merge_long.cuh"
 #include "gather.cuh"

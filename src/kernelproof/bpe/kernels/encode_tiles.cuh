@@ -1,8 +1,9 @@
 // The main kernel: split a tile, look its segments up whole, and merge the few that are not one token.
 #pragma once
-#include "split.cuh"
+#include "automaton.cuh"
+#include "merge_short.cuh"
 
-using PairRow = uint2;  // what four neighbouring pairs would become
+constexpr int RESIDENT_BLOCKS = WIDE_CODES ? 4 : SPLIT_BY_AUTOMATON ? 6 : 7;  // on a multiprocessor
 
 // A segment that needs merging has three bytes or more, so the rows from `start / 3` on are its own.
 constexpr int MOST_MISSES = WINDOW / 3;
@@ -10,13 +11,17 @@ constexpr int MOST_MISSES = WINDOW / 3;
 struct TileMemory {
   Window window;
   Bitmap starts;
+  Bitmap cuts;  // the starts inside a piece
   union {
-    uint4 slot_vectors[WINDOW / 8];
-    u16 slots[WINDOW];
+    uint4 slot_vectors[WINDOW / VECTOR_SLOTS];
+    Slot slots[WINDOW];
   };
   union {
     struct {
-      SpanClasses classes[TILE_THREADS];
+      union {
+        SpanClasses classes[TILE_THREADS];
+        AutomatonMemory automaton;
+      };
       u16 segments[WINDOW / 2];  // where those of two bytes or more start
     } lookup;
     PairRow pair_rows[MOST_MISSES];
@@ -41,54 +46,23 @@ __device__ inline u32 free_cuts(const Tables& tables, uint4 span, u32 byte_befor
 
 // Starts this thread's slots: a token for each one-byte segment, and NO_TOKEN elsewhere.
 __device__ inline void fill_single_bytes(const Tables& tables, TileMemory& tile, u32 singles) {
-  tile.slot_vectors[2 * threadIdx.x] = tile.slot_vectors[2 * threadIdx.x + 1] = {~0u, ~0u, ~0u, ~0u};
+#pragma unroll
+  for (int i = 0; i < SPAN_VECTORS; ++i)
+    tile.slot_vectors[SPAN_VECTORS * threadIdx.x + i] = {EMPTY_SLOTS, EMPTY_SLOTS, EMPTY_SLOTS, EMPTY_SLOTS};
   for (; singles; singles &= singles - 1) {
     const int at = threadIdx.x * SPAN + lowest_bit(singles);
     tile.slots[at] = tables.byte_token(tile.window.bytes()[at]);
   }
 }
 
-// One thread merges one short segment. Ids are in merge order, so the lowest id that a pair can become goes first.
-// `rows` holds those ids four to a load, since finding the lowest is most of the work.
-__device__ inline void merge_short(const Tables& tables, const u8* bytes, int size, u16* slots, PairRow* rows) {
-  const int pairs = size - 1;
-  u16* pair_tokens = reinterpret_cast<u16*>(rows);
-#pragma unroll 1
-  for (int first = 0; first < pairs; first += 4) {
-    u32 tokens[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int at = first + i;
-      tokens[i] = at < pairs ? tables.byte_pair_token(bytes[at], bytes[at + 1]) : NO_TOKEN;
-      if (at < pairs) slots[at] = tables.byte_token(bytes[at]);
-    }
-    rows[first / 4] = {tokens[0] | tokens[1] << 16, tokens[2] | tokens[3] << 16};
-  }
-  slots[pairs] = tables.byte_token(bytes[pairs]);
-
-  for (u32 filled = low_bits(size);;) {
-    u32 best = ~0u;  // token << 16 | place
-#pragma unroll
-    for (int first = 0; first < SHORT_SEGMENT; first += 4) {
-      if (first >= pairs) break;
-      const uint2 row = rows[first / 4];
-      best = min(best, min(__byte_perm(row.x, first, 0x1054), __byte_perm(row.x, first + 1, 0x3254)));
-      best = min(best, min(__byte_perm(row.y, first + 2, 0x1054), __byte_perm(row.y, first + 3, 0x3254)));
-    }
-    const u32 token = best >> 16, at = best & 31;
-    if (token == NO_TOKEN) return;
-
-    const u32 earlier = filled & ~(~0u << at), later = filled & ~1u << at, beyond = later & (later - 1);
-    const int absorbed = lowest_bit(later), left = highest_bit(earlier);
-    const PairSearch with_left = tables.start_search(earlier ? slots[left] : NO_TOKEN, token);
-    const PairSearch with_right = tables.start_search(token, beyond ? slots[lowest_bit(beyond)] : NO_TOKEN);
-    filled ^= 1u << absorbed;
-    slots[at] = token;
-    slots[absorbed] = NO_TOKEN;
-    if (beyond) pair_tokens[absorbed] = NO_TOKEN;
-    if (earlier) pair_tokens[left] = tables.finish(with_left).token();
-    pair_tokens[at] = tables.finish(with_right).token();
-  }
+// The token that a segment is, or NO_TOKEN.
+__device__ inline u32 whole_token(const Tables& tables, const TileMemory& tile, int at, int size) {
+  u32 token = NO_TOKEN;
+  if (size <= WORD_BYTES) token = tables.word_token(tile.window.sixteen_bytes(at), size);
+  else if (LONG_WORD_BITS && size < LONG_SEGMENT)
+    token = tables.long_word_token(tile.window.sixteen_bytes(at), tile.window.sixteen_bytes(at + 16), size);
+  const bool needs_whole_piece = WHOLE_ONLY_TOKENS && token >= __ldg(&tables.first_whole_only);
+  return needs_whole_piece && (tile.cuts.from(at) | tile.cuts.from(at + size)) & 1 ? NO_TOKEN : token;
 }
 
 // Settles a segment that is one token, and passes on the others: short ones to this block, long ones to merge_long.
@@ -96,26 +70,30 @@ __device__ inline void look_up(const Tables& tables, TileMemory& tile, const Pla
                                Status* status) {
   const int size = tile.segment_size(at);
   const u8* bytes = tile.window.bytes() + at;
-  const u32 token = size <= WORD_BYTES ? tables.word_token(tile.window.sixteen_bytes(at), size) : NO_TOKEN;
+  const u32 token = whole_token(tables, tile, at, size);
   if (token != NO_TOKEN) {
     tile.slots[at] = token;
   } else if (size > 2 && size < LONG_SEGMENT) {
     tile.misses[atomicAdd(&tile.miss_count, 1)] = at;
+  } else if (size <= 2) {
+    const u32 first = tile.slots[at] = tables.byte_token(bytes[0]);
+    if (size == 2) tile.slots[DROPS_BYTES && first == DROPPED ? at : at + 1] = tables.byte_token(bytes[1]);
   } else {
-    tile.slots[at] = tables.byte_token(bytes[0]);
-    if (size == 2) tile.slots[at + 1] = tables.byte_token(bytes[1]);
-    if (size == LONG_SEGMENT && in_tile(at)) long_starts[atomicAdd(&status->long_segments, 1)] = place.origin + at;
+    tile.slots[at] = 0;  // any token will do, to mark the place
+    if (in_tile(at)) long_starts[atomicAdd(&status->long_segments, 1)] = place.origin + at;
   }
 }
 
 // With `exact_length`, which the transcoder leaves on the GPU, `length` is only a bound.
-extern "C" __global__ void __launch_bounds__(TILE_THREADS, 7)
+// With `given`, this is the second launch, for the tiles that the first left unsettled.
+extern "C" __global__ void __launch_bounds__(TILE_THREADS, RESIDENT_BLOCKS)
 encode_tiles(const Tables* __restrict__ vocabulary, const u8* text, i64 length, const u32* exact_length,
-             const i64* batch_starts, i64 batch_size, i64 allowed, i64 disallowed, u16* slots, u32* counts,
-             u32* long_starts, Status* status) {
+             const i64* batch_starts, i64 batch_size, SpecialRules rules, i64 may_cut, Slot* slots, u32* counts,
+             u32* long_starts, Status* status, Handover* handovers, const Handover* given) {
   __shared__ TileMemory tile;
   const Tables& tables = *vocabulary;
   const int first = threadIdx.x * SPAN;
+  if (SPLIT_BY_AUTOMATON && given && !handovers[blockIdx.x].unsettled) return;
   const Place place(exact_length ? *exact_length : length);
   if (place.end < HALO) {
     if (threadIdx.x == 0) counts[blockIdx.x] = 0;
@@ -123,16 +101,24 @@ encode_tiles(const Tables* __restrict__ vocabulary, const u8* text, i64 length, 
   }
   if (threadIdx.x == 0) tile.segment_count = tile.miss_count = 0;
   const uint4 span = load_window(tile.window, place, text, {batch_starts, batch_size});
-  const Split split =
-      split_window(tables, tile.window, place, span, {u32(allowed), u32(disallowed)}, tile.lookup.classes, status);
+  const Split split = SPLIT_BY_AUTOMATON
+                          ? split_by_automaton(tables, tile.window, place, span, rules, tile.lookup.automaton,
+                                               given ? given + blockIdx.x : nullptr, handovers[blockIdx.x], status)
+                          : split_window(tables, tile.window, place, span, rules, tile.lookup.classes, status);
+  if (split.unsettled) {
+    if (threadIdx.x == 0) counts[blockIdx.x] = 0, status->unsettled = true;
+    return;
+  }
 
   // Cuts are optional, and ordinary English has none worth finding.
   u32 starts = split.starts;
-  if (split.beyond_ascii || !starts) starts |= free_cuts(tables, span, tile.window.bytes()[first - 1]) & ~split.in_special;
+  if ((split.beyond_ascii || !starts) && (may_cut || !DROPS_BYTES))
+    starts |= free_cuts(tables, span, tile.window.bytes()[first - 1]) & ~split.in_special;
   tile.starts.own_span() = starts;
+  if (WHOLE_ONLY_TOKENS) tile.cuts.own_span() = starts & ~split.starts;
 
   // A short segment that crosses into the tile is worked out here as well as by the block before.
-  const u32 wanted = starts & ~low_bits(max(place.begin, HALO - SHORT_SEGMENT) - first) & low_bits(min(place.end, HALO + TILE) - first);
+  const u32 wanted = starts & own_bytes_between(max(place.begin, HALO - SHORT_SEGMENT), min(place.end, HALO + TILE));
   const u32 next_starts = __shfl_down_sync(ALL_LANES, starts, 1);
   const u32 singles = wanted & ~split.in_special & (starts | (threadIdx.x % 32 < 31 ? next_starts << SPAN : 0)) >> 1;
   fill_single_bytes(tables, tile, singles);
@@ -141,7 +127,7 @@ encode_tiles(const Tables* __restrict__ vocabulary, const u8* text, i64 length, 
     tile.lookup.segments[index++] = first + lowest_bit(segments);
   for (u32 specials = wanted & split.in_special; specials; specials &= specials - 1) {
     const int at = first + lowest_bit(specials);
-    tile.slots[at] = tables.special_tokens[special_at(tables, tile.window, at, allowed)].id;
+    tile.slots[at] = tables.special_tokens[special_at(tables, tile.window, at).index];
   }
   __syncthreads();
 
@@ -151,17 +137,18 @@ encode_tiles(const Tables* __restrict__ vocabulary, const u8* text, i64 length, 
   __syncthreads();
 
   for (u32 index = threadIdx.x; index < tile.miss_count; index += TILE_THREADS) {
-    const int at = tile.misses[index];
-    merge_short(tables, tile.window.bytes() + at, tile.segment_size(at), tile.slots + at, tile.pair_rows + at / 3);
+    const int at = tile.misses[index], size = tile.segment_size(at);
+    u8* bytes = tile.window.bytes() + at;
+    merge_short(tables, bytes, DROPS_BYTES ? drop_bytes(tables, bytes, size) : size, tile.slots + at, tile.pair_rows + at / 3);
   }
   __syncthreads();
 
   u32 tokens = 0;
   uint4* tile_slots = reinterpret_cast<uint4*>(slots + i64(blockIdx.x) * TILE);
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int index = half * TILE_THREADS + threadIdx.x;
-    if (index < TILE / 8) tokens += count_filled(tile_slots[index] = tile.slot_vectors[HALO / 8 + index]);
+  for (int part = 0; part < SPAN_VECTORS; ++part) {
+    const int index = part * TILE_THREADS + threadIdx.x;
+    if (index < TILE / VECTOR_SLOTS) tokens += count_filled(tile_slots[index] = tile.slot_vectors[HALO / VECTOR_SLOTS + index]);
   }
   tokens = block_sums<TILE_THREADS>(tokens).total;
   if (threadIdx.x == 0) counts[blockIdx.x] = tokens;

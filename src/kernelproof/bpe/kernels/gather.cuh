@@ -1,10 +1,10 @@
 // From slots to ids: sum the tiles' counts, then close the gaps.
 #pragma once
-#include "layout.cuh"
+#include "tables.cuh"
 
 // Pinned host memory, which the launcher reads after synchronising.
 struct Report {
-  u64 total, length, long_segments, not_utf8, disallowed;
+  u64 total, length, long_segments, not_utf8, disallowed, unsettled, rewritten;
 };
 
 // One block. offsets[i] is the sum of the counts before i, for i up to and including `size`.
@@ -31,36 +31,44 @@ sum_tiles(const u32* counts, i64 tiles, u32* offsets, i64 length, const u32* exa
           Report* report) {
   const u32 total = sum_counts(counts, tiles, offsets);
   if (threadIdx.x == 0)
-    *report = {total, exact_length ? *exact_length : u64(length), status->long_segments, status->not_utf8, status->disallowed};
+    *report = {total, exact_length ? *exact_length : u64(length), status->long_segments, status->not_utf8,
+               status->disallowed, status->unsettled, status->rewritten};
 }
 
-// Writes a tile's ids, and for each text that starts in the tile, where its ids do.
+// Writes a tile's ids, and for each text that starts in the tile, where its ids do. `byte_starts`, if given, gets each
+// token's place in the text.
 // The counts, not the slots, say how many: the launch can cover tiles past the text's end, and `ids` can be too short.
 extern "C" __global__ void __launch_bounds__(TILE_THREADS)
-gather_ids(const u16* slots, const u32* offsets, const i64* batch_starts, i64 batch_size, i64* id_starts, int* ids,
-           i64 capacity) {
-  __shared__ u16 packed[TILE];
+gather_ids(const Tables* __restrict__ tables, const Slot* slots, const u32* offsets, const i64* batch_starts, i64 batch_size,
+           i64* id_starts, int* ids, i64 capacity, i64* byte_starts) {
+  __shared__ Slot packed[TILE];
   __shared__ u16 tokens_before[TILE_THREADS], filled_of[TILE_THREADS];
   const i64 origin = i64(blockIdx.x) * TILE;
   const u32 offset = offsets[blockIdx.x];
   const int count = max(min(i64(offsets[blockIdx.x + 1]), capacity) - offset, i64(0));
-  uint4 low = {~0u, ~0u, ~0u, ~0u}, high = low;
-  if (threadIdx.x < TILE / SPAN) {
-    const uint4* own = reinterpret_cast<const uint4*>(slots + origin) + 2 * threadIdx.x;
-    low = __ldg(own), high = __ldg(own + 1);
+  uint4 own[SPAN_VECTORS];
+  u32 filled = 0;
+#pragma unroll
+  for (int i = 0; i < SPAN_VECTORS; ++i) {
+    own[i] = {EMPTY_SLOTS, EMPTY_SLOTS, EMPTY_SLOTS, EMPTY_SLOTS};
+    if (threadIdx.x < TILE / SPAN) own[i] = __ldg(reinterpret_cast<const uint4*>(slots + origin) + SPAN_VECTORS * threadIdx.x + i);
   }
-  const u32 filled = filled_slots(low) | filled_slots(high) << 8;
+#pragma unroll
+  for (int i = 0; i < SPAN_VECTORS; ++i) filled |= filled_slots(own[i]) << VECTOR_SLOTS * i;
   const Sums sums = block_sums<TILE_THREADS>(__popc(filled));
-  u16* next = packed + sums.before;
+  Slot* next = packed + sums.before;
 #pragma unroll
   for (int i = 0; i < SPAN; ++i)
-    if (filled >> i & 1) *next++ = element(i < 8 ? low : high, i % 8);
+    if (filled >> i & 1) *next++ = slot_of(own[i / VECTOR_SLOTS], i % VECTOR_SLOTS);
   tokens_before[threadIdx.x] = sums.before;
   filled_of[threadIdx.x] = filled;
   __syncthreads();
 
   int* tile_ids = ids + offset;
-  for (int index = threadIdx.x; index < count; index += TILE_THREADS) tile_ids[index] = packed[index];
+  for (int index = threadIdx.x; index < count; index += TILE_THREADS) tile_ids[index] = tables->id_of(packed[index]);
+  if (byte_starts)
+    for (u32 left = filled, index = sums.before; left && index < count; left &= left - 1)
+      byte_starts[offset + index++] = origin + threadIdx.x * SPAN + lowest_bit(left);
 
   const Batch batch{batch_starts, batch_size};
   for (i64 index = batch.first_from(origin) + threadIdx.x; index < batch.size; index += TILE_THREADS) {

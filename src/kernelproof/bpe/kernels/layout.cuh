@@ -1,7 +1,7 @@
 // How the kernels divide the text, and what they hand to each other.
 //
-// A segment is a stretch of bytes that no merge leaves: a piece of GPT-2's split, or a part of one.
-// Every byte has a 16-bit slot. A token sits in the slot of its first byte, and its other slots hold NO_TOKEN.
+// A segment is a stretch of bytes that no merge leaves: a piece of the split, or a part of one.
+// Every byte has a slot. A token's code sits in the slot of its first byte, and its other slots hold NO_TOKEN.
 // A block fills the slots of one tile, and reads a halo on each side so that it needs nothing from other blocks.
 #pragma once
 #include "../../gpu/block.cuh"
@@ -12,17 +12,26 @@ constexpr int SHORT_SEGMENT = LONG_SEGMENT - 1;
 constexpr int HALO = (WINDOW - TILE) / 2;
 
 // A short segment that reaches the tile can follow a special token, and a piece's start depends on a few bytes more.
-static_assert(HALO % SPAN == 0 && HALO >= SHORT_SEGMENT + MAX_SPECIAL_BYTES + SPAN, "the halo is too narrow");
-static_assert(SHORT_SEGMENT == 32 && MAX_SPECIAL_BYTES <= SHORT_SEGMENT, "a short segment is one 32-bit mask");
+static_assert(HALO % SPAN == 0 && HALO >= SHORT_SEGMENT + SPECIAL_BYTES + SPAN, "the halo is too narrow");
+static_assert(SHORT_SEGMENT == 32, "a short segment is one 32-bit mask");
 
-static_assert(NO_TOKEN == 0xFFFF, "empty slots are all ones");
+#if WIDE_CODES
+using Slot = u32;
+#else
+using Slot = u16;
+#endif
+constexpr int VECTOR_SLOTS = 16 / sizeof(Slot), SPAN_VECTORS = SPAN / VECTOR_SLOTS;
+constexpr u32 EMPTY_SLOTS = WIDE_CODES ? NO_TOKEN : ~0u;  // as many as fill 32 bits
+constexpr u32 DROPPED = NO_TOKEN - 1;                     // a segment starts here, but its byte has no token
 
 // Starts as zeros. The faults are kept inverted, so that atomicMax leaves the first one and 0 means none.
 struct Status {
   u64 not_utf8;    // ~offset
-  u64 disallowed;  // ~(offset << 8 | the special token's index)
+  u64 disallowed;  // ~(offset << 16 | the special token's index)
   u32 long_segments;
   u32 huge_segments;
+  u32 unsettled;  // some tile could not be split from its own window
+  u32 rewritten;  // normalizing or stripping changes the text
 };
 
 // The byte offsets at which a batch's texts start, followed by the end of the last. Empty for a single text.
@@ -41,23 +50,33 @@ struct Batch {
   }
 };
 
-// One of eight 16-bit values. `index` must be known at compile time, or the vector leaves the registers.
+// Here and below, `index` must be known at compile time, or the vector leaves the registers.
+__device__ inline u32 word_of(uint4 four, int index) {
+  return index < 1 ? four.x : index < 2 ? four.y : index < 3 ? four.z : four.w;
+}
+
+// One of eight 16-bit values.
 __device__ inline u32 element(uint4 eight, int index) {
-  const u32 word = index < 2 ? eight.x : index < 4 ? eight.y : index < 6 ? eight.z : eight.w;
+  const u32 word = word_of(eight, index / 2);
   return index % 2 ? word >> 16 : word & 0xFFFF;
 }
 
-// One bit for each of eight slots: whether it holds a token.
-__device__ inline u32 filled_slots(uint4 eight) {
+__device__ inline u32 slot_of(uint4 slots, int index) { return WIDE_CODES ? word_of(slots, index) : element(slots, index); }
+
+__device__ inline bool is_token(u32 slot) { return DROPS_BYTES ? slot < DROPPED : slot != NO_TOKEN; }
+
+// One bit for each slot of a vector: whether it holds a token.
+__device__ inline u32 filled_slots(uint4 slots) {
   u32 filled = 0;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) filled |= u32(element(eight, i) != NO_TOKEN) << i;
+  for (int i = 0; i < VECTOR_SLOTS; ++i) filled |= u32(is_token(slot_of(slots, i))) << i;
   return filled;
 }
 
-// The same, counted two slots at a time.
-__device__ inline u32 count_filled(uint4 eight) {
-  const auto two = [](u32 slots) { return __vminu2(~slots, 0x10001); };
-  const u32 halves = two(eight.x) + two(eight.y) + two(eight.z) + two(eight.w);
+// The same, counted. Narrow slots go two at a time.
+__device__ inline u32 count_filled(uint4 slots) {
+  if (WIDE_CODES) return __popc(filled_slots(slots));
+  const auto two = [](u32 both) { return __vminu2(~both & (DROPS_BYTES ? 0xFFFEFFFE : ~0u), 0x10001); };
+  const u32 halves = two(slots.x) + two(slots.y) + two(slots.z) + two(slots.w);
   return (halves & 0xFFFF) + (halves >> 16);
 }

@@ -1,7 +1,8 @@
 // Segments too long for one thread, in linear time.
 //
-// All merges of one level commute (tables.py), so a round applies them all at once, and GPT-2 has 283 levels.
+// All merges of one level commute (levels.py), so a round applies them all at once, and there are a few hundred.
 // Only a run of one repeated token needs an order: its pairs are taken alternately, from the left.
+// So does a chain of merges, which has a level apart and is left to one thread.
 #pragma once
 #include "layout.cuh"
 #include "tables.cuh"
@@ -35,7 +36,7 @@ struct LongSegment {
 
   const Tables& tables;
   Shared& shared;
-  u16* slots;
+  Slot* slots;
   u16* levels;  // of the pair that starts at each slot
   u32 begin, end;
 
@@ -51,14 +52,31 @@ struct LongSegment {
     return at;
   }
 
-  __device__ u32 set_level(u32 at, u32 left, u32 right) const { return levels[at] = tables.merge_of(left, right).level(); }
+  __device__ u32 set_level(u32 at, u32 left, u32 right) const {
+    return levels[at] = tables.level_of(tables.merge_of(left, right));
+  }
+
+  // Gives the bytes that have a token consecutive slots, and ends the segment after them.
+  __device__ void drop_bytes(const u8* text) {
+    u32 kept = begin;
+    for (u32 at = begin + threadIdx.x; at - threadIdx.x < end; at += THREADS) {
+      const u32 token = at < end ? tables.byte_token(text[at]) : DROPPED;
+      const Sums sums = block_sums<THREADS>(token != DROPPED);
+      if (token != DROPPED) slots[kept + sums.before] = token;
+      kept += sums.total;
+      __syncthreads();
+    }
+    end = kept;
+  }
 
   // Like the two methods after it, this returns the lowest level that the thread has seen and left for later.
   __device__ u32 start(const u8* text) const {
+    const auto token_at = [&](u32 at) { return DROPS_BYTES ? slots[at] : tables.byte_token(text[at]); };
     u32 lowest = NO_LEVEL;
     for (u32 at = begin + threadIdx.x; at < end; at += THREADS) {
-      const u32 token = slots[at] = tables.byte_token(text[at]);
-      lowest = min(lowest, set_level(at, token, at + 1 < end ? tables.byte_token(text[at + 1]) : NO_TOKEN));
+      const u32 token = token_at(at);
+      if (!DROPS_BYTES) slots[at] = token;
+      lowest = min(lowest, set_level(at, token, at + 1 < end ? token_at(at + 1) : NO_TOKEN));
     }
     return lowest;
   }
@@ -128,11 +146,37 @@ struct LongSegment {
     }
     return lowest;
   }
+
+  // Merges the pair at `at`, and then whichever neighbour of the new token belongs to the same chain, best first.
+  __device__ void merge_chain(u32 at, u32 level) const {
+    while (levels[at] == level) {
+      const u32 absorbed = token_after(at), right = token_after(absorbed), left = at > begin ? token_before(at) : at;
+      const u32 token = slots[at] = tables.merge_of(slots[at], slots[absorbed]).token();
+      slots[absorbed] = NO_TOKEN;
+      levels[absorbed] = ABSORBED;
+      const Merge with_right = tables.merge_of(token, right < end ? slots[right] : NO_TOKEN);
+      levels[at] = tables.level_of(with_right);
+      if (left == at) continue;
+      const Merge with_left = tables.merge_of(slots[left], token);
+      levels[left] = tables.level_of(with_left);
+      if (levels[left] == level && (levels[at] != level || with_left.token() <= with_right.token())) at = left;
+    }
+  }
+
+  __device__ void merge_in_order(u32 level) const {
+    for (u32 first = begin; threadIdx.x < 32 && first < end; first += 32) {
+      u32 hits = __ballot_sync(ALL_LANES, first + threadIdx.x < end && levels[first + threadIdx.x] == level);
+      __syncwarp();
+      for (; threadIdx.x == 0 && hits; hits &= hits - 1) merge_chain(first + lowest_bit(hits), level);
+      __syncwarp();
+    }
+    __syncthreads();
+  }
 };
 
 // encode_tiles leaves a long segment one token in its first slot, so it ends at the next token. Gives up past `limit`.
 template <int THREADS>
-__device__ inline u32 segment_end(const u16* slots, u32 begin, u32 length, u32 limit) {
+__device__ inline u32 segment_end(const Slot* slots, u32 begin, u32 length, u32 limit) {
   for (u32 at = begin + 1 + threadIdx.x; at - threadIdx.x - begin <= limit; at += THREADS) {
     const bool ends = at >= length || slots[at] != NO_TOKEN;
     if (__syncthreads_or(ends)) return block_min<THREADS>(ends ? at : ~0u);
@@ -141,21 +185,27 @@ __device__ inline u32 segment_end(const u16* slots, u32 begin, u32 length, u32 l
 }
 
 template <int THREADS>
-__device__ inline void merge_segment(const Tables& tables, const u8* text, u32 begin, u32 end, u16* slots, u16* levels,
+__device__ inline void merge_segment(const Tables& tables, const u8* text, u32 begin, u32 end, Slot* slots, u16* levels,
                                      u32* counts) {
   __shared__ typename LongSegment<THREADS>::Shared shared;
   if (threadIdx.x == 0) shared.queued = 0;
   __syncthreads();
-  const LongSegment<THREADS> segment{tables, shared, slots, levels, begin, end};
+  LongSegment<THREADS> segment{tables, shared, slots, levels, begin, end};
+  if (DROPS_BYTES) segment.drop_bytes(text);
+  if (segment.end == begin && threadIdx.x == 0) slots[begin] = DROPPED, atomicAdd(counts + begin / TILE, ~0u);
+  const u32 in_order_bit = tables.in_order_bit;
   u32 level = block_min<THREADS>(segment.start(text));
-  while (level != NO_LEVEL) level = block_min<THREADS>(segment.merge_level(level));
+  while (level != NO_LEVEL) {
+    if (level & in_order_bit) segment.merge_in_order(level);  // which leaves merge_level only to find the next
+    level = block_min<THREADS>(segment.merge_level(level));
+  }
   for (u32 at = begin + 1 + threadIdx.x; at < end; at += THREADS)
     if (slots[at] != NO_TOKEN) atomicAdd(counts + at / TILE, 1);
 }
 
 // One warp for each long segment. It leaves those over HUGE_SEGMENT bytes to merge_huge.
 extern "C" __global__ void __launch_bounds__(32)
-merge_long(const Tables* __restrict__ tables, const u8* text, i64 length, u16* slots, u16* levels, u32* counts,
+merge_long(const Tables* __restrict__ tables, const u8* text, i64 length, Slot* slots, u16* levels, u32* counts,
            const u32* long_starts, u32* huge_starts, Status* status) {
   const u32 begin = long_starts[blockIdx.x], end = segment_end<32>(slots, begin, length, HUGE_SEGMENT);
   if (end) merge_segment<32>(*tables, text, begin, end, slots, levels, counts);
@@ -164,7 +214,7 @@ merge_long(const Tables* __restrict__ tables, const u8* text, i64 length, u16* s
 
 // A whole block for each huge segment. The host does not know how many there are, and launches enough.
 extern "C" __global__ void __launch_bounds__(HUGE_THREADS)
-merge_huge(const Tables* __restrict__ tables, const u8* text, i64 length, u16* slots, u16* levels, u32* counts,
+merge_huge(const Tables* __restrict__ tables, const u8* text, i64 length, Slot* slots, u16* levels, u32* counts,
            const u32* huge_starts, const Status* status) {
   if (blockIdx.x >= status->huge_segments) return;
   const u32 begin = huge_starts[blockIdx.x], end = segment_end<HUGE_THREADS>(slots, begin, length, ~0u);

@@ -1,42 +1,47 @@
-// Special tokens. No two can overlap (vocabulary.py), so every thread looks for them on its own.
+// Added tokens, special or not. No two can overlap (added_tokens.py), so every thread looks for them on its own.
 #pragma once
 #include "window.cuh"
 
-// Bit masks over the vocabulary's special tokens.
-struct SpecialRules {
-  u32 allowed, disallowed;
+// For each of the vocabulary's added tokens, its Rule in this call (program.py). Null if none has one.
+using SpecialRules = const u8*;
+
+struct Special {
+  int index, size;  // size 0 if there is none
 };
 
-// The index of the one among `wanted` that starts at `at` and lies within one text, or -1.
-__device__ inline int special_at(const Tables& tables, const Window& window, int at, u32 wanted) {
-  for (; wanted; wanted &= wanted - 1) {
-    const SpecialToken& special = tables.special_tokens[lowest_bit(wanted)];
-    const int size = special.size;
-    if (at + size > WINDOW || window.text_edges.from(at) & low_bits(size) & ~1u) continue;
-    int same = 0;
-    while (same < size && window.bytes()[at + same] == special.bytes[same]) ++same;
-    if (same == size) return lowest_bit(wanted);
+// The one that these bytes start with. It must end within `room` of them.
+__device__ inline Special special_at(const Tables& tables, const u8* bytes, int room) {
+  u32 node = 0;
+  for (int size = 1; size <= room; ++size) {
+    node = __ldg(tables.text.trie() + 256 * node + bytes[size - 1]);
+    if (node >= TOKEN_ENDS) return {int(node - TOKEN_ENDS), size};
+    if (!node) break;
   }
-  return -1;
+  return {0, 0};
 }
 
-// Marks the allowed special tokens that start at one of this thread's `candidates`, and reports disallowed ones.
+// The one that starts at `at` and lies within one text.
+__device__ inline Special special_at(const Tables& tables, const Window& window, int at) {
+  const Special special = special_at(tables, window.bytes() + at, WINDOW - at);
+  for (int inside = 1; inside < special.size; inside += 32)
+    if (window.text_edges.from(at + inside) & low_bits(special.size - inside)) return {0, 0};
+  return special;
+}
+
+// Marks the allowed ones that start at one of this thread's `candidates`, and reports disallowed ones.
 __device__ inline bool mark_specials(const Tables& tables, Window& window, const Place& place, u32 candidates,
                                      SpecialRules rules, Status* status) {
   bool marked = false;
-  for (; candidates; candidates &= candidates - 1) {
+  for (candidates = rules ? candidates : 0; candidates; candidates &= candidates - 1) {
     const int at = threadIdx.x * SPAN + lowest_bit(candidates);
     if (at < place.begin || at >= place.end) continue;
-    const int index = special_at(tables, window, at, rules.allowed | rules.disallowed);
-    if (index < 0) continue;
-    if (rules.disallowed >> index & 1) {
-      if (in_tile(at)) atomicMax(&status->disallowed, ~(u64(place.origin + at) << 8 | index));
-      continue;
-    }
-    const int end = at + tables.special_tokens[index].size;
+    const Special special = special_at(tables, window, at);
+    const u32 rule = special.size ? __ldg(rules + special.index) : 0;
+    if (rule & DISALLOWED && in_tile(at)) atomicMax(&status->disallowed, ~(u64(place.origin + at) << 16 | special.index));
+    if (!(rule & ALLOWED)) continue;
     window.special_edges.set(at);
-    window.special_edges.set(end);
-    for (int inside = at; inside < end; ++inside) window.in_special.set(inside);
+    window.special_edges.set(at + special.size);
+    for (int inside = at; inside < at + special.size; ++inside) window.in_special.set(inside);
     marked = true;
   }
   return marked;

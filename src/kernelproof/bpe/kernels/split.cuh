@@ -1,7 +1,7 @@
-// GPT-2's regular expression as a local rule on bit masks, and the check that the text is UTF-8.
+// GPT-2's regular expression as a local rule on bit masks.
 #pragma once
 #include "special.cuh"
-#include "window.cuh"
+#include "utf8.cuh"
 
 // The classes of a thread's 16 bytes: a mask for each.
 struct alignas(16) SpanClasses {
@@ -21,46 +21,12 @@ __device__ inline SpanClasses classify_bytes(const Tables& tables, uint4 span) {
   uint2 halves[2] = {};  // each class has a byte, so one shift and add files a byte under all eight
 #pragma unroll
   for (int i = 0; i < SPAN; ++i) {
-    const uint2 classes = __ldg(tables.byte_classes + byte_of(span, i));
+    const uint2 classes = __ldg(tables.text.byte_classes + byte_of(span, i));
     halves[i / 8].x += classes.x << i % 8;
     halves[i / 8].y += classes.y << i % 8;
   }
   return {{__byte_perm(halves[0].x, halves[1].x, 0x5140), __byte_perm(halves[0].x, halves[1].x, 0x7362),
            __byte_perm(halves[0].y, halves[1].y, 0x5140), __byte_perm(halves[0].y, halves[1].y, 0x7362)}};
-}
-
-struct Character {
-  u32 code_point;
-  int size;  // 0 if the bytes are not UTF-8
-};
-
-// `bytes` starts with a byte of 0xC0 or more.
-__device__ inline Character decode(u32 bytes) {
-  const int size = min(__clz(~(bytes << 24)), 5);
-  const u32 payload = (bytes & 0x7F >> size) << 18 | (bytes << 4 & 0x3F000) | (bytes >> 10 & 0xFC0) | (bytes >> 24 & 0x3F);
-  const u32 code_point = payload >> 6 * (4 - min(size, 4));
-  const bool complete = !((bytes ^ 0x80808000) & 0xC0C0C000 & low_bits(8 * size));
-  const bool shortest = code_point >= (size == 2 ? 0x80 : size == 3 ? 0x800 : 0x10000);
-  const bool valid = size <= 4 && complete && shortest && code_point < CODE_POINTS && code_point >> 11 != 0xD800 >> 11;
-  return valid ? Character{code_point, size} : Character{0, 0};
-}
-
-// Gives the first byte of each longer character its class. Returns the faults, as a mask that starts at the thread's bytes.
-__device__ inline u32 classify_characters(const Tables& tables, const Window& window, SpanClasses& classes) {
-  const int first = threadIdx.x * SPAN;
-  const u32 edges = window.text_edges.from(first);
-  const u32 follows_beyond_ascii = classes[BEYOND_ASCII] << 1 | window.bytes()[first - 1] >> 7;
-  u32 faults = classes[CONTINUATION] & (~follows_beyond_ascii | edges);
-  for (u32 leads = classes[BEYOND_ASCII] & ~classes[CONTINUATION]; leads; leads &= leads - 1) {
-    const int i = lowest_bit(leads);
-    const Character character = decode(window.four_bytes(first + i));
-    if (!character.size || edges >> i & low_bits(character.size) & ~1u) faults |= 1 << i;
-    if (window.bytes()[first + i + character.size] >> 6 == 2) faults |= 1 << (i + character.size);
-    const u32 kind = __ldg(tables.kinds + character.code_point);
-    classes.two_masks[0] |= (u32(kind == LETTER) | u32(kind == NUMBER) << 16) << i;
-    classes.two_masks[1] |= u32(kind == SPACE) << i;
-  }
-  return faults;
 }
 
 // The size of the contraction whose quote is at `quote`, or 0. Bit i of `edges` goes with quote[i].
@@ -108,6 +74,7 @@ struct Split {
   u32 starts;
   u32 in_special;
   bool beyond_ascii;
+  bool unsettled = false;  // for the whole block: its starts depend on text outside the window
 };
 
 // The whole block calls this on a loaded window. `exchange` is shared memory for TILE_THREADS entries.
@@ -116,12 +83,14 @@ __device__ inline Split split_window(const Tables& tables, Window& window, const
   const int first = threadIdx.x * SPAN;
   SpanClasses own = classify_bytes(tables, span);
   if (own[BEYOND_ASCII]) {
-    const u32 faults = classify_characters(tables, window, own);
-    if (faults && in_tile(first)) atomicMax(&status->not_utf8, ~u64(place.origin + first + lowest_bit(faults)));
+    read_characters(window, place, own[BEYOND_ASCII], own[CONTINUATION], status, [&](int i, u32 code_point) {
+      const u32 kind = __ldg(tables.text.kinds + code_point);
+      own.two_masks[0] |= (u32(kind == LETTER) | u32(kind == NUMBER) << 16) << i;
+      own.two_masks[1] |= u32(kind == SPACE) << i;
+    });
   }
   exchange[threadIdx.x] = own;
-  const u32 candidates = rules.allowed | rules.disallowed ? own[OPENS_SPECIAL] : 0;
-  const bool has_special = __syncthreads_or(mark_specials(tables, window, place, candidates, rules, status));
+  const bool has_special = __syncthreads_or(mark_specials(tables, window, place, own[OPENS_SPECIAL], rules, status));
 
   // The first and last threads wrap around: what they find lies too deep in the halo to matter.
   const Surroundings classes{exchange[(threadIdx.x - 1) % TILE_THREADS], own, exchange[(threadIdx.x + 1) % TILE_THREADS]};

@@ -1,69 +1,98 @@
 // The vocabulary on the GPU. tables.py builds it and supplies the upper-case constants.
 #pragma once
-#include "../../gpu/block.cuh"
+#include "layout.cuh"
+#include "text_tables.cuh"
 
-// A character's kind, as unicode.py numbers them, is also its class.
-enum Class { LETTER, NUMBER, SPACE, CONTINUATION, BLANK, QUOTE, BEYOND_ASCII, OPENS_SPECIAL, CLASSES };
+constexpr int LONG_WORDS = 4 + (LONG_WORD_BITS ? 1 << LONG_WORD_BITS : 0);
 
-struct SpecialToken {
-  u8 bytes[MAX_SPECIAL_BYTES];
-  u16 size, id;
-};
-
-// What two neighbouring tokens become: NO_TOKEN and NO_LEVEL if they never merge.
+// What two neighbouring tokens become: the upper half of their entry.
 struct Merge {
-  u32 bits;
-  __device__ u32 token() const { return bits & 0xFFFF; }
-  __device__ u32 level() const { return bits >> 16 & NO_LEVEL; }
+  u32 bits = WIDE_CODES ? NO_TOKEN << 8 : NO_LEVEL << 16 | NO_TOKEN;  // they never merge
+  __device__ u32 token() const { return (WIDE_CODES ? bits >> 8 : bits) & NO_TOKEN; }
 };
 
 // A search whose first load is under way, so that two searches can overlap.
 struct PairSearch {
-  u32 key, slot;
+  u32 key, wide_key, slot;  // a wide pair has 8 bits more
   uint2 entry;
+  __device__ bool found() const { return entry.x == key && (!WIDE_CODES || (entry.y & 0xFF) == wide_key); }
 };
 
+__device__ inline u32 stirred(u32 sum) { return (sum ^ sum >> 15) * u32(FACTOR_0); }
+
+__device__ inline u32 weighted_sum(uint4 key) {
+  return key.x * u32(FACTOR_0) + key.y * u32(FACTOR_1) + key.z * u32(FACTOR_2) + key.w * u32(FACTOR_3);
+}
+
+// The first `size` bytes, then 0xFF.
+__device__ inline uint4 padded(uint4 bytes, int size) {
+  return {bytes.x | ~low_bits(8 * size), bytes.y | ~low_bits(8 * size - 32), bytes.z | ~low_bits(8 * size - 64),
+          bytes.w | ~low_bits(8 * size - 96)};
+}
+
 struct Tables {
-  uint2 byte_classes[256];  // one byte for each Class, 0 or 1
-  u16 byte_tokens[256];
+  u32 first_whole_only;  // from this code on, a token matches only a whole piece
+  u32 in_order_bit;      // a level with this bit is merged from left to right
+  u32 unused[2];
+  Slot byte_tokens[256];
   u8 joinable[65536 / 8];
-  u16 byte_pairs[65536];
-  u8 kinds[CODE_POINTS];
-  uint4 words[1 << WORD_BITS];
-  uint2 pairs[1 << PAIR_BITS];
-  SpecialToken special_tokens[MAX_SPECIAL_TOKENS];
+  Slot byte_pairs[65536];
+  uint4 words[1 << HASH_BITS];
+  uint4 long_words[LONG_WORDS][2];
+  u32 long_word_tokens[LONG_WORDS];
+  uint2 pairs[1 << HASH_BITS];
+  u16 levels[CODES];  // of the merge that makes each token
+  int ids[CODES];
+  u32 special_tokens[MAX_SPECIAL_TOKENS];
+  TextTables text;
 
   __device__ u32 byte_token(u32 byte) const { return __ldg(byte_tokens + byte); }
   __device__ u32 byte_pair_token(u32 left, u32 right) const { return __ldg(byte_pairs + (left << 8 | right)); }
   __device__ u32 can_join(u32 left, u32 right) const { return __ldg(joinable + (left << 5 | right >> 3)) >> (right & 7) & 1; }
+  __device__ int id_of(u32 code) const { return RENUMBERED ? __ldg(ids + code) : code; }
 
   // The token spelt by the first `size` of these 16 bytes, or NO_TOKEN. size <= WORD_BYTES.
-  __device__ u32 word_token(uint4 key, int size) const {
-    key.x |= ~low_bits(8 * size);
-    key.y |= ~low_bits(8 * size - 32);
-    key.z |= ~low_bits(8 * size - 64);
-    key.w |= ~low_bits(8 * size - 96);
-    const u32 mixed = key.x * u32(FACTOR_0) + key.y * u32(FACTOR_1) + key.z * u32(FACTOR_2) + key.w * u32(FACTOR_3);
-    for (u32 slot = (mixed ^ mixed >> 15) * u32(FACTOR_0) >> (32 - WORD_BITS);; slot = (slot + 1) % (1 << WORD_BITS)) {
+  __device__ u32 word_token(uint4 bytes, int size) const {
+    constexpr int LAST_BITS = 8 * (WORD_BYTES - 12);
+    const uint4 key = padded(bytes, size);
+    for (u32 slot = stirred(weighted_sum(key)) >> (32 - HASH_BITS);; slot = (slot + 1) % (1 << HASH_BITS)) {
       const uint4 entry = __ldg(words + slot);
-      const u32 differs = (entry.x ^ key.x) | (entry.y ^ key.y) | (entry.z ^ key.z) | (entry.w ^ key.w) << 16;
-      if (!differs || entry.w >> 16 == NO_TOKEN) return entry.w >> 16;
+      const u32 differs = (entry.x ^ key.x) | (entry.y ^ key.y) | (entry.z ^ key.z) | (entry.w ^ key.w) << (32 - LAST_BITS);
+      if (!differs || entry.w >> LAST_BITS == NO_TOKEN) return entry.w >> LAST_BITS;
+    }
+  }
+
+  // The same for up to 32 bytes. NO_TOKEN here does not rule out that merging them gives one token.
+  __device__ u32 long_word_token(uint4 low_bytes, uint4 high_bytes, int size) const {
+    const uint4 low = padded(low_bytes, size), high = padded(high_bytes, size - 16);
+    const auto same = [](uint4 a, uint4 b) { return a.x == b.x && a.y == b.y && a.z == b.z && a.w == b.w; };
+    const u32 hash = stirred(stirred(weighted_sum(low)) + weighted_sum(high));
+    for (u32 slot = u64(hash) >> (32 - LONG_WORD_BITS);; slot = (slot + 1) % (1 << LONG_WORD_BITS)) {
+      const u32 token = __ldg(long_word_tokens + slot);
+      if (token == NO_TOKEN || (same(__ldg(long_words[slot]), low) && same(__ldg(long_words[slot] + 1), high))) return token;
     }
   }
 
   __device__ PairSearch start_search(u32 left, u32 right) const {
-    const u32 key = left << 16 | right, slot = key * u32(FACTOR_0) >> (32 - PAIR_BITS);
-    return {key, slot, __ldg(pairs + slot)};
+    const u32 key = left << (WIDE_CODES ? 20 : 16) | right;
+    const u32 hash = WIDE_CODES ? stirred(left * u32(FACTOR_1) + right * u32(FACTOR_2)) : key * u32(FACTOR_0);
+    const u32 slot = hash >> (32 - HASH_BITS);
+    return {key, left >> 12, slot, __ldg(pairs + slot)};
   }
 
   __device__ Merge finish(PairSearch search) const {
-    while (search.entry.x != search.key) {
-      if (!(search.entry.y >> 31)) return {NO_LEVEL << 16 | NO_TOKEN};
-      search.slot = (search.slot + 1) % (1 << PAIR_BITS);
+    while (!search.found()) {
+      if (!(search.entry.y >> 31)) return {};
+      search.slot = (search.slot + 1) % (1 << HASH_BITS);
       search.entry = __ldg(pairs + search.slot);
     }
     return {search.entry.y};
   }
 
   __device__ Merge merge_of(u32 left, u32 right) const { return finish(start_search(left, right)); }
+
+  __device__ u32 level_of(Merge merge) const {
+    if (!WIDE_CODES) return merge.bits >> 16 & NO_LEVEL;
+    return merge.token() == NO_TOKEN ? NO_LEVEL : __ldg(levels + merge.token());
+  }
 };

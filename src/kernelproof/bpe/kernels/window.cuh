@@ -26,6 +26,7 @@ struct Window {
   Bitmap in_special;
 
   __device__ const u8* bytes() const { return reinterpret_cast<const u8*>(spans + 1); }
+  __device__ u8* bytes() { return reinterpret_cast<u8*>(spans + 1); }
 
   __device__ u32 four_bytes(int at) const { return __funnelshift_r(words[(at >> 2) + 4], words[(at >> 2) + 5], 8 * at); }
 
@@ -49,10 +50,13 @@ struct Place {
 
 __device__ inline bool in_tile(int at) { return at >= HALO && at < HALO + TILE; }
 
-__device__ inline u32 byte_of(uint4 span, int index) {
-  const u32 word = index < 4 ? span.x : index < 8 ? span.y : index < 12 ? span.z : span.w;
-  return __byte_perm(word, 0, 0x4440 + index % 4);
+// A mask over this thread's bytes: those from `begin` up to `end` of the window.
+__device__ inline u32 own_bytes_between(int begin, int end) {
+  const int first = threadIdx.x * SPAN;
+  return ~low_bits(begin - first) & low_bits(min(end - first, SPAN));
 }
+
+__device__ inline u32 byte_of(uint4 span, int index) { return __byte_perm(word_of(span, index / 4), 0, 0x4440 + index % 4); }
 
 // Fills the window and returns this thread's bytes. Whatever lies outside the text reads as zeros.
 __device__ inline uint4 load_window(Window& window, const Place& place, const u8* text, Batch batch) {

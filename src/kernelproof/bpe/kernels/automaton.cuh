@@ -1,0 +1,112 @@
+// Any split but GPT-2's, by the two automata of automaton.py.
+//
+// Each thread reads its bytes from "any state", and then again from the states that its neighbours ended in, until
+// none of those changes. If a start that the tile needs is open even then, settle.cuh brings the states from outside.
+#pragma once
+#include "split.cuh"
+
+// Nearer than this to an end of the window, an added token can be missed.
+constexpr int FIRST_READ = SPECIAL_BYTES, END_OF_READ = WINDOW - SPECIAL_BYTES;
+
+// A tile's states at FIRST_READ of the next window and END_OF_READ of the one before; or those it is given at its own.
+struct Handover {
+  u8 states[2];
+  u16 unsettled;
+};
+
+struct States {
+  u8 left, right;
+  __device__ bool operator!=(States other) const { return left != other.left || right != other.right; }
+};
+
+struct AutomatonMemory {
+  uint4 classes[TILE_THREADS];  // a byte for each of the window's
+  States leaving[TILE_THREADS];
+};
+
+struct ClassifiedSpan {
+  uint4 classes;
+  u32 opens_special, continuation, beyond_ascii;
+};
+
+// Also leaves the classes in `memory`.
+__device__ inline ClassifiedSpan classify_span(const Tables& tables, const Window& window, const Place& place, uint4 span,
+                                               AutomatonMemory& memory, Status* status) {
+  u32 words[4] = {};
+#pragma unroll
+  for (int i = 0; i < SPAN; ++i) words[i / 4] |= u32(__ldg(tables.text.automaton.byte_classes + byte_of(span, i))) << 8 * (i % 4);
+  const auto mask_of = [&](int flag) {
+    u32 mask = 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) mask |= (words[i] >> flag & 0x01010101) * 0x10204080 >> 28 << 4 * i;
+    return mask;
+  };
+  const auto plain = [&](int i) { return words[i] & (MAX_CLASSES - 1) * 0x01010101; };
+  ClassifiedSpan own{{plain(0), plain(1), plain(2), plain(3)}, mask_of(Automaton::OPENS_SPECIAL), 0, 0};
+  memory.classes[threadIdx.x] = own.classes;
+  if ((span.x | span.y | span.z | span.w) & 0x80808080) {
+    own.continuation = mask_of(Automaton::CONTINUATION), own.beyond_ascii = mask_of(Automaton::BEYOND_ASCII);
+    read_characters(window, place, own.beyond_ascii, own.continuation, status, [&](int i, u32 code_point) {
+      reinterpret_cast<u8*>(memory.classes + threadIdx.x)[i] = __ldg(tables.text.kinds + code_point);
+    });
+    own.classes = memory.classes[threadIdx.x];
+  }
+  return own;
+}
+
+struct Reading {
+  States leaving;
+  u32 answers;  // bit i: a piece starts at byte i. Bit 16 + i: that is open.
+};
+
+// Bit i of `edges` is the place before byte i.
+template <bool ANSWERS>
+__device__ inline Reading read_span(const Automaton& automaton, uint4 classes, u32 edges, States entering) {
+  u32 right = entering.right, left = entering.left, rights[SPAN], answers = 0;
+#pragma unroll
+  for (int i = SPAN - 1; i >= 0; --i)
+    rights[i] = right = automaton.step(FROM_RIGHT, edges >> (i + 1) & 1 ? 0 : right, byte_of(classes, i));
+#pragma unroll
+  for (int i = 0; i < SPAN; ++i) {
+    if (edges >> i & 1) left = 0;
+    if (ANSWERS) answers |= (automaton.answer(left, rights[i]) * 0x8001 & 0x10001) << i;
+    left = automaton.step(FROM_LEFT, left, byte_of(classes, i));
+  }
+  return {{u8(left), u8(right)}, answers};
+}
+
+// As split_window. `given` is null, or this tile's states from settle.cuh.
+__device__ inline Split split_by_automaton(const Tables& tables, Window& window, const Place& place, uint4 span,
+                                           SpecialRules rules, AutomatonMemory& memory, const Handover* given,
+                                           Handover& handover, Status* status) {
+  const Automaton& automaton = tables.text.automaton;
+  const int first = threadIdx.x * SPAN;
+  const ClassifiedSpan own = classify_span(tables, window, place, span, memory, status);
+  const bool has_special = __syncthreads_or(mark_specials(tables, window, place, own.opens_special, rules, status));
+  const u32 edges = window.text_edges.from(first) | (has_special ? window.special_edges.from(first) : 0);
+  const u32 in_special = has_special ? window.in_special.own_span() : 0;
+
+  const States any{u8(automaton.any_state(FROM_LEFT)), u8(automaton.any_state(FROM_RIGHT))};
+  const States outside = given ? States{given->states[FROM_LEFT], given->states[FROM_RIGHT]} : any;
+  const bool reads = first >= FIRST_READ && first < END_OF_READ;
+  Reading reading = read_span<false>(automaton, own.classes, edges, any);
+  States entering{0xFF, 0xFF};
+  for (bool changed = true; changed;) {
+    const States left_before = memory.leaving[threadIdx.x] = reading.leaving;
+    __syncthreads();
+    if (reads) {
+      const States latest{first == FIRST_READ ? outside.left : memory.leaving[threadIdx.x - 1].left,
+                          first + SPAN == END_OF_READ ? outside.right : memory.leaving[threadIdx.x + 1].right};
+      if (latest != entering) reading = read_span<true>(automaton, own.classes, edges, entering = latest);
+    }
+    changed = __syncthreads_or(reading.leaving != left_before);
+  }
+
+  const u32 free_to_start = ~own.continuation & ~in_special & ~edges;
+  const u32 needed = own_bytes_between(max(place.begin, HALO - SHORT_SEGMENT), min(place.end, HALO + TILE + SHORT_SEGMENT));
+  const bool unsettled = __syncthreads_or(reading.answers >> SPAN & free_to_start & needed);
+  if (first == FIRST_READ + TILE) handover.states[FROM_LEFT] = entering.left;
+  if (first + SPAN == END_OF_READ - TILE) handover.states[FROM_RIGHT] = entering.right;
+  if (threadIdx.x == 0) handover.unsettled = unsettled;
+  return {((reading.answers & free_to_start) | edges) & 0xFFFF, in_special, own.beyond_ascii != 0, unsettled};
+}

@@ -1,0 +1,63 @@
+"""Which characters of its text each token stands for, as Hugging Face's offsets give them."""
+
+from typing import AnyStr, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kernelproof.bpe.conventions import Conventions
+from kernelproof.bpe.unicode import white_space
+from kernelproof.bpe.vocabulary import Vocabulary
+
+
+class Trace(NamedTuple):
+    """A batch's ids, and the way back to its texts. Bytes are those that were split, after any normalizing."""
+
+    ids: torch.Tensor
+    id_starts: torch.Tensor  # of each text, and the end of the last
+    byte_starts: torch.Tensor  # of each token
+    characters: torch.Tensor  # for each byte, the character of the joined original texts that it came from
+    first_characters: torch.Tensor  # of each text
+
+
+def character_of_each_byte(text: torch.Tensor) -> torch.Tensor:
+    return (text >> 6 != 2).cumsum(0).sub_(1)
+
+
+class SpanFinder:
+    def __init__(self, vocabulary: Vocabulary, device: torch.device) -> None:
+        facts = np.zeros((4, vocabulary.max_id + 1), np.int32)
+        facts[:3, list(vocabulary.ranks.values())] = np.array([_measure(token, b" ") for token in vocabulary.ranks]).T
+        for token in sorted(vocabulary.added, key=lambda token: len(token.content.encode())):
+            spaces = _measure(token.content, white_space() + "Ġ")[1:]  # which is how those files spell a space
+            facts[:, token.id] = len(token.content.encode()), *spaces, token.lstrip
+        self._facts = torch.from_numpy(facts).to(device)
+
+    def spans(self, trace: Trace, conventions: Conventions, first_tokens: NDArray[np.int64]) -> torch.Tensor:
+        """[token, start and end]. `first_tokens` start what truncation leaves of each text."""
+        sizes, leading, trailing, strips = self._facts[:, trace.ids]
+        tokens = torch.arange(len(trace.ids), device=trace.ids.device)
+        texts = torch.searchsorted(trace.id_starts, tokens, right=True) - 1
+        next_starts = torch.nn.functional.pad(trace.byte_starts[1:], (0, 1), value=len(trace.characters))
+        last_bytes = torch.minimum(trace.byte_starts + sizes, next_starts[: len(tokens)]) - 1
+        own_starts = trace.characters[trace.byte_starts] - trace.first_characters[texts]
+        ends = trace.characters[last_bytes] + 1 - trace.first_characters[texts]
+
+        # A token that strips starts where the text before it was cut off.
+        before = trace.characters[trace.byte_starts - 1] + 1 - trace.first_characters[texts]
+        before = torch.where(trace.byte_starts > 0, before.clamp(min=0), 0)
+        starts = torch.where(strips > 0, before, own_starts)
+        if conventions.trims_offsets:
+            leading = leading + own_starts - starts
+            if conventions.keeps_first_space:
+                is_first = (starts == 0) | torch.isin(tokens, torch.from_numpy(first_tokens).to(tokens.device))
+                leading = torch.where(is_first & (leading == 1), 0, leading)
+            starts = torch.minimum(starts + leading, ends)
+            ends = torch.where(ends >= trailing, torch.maximum(ends - trailing, starts), ends)
+        return torch.stack([starts, ends], dim=1)
+
+
+def _measure(token: AnyStr, spaces: AnyStr) -> tuple[int, int, int]:
+    """Its size, and its leading and trailing spaces."""
+    return len(token), len(token) - len(token.lstrip(spaces)), len(token) - len(token.rstrip(spaces))

@@ -1,0 +1,90 @@
+"""The tables that the kernels read a text by, before any merging: `struct TextTables` in `kernels/text_tables.cuh`."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelproof.bpe import normalization, patterns, unicode
+from kernelproof.bpe.added_tokens import MAX_PREFIXES
+from kernelproof.bpe.automaton import MAX_CLASSES, MAX_STATES, compile_pattern
+from kernelproof.bpe.unicode import CODE_POINTS, Kind
+from kernelproof.bpe.vocabulary import Vocabulary
+
+_REWRITTEN_CODE_POINTS = 0x30000  # no later one is white space or normalized
+_MAX_PARTS = 4096
+_MAX_COMPOSITIONS = 1024
+_TOKEN_ENDS = MAX_PREFIXES + 1
+
+CONSTANTS = {
+    "CODE_POINTS": CODE_POINTS,
+    "MAX_STATES": MAX_STATES,
+    "MAX_CLASSES": MAX_CLASSES,
+    "REWRITTEN_CODE_POINTS": _REWRITTEN_CODE_POINTS,
+    "MAX_PARTS": _MAX_PARTS,
+    "MAX_COMPOSITIONS": _MAX_COMPOSITIONS,
+    "TOKEN_ENDS": _TOKEN_ENDS,
+}
+
+
+def build(vocabulary: Vocabulary) -> list[NDArray[Any]]:
+    pattern = patterns.known()[vocabulary.pattern]
+    byte = np.arange(256)
+    continues, beyond_ascii = byte >> 6 == 2, byte >= 0x80
+    opens_special = np.isin(byte, [token.content.encode()[0] for token in vocabulary.added])
+    kind = np.where(beyond_ascii, Kind.OTHER, unicode.kinds()[:256])
+    flags = [kind == Kind.LETTER, kind == Kind.NUMBER, kind == Kind.SPACE, continues]  # as in `enum Class`
+    flags += [byte == ord(" "), byte == ord("'"), beyond_ascii, opens_special]
+
+    classes = compile_pattern(pattern).class_of.astype(np.uint8)[unicode.symbols()]
+    marked_classes = np.where(beyond_ascii, MAX_CLASSES - 1, classes[:256])
+    marked_classes = marked_classes | opens_special << 5 | continues << 6 | beyond_ascii << 7
+    return [
+        np.stack(flags, axis=1).astype(np.uint8),
+        unicode.kinds() if pattern.name == patterns.GPT2 else classes,
+        marked_classes.astype(np.uint8),
+        *_automaton(pattern),
+        *_rewriting(),
+        _trie(vocabulary),
+    ]
+
+
+def _automaton(pattern: patterns.Pattern) -> list[NDArray[Any]]:
+    """A class that the pattern does not have, as for a byte that continues a character, leaves the state as it is."""
+    _, *readers, answers = compile_pattern(pattern)
+    steps = np.tile(np.arange(MAX_STATES, dtype=np.uint8)[:, None], (2, 1, MAX_CLASSES))
+    for table, reader in zip(steps, readers, strict=True):
+        table[: len(reader.steps), : reader.steps.shape[1]] = reader.steps
+    starts = np.pad(answers, [(0, MAX_STATES - size) for size in answers.shape])
+    return [steps, starts, np.array([reader.exact for reader in readers], np.uint32)]
+
+
+def _rewriting() -> list[NDArray[Any]]:
+    """Each character's `struct Properties`, the parts that characters decompose into, and the pairs that compose."""
+    rules = normalization.rules()
+    properties = unicode.members("space")[:_REWRITTEN_CODE_POINTS].astype(np.uint32) << 10
+    properties[list(map(ord, rules.combining))] |= np.array(list(rules.combining.values()), np.uint32)
+    properties[list(map(ord, rules.joining))] |= 1 << 8
+    properties[list(map(ord, rules.unstable))] |= 1 << 9
+    parts: list[int] = []
+    for char, decomposed in rules.decomposed.items():
+        properties[ord(char)] |= len(decomposed) << 12 | len(parts) << 16
+        parts += map(ord, decomposed)
+    pairs = sorted(ord(pair[0]) << 42 | ord(pair[1]) << 21 | ord(char) for pair, char in rules.composed.items())
+    pairs += [(1 << 64) - 1] * (_MAX_COMPOSITIONS - len(pairs))
+    return [properties, np.pad(np.array(parts, np.uint32), (0, _MAX_PARTS - len(parts))), np.array(pairs, np.uint64)]
+
+
+def _trie(vocabulary: Vocabulary) -> NDArray[np.uint16]:
+    """By node and byte: 0 for no token, the next node, or _TOKEN_ENDS plus the token's index."""
+    nodes = [np.zeros(256, np.uint16)]
+    for index, token in enumerate(vocabulary.added):
+        *beginning, last = token.content.encode()
+        node = nodes[0]
+        for byte in beginning:
+            if not node[byte]:
+                node[byte] = len(nodes)
+                nodes.append(np.zeros(256, np.uint16))
+            node = nodes[node[byte]]
+        node[last] = _TOKEN_ENDS + index
+    return np.stack(nodes)

@@ -1,0 +1,135 @@
+"""The vocabularies in use today, each with the library that defines its ids."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tiktoken
+import tokenizers
+
+from kernelproof.bpe import Tokenizer, loading, patterns, storage
+from kernelproof.bpe.tokenizer import Device
+from kernelproof.lab import display, style
+from kernelproof.studies.gputok.contenders import GPT2, tiktoken_encoding
+
+R50K, LLAMA, QWEN, ROBERTA, SMOLLM = "r50k_base", "Llama 3", "Qwen", "RoBERTa", "SmolLM2"
+ALL = [R50K, "p50k_base", "cl100k_base", "o200k_base", "o200k_harmony", LLAMA, QWEN, ROBERTA, SMOLLM]
+
+_HUB_NAMES = {
+    LLAMA: "meta-llama/Meta-Llama-3-8B",
+    QWEN: "Qwen/Qwen3-0.6B",
+    ROBERTA: "FacebookAI/roberta-base",
+    SMOLLM: "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
+_LLAMA_ROLES = {0: "begin_of_text", 1: "end_of_text", 6: "start_header_id", 7: "end_header_id", 9: "eot_id"}
+_LLAMA_RESERVED = (f"reserved_special_token_{number}" for number in range(256))
+_LLAMA_SPECIALS = [f"<|{_LLAMA_ROLES.get(place) or next(_LLAMA_RESERVED)}|>" for place in range(256)]
+# The file, its pattern and the special tokens that follow its ranks.
+_RANK_FILES = {
+    LLAMA: ("llama3.tiktoken", "llama3", _LLAMA_SPECIALS),
+    QWEN: ("qwen.tiktoken", "qwen", ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]),
+}
+
+
+@dataclass
+class Source:
+    name: str
+    library: str
+    encoding: tiktoken.Encoding | None = None  # if tiktoken can take it
+    pretrained: str | None = None  # without it, `file` is converted from the encoding
+    nfc: bool = False
+
+    def load(self, device: Device) -> Tokenizer:
+        if self.encoding is not None and self.library == style.TIKTOKEN:
+            return Tokenizer.from_tiktoken(self.encoding, device)
+        return Tokenizer.from_pretrained(self.file, device)
+
+    def ids(self, texts: Sequence[str]) -> list[list[int]]:
+        """From its own library, with special tokens read as ordinary text."""
+        if self.encoding is not None and self.library == style.TIKTOKEN:
+            return [self.encoding.encode_ordinary(text) for text in texts]
+        return [row.ids for row in self.backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    @cached_property
+    def backend(self) -> Any:
+        """Hugging Face's library, following the file to the letter."""
+        backend = tokenizers.Tokenizer.from_file(str(self.file))
+        backend.encode_special_tokens = True
+        backend.no_padding()
+        backend.no_truncation()
+        return backend
+
+    @cached_property
+    def file(self) -> Path:
+        """Its `tokenizer.json`."""
+        if self.encoding is None or self.pretrained is not None:
+            return loading.locate(self.pretrained or self.name)
+        return _converted(self.encoding, self.nfc, self.name in _RANK_FILES)
+
+
+def find(name: str, rank_files: str | os.PathLike[str] | None = None) -> Source:
+    """One of ALL, or any other encoding of tiktoken's, hub name or folder. `rank_files` saves a download."""
+    if name == R50K:
+        return Source(name, style.TIKTOKEN, tiktoken_encoding(), GPT2)
+    if name in tiktoken.list_encoding_names():
+        return Source(name, style.TIKTOKEN, tiktoken.get_encoding(name))
+    if name in _RANK_FILES and rank_files is not None:
+        file, pattern, specials = _RANK_FILES[name]
+        ranks = loading.read_ranks(Path(rank_files, file).expanduser().read_bytes())
+        numbered = {token: len(ranks) + place for place, token in enumerate(specials)}
+        regex = patterns.known()[pattern].regex
+        encoding = tiktoken.Encoding(name, pat_str=regex, mergeable_ranks=ranks, special_tokens=numbered)
+        return Source(name, style.HUGGING_FACE if name == QWEN else style.TIKTOKEN, encoding, nfc=name == QWEN)
+    return Source(name, style.HUGGING_FACE, pretrained=str(loading.locate(_HUB_NAMES.get(name, name))))
+
+
+def available(names: Sequence[str], rank_files: str | None) -> list[Source]:
+    """Leaves out, with a note, those of ALL that cannot be fetched. Any other name must load."""
+    if isinstance(names, str) or not names:
+        raise ValueError(f"vocabularies: expected a list of names, got {names!r}")
+    if rank_files is not None and not Path(rank_files).expanduser().is_dir():
+        raise ValueError(f"rank_files: there is no folder {rank_files}")
+    sources = []
+    for name in dict.fromkeys(names):
+        try:
+            sources.append(find(name, rank_files))
+        except (OSError, ValueError) as error:
+            if name not in ALL:
+                raise
+            display.note(f"Left out: {name} is not on this machine and could not be fetched ({type(error).__name__}).")
+    if not sources:
+        raise ValueError(f"vocabularies: none of {list(names)} could be loaded")
+    return sources
+
+
+def _converted(encoding: tiktoken.Encoding, nfc: bool, with_specials: bool) -> Path:
+    """By transformers' converter, which takes seconds, so the result is kept."""
+    facts = encoding._mergeable_ranks, encoding._pat_str, encoding._special_tokens, nfc, with_specials
+    path = storage.folder() / "converted" / f"{hashlib.sha256(repr(facts).encode()).hexdigest()}.json"
+    if path.is_file():
+        return path
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    class Converter(TikTokenConverter):
+        load_tiktoken_bpe = staticmethod(lambda _: encoding._mergeable_ranks)
+
+    # Hugging Face's engine reads cl100k's possessive repeats differently, so its files use Llama 3's spelling.
+    pattern = patterns.find(encoding._pat_str).name
+    regex = patterns.known()["llama3" if pattern == "cl100k" else pattern].regex
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        written = Path(scratch, path.name)
+        specials = list(encoding._special_tokens) if with_specials else None
+        backend = Converter(None, regex, extra_special_tokens=specials).converted()
+        if pattern == patterns.GPT2:
+            backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        if nfc:  # as Qwen's own file has it
+            backend.normalizer, backend.model.ignore_merges = tokenizers.normalizers.NFC(), False
+        backend.save(str(written), pretty=False)
+        written.replace(path)
+    return path

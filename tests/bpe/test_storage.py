@@ -1,0 +1,71 @@
+"""The disk cache, and pickles from earlier releases."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+from rank_files import as_rank_file
+
+from kernelproof import Tokenizer
+from kernelproof.bpe import storage, tables, vocabulary
+from kernelproof.bpe.gpu_encoder import GpuEncoder
+
+BYTES = {bytes([byte]): byte for byte in range(256)}
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELPROOF_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def load(tmp_path, **tokens):
+    file = tmp_path / "ranks.tiktoken"
+    file.write_bytes(as_rank_file(BYTES | {token.encode(): rank for token, rank in tokens.items()}))
+    return Tokenizer.from_rank_file(file, "gpt2", device="cpu")
+
+
+def test_a_second_start_builds_nothing(tmp_path, monkeypatch, host_stream):
+    def ids():
+        return GpuEncoder(load(tmp_path, ab=256).vocabulary, host_stream.device).encode_to_list("abc", (), ())
+
+    assert ids() == [256, 99]
+    monkeypatch.setattr(tables, "build", None)
+    monkeypatch.setattr(vocabulary, "_merges", None)
+    assert ids() == [256, 99]
+
+
+def test_a_changed_file_is_read_again(tmp_path):
+    assert load(tmp_path, ab=256).encode("abc") == [256, 99]
+    assert load(tmp_path, bc=256).encode("abc") == [97, 256]
+
+
+@pytest.mark.parametrize("damage", [lambda d: b"", lambda d: d[:-40], lambda d: d.replace(b"\xffab", b"\xffbc")])
+def test_a_damaged_entry_is_built_again(tmp_path, cache, damage):
+    load(tmp_path, ab=256)
+    (entry,) = cache.iterdir()
+    damaged = damage(entry.read_bytes())
+    assert damaged != entry.read_bytes()
+    entry.write_bytes(damaged)
+    assert load(tmp_path, ab=256).encode("abc") == [256, 99]
+    assert entry.read_bytes() != damaged
+
+
+def test_a_cache_that_cannot_be_written_only_warns(tmp_path, cache):
+    cache.write_text("a file in the folder's place")
+    with pytest.warns(UserWarning, match="set KERNELPROOF_CACHE"):
+        assert load(tmp_path, ab=256).encode("ab") == [256]
+
+
+def test_the_cache_is_bounded(cache, monkeypatch):
+    monkeypatch.setattr(storage, "MAX_BYTES", 35_000)
+    for key in range(6):
+        storage.cached([bytes([key])], lambda: {"data": np.zeros(10_000, np.uint8)})
+    assert len(list(cache.iterdir())) == 3
+
+
+def test_a_pickle_without_a_format_number_opens():
+    tok = pickle.loads((Path(__file__).parent / "released" / "tokenizer.pickle").read_bytes())
+    assert tok.encode("abcab<end>", allowed_special="all") == [257, 256, 258]
+    assert tok("ab<end>").input_ids == [256, 258]
