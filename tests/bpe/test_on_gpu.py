@@ -1,5 +1,6 @@
 """What only a real GPU can show."""
 
+import functools
 import random
 import string
 import time
@@ -8,6 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from samples import MANUAL
+from torch.utils.data import DataLoader
+
+from kernelproof.gpu.device import GpuUnusableError
 
 pytestmark = pytest.mark.gpu
 
@@ -64,6 +68,9 @@ def test_a_million_byte_piece_is_quick(gpu, oracle):
 def test_large_uploads(gpu, oracle):
     ids = torch.tensor(oracle.encode(PARAGRAPH), dtype=torch.int32, device=gpu.device).repeat(1500)
     assert torch.equal(gpu.encode_to_tensor(PARAGRAPH * 1500), ids)
+    assert torch.equal(gpu.encode_batch_to_tensor([PARAGRAPH] * 1500)[0], ids)
+    lines = PARAGRAPH.split(". ")
+    assert torch.equal(gpu.encode_batch_to_tensor(lines * 1000)[0], gpu.encode_batch_to_tensor(lines)[0].repeat(1000))
     assert torch.equal(gpu.encode_to_tensor(PARAGRAPH.encode() * 1500), ids)
     assert torch.equal(gpu.encode_batch_to_tensor([PARAGRAPH.encode()] * 1500)[0], ids)
 
@@ -99,3 +106,41 @@ def test_threads_on_their_own_streams(gpu, oracle):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(work, range(40)))
+
+
+@pytest.mark.parametrize("name", ["Qwen"])
+def test_calls_from_threads_with_their_own_rules(source):
+    tok = source.load("cuda")
+
+    def work(index):
+        texts = [MANUAL[index * 500 + row : index * 600 + 9 * row] + "e\u0301<|im_end|>" for row in range(50)]
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(1_000_000)
+            ids = tok(texts, split_special_tokens=index % 2, return_offsets_mapping=index % 3).input_ids
+        return (ids == source.ids(texts)) == index % 2
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(40)))
+
+
+@pytest.mark.parametrize("name", ["o200k_base", "Qwen"])
+@pytest.mark.parametrize("unit", ["plain words ", "水" * 40 + " ", "7", "e\u0301" + "y" * 999])
+def test_working_memory_of_large_vocabularies(source, unit):
+    tok, text = source.load("cuda"), (unit * (16_000_000 // len(unit.encode()))).encode()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    ids = tok.encode_to_tensor(text)
+    assert torch.cuda.max_memory_allocated() - before - ids.nbytes <= 8.5 * len(text)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_data_loaders(gpu):
+    def first_batch(context):
+        collate = functools.partial(gpu, return_tensors="np")
+        return next(
+            iter(DataLoader(["hello world"], collate_fn=collate, num_workers=1, multiprocessing_context=context))
+        )
+
+    assert first_batch("spawn")["input_ids"].tolist() == [[31373, 995]]
+    with pytest.raises(GpuUnusableError, match='multiprocessing_context="spawn"'):
+        first_batch("fork")

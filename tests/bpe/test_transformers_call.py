@@ -111,6 +111,8 @@ def test_random_calls(make_tokenizer, folders, model):
         pairs = list(zip(texts[:12], texts[12:], strict=True))
         arguments = rng.choice([(texts,), (texts,), (texts[:12], texts[12:]), (pairs,), texts[:1], texts[:2]])
         options = random_options(rng)
+        if arguments[0] is pairs or len(arguments) == 2:  # releases of tokenizers differ on who gets an odd token
+            options["max_length"] -= options["max_length"] % 2
         result = tok(*arguments, **options)
         assert as_lists(result) == as_lists(expected(*arguments, **options)), (seed, options)
         if options.get("return_tensors") == "pt":

@@ -12,6 +12,8 @@ from kernelproof.studies.gputok import stress, vocabularies
 
 pytestmark = pytest.mark.parametrize("name", vocabularies.ALL, scope="module")
 
+TAILS = bytes(range(0x80, 0xC0))
+
 
 def check(tok, source, texts):
     for text, ours, theirs in zip(texts, tok.encode_ordinary_batch(texts), source.ids(texts), strict=True):
@@ -66,6 +68,15 @@ def test_tokens_alone_and_joined(each, source):
     words = [token.decode(errors="ignore") for token in tokens]
     letters = [word for word in words if word.isalpha() and word.lower() == word]
     check(each, source, [*words, *(word + "s" for word in words), *("".join(letters[i::40]) for i in range(40))])
+
+
+def test_words_of_other_scripts_run_together(each_kernels, source):
+    """Cuts between characters are exact, and so are the tokens that hold part of one."""
+    rng = random.Random(0)
+    tokens = [token for token in each_kernels.vocabulary.ranks if min(token) >= 0x80]
+    completed = (b"\xe6\xb0"[: 3 - len(t) + len(t.lstrip(TAILS))] * (t[0] in TAILS) + t + b"\xa0\xa0" for t in tokens)
+    words = [word for token in completed if (word := token.decode(errors="ignore")).isalpha()]
+    check(each_kernels, source, ["".join(rng.choices(words, k=12)) for _ in range(2000)])
 
 
 def test_long_strings_are_transcoded_first(each_kernels, source, monkeypatch):

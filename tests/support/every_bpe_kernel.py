@@ -8,7 +8,10 @@ from samples import GPT2, MANUAL, random_text
 
 from kernelproof import Tokenizer
 from kernelproof.bpe import gpu_input
+from kernelproof.bpe.added_tokens import AddedToken
 from kernelproof.bpe.program import TILE
+from kernelproof.bpe.vocabulary import Vocabulary
+from kernelproof.studies.gputok import stress
 
 gpu = Tokenizer.from_pretrained(GPT2, device="cuda")
 cpu = Tokenizer(gpu.vocabulary, device="cpu")
@@ -27,3 +30,15 @@ for faulty in (rng.randbytes(3 * TILE), b"\xff" * TILE, b"a\xf0\x9f", "".join(ba
     with contextlib.suppress(ValueError):
         gpu.encode(faulty)
         raise SystemExit("a faulty text was accepted")
+
+# A wide vocabulary with NFC, and one that drops bytes and strips spaces: the stages that GPT-2 never needs.
+runs = [*stress.random_strings(0, 100, ["<x>"]), "7" * 9000, "A" + "ʰ" * 5000 + "b", "e" + "\u0323\u0301" * 40, "  <x>"]
+ranks = {token: 70_000 + id_ for token, id_ in gpu.vocabulary.ranks.items()} | {b"\xff%d" % n: n for n in range(20_000)}
+small = {bytes([byte]): byte for byte in range(5, 256)} | {b"77": 256}
+for vocabulary in (
+    Vocabulary(ranks, {"<x>": 200_000}, pattern="o200k", nfc=True),
+    Vocabulary(small, {}, pattern="llama3", pairs=[(b"7", b"7")], added=[AddedToken("<x>", 300, lstrip=True)]),
+):
+    gpu, cpu = Tokenizer(vocabulary, "cuda"), Tokenizer(vocabulary, "cpu")
+    for texts in (runs, 2 * runs):
+        assert gpu(texts, return_offsets_mapping=True) == cpu(texts, return_offsets_mapping=True)

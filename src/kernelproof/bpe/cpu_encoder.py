@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from kernelproof.bpe import reference, texts
+from kernelproof.bpe.model_input import Layout
 from kernelproof.bpe.spans import Trace, character_of_each_byte
 from kernelproof.bpe.texts import Text
 from kernelproof.bpe.vocabulary import Vocabulary
@@ -48,6 +49,11 @@ class CpuEncoder:
         text = torch.from_numpy(np.frombuffer("".join(row.text for row in rows).encode(), np.uint8).copy())
         characters = _tensor(origins)[character_of_each_byte(text)]
         return Trace(*_flat([row.ids for row in rows]), _tensor(byte_starts), characters, _tensor(first_characters))
+
+    def lay_out(
+        self, layout: Layout, ids: torch.Tensor, spans: torch.Tensor | None, names: Sequence[str]
+    ) -> list[torch.Tensor]:
+        return layout.fill_on_cpu(ids, spans, names)
 
     def _encode(self, text: Text, index: int | None, allowed: Collection[str], disallowed: Collection[str]) -> _Encoded:
         data, vocabulary = texts.on_host(text), self._vocabulary

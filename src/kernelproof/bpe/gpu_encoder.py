@@ -9,7 +9,8 @@ import torch
 
 from kernelproof.bpe import program, storage, tables, texts
 from kernelproof.bpe.gpu_input import DeviceText, TextUploader
-from kernelproof.bpe.program import Findings, Report, Rule
+from kernelproof.bpe.model_input import OUTPUTS, Layout
+from kernelproof.bpe.program import TILE_THREADS, Findings, Report, Rule
 from kernelproof.bpe.spans import Trace, character_of_each_byte
 from kernelproof.bpe.texts import Text
 from kernelproof.bpe.tiled_text import Engine, TiledText
@@ -94,6 +95,24 @@ class GpuEncoder:
         characters = character_of_each_byte(torch.nn.functional.pad(text.memory, (0, 1)))  # the last text's end too
         by_byte = characters[:-1] if origins is None else characters[origins]
         return Trace(ids, offsets, byte_starts, by_byte, characters[text.starts])
+
+    def lay_out(
+        self, layout: Layout, ids: torch.Tensor, spans: torch.Tensor | None, names: Sequence[str]
+    ) -> list[torch.Tensor]:
+        stream, plan = self._stream(), layout.packed()
+        with stream.selected():
+            shapes = {name: (layout.size, 2) if name == "offset_mapping" else layout.size for name in names}
+            outputs = {name: stream.empty(shape, torch.int64) for name, shape in shapes.items()}
+            if layout.size:
+                on_device = stream.empty(plan.nbytes)
+                stream.copy(on_device.data_ptr(), plan.ctypes.data, plan.nbytes)
+                sizes = len(layout.lengths), len(layout.counts), len(layout.parts)
+                arrays = [
+                    0 if array is None else array.data_ptr() for array in (ids, spans, *map(outputs.get, OUTPUTS))
+                ]
+                grid = cuda.ceil_div(layout.size, TILE_THREADS), TILE_THREADS
+                stream.launch(self._engine.kernels, "lay_out", *grid, on_device.data_ptr(), *sizes, *arrays)
+        return list(outputs.values())
 
     def _stream(self) -> Stream:
         refuse_forked_process()

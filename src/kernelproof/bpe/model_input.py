@@ -1,4 +1,4 @@
-"""Lays a batch's ids out as a model's input, on the device that they are on."""
+"""A batch's ids as a model's input. The host plans the rows, and an encoder fills them on its device."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -9,6 +9,9 @@ import torch
 
 from kernelproof.bpe.conventions import Part
 from kernelproof.bpe.shaping import Counts, Shape
+
+OUTPUTS = ("input_ids", "token_type_ids", "attention_mask", "special_tokens_mask", "offset_mapping")
+ONE_TOKEN, PADDING = -1, -2  # in place of a part's text, as in `kernels/lay_out.cuh`
 
 
 class ModelInput(dict[str, Any]):
@@ -28,84 +31,63 @@ class ModelInput(dict[str, Any]):
 
 
 class Layout:
-    """The rows end to end, as runs: padding, the template's tokens, and stretches of the texts' ids.
+    """`firsts` and `counts` say which ids are kept: a line for the first texts, and with pairs one for the second."""
 
-    The host plans the runs, a few for each row, and the device expands them. With pairs, all first texts come first.
-    """
+    def __init__(self, id_starts: Counts, template: Sequence[Part], shape: Shape, pad_id: int) -> None:
+        parts = [(ONE_TOKEN if part.text is None else part.text, part.token, part.type_id) for part in template]
+        template_tokens = sum(part.text is None for part in template)
+        starts = id_starts[:-1].reshape(len(template) - template_tokens, -1)
+        sizes = id_starts[1:].reshape(starts.shape) - starts
+        self.counts = shape.kept(sizes, template_tokens)
+        self.firsts = starts + sizes - self.counts if shape.truncates_left else starts
+        self.lengths = shape.padded(self.counts.sum(axis=0) + template_tokens)
+        self.row_starts = np.concatenate([[0], self.lengths.cumsum()])
+        self.size = int(self.row_starts[-1])
+        self.parts = [(PADDING, pad_id, 0), *parts] if shape.pads_left else [*parts, (PADDING, pad_id, 0)]
 
-    def __init__(
-        self, ids: torch.Tensor, id_starts: Counts, template: Sequence[Part], shape: Shape, pad_id: int
-    ) -> None:
-        texts_a_row = 1 + max(part.text or 0 for part in template)
-        sizes = np.diff(id_starts).reshape(texts_a_row, -1)
-        kept = shape.kept(sizes, sum(part.text is None for part in template))
-        self.first_tokens = id_starts[:-1].reshape(sizes.shape) + (sizes - kept) * shape.truncates_left
-        padding = Part(token=pad_id)
-        parts = [padding, *template] if shape.pads_left else [*template, padding]
-        pad_column = 0 if shape.pads_left else -1
+    def packed(self) -> Counts:
+        return np.concatenate([self.row_starts, self.firsts, self.counts, self.parts], axis=None)
 
-        plan = np.zeros((6, sizes.shape[1], len(parts)), np.int64)
-        ends, is_text, sources, tokens, attended, type_ids = plan
-        for column, part in enumerate(parts):
-            if part.text is not None:
-                ends[:, column], sources[:, column] = kept[part.text], self.first_tokens[part.text]
-                is_text[:, column] = 1
-            elif part is not padding:
-                ends[:, column] = 1
-        tokens[:], type_ids[:] = [part.token for part in parts], [part.type_id for part in parts]
-        attended[:] = [part is not padding for part in parts]
-        ends[:, pad_column] = shape.pads(ends.sum(axis=1))
-        self.lengths: Counts = ends.sum(axis=1)
-        sources += ends
-        ends[:] = ends.cumsum().reshape(ends.shape)
-        sources -= ends  # now what to add to a place in the run
-
-        self._ids = ids
-        self._plan = torch.from_numpy(plan.reshape(len(plan), -1)).to(ids.device)
-        places = torch.arange(int(self.lengths.sum()), device=ids.device)
-        self._runs = torch.searchsorted(self._plan[0], places, right=True)
-        self._is_text = self._of_runs(1).bool()
-        self._sources = places.add_(self._of_runs(2)).mul_(self._is_text)
-
-    def input_ids(self) -> torch.Tensor:
-        return self._from_texts(self._ids, self._of_runs(3))
-
-    def attention_mask(self) -> torch.Tensor:
-        return self._of_runs(4)
-
-    def token_type_ids(self) -> torch.Tensor:
-        return self._of_runs(5)
-
-    def special_tokens_mask(self) -> torch.Tensor:
-        return (~self._is_text).long()
-
-    def offset_mapping(self, spans: torch.Tensor) -> torch.Tensor:
-        return torch.stack([self._from_texts(side, torch.zeros_like(self._runs)) for side in spans.T], dim=1)
+    def fill_on_cpu(self, ids: torch.Tensor, spans: torch.Tensor | None, names: Sequence[str]) -> list[torch.Tensor]:
+        """The outputs with these names, their rows end to end."""
+        texts, tokens, type_ids = np.array(self.parts).T
+        sizes, firsts = (np.where(texts >= 0, table[texts.clip(0)].T, 1) for table in (self.counts, self.firsts))
+        sizes[:, texts == PADDING] += (self.lengths - sizes.sum(axis=1))[:, None]
+        sizes, firsts = sizes.ravel(), firsts.ravel()
+        part = np.tile(np.arange(len(texts)), len(self.lengths)).repeat(sizes)
+        is_text = texts[part] >= 0
+        sources = (np.arange(self.size) + (firsts + sizes - sizes.cumsum()).repeat(sizes))[is_text]
+        input_ids, offsets = tokens[part], np.zeros((self.size, 2), np.int64)
+        input_ids[is_text] = ids.numpy()[sources]
+        if spans is not None:
+            offsets[is_text] = spans.numpy()[sources]
+        outputs = dict(
+            zip(OUTPUTS, (input_ids, type_ids[part], texts[part] != PADDING, ~is_text, offsets), strict=True)
+        )
+        return [torch.from_numpy(outputs[name]).long() for name in names]
 
     def result(self, flat: dict[str, torch.Tensor], kind: str | None, is_batch: bool, with_length: bool) -> ModelInput:
         """`kind` is `return_tensors`."""
-        rows = {name: self._as_rows(values, kind) for name, values in flat.items()}
-        result = ModelInput(rows if is_batch or kind else {name: values[0] for name, values in rows.items()})
-        if with_length:
-            lengths = torch.from_numpy(self.lengths).to(self._ids.device) if kind == "pt" else self.lengths
-            result["length"] = lengths if kind else lengths.tolist()
-        return result
-
-    def _from_texts(self, of_tokens: torch.Tensor, elsewhere: torch.Tensor) -> torch.Tensor:
-        return torch.where(self._is_text, of_tokens[self._sources], elsewhere) if len(of_tokens) else elsewhere
-
-    def _as_rows(self, flat: torch.Tensor, kind: str | None) -> Any:
         if kind is None:
-            values = flat.tolist() if flat.ndim == 1 else list(map(tuple, flat.tolist()))
-            return [values[start:end] for start, end in pairwise([0, *self.lengths.cumsum().tolist()])]
+            rows = {name: self._as_lists(values) for name, values in flat.items()}
+            result = ModelInput(rows if is_batch else {name: values[0] for name, values in rows.items()})
+        else:
+            shape = self._rectangle()
+            result = ModelInput({name: values.view(*shape, *values.shape[1:]) for name, values in flat.items()})
+        if with_length:
+            lengths = torch.from_numpy(self.lengths)
+            result["length"] = lengths.to(flat["input_ids"].device) if kind else lengths.tolist()
+        return ModelInput({name: values.cpu().numpy() for name, values in result.items()}) if kind == "np" else result
+
+    def _as_lists(self, flat: torch.Tensor) -> list[list[Any]]:
+        values = flat.tolist() if flat.ndim == 1 else list(map(tuple, flat.tolist()))
+        return [values[start:end] for start, end in pairwise(self.row_starts.tolist())]
+
+    def _rectangle(self) -> tuple[int, int]:
         width = int(self.lengths.max(initial=0))
-        if len(flat) != len(self.lengths) * width:
+        if self.size != len(self.lengths) * width:
             raise ValueError(
                 f"the rows have from {self.lengths.min():,} to {width:,} tokens, so they make no tensor: "
                 "pass padding=True, or truncation=True too if they are padded to max_length"
             )
-        rows = flat.view(len(self.lengths), width, *flat.shape[1:])
-        return rows if kind == "pt" else rows.cpu().numpy()
-
-    def _of_runs(self, field: int) -> torch.Tensor:
-        return self._plan[field].index_select(0, self._runs)
+        return len(self.lengths), width

@@ -47,11 +47,11 @@ class Shape(NamedTuple):
             )
         return sizes - excess * (np.arange(len(sizes)) == which)[:, None]
 
-    def pads(self, lengths: Counts) -> Counts:
+    def padded(self, lengths: Counts) -> Counts:
         if self.padding is None:
-            return np.zeros_like(lengths)
+            return lengths
         width = int(lengths.max(initial=0)) if self.padding == "longest" else self.max_length
-        return np.maximum(width + -width % self.multiple - lengths, 0)
+        return np.maximum(width + -width % self.multiple, lengths)
 
 
 def _longest_first(sizes: Counts, room: int) -> Counts:

@@ -1,7 +1,6 @@
 """A vocabulary as the kernels read it: one block of bytes, laid out as `struct Tables` in `kernels/tables.cuh`."""
 
-from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,6 +21,7 @@ def constants(variant: Variant) -> dict[str, int]:
     return {
         **{name.upper(): int(value) for name, value in variant._asdict().items()},
         **text_tables.CONSTANTS,
+        "CUTS_CHARACTERS": int(variant.cuts_characters),
         "CODES": variant.codes,
         "NO_TOKEN": variant.no_token,
         "NO_LEVEL": NO_LEVEL,
@@ -55,6 +55,7 @@ def build(vocabulary: Vocabulary) -> NDArray[np.uint8]:
         np.array([len(ids) - len(vocabulary.whole_only), in_order_bit, 0, 0], np.uint32),
         np.array([words.get(bytes([byte]), variant.no_token - 1) for byte in range(256)], slot),
         _joinable(vocabulary),
+        _joinable_characters(vocabulary) if variant.cuts_characters else np.zeros(16, np.uint8),
         _byte_pairs(vocabulary, code_of, variant).astype(slot),
         _words(words, variant),
         *_long_words(words, len(vocabulary.whole_only), variant),
@@ -90,16 +91,31 @@ def _levels(vocabulary: Vocabulary) -> tuple[NDArray[np.uint32], int]:
     return levels, int(bool(chained))
 
 
+def _seams(vocabulary: Vocabulary) -> Iterator[tuple[bytes, bytes]]:
+    """What lies on each side of a place that some token closes over."""
+    bytes_of = vocabulary.bytes_of
+    yield from ((bytes_of[left], bytes_of[right]) for left, right, _ in vocabulary.merges)
+    for token in map(bytes_of.__getitem__, vocabulary.whole_only.tolist()):
+        yield from ((token[:place], token[place:]) for place in range(1, len(token)))
+
+
 def _joinable(vocabulary: Vocabulary) -> NDArray[np.uint8]:
     """One bit for each two bytes: whether they are neighbours in any token. If not, no merge crosses them."""
-    bytes_of, joinable = vocabulary.bytes_of, np.zeros((256, 256), bool)
-    for left, right, _ in vocabulary.merges:
-        joinable[bytes_of[left][-1], bytes_of[right][0]] = True
-    for id_ in vocabulary.whole_only.tolist():
-        for pair in pairwise(bytes_of[id_]):
-            joinable[pair] = True
+    joinable = np.zeros((256, 256), bool)
+    for left, right in _seams(vocabulary):
+        joinable[left[-1], right[0]] = True
     dropped = list(vocabulary.dropped_bytes)
     joinable[dropped, :] = joinable[:, dropped] = True  # their neighbours meet
+    return np.packbits(joinable, bitorder="little")
+
+
+def _joinable_characters(vocabulary: Vocabulary) -> NDArray[np.uint8]:
+    """The same for two bytes on each side, where two longer characters meet. Any byte can lie beyond a lone one."""
+    joinable, any_byte = np.zeros((64,) * 4, bool), slice(None)
+    for left, right in _seams(vocabulary):
+        if left[-1] >= 0x80 and right[0] >= 0xC0:
+            before, after = left[-2] & 63 if left[1:] else any_byte, right[1] & 63 if right[1:] else any_byte
+            joinable[before, left[-1] & 63, right[0] & 63, after] = True
     return np.packbits(joinable, bitorder="little")
 
 

@@ -16,7 +16,7 @@ from kernelproof.bpe.conventions import usual
 from kernelproof.bpe.cpu_encoder import CpuEncoder
 from kernelproof.bpe.decoding import Ids, UnknownTokenError
 from kernelproof.bpe.gpu_encoder import GpuEncoder
-from kernelproof.bpe.model_input import Layout, ModelInput
+from kernelproof.bpe.model_input import OUTPUTS, Layout, ModelInput
 from kernelproof.bpe.settings import Settings
 from kernelproof.bpe.spans import SpanFinder
 from kernelproof.bpe.texts import Text, TextLike, accept, accept_batch, accept_rows, on_host, refuse_any_of
@@ -144,18 +144,20 @@ class Tokenizer(Settings):
         rules = _NOTHING if splits else self._special_tokens, _NOTHING
 
         trace = self._encoder.trace(batch, *rules) if return_offsets_mapping else None
-        ids, id_starts = trace[:2] if trace else self._encoder.encode_batch(batch, *rules)
-        layout = Layout(ids, id_starts.cpu().numpy(), template, shape, self.pad_token_id if shape.padding else 0)
-        flat = {"input_ids": layout.input_ids()}
-        for name, wanted in ("token_type_ids", return_token_type_ids), ("attention_mask", return_attention_mask):
-            if name in conventions.model_input_names if wanted is None else wanted:
-                flat[name] = getattr(layout, name)()
-        if return_special_tokens_mask:
-            flat["special_tokens_mask"] = layout.special_tokens_mask()
-        if trace:
-            flat["offset_mapping"] = layout.offset_mapping(
-                self._span_finder.spans(trace, conventions, layout.first_tokens)
-            )
+        if not trace and len(batch) == 1 and isinstance(batch[0], str):  # which has no offsets to fetch
+            ids = self._encoder.encode(batch[0], *rules)
+            id_starts = np.array([0, len(ids)])
+        else:
+            ids, offsets = trace[:2] if trace else self._encoder.encode_batch(batch, *rules)
+            id_starts = offsets.cpu().numpy()
+        layout = Layout(id_starts, template, shape, self.pad_token_id if shape.padding else 0)
+        spans = self._span_finder.spans(trace, conventions, layout.firsts) if trace else None
+        wanted = True, return_token_type_ids, return_attention_mask, return_special_tokens_mask, return_offsets_mapping
+        usual_names = conventions.model_input_names
+        names = [
+            name for name, ask in zip(OUTPUTS, wanted, strict=True) if (name in usual_names if ask is None else ask)
+        ]
+        flat = dict(zip(names, self._encoder.lay_out(layout, ids, spans, names), strict=True))
         return layout.result(flat, return_tensors, is_batch, return_length)
 
     def encode_to_tensor(

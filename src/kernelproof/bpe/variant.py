@@ -41,6 +41,11 @@ class Variant(NamedTuple):
         )
 
     @property
+    def cuts_characters(self) -> bool:
+        """In a small vocabulary, pairs of bytes give cuts enough."""
+        return self.wide_codes and not self.drops_bytes
+
+    @property
     def slot_bytes(self) -> int:
         return 4 if self.wide_codes else 2
 

@@ -5,3 +5,4 @@
 #include "settle.cuh"
 #include "merge_long.cuh"
 #include "gather.cuh"
+#include "lay_out.cuh"

@@ -8,10 +8,10 @@ constexpr int RESIDENT_BLOCKS = WIDE_CODES ? 4 : SPLIT_BY_AUTOMATON ? 6 : 7;  //
 // A segment that needs merging has three bytes or more, so the rows from `start / 3` on are its own.
 constexpr int MOST_MISSES = WINDOW / 3;
 
+// For GPT-2, seven of these just fit in 200 KB. Any more would halve the L1 cache that the tables are read through.
 struct TileMemory {
   Window window;
   Bitmap starts;
-  Bitmap cuts;  // the starts inside a piece
   union {
     uint4 slot_vectors[WINDOW / VECTOR_SLOTS];
     Slot slots[WINDOW];
@@ -23,6 +23,7 @@ struct TileMemory {
         AutomatonMemory automaton;
       };
       u16 segments[WINDOW / 2];  // where those of two bytes or more start
+      Bitmap cuts;               // the starts inside a piece
     } lookup;
     PairRow pair_rows[MOST_MISSES];
   };
@@ -44,6 +45,19 @@ __device__ inline u32 free_cuts(const Tables& tables, uint4 span, u32 byte_befor
   return ~joinable & 0xFFFF;
 }
 
+// A large vocabulary joins nearly any two bytes of Chinese, but few of the ways that two characters can meet.
+__device__ inline u32 cuts_between_characters(const Tables& tables, const Window& window, uint4 span, u32 starts) {
+  u32 leads = 0, cuts = 0;
+#pragma unroll
+  for (int i = 0; i < SPAN; ++i) leads |= u32(byte_of(span, i) >= 0xC0) << i;
+  for (leads &= ~starts; leads; leads &= leads - 1) {
+    const int i = lowest_bit(leads);
+    const u32 around = window.four_bytes(int(threadIdx.x) * SPAN + i - 2);
+    if (around & 0x8000 && !tables.characters_can_join(around)) cuts |= 1 << i;
+  }
+  return cuts;
+}
+
 // Starts this thread's slots: a token for each one-byte segment, and NO_TOKEN elsewhere.
 __device__ inline void fill_single_bytes(const Tables& tables, TileMemory& tile, u32 singles) {
 #pragma unroll
@@ -62,7 +76,7 @@ __device__ inline u32 whole_token(const Tables& tables, const TileMemory& tile, 
   else if (LONG_WORD_BITS && size < LONG_SEGMENT)
     token = tables.long_word_token(tile.window.sixteen_bytes(at), tile.window.sixteen_bytes(at + 16), size);
   const bool needs_whole_piece = WHOLE_ONLY_TOKENS && token >= __ldg(&tables.first_whole_only);
-  return needs_whole_piece && (tile.cuts.from(at) | tile.cuts.from(at + size)) & 1 ? NO_TOKEN : token;
+  return needs_whole_piece && (tile.lookup.cuts.from(at) | tile.lookup.cuts.from(at + size)) & 1 ? NO_TOKEN : token;
 }
 
 // Settles a segment that is one token, and passes on the others: short ones to this block, long ones to merge_long.
@@ -114,8 +128,10 @@ encode_tiles(const Tables* __restrict__ vocabulary, const u8* text, i64 length, 
   u32 starts = split.starts;
   if ((split.beyond_ascii || !starts) && (may_cut || !DROPS_BYTES))
     starts |= free_cuts(tables, span, tile.window.bytes()[first - 1]) & ~split.in_special;
+  if (CUTS_CHARACTERS && split.beyond_ascii)
+    starts |= cuts_between_characters(tables, tile.window, span, starts | split.in_special);
   tile.starts.own_span() = starts;
-  if (WHOLE_ONLY_TOKENS) tile.cuts.own_span() = starts & ~split.starts;
+  if (WHOLE_ONLY_TOKENS) tile.lookup.cuts.own_span() = starts & ~split.starts;
 
   // A short segment that crosses into the tile is worked out here as well as by the block before.
   const u32 wanted = starts & own_bytes_between(max(place.begin, HALO - SHORT_SEGMENT), min(place.end, HALO + TILE));

@@ -36,6 +36,7 @@ struct Tables {
   u32 unused[2];
   Slot byte_tokens[256];
   u8 joinable[65536 / 8];
+  u8 joinable_characters[CUTS_CHARACTERS ? (1 << 24) / 8 : 16];
   Slot byte_pairs[65536];
   uint4 words[1 << HASH_BITS];
   uint4 long_words[LONG_WORDS][2];
@@ -50,6 +51,12 @@ struct Tables {
   __device__ u32 byte_pair_token(u32 left, u32 right) const { return __ldg(byte_pairs + (left << 8 | right)); }
   __device__ u32 can_join(u32 left, u32 right) const { return __ldg(joinable + (left << 5 | right >> 3)) >> (right & 7) & 1; }
   __device__ int id_of(u32 code) const { return RENUMBERED ? __ldg(ids + code) : code; }
+
+  // `around` is the last two bytes of one longer character and the first two of the next. Six bits of each count.
+  __device__ bool characters_can_join(u32 around) const {
+    const u32 index = (around & 63) << 18 | (around >> 8 & 63) << 12 | (around >> 16 & 63) << 6 | (around >> 24 & 63);
+    return __ldg(joinable_characters + index / 8) >> index % 8 & 1;
+  }
 
   // The token spelt by the first `size` of these 16 bytes, or NO_TOKEN. size <= WORD_BYTES.
   __device__ u32 word_token(uint4 bytes, int size) const {

@@ -1,6 +1,7 @@
 """The texts that the tokenizers are given."""
 
 import random
+import re
 import string
 from collections.abc import Callable, Sequence
 
@@ -50,6 +51,20 @@ def multilingual(run: Run, path: str | None) -> str:
         " ".join("".join(chr(first + rng.randrange(size)) for _ in range(rng.randint(2, 9))) for _ in range(40))
         for first, size in _SCRIPTS * 40
     )
+
+
+def chinese(run: Run, path: str | None, mixed: str) -> str:
+    """By default, the lines of the `mixed` text that are mostly Chinese characters and hold no kana."""
+    if path is not None:
+        return corpus(run, path, "chinese")
+    return chinese_lines(mixed)
+
+
+def chinese_lines(text: str) -> str:
+    def is_chinese(line: str) -> bool:
+        return 2 * len(re.findall("[\u4e00-\u9fff]", line)) > len(line) and not re.search("[\u3041-\u30ff]", line)
+
+    return "\n".join(filter(is_chinese, text.split("\n")))
 
 
 def awkward(seed: int, lines: int = 2000) -> str:
