@@ -2,8 +2,17 @@ import pandas as pd
 import pytest
 from samples import END, MANUAL
 
-from kernelproof.lab import style
-from kernelproof.studies.gputok import breakdown, generation, parity, workloads
+from kernelproof.lab import Run, style
+from kernelproof.studies.gputok import (
+    breakdown,
+    by_vocabulary,
+    first_input,
+    generation,
+    parity,
+    vocabularies,
+    workloads,
+)
+from kernelproof.studies.gputok.contenders import Entry
 
 
 def test_windows_have_the_length_asked_for(oracle):
@@ -51,3 +60,41 @@ def test_passages_fall_back_to_any_cut():
 def test_allocation_share_is_of_the_api_time_alone():
     call = {"contender": style.DESIGN, "seconds": 1.0, "allocation": 3.0, "kernels": 0.5, "copies": 0.5}
     assert breakdown.allocation_share(pd.DataFrame([call] * 5)).value == 0.75
+
+
+def test_the_vocabularies_notebook(execute):
+    tables = execute("15_bpe_vocabularies", vocabularies=[vocabularies.ROBERTA]).tables
+    ours = tables["parity"].query("contender == @style.OURS")
+    assert list(ours["text"]) == ["English", "code", "Chinese", "mixed scripts", "stress strings"]
+    assert (ours["tokens"].min() > 1000, ours["wrong"].sum()) == (True, 0)
+    assert {style.OURS, style.HUGGING_FACE} <= set(tables["latency"]["contender"])
+
+
+def test_the_first_input_notebook(execute):
+    tables = execute("16_bpe_first_input", vocabularies=[vocabularies.R50K], lengths=[16, 64], texts=3).tables
+    assert {style.OURS, style.TIKTOKEN, style.HUGGING_FACE} <= set(tables["batch"]["contender"])
+    assert set(tables["prompts"]["tokens"]) == {16, 64}
+
+
+def test_wrong_ids_are_counted_for_a_peer_and_fatal_for_ours(project, shown):
+    run = Run("15_bpe_vocabularies", device="cpu")
+    field = by_vocabulary.Field(run, vocabularies.find(vocabularies.R50K))
+    field.entries["other"] = Entry(lambda: None, lambda _, text: [64])
+    assert by_vocabulary.parity(field, {"kind": ["a", "b", "c"]}).set_index("contender")["wrong"]["other"] == 2
+    rates = by_vocabulary.resident(run, field, "kind", "Some text.", size=100)
+    assert set(rates["bytes"]) == {99}
+    field.source.ids = lambda texts: [[64] * len(text) for text in texts]
+    for check in (
+        lambda: by_vocabulary.parity(field, {"kind": ["b"]}),
+        lambda: by_vocabulary.resident(run, field, "kind", "b", size=100),
+        lambda: first_input.batch(run, field, "b", 2),
+    ):
+        with pytest.raises(AssertionError, match="kernelproof with r50k_base"):
+            check()
+
+
+def test_a_vocabulary_that_cannot_be_fetched_is_left_out(tmp_path, shown):
+    assert [source.name for source in vocabularies.available(["Qwen", "SmolLM2"], str(tmp_path))] == ["SmolLM2"]
+    assert "Left out: Qwen" in shown[0]
+    with pytest.raises(ValueError, match="holds no tokenizer"):
+        vocabularies.available([str(tmp_path)], None)

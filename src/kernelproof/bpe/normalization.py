@@ -44,7 +44,8 @@ def rules() -> Rules:
 @cache
 def _changeable() -> re.Pattern[str]:
     joining, unstable = ("".join(sorted(chars)) for chars in (rules().joining, rules().unstable))
-    return re.compile(f"[^{joining}]?[{joining}]+|[{unstable}]")
+    first = min(joining + unstable)  # a cheap test before the long lists
+    return re.compile(f"(?=.?[{first}-\U0010ffff])(?:[^{joining}]?[{joining}]+|[{unstable}])", re.DOTALL)
 
 
 def interferes_with(token: str) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 import huggingface_hub as hub
 import pandas as pd
 
-TEXT_PARAMETERS = ("corpus", "multilingual")  # the notebook parameters that name a text file
+TEXT_PARAMETERS = ("corpus", "multilingual", "chinese")  # the notebook parameters that name a text file
 WIKITEXT = "WikiText-103 test"
 _WIKITEXT_REPO = "Salesforce/wikitext"
 _WIKITEXT_FILE = "wikitext-103-raw-v1/test-00000-of-00001.parquet"

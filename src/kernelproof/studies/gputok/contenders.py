@@ -1,4 +1,4 @@
-"""Every GPT-2 tokenizer that the notebooks compare, behind the calls that suit each best."""
+"""Every tokenizer that the notebooks compare, behind the calls that suit each best."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -77,7 +77,7 @@ class Lineup:
                 lambda encoding, texts: encoding.encode_ordinary_batch(texts, num_threads=os.cpu_count() or 1),
             ),
             **_hugging_face(model),
-            **_optional_peers(run, str(loading.locate(model))),
+            **optional_peers(run, str(loading.locate(model))),
         }
         if not run.on_gpu:
             del self.entries[style.DESIGN], self.entries[OURS_LIST]
@@ -94,7 +94,7 @@ class Lineup:
 
 def require(ids_are_right: bool, name: str) -> None:
     if not ids_are_right:
-        raise AssertionError(f"{name} does not give tiktoken's ids on this text")
+        raise AssertionError(f"{name} does not give the reference library's ids on this text")
 
 
 def _hugging_face(model: str) -> dict[str, Entry]:
@@ -120,7 +120,7 @@ def _hugging_face(model: str) -> dict[str, Entry]:
     }
 
 
-def _optional_peers(run: Run, file: str) -> dict[str, Entry]:
+def optional_peers(run: Run, file: str) -> dict[str, Entry]:
     entries = {}
     if gigatoken := run.peer("gigatoken").module:
         entries[style.GIGATOKEN] = Entry(

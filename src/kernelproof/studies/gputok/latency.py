@@ -2,7 +2,6 @@
 
 import inspect
 import time
-from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any
 
@@ -12,10 +11,10 @@ from matplotlib.figure import Figure
 
 from kernelproof.lab import Contender, Results, Run, measure, milliseconds, speedups, style
 from kernelproof.studies.gputok.contenders import HUGGING_FACE_BACKEND, OURS_LIST, Entry, Lineup
+from kernelproof.studies.gputok.workloads import Windows
 
 PAPER_TOKENS = 131_072
 PAUSE_SECONDS = 0.05
-Windows = Mapping[int, Callable[[int], str]]
 
 
 def default_lengths(run: Run) -> list[int]:

@@ -1,9 +1,10 @@
 """The vocabularies in use today, each with the library that defines its ids."""
 
 import hashlib
+import json
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -71,6 +72,13 @@ class Source:
             return loading.locate(self.pretrained or self.name)
         return _converted(self.encoding, self.nfc, self.name in _RANK_FILES)
 
+    @cached_property
+    def plain_file(self) -> Path:
+        """The same without its template, which some libraries refuse."""
+        description = json.loads(self.file.read_bytes()) | {"post_processor": None, "padding": None, "truncation": None}
+        data = json.dumps(description, ensure_ascii=False).encode()
+        return _kept(data, lambda path: path.write_bytes(data))
+
 
 def find(name: str, rank_files: str | os.PathLike[str] | None = None) -> Source:
     """One of ALL, or any other encoding of tiktoken's, hub name or folder. `rank_files` saves a download."""
@@ -108,28 +116,35 @@ def available(names: Sequence[str], rank_files: str | None) -> list[Source]:
 
 
 def _converted(encoding: tiktoken.Encoding, nfc: bool, with_specials: bool) -> Path:
-    """By transformers' converter, which takes seconds, so the result is kept."""
-    facts = encoding._mergeable_ranks, encoding._pat_str, encoding._special_tokens, nfc, with_specials
-    path = storage.folder() / "converted" / f"{hashlib.sha256(repr(facts).encode()).hexdigest()}.json"
-    if path.is_file():
-        return path
-    from transformers.convert_slow_tokenizer import TikTokenConverter
+    """By transformers' converter. Special tokens that lie among the ranks, as in p50k, are always kept."""
+    ranks, pattern = encoding._mergeable_ranks, patterns.find(encoding._pat_str).name
+    last_rank = max(ranks.values())
+    inner = {token.encode(): id_ for token, id_ in encoding._special_tokens.items() if id_ < last_rank}
+    specials = list(encoding._special_tokens) if with_specials else [token.decode() for token in inner]
 
-    class Converter(TikTokenConverter):
-        load_tiktoken_bpe = staticmethod(lambda _: encoding._mergeable_ranks)
+    def write(path: Path) -> None:
+        from transformers.convert_slow_tokenizer import TikTokenConverter
 
-    # Hugging Face's engine reads cl100k's possessive repeats differently, so its files use Llama 3's spelling.
-    pattern = patterns.find(encoding._pat_str).name
-    regex = patterns.known()["llama3" if pattern == "cl100k" else pattern].regex
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        written = Path(scratch, path.name)
-        specials = list(encoding._special_tokens) if with_specials else None
+        class Converter(TikTokenConverter):
+            load_tiktoken_bpe = staticmethod(lambda _: ranks | inner)
+
+        # Hugging Face's engine reads cl100k's possessive repeats differently, so its files use Llama 3's spelling.
+        regex = patterns.known()["llama3" if pattern == "cl100k" else pattern].regex
         backend = Converter(None, regex, extra_special_tokens=specials).converted()
         if pattern == patterns.GPT2:
             backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
         if nfc:  # as Qwen's own file has it
             backend.normalizer, backend.model.ignore_merges = tokenizers.normalizers.NFC(), False
-        backend.save(str(written), pretty=False)
-        written.replace(path)
+        backend.save(str(path), pretty=False)
+
+    return _kept(repr((ranks, pattern, specials, nfc)).encode(), write)
+
+
+def _kept(key: bytes, write: Callable[[Path], object]) -> Path:
+    path = storage.folder() / "converted" / f"{hashlib.sha256(key).hexdigest()}.json"
+    if not path.is_file():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            write(written := Path(scratch, path.name))
+            written.replace(path)
     return path

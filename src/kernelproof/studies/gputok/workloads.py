@@ -3,15 +3,17 @@
 import random
 import re
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import tiktoken
 from tiktoken_ext.openai_public import ENDOFTEXT
 
-from kernelproof.bpe import reference
+from kernelproof.bpe import Tokenizer, reference
 from kernelproof.gpu.cuda import ceil_div
 from kernelproof.lab import Run, display
+
+Windows = Mapping[int, Callable[[int], str]]
 
 WINDOWS = 16
 LONGEST_PIECE = 4096
@@ -57,7 +59,12 @@ def chinese(run: Run, path: str | None, mixed: str) -> str:
     """By default, the lines of the `mixed` text that are mostly Chinese characters and hold no kana."""
     if path is not None:
         return corpus(run, path, "chinese")
-    return chinese_lines(mixed)
+    if lines := chinese_lines(mixed):
+        return lines
+    display.note(
+        "Note: the multilingual text has no Chinese, so random characters stand in; see the parameter chinese."
+    )
+    return chinese_lines(multilingual(run, None))
 
 
 def chinese_lines(text: str) -> str:
@@ -74,7 +81,7 @@ def awkward(seed: int, lines: int = 2000) -> str:
     return "\n".join("".join(rng.choices(fragments, k=rng.randint(1, 30))) for _ in range(lines))
 
 
-def windows(text: str, encoding: tiktoken.Encoding, lengths: Sequence[int]) -> dict[int, Callable[[int], str]]:
+def windows(text: str, encoding: tiktoken.Encoding | Tokenizer, lengths: Sequence[int]) -> Windows:
     """For each length in tokens, the paper's evenly spaced windows, by call number. A short text is repeated.
 
     Every call gets a new `str`, as a server would: Python keeps a string's UTF-8 once a library has asked for it.
