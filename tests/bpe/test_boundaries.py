@@ -2,13 +2,13 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 from samples import END, MANUAL, random_text
 
 from kernelproof.bpe import gpu_input, string_memory, texts
 from kernelproof.bpe.program import TILE, TRANSCODE_CHARACTERS
-from kernelproof.gpu import upload
 
 
 def filler(size):
@@ -94,19 +94,28 @@ def test_surrogates_in_long_strings(tok, oracle):
         assert tok.encode(variant) == oracle.encode(variant)
 
 
-@pytest.mark.parametrize("longest", [600, 200_000])
+@pytest.mark.parametrize("longest", [600, 1_500_000])
 def test_batches_of_strings_are_read_where_they_lie(kernels, oracle, monkeypatch, longest):
-    monkeypatch.setattr(upload, "STEP_ROWS", 32)
     monkeypatch.setattr(texts, "utf8", None)
     rng = random.Random(longest)
     alphabets = ["ab \0", "aé ", "a水 \ud83d\ude42", "a🙂 \ud83d"]
     batch = [
-        "".join(rng.choices(rng.choice(alphabets), k=rng.randrange(longest))) for _ in range(2 + 300_000 // longest)
+        "".join(rng.choices(rng.choice(alphabets), k=rng.randrange(longest))) for _ in range(1 + 100_000 // longest)
     ]
     batch += ["", "a", "é", "\ud83d", "\ude42", batch[0], ""]
     assert kernels.encode_ordinary_batch(batch) == list(map(oracle.encode_ordinary, batch))
     with pytest.raises(ValueError, match=rf"texts\[{len(batch)}\] holds .* offset 3"):
         kernels.encode_batch([*batch, "水" + END])
+
+
+def test_a_large_batch_may_hold_other_things(tok):
+    class Subclass(str):
+        pass
+
+    for other in (Subclass("hello"), b"hello", np.str_("hello")):
+        assert tok.encode_batch(["a"] * 50 + [other]) == [[64]] * 50 + [[31373]]
+    with pytest.raises(TypeError, match=r"texts\[50\] .* not NoneType"):
+        tok.encode_batch(["a"] * 50 + [None])
 
 
 def test_strings_that_cannot_be_read_in_place(kernels, oracle, monkeypatch):
@@ -119,4 +128,5 @@ def test_strings_that_cannot_be_read_in_place(kernels, oracle, monkeypatch):
     string_memory._layout_is_known.cache_clear()
     with pytest.warns(UserWarning, match="encoded on the CPU"):
         assert kernels.encode(text) == oracle.encode(text)
+    assert kernels.encode_batch([text, text]) == [oracle.encode(text)] * 2
     string_memory._layout_is_known.cache_clear()

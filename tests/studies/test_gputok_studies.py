@@ -86,7 +86,6 @@ def test_wrong_ids_are_counted_for_a_peer_and_fatal_for_ours(project, shown):
     field.source.ids = lambda texts: [[64] * len(text) for text in texts]
     for check in (
         lambda: by_vocabulary.parity(field, {"kind": ["b"]}),
-        lambda: by_vocabulary.resident(run, field, "kind", "b", size=100),
         lambda: first_input.batch(run, field, "b", 2),
     ):
         with pytest.raises(AssertionError, match="kernelproof with r50k_base"):

@@ -31,6 +31,7 @@ for faulty in (rng.randbytes(3 * TILE), b"\xff" * TILE, b"a\xf0\x9f", "".join(ba
         gpu.encode(faulty)
         raise SystemExit("a faulty text was accepted")
 
+gpu_input.SHORT_BYTES = 1 << 20
 # A wide vocabulary with NFC, and one that drops bytes and strips spaces: the stages that GPT-2 never needs.
 runs = [*stress.random_strings(0, 100, ["<x>"]), "7" * 9000, "A" + "ʰ" * 5000 + "b", "e" + "\u0323\u0301" * 40, "  <x>"]
 ranks = {token: 70_000 + id_ for token, id_ in gpu.vocabulary.ranks.items()} | {b"\xff%d" % n: n for n in range(20_000)}

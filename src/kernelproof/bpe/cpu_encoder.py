@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from kernelproof.bpe import reference, texts
 from kernelproof.bpe.model_input import Layout
@@ -37,6 +38,12 @@ class CpuEncoder:
         self, batch: Sequence[Text], allowed: Collection[str], disallowed: Collection[str]
     ) -> tuple[torch.Tensor, torch.Tensor]:
         return _flat([self._encode(text, index, allowed, disallowed).ids for index, text in enumerate(batch)])
+
+    def encode_rows(
+        self, batch: Sequence[Text], allowed: Collection[str], disallowed: Collection[str]
+    ) -> tuple[torch.Tensor, NDArray[np.int64]]:
+        ids, offsets = self.encode_batch(batch, allowed, disallowed)
+        return ids, offsets.numpy()
 
     def trace(self, batch: Sequence[Text], allowed: Collection[str], disallowed: Collection[str]) -> Trace:
         rows = [self._encode(text, index, allowed, disallowed) for index, text in enumerate(batch)]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from kernelproof.bpe import program, storage, tables, texts
 from kernelproof.bpe.gpu_input import DeviceText, TextUploader
@@ -83,6 +84,22 @@ class GpuEncoder:
             rules = self._rules(stream, allowed, disallowed)
             offsets = stream.empty(len(batch) + 1, torch.int64)
             return self._to_tensor(stream, self._uploader.batch(stream, batch), rules, offsets.data_ptr()), offsets
+
+    def encode_rows(
+        self, batch: Sequence[Text], allowed: Collection[str], disallowed: Collection[str]
+    ) -> tuple[torch.Tensor, NDArray[np.int64]]:
+        """As `encode_batch`, with the offsets on the host."""
+        if len(batch) == 1 and isinstance(batch[0], str):
+            return (ids := self.encode(batch[0], allowed, disallowed)), np.array([0, len(ids)])
+        if 2 * len(batch) >= PINNED_IDS:
+            ids, offsets = self.encode_batch(batch, allowed, disallowed)
+            return ids, offsets.cpu().numpy()
+        stream = self._stream()
+        with self._lock, stream.selected():
+            rules = self._rules(stream, allowed, disallowed)
+            ids = self._to_tensor(stream, self._uploader.batch(stream, batch), rules, self._pinned_ids.data_ptr())
+            stream.synchronize()
+            return ids, self._pinned_array.view(np.int64)[: len(batch) + 1].copy()
 
     def trace(self, batch: Sequence[Text], allowed: Collection[str], disallowed: Collection[str]) -> Trace:
         stream = self._stream()

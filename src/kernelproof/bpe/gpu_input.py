@@ -8,7 +8,7 @@ import torch
 
 from kernelproof.bpe import texts
 from kernelproof.bpe.program import SUM_THREADS, TILE_THREADS, TRANSCODE_CHARACTERS, Report
-from kernelproof.bpe.string_memory import Strings, all_code_points, code_points
+from kernelproof.bpe.string_memory import Strings, code_points
 from kernelproof.bpe.texts import Bytes, Text
 from kernelproof.gpu.cuda import Program, Stream, ceil_div
 from kernelproof.gpu.upload import ROW_BYTES, Span, Uploader
@@ -17,7 +17,6 @@ HOST_ENCODED_CHARACTERS = 32_768  # up to here `str.encode` takes less time than
 SHORT_BYTES = 2 << 20  # a text that surely fits goes into a standing buffer, with no allocation and no wait
 JOINED_BYTES = 16_384  # texts this short on average are quicker joined than staged one by one
 ROW_CHARACTERS = 32  # strings shorter on average would leave their rows mostly empty
-FEW_TEXTS = 256  # are measured in less time than NumPy takes to start
 
 
 class DeviceText(NamedTuple):
@@ -57,8 +56,8 @@ class TextUploader:
         return self._utf8(stream, _span(array))
 
     def batch(self, stream: Stream, batch: Sequence[Text]) -> DeviceText:
-        if strings := _worth_transcoding(batch):
-            return self._transcode_batch(stream, strings)
+        if isinstance(batch, Strings) and _worth_transcoding(batch):
+            return self._transcode_batch(stream, batch)
         parts: list[Any] = [texts.utf8(text) if isinstance(text, str) else text for text in batch]
         starts = np.cumsum([0, *map(len, parts)], dtype=np.int64)
         length = int(starts[-1])
@@ -100,24 +99,18 @@ class TextUploader:
 
     def _transcode_batch(self, stream: Stream, strings: Strings) -> DeviceText:
         """Uploads the rows of host memory that the strings lie in, so Python touches none of their characters."""
-        addresses, sizes, widths = strings
+        addresses, sizes, widths = strings.addresses, strings.sizes, strings.widths
         first_rows = addresses // ROW_BYTES
-        row_counts = (
-            (addresses + sizes * widths) // ROW_BYTES + 1 - first_rows
-        )  # even an empty one has a row: its NUL's
-        moves = row_counts.cumsum() - row_counts - first_rows
-        table = np.stack([addresses + moves * ROW_BYTES, sizes, widths])
-        rows = stream.empty(int(row_counts.sum()) * ROW_BYTES)
-        if len(rows) < JOINED_BYTES * len(sizes):
-            sources = np.arange(len(rows) // ROW_BYTES) - moves.repeat(row_counts)
-            self._uploader.upload_rows(stream, rows.data_ptr(), sources)
-        else:
-            spans = map(Span, (first_rows * ROW_BYTES).tolist(), (row_counts * ROW_BYTES).tolist())
-            self._uploader.upload(stream, rows.data_ptr(), spans)
-        on_device, starts = stream.empty(table.nbytes), stream.empty(len(sizes) + 1, torch.int64)
-        stream.copy(on_device.data_ptr(), table.ctypes.data, table.nbytes)
-        source = rows.data_ptr(), on_device.data_ptr(), len(sizes)
-        return resident(self._count_and_write(stream, "batch_utf8", len(rows), source, starts.data_ptr()), starts)
+        row_counts = (addresses + sizes * widths) // ROW_BYTES + 1 - first_rows  # an empty one too: its NUL's
+        row_ends = row_counts.cumsum()
+        table = np.concatenate([addresses + (row_ends - row_counts - first_rows) * ROW_BYTES, sizes, widths])
+        row_bytes = int(row_ends[-1]) * ROW_BYTES
+        memory, starts = stream.empty(row_bytes + table.nbytes), stream.empty(len(sizes) + 1, torch.int64)
+        rows = memory.data_ptr()
+        stream.copy(rows + row_bytes, table.ctypes.data, table.nbytes)
+        self._uploader.upload_rows(stream, rows, first_rows, row_counts)
+        source = rows, rows + row_bytes, len(sizes)
+        return resident(self._count_and_write(stream, "batch_utf8", row_bytes, source, starts.data_ptr()), starts)
 
     def _count_and_write(
         self, stream: Stream, kernel: str, units: int, source: tuple[int, int, int], *outputs: int
@@ -139,18 +132,12 @@ def resident(text: torch.Tensor, starts: torch.Tensor | None = None) -> DeviceTe
     return DeviceText(text, text.data_ptr(), len(text), 0, starts)
 
 
-def _worth_transcoding(batch: Sequence[Text]) -> Strings | None:
-    if not isinstance(batch, texts.PlainStrings):
-        return None
-    if len(batch) < FEW_TEXTS and sum(map(len, batch)) <= HOST_ENCODED_CHARACTERS:
-        return None
-    if (strings := all_code_points(batch)) is None:
-        return None
+def _worth_transcoding(strings: Strings) -> bool:
     characters = int(strings.sizes.sum())
     texts.check_size(characters)
-    if characters <= max(HOST_ENCODED_CHARACTERS, ROW_CHARACTERS * len(batch)):
-        return None
-    return strings if characters + int((strings.sizes * strings.widths).sum()) <= texts.MAX_BYTES else None
+    if characters <= max(HOST_ENCODED_CHARACTERS, ROW_CHARACTERS * len(strings)):
+        return False
+    return characters + int(strings.sizes @ strings.widths) <= texts.MAX_BYTES  # UTF-8 is at most a byte longer
 
 
 def _span(array: Bytes) -> Span:

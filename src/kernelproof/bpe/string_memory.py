@@ -4,16 +4,17 @@ CPython stores it after a header (PEP 393). The layout is private, so it is trie
 """
 
 import ctypes
+import struct
 import sys
 import warnings
 from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelproof.gpu.upload import Span, host_memory
+from kernelproof.gpu.upload import ANY_SIZE, Span
 
 _SIZE_OFFSET = object.__basicsize__
 _STATE_OFFSET = _SIZE_OFFSET + 2 * ctypes.sizeof(ctypes.c_ssize_t)  # after the length and the hash
@@ -28,26 +29,37 @@ def code_points(text: str) -> tuple[Span, int] | None:
     return _view(text) if type(text) is str and _layout_is_known() else None
 
 
-class Strings(NamedTuple):
+class Strings(tuple[str, ...]):
+    """Plain strings, kept alive, with their arrays. Each pass over many costs more than a kernel does."""
+
     addresses: NDArray[np.int64]
     sizes: NDArray[np.int64]  # in code points
     widths: NDArray[np.int64]
 
 
-def all_code_points(texts: Sequence[str]) -> Strings | None:
-    """The same for many at once, none of a subclass."""
-    return _views(texts) if _layout_is_known() else None
+def all_code_points(texts: Sequence[object]) -> Strings | None:
+    """The same for one or more at once; None if any is not a plain `str`."""
+    return _views(texts) if type(texts[0]) is str and _layout_is_known() else None
 
 
-def _views(texts: Sequence[str]) -> Strings | None:
-    objects = np.frombuffer(np.fromiter(texts, object, len(texts)).tobytes(), np.int64)  # their addresses
+def _views(texts: Sequence[Any]) -> Strings | None:
+    strings = Strings(texts)
+    objects = _words(id(strings) + tuple.__basicsize__, len(strings))  # the tuple's items: their addresses
     lowest = int(objects.min())
-    words = host_memory(lowest, int(objects.max()) - lowest + _ASCII_HEADER).numpy().view(np.int64)
+    words = _words(lowest, (int(objects.max()) - lowest + _ASCII_HEADER) // 8)
     places = objects - lowest >> 3
-    states, sizes = words[places + _STATE_OFFSET // 8], words[places + _SIZE_OFFSET // 8]
-    if not (states & _COMPACT).all():
+    if (words[_SIZE_OFFSET // 8 - 1 :][places] != id(str)).any():
         return None
-    return Strings(objects + np.where(states & _ASCII, _ASCII_HEADER, _OTHER_HEADER), sizes, states >> _WIDTH_SHIFT & 7)
+    states = words[_STATE_OFFSET // 8 :][places]
+    if not np.bitwise_and.reduce(states) & _COMPACT:
+        return None
+    strings.addresses = objects + np.where(states & _ASCII, _ASCII_HEADER, _OTHER_HEADER)
+    strings.sizes, strings.widths = words[_SIZE_OFFSET // 8 :][places], states >> _WIDTH_SHIFT & 7
+    return strings
+
+
+def _words(address: int, count: int) -> NDArray[np.int64]:
+    return np.frombuffer(ANY_SIZE.from_address(address), np.int64, count)
 
 
 def _state(text: str) -> int:
@@ -70,7 +82,10 @@ def _layout_is_known() -> bool:
         view = _view(text) if _state(text) & 0x7C == expected_state else None
         if view is None or ctypes.string_at(*view[0]) != text.encode(_ENCODINGS[width]):
             return False
-        return np.array_equal(_views([text]) or (), [[view[0].address], [len(text)], [width]])
+        if ctypes.string_at(id(one := Strings([text])) + tuple.__basicsize__, 8) != struct.pack("q", id(one[0])):
+            return False
+        many = _views(one)
+        return many is not None and (*many.addresses, *many.sizes, *many.widths) == (view[0].address, len(text), width)
 
     samples = {"plain text": 1, "naïve": 1, "水 and ice": 2, "a 🙂 b": 4}
     if sys.implementation.name == "cpython" and all(reads_back(*sample) for sample in samples.items()):

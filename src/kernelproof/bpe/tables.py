@@ -14,6 +14,7 @@ from kernelproof.bpe.vocabulary import MAX_SPECIAL_TOKENS, MAX_WHOLE_BYTES, Voca
 Table: TypeAlias = NDArray[Any]
 
 NO_LEVEL = 0x7FFF
+_LINE = 128
 _FACTORS = np.array([0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F], np.uint32)
 
 
@@ -22,6 +23,7 @@ def constants(variant: Variant) -> dict[str, int]:
         **{name.upper(): int(value) for name, value in variant._asdict().items()},
         **text_tables.CONSTANTS,
         "CUTS_CHARACTERS": int(variant.cuts_characters),
+        "LINE": _LINE,
         "CODES": variant.codes,
         "NO_TOKEN": variant.no_token,
         "NO_LEVEL": NO_LEVEL,
@@ -52,10 +54,10 @@ def build(vocabulary: Vocabulary) -> NDArray[np.uint8]:
     words = dict(zip(map(vocabulary.bytes_of.__getitem__, findable), code_of[findable].tolist(), strict=True))
     slot = f"u{variant.slot_bytes}"
     tables = [
-        np.array([len(ids) - len(vocabulary.whole_only), in_order_bit, 0, 0], np.uint32),
+        np.array([len(ids) - len(vocabulary.whole_only), in_order_bit], np.uint32),
         np.array([words.get(bytes([byte]), variant.no_token - 1) for byte in range(256)], slot),
         _joinable(vocabulary),
-        _joinable_characters(vocabulary) if variant.cuts_characters else np.zeros(16, np.uint8),
+        _joinable_characters(vocabulary) if variant.cuts_characters else np.zeros(1, np.uint8),
         _byte_pairs(vocabulary, code_of, variant).astype(slot),
         _words(words, variant),
         *_long_words(words, len(vocabulary.whole_only), variant),
@@ -65,7 +67,8 @@ def build(vocabulary: Vocabulary) -> NDArray[np.uint8]:
         _scattered(MAX_SPECIAL_TOKENS, np.arange(len(vocabulary.added)), [code_of[t.id] for t in vocabulary.added]),
         *text_tables.build(vocabulary),
     ]
-    return np.concatenate([np.ascontiguousarray(table).reshape(-1).view(np.uint8) for table in tables])
+    flat = (np.ascontiguousarray(table).reshape(-1).view(np.uint8) for table in tables)
+    return np.concatenate([np.pad(table, (0, -len(table) % _LINE)) for table in flat])
 
 
 def _scattered(size: int, places: Table, values: Table | Sequence[int], dtype: type = np.uint32) -> Table:
@@ -161,7 +164,7 @@ def _long_words(words: Mapping[bytes, int], required: int, variant: Variant) -> 
         raise ValueError(f"the vocabulary has over {room:,} long tokens that no merge makes, which is not supported")
     keys, hashes, codes = (column[:room] for column in _keys(words, sizes, MAX_WHOLE_BYTES))
     slots, _ = _probe(hashes, variant.long_word_bits)
-    table = np.zeros((4 + 2 * room, keys.shape[1]), np.uint32)  # four spare rows keep an empty table aligned
+    table = np.zeros((1 << variant.long_word_bits, keys.shape[1]), np.uint32)
     table[slots] = keys
     return table, _codes_in_slots(len(table), slots, codes, variant)
 

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kernelproof.bpe.string_memory import all_code_points
+
 if TYPE_CHECKING:
 
     class DeviceArray(Protocol):
@@ -20,6 +22,7 @@ Text: TypeAlias = (
 )  # a tensor is on a GPU; an array is flat and contiguous
 
 MAX_BYTES = 4_000_000_000  # in one call: the kernels count in 32 bits
+FEW_TEXTS, FEW_CHARACTERS = 16, 4096  # a batch within both is encoded sooner than NumPy could measure it
 
 
 class TextError(ValueError):
@@ -32,10 +35,6 @@ class TextError(ValueError):
     def __str__(self) -> str:
         problem, offset, index, remedy = self.args
         return f"{argument_name(index)} {problem} at byte offset {offset}{remedy}"
-
-
-class PlainStrings(list[str]):
-    """A batch in which every text is a `str`, and of no subclass."""
 
 
 def argument_name(index: int | None) -> str:
@@ -81,9 +80,10 @@ def accept(text: TextLike, index: int | None = None) -> Text:
 def accept_batch(texts: Iterable[TextLike]) -> Sequence[Text]:
     if isinstance(texts, str | bytes | bytearray) or not isinstance(texts, Iterable):
         raise TypeError(f"texts must be a list of texts, not {type(texts).__name__}")
-    batch: list[Any] = list(texts)
-    if set(map(type, batch)) == {str}:
-        return PlainStrings(batch)
+    batch: Sequence[Any] = texts if isinstance(texts, list | tuple) else list(texts)
+    is_large = len(batch) > FEW_TEXTS or any(type(text) is str and len(text) > FEW_CHARACTERS for text in batch)
+    if is_large and (strings := all_code_points(batch)):
+        return strings
     return [accept(text, index) for index, text in enumerate(batch)]
 
 
@@ -100,8 +100,10 @@ def accept_rows(text: Any, text_pair: Any) -> tuple[Sequence[Text], bool, bool]:
             return [given]
         if not isinstance(given, Iterable) or isinstance(given, Mapping):
             raise TypeError(f"{argument} must be a text or a list of texts, not {type(given).__name__}")
-        return list(given)
+        return given if isinstance(given, list) else list(given)
 
+    if text_pair is None and is_one(text):
+        return [accept(text)], False, False
     firsts = listed(text, "text")
     if text_pair is not None:
         seconds = listed(text_pair, "text_pair")
@@ -110,7 +112,7 @@ def accept_rows(text: Any, text_pair: Any) -> tuple[Sequence[Text], bool, bool]:
         return accept_batch(firsts + seconds), not is_one(text), True
     if firsts and all(isinstance(row, tuple | list) and len(row) == 2 for row in firsts):
         return accept_batch([row[side] for side in (0, 1) for row in firsts]), True, True
-    return accept_batch(firsts), not is_one(text), False
+    return accept_batch(firsts), True, False
 
 
 def utf8(text: str) -> bytes:

@@ -144,12 +144,9 @@ class Tokenizer(Settings):
         rules = _NOTHING if splits else self._special_tokens, _NOTHING
 
         trace = self._encoder.trace(batch, *rules) if return_offsets_mapping else None
-        if not trace and len(batch) == 1 and isinstance(batch[0], str):  # which has no offsets to fetch
-            ids = self._encoder.encode(batch[0], *rules)
-            id_starts = np.array([0, len(ids)])
-        else:
-            ids, offsets = trace[:2] if trace else self._encoder.encode_batch(batch, *rules)
-            id_starts = offsets.cpu().numpy()
+        ids, id_starts = (
+            (trace.ids, trace.id_starts.cpu().numpy()) if trace else self._encoder.encode_rows(batch, *rules)
+        )
         layout = Layout(id_starts, template, shape, self.pad_token_id if shape.padding else 0)
         spans = self._span_finder.spans(trace, conventions, layout.firsts) if trace else None
         wanted = True, return_token_type_ids, return_attention_mask, return_special_tokens_mask, return_offsets_mapping

@@ -3,6 +3,7 @@
 import ctypes
 from collections import deque
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,8 @@ SLOTS = 3
 PARALLEL_BYTES = 192 << 10  # one core copies at a fraction of the link's speed; from here torch's threads pay off
 ROW_BYTES = 256  # divides a page, so the whole of a row can be read if any of it can
 STEP_ROWS = 8192  # gathered while those before are on the link
-_ANY_SIZE = ctypes.c_char * (1 << 60)  # one type for every buffer: ctypes is slow to make a new one
+_SPAN_ROWS = PARALLEL_BYTES // ROW_BYTES  # runs this long on average are quicker copied one by one
+ANY_SIZE: Any = ctypes.c_char * (1 << 60)  # one type for every buffer: ctypes is slow to make a new one
 
 
 class Span(NamedTuple):
@@ -36,6 +38,10 @@ class Uploader:
         self._ring = stream.pinned(SLOTS * SLOT_BYTES)
         self._address = self._ring.data_ptr()
 
+    @cached_property
+    def _steps(self) -> tuple[torch.Tensor, ...]:
+        return self._ring.view(-1, STEP_ROWS, ROW_BYTES).unbind()
+
     def upload(self, stream: Stream, target: int, spans: Iterable[Span]) -> None:
         """Queues the copy of `spans`, end to end, to the device address `target`."""
         in_flight: deque[Any] = deque()
@@ -54,25 +60,32 @@ class Uploader:
         if filled:
             stream.copy(target, self._address + slot * SLOT_BYTES, filled)
 
-    def upload_rows(self, stream: Stream, target: int, rows: NDArray[np.int64]) -> None:
-        """The same for scattered rows, each given as its address divided by ROW_BYTES. torch's threads gather them."""
-        lowest, highest = int(rows.min()), int(rows.max())
-        memory = host_memory(lowest * ROW_BYTES, (highest + 1 - lowest) * ROW_BYTES).view(-1, ROW_BYTES)
-        steps = self._ring.view(-1, STEP_ROWS, ROW_BYTES)
-        for step, chosen in enumerate(torch.from_numpy(rows - lowest).split(STEP_ROWS)):
-            if step and step % len(steps) == 0:
+    def upload_rows(self, stream: Stream, target: int, firsts: NDArray[np.int64], counts: NDArray[np.int64]) -> None:
+        """The same for scattered runs of rows. A row's number is its address divided by ROW_BYTES."""
+        ends, lowest = counts.cumsum(), int(firsts.min())
+        total, span = int(ends[-1]), int((firsts + counts).max()) - lowest
+        if total >= _SPAN_ROWS * len(counts):
+            self.upload(stream, target, map(Span, (firsts * ROW_BYTES).tolist(), (counts * ROW_BYTES).tolist()))
+            return
+        rows = (firsts - lowest + counts - ends).repeat(counts)
+        rows += np.arange(total)
+        memory = _as_tensor(lowest * ROW_BYTES, span * ROW_BYTES).view(-1, ROW_BYTES)
+        for step, first in enumerate(range(0, total, STEP_ROWS)):
+            place, chosen = step % len(self._steps), rows[first : first + STEP_ROWS]
+            if step and not place:
                 stream.synchronize()
-            staged = torch.index_select(memory, 0, chosen, out=steps[step % len(steps), : len(chosen)])
-            stream.copy(target + step * STEP_ROWS * ROW_BYTES, staged.data_ptr(), staged.numel())
+            staged = self._steps[place] if len(chosen) == STEP_ROWS else self._steps[place][: len(chosen)]
+            torch.index_select(memory, 0, torch.from_numpy(chosen), out=staged)  # on torch's threads
+            stream.copy(target + first * ROW_BYTES, staged.data_ptr(), len(chosen) * ROW_BYTES)
 
 
 def _copy_on_host(target: int, source: int, size: int) -> None:
     if size < PARALLEL_BYTES or torch.get_num_threads() == 1:
         ctypes.memmove(target, source, size)
     else:
-        host_memory(target, size).copy_(host_memory(source, size))
+        _as_tensor(target, size).copy_(_as_tensor(source, size))
 
 
-def host_memory(address: int, size: int) -> torch.Tensor:
+def _as_tensor(address: int, size: int) -> torch.Tensor:
     """A view, of which only the bytes that are used need exist."""
-    return torch.frombuffer(_ANY_SIZE.from_address(address), dtype=torch.uint8, count=size)
+    return torch.frombuffer(ANY_SIZE.from_address(address), dtype=torch.uint8, count=size)

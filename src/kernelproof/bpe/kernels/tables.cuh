@@ -3,7 +3,7 @@
 #include "layout.cuh"
 #include "text_tables.cuh"
 
-constexpr int LONG_WORDS = 4 + (LONG_WORD_BITS ? 1 << LONG_WORD_BITS : 0);
+constexpr int LONG_WORDS = 1 << LONG_WORD_BITS;
 
 // What two neighbouring tokens become: the upper half of their entry.
 struct Merge {
@@ -30,18 +30,18 @@ __device__ inline uint4 padded(uint4 bytes, int size) {
           bytes.w | ~low_bits(8 * size - 96)};
 }
 
+// Each table starts a cache line, since a warp waits for every line that its lanes touch.
 struct Tables {
   u32 first_whole_only;  // from this code on, a token matches only a whole piece
   u32 in_order_bit;      // a level with this bit is merged from left to right
-  u32 unused[2];
-  Slot byte_tokens[256];
+  alignas(LINE) Slot byte_tokens[256];
   u8 joinable[65536 / 8];
-  u8 joinable_characters[CUTS_CHARACTERS ? (1 << 24) / 8 : 16];
-  Slot byte_pairs[65536];
+  u8 joinable_characters[CUTS_CHARACTERS ? (1 << 24) / 8 : 1];
+  alignas(LINE) Slot byte_pairs[65536];
   uint4 words[1 << HASH_BITS];
   uint4 long_words[LONG_WORDS][2];
-  u32 long_word_tokens[LONG_WORDS];
-  uint2 pairs[1 << HASH_BITS];
+  alignas(LINE) u32 long_word_tokens[LONG_WORDS];
+  alignas(LINE) uint2 pairs[1 << HASH_BITS];
   u16 levels[CODES];  // of the merge that makes each token
   int ids[CODES];
   u32 special_tokens[MAX_SPECIAL_TOKENS];

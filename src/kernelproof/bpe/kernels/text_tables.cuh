@@ -36,7 +36,7 @@ struct TextTables {
   uint2 byte_classes[256];  // one byte for each Class, 0 or 1
   u8 kinds[CODE_POINTS];    // or the automaton's classes
   Automaton automaton;
-  u32 character_properties[REWRITTEN_CODE_POINTS];
+  alignas(LINE) u32 character_properties[REWRITTEN_CODE_POINTS];
   u32 parts[MAX_PARTS];
   u64 compositions[MAX_COMPOSITIONS];  // first << 42 | second << 21 | composed, sorted
 

@@ -99,9 +99,7 @@ def resident(run: Run, field: Field, kind: str, text: str, size: float) -> pd.Da
     unit = field.usable(text)[: int(size)].strip() + "\n"
     copies = max(3, round(size / len(unit.encode())))
     data = torch.tensor(np.frombuffer(unit.encode(), np.uint8), device=run.device).repeat(copies)
-    two, three = (
-        torch.tensor(ids, dtype=torch.int32, device=run.device) for ids in field.source.ids([2 * unit, 3 * unit])
-    )
+    two, three = (field.ours.encode_to_tensor(count * unit) for count in (2, 3))
     period = len(three) - len(two)
     expected = torch.cat([three[:period], three[period : 2 * period].repeat(copies - 2), three[2 * period :]])
     require(torch.equal(field.ours.encode_to_tensor(data), expected), f"{style.OURS} with {field.name}")

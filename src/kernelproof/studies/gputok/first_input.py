@@ -37,7 +37,7 @@ print(time.perf_counter() - began)
 """
 
 
-def calls(run: Run, field: Field) -> dict[str, Callable[[list[str]], Inputs]]:
+def calls(run: Run, field: Field, with_transformers: bool = True) -> dict[str, Callable[[list[str]], Inputs]]:
     """Each library's quickest way. All but transformers send their ids up unpadded, and torch pads them there."""
     from transformers import PreTrainedTokenizerFast
 
@@ -56,10 +56,11 @@ def calls(run: Run, field: Field) -> dict[str, Callable[[list[str]], Inputs]]:
     flat = {style.TIKTOKEN: _tiktoken, style.GIGATOKEN: _gigatoken, style.FASTOKENS: _fastokens}
     found = {
         style.OURS: through(field.ours),
-        style.HUGGING_FACE: through(PreTrainedTokenizerFast(tokenizer_file=str(field.source.file))),
         HUGGING_FACE_BACKEND: from_flat(_backend, field.source.backend),
         **{name: from_flat(flat[name], entry.instance) for name, entry in field.entries.items() if name in flat},
     }
+    if with_transformers:
+        found[style.HUGGING_FACE] = through(PreTrainedTokenizerFast(tokenizer_file=str(field.source.file)))
     if style.GIGATOKEN in found:
         found[GIGATOKEN_PADDED] = partial(_gigatoken_padded, field.entries[style.GIGATOKEN].instance, run.device)
     return found
@@ -73,9 +74,7 @@ def _from_lists(rows: Sequence[list[int]]) -> Flat:
 def _tiktoken(encoding: Any, texts: list[str]) -> Flat:
     if len(texts) == 1:
         return (ids := encoding.encode_to_numpy(texts[0], disallowed_special=())), np.array([len(ids)])
-    return _from_lists(
-        list(map(encoding.encode_ordinary, texts))
-    )  # on short texts its threads cost more than they gain
+    return _from_lists(encoding.encode_ordinary_batch(texts, num_threads=4))  # more only contend for the GIL
 
 
 def _backend(backend: Any, texts: list[str]) -> Flat:
@@ -141,8 +140,8 @@ def prompts(run: Run, field: Field, text: str, lengths: Sequence[int]) -> pd.Dat
     return pd.concat(parts, ignore_index=True)
 
 
-def batch(run: Run, field: Field, text: str, count: int) -> pd.DataFrame:
-    """Evenly spaced texts, as new strings for every call."""
+def batch(run: Run, field: Field, text: str, count: int, with_transformers: bool = True) -> pd.DataFrame:
+    """Evenly spaced texts, as new strings for every call. transformers takes a second for each."""
     pool = field.usable(text)
     pool *= 1 + TEXT_CHARACTERS // len(pool)
     starts = np.linspace(0, len(pool) - TEXT_CHARACTERS, count).astype(int)
@@ -151,7 +150,7 @@ def batch(run: Run, field: Field, text: str, count: int) -> pd.DataFrame:
     def texts(_: int) -> list[str]:
         return [data.decode() for data in encoded]
 
-    contenders = _checked(run, field, calls(run, field), texts(0))
+    contenders = _checked(run, field, calls(run, field, with_transformers), texts(0))
     columns: dict[str, Any] = {"vocabulary": field.name, "texts": count}
     return measure(contenders, device=run.device, inputs=texts, samples=32, warmup=3, burst=8, budget=0.5, **columns)
 
