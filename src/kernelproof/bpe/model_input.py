@@ -30,6 +30,11 @@ class ModelInput(dict[str, Any]):
         return self
 
 
+def chosen_outputs(wanted: Sequence[bool | None], usual: Sequence[str]) -> list[str]:
+    """`wanted` goes with OUTPUTS, and None leaves the choice to the model."""
+    return [name for name, asked in zip(OUTPUTS, wanted, strict=True) if (name in usual if asked is None else asked)]
+
+
 class Layout:
     """`firsts` and `counts` say which ids are kept: a line for the first texts, and with pairs one for the second."""
 

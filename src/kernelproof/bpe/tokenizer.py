@@ -16,7 +16,7 @@ from kernelproof.bpe.conventions import usual
 from kernelproof.bpe.cpu_encoder import CpuEncoder
 from kernelproof.bpe.decoding import Ids, UnknownTokenError
 from kernelproof.bpe.gpu_encoder import GpuEncoder
-from kernelproof.bpe.model_input import OUTPUTS, Layout, ModelInput
+from kernelproof.bpe.model_input import Layout, ModelInput, chosen_outputs
 from kernelproof.bpe.settings import Settings
 from kernelproof.bpe.spans import SpanFinder
 from kernelproof.bpe.texts import Text, TextLike, accept, accept_batch, accept_rows, on_host, refuse_any_of
@@ -143,17 +143,14 @@ class Tokenizer(Settings):
         splits = conventions.split_special_tokens if split_special_tokens is None else split_special_tokens
         rules = _NOTHING if splits else self._special_tokens, _NOTHING
 
-        trace = self._encoder.trace(batch, *rules) if return_offsets_mapping else None
-        ids, id_starts = (
-            (trace.ids, trace.id_starts.cpu().numpy()) if trace else self._encoder.encode_rows(batch, *rules)
-        )
+        if trace := self._encoder.trace(batch, *rules) if return_offsets_mapping else None:
+            ids, id_starts = trace.ids, trace.id_starts.cpu().numpy()
+        else:
+            ids, id_starts = self._encoder.encode_rows(batch, *rules)
         layout = Layout(id_starts, template, shape, self.pad_token_id if shape.padding else 0)
         spans = self._span_finder.spans(trace, conventions, layout.firsts) if trace else None
         wanted = True, return_token_type_ids, return_attention_mask, return_special_tokens_mask, return_offsets_mapping
-        usual_names = conventions.model_input_names
-        names = [
-            name for name, ask in zip(OUTPUTS, wanted, strict=True) if (name in usual_names if ask is None else ask)
-        ]
+        names = chosen_outputs(wanted, conventions.model_input_names)
         flat = dict(zip(names, self._encoder.lay_out(layout, ids, spans, names), strict=True))
         return layout.result(flat, return_tensors, is_batch, return_length)
 

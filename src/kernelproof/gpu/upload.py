@@ -67,11 +67,11 @@ class Uploader:
         if total >= _SPAN_ROWS * len(counts):
             self.upload(stream, target, map(Span, (firsts * ROW_BYTES).tolist(), (counts * ROW_BYTES).tolist()))
             return
-        rows = (firsts - lowest + counts - ends).repeat(counts)
-        rows += np.arange(total)
+        moves = (firsts + counts - ends - lowest).repeat(counts)  # from each row's place in `target` to its source
         memory = _as_tensor(lowest * ROW_BYTES, span * ROW_BYTES).view(-1, ROW_BYTES)
         for step, first in enumerate(range(0, total, STEP_ROWS)):
-            place, chosen = step % len(self._steps), rows[first : first + STEP_ROWS]
+            place, chosen = step % len(self._steps), moves[first : first + STEP_ROWS]
+            chosen += np.arange(first, first + len(chosen))
             if step and not place:
                 stream.synchronize()
             staged = self._steps[place] if len(chosen) == STEP_ROWS else self._steps[place][: len(chosen)]

@@ -38,7 +38,9 @@ struct TileMemory {
 };
 
 // The places where no token has these two bytes side by side. They cut most other scripts into single characters.
-__device__ inline u32 free_cuts(const Tables& tables, uint4 span, u32 byte_before) {
+__device__ inline u32 free_cuts(const Tables& tables, const Window& window) {
+  const uint4 span = window.own_span();
+  const u32 byte_before = window.bytes()[int(threadIdx.x) * SPAN - 1];
   u32 joinable = 0;
 #pragma unroll
   for (int i = 0; i < SPAN; ++i) joinable |= tables.can_join(i ? byte_of(span, i - 1) : byte_before, byte_of(span, i)) << i;
@@ -46,7 +48,8 @@ __device__ inline u32 free_cuts(const Tables& tables, uint4 span, u32 byte_befor
 }
 
 // A large vocabulary joins nearly any two bytes of Chinese, but few of the ways that two characters can meet.
-__device__ inline u32 cuts_between_characters(const Tables& tables, const Window& window, uint4 span, u32 starts) {
+__device__ inline u32 cuts_between_characters(const Tables& tables, const Window& window, u32 starts) {
+  const uint4 span = window.own_span();
   u32 leads = 0, cuts = 0;
 #pragma unroll
   for (int i = 0; i < SPAN; ++i) leads |= u32(byte_of(span, i) >= 0xC0) << i;
@@ -127,9 +130,9 @@ encode_tiles(const Tables* __restrict__ vocabulary, const u8* text, i64 length, 
   // Cuts are optional, and ordinary English has none worth finding.
   u32 starts = split.starts;
   if ((split.beyond_ascii || !starts) && (may_cut || !DROPS_BYTES))
-    starts |= free_cuts(tables, span, tile.window.bytes()[first - 1]) & ~split.in_special;
+    starts |= free_cuts(tables, tile.window) & ~split.in_special;
   if (CUTS_CHARACTERS && split.beyond_ascii)
-    starts |= cuts_between_characters(tables, tile.window, span, starts | split.in_special);
+    starts |= cuts_between_characters(tables, tile.window, starts | split.in_special);
   tile.starts.own_span() = starts;
   if (WHOLE_ONLY_TOKENS) tile.lookup.cuts.own_span() = starts & ~split.starts;
 

@@ -58,7 +58,7 @@ __device__ inline void merge_short(const Tables& tables, const u8* bytes, int si
       best = min(best, best_in_row(rows[first / 4], first));
     }
     const u32 token = best >> PLACE_BITS, at = best & 31;
-    if (token >= NO_TOKEN) return;
+    if (token == NO_TOKEN) return;
 
     const u32 earlier = filled & ~(~0u << at), later = filled & ~1u << at, beyond = later & (later - 1);
     const int absorbed = lowest_bit(later), left = highest_bit(earlier);

@@ -28,6 +28,9 @@ struct Window {
   __device__ const u8* bytes() const { return reinterpret_cast<const u8*>(spans + 1); }
   __device__ u8* bytes() { return reinterpret_cast<u8*>(spans + 1); }
 
+  // Loading it again is cheaper than keeping it in registers through the split.
+  __device__ uint4 own_span() const { return spans[threadIdx.x + 1]; }
+
   __device__ u32 four_bytes(int at) const { return __funnelshift_r(words[(at >> 2) + 4], words[(at >> 2) + 5], 8 * at); }
 
   __device__ uint4 sixteen_bytes(int at) const {
