@@ -47,14 +47,16 @@ def test_working_memory(gpu, unit):
         assert torch.cuda.max_memory_allocated() - before <= 6 * len(text.encode())
 
 
+@pytest.mark.parametrize(("name", "limit"), [("r50k_base", 11e6), ("o200k_base", 15e6)])
 @pytest.mark.parametrize(("widest", "characters"), [("é", 2**20), ("水", 699_000), ("🙂", 2**19)])
-def test_worst_case_buffers_stay_small(gpu, widest, characters):
+def test_worst_case_buffers_stay_small(source, limit, widest, characters):
+    gpu = source.load("cuda")
     text = (widest + "words " * characters)[: characters - 50] + "x" * 50
     gpu.encode_to_tensor(text)  # so that the output's size is guessed from a like text
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     gpu.encode_to_tensor(text)
-    assert torch.cuda.max_memory_allocated() - before <= 11e6
+    assert torch.cuda.max_memory_allocated() - before <= limit
 
 
 def test_a_million_byte_piece_is_quick(gpu, oracle):
@@ -131,6 +133,16 @@ def test_working_memory_of_large_vocabularies(source, unit):
     before = torch.cuda.memory_allocated()
     ids = tok.encode_to_tensor(text)
     assert torch.cuda.max_memory_allocated() - before - ids.nbytes <= 8.5 * len(text)
+
+
+@pytest.mark.parametrize("name", ["Qwen", "RoBERTa"])
+@pytest.mark.parametrize("unit", ["plain words ", "e\u0301 7"])
+def test_working_memory_of_offsets(source, unit):
+    tok, text = source.load("cuda"), (unit * 1_000_000).encode()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    tokens = tok(text, return_offsets_mapping=True, return_tensors="pt").input_ids.numel()
+    assert torch.cuda.max_memory_allocated() - before <= 32 * len(text) + 150 * tokens
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
