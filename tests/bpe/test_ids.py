@@ -4,6 +4,7 @@ import random
 import string
 
 import pytest
+from marks import thorough
 from samples import CORPORA, END, MANUAL, random_text
 
 from kernelproof.bpe.vocabulary import Vocabulary
@@ -46,12 +47,11 @@ def test_real_text(tok, oracle):
         assert tok.encode_ordinary(text) == tok.encode_ordinary(text.encode()) == oracle.encode_ordinary(text)
 
 
-def test_every_code_point_in_context(tok, oracle):
+@pytest.mark.parametrize("plane", [0, 1, *map(thorough, range(2, 17))])
+def test_every_code_point_in_context(tok, oracle, plane):
     # Whether the contraction and the neighbours' merges survive tells the four kinds of character apart.
-    for plane in range(17):
-        codes = range(plane << 16, plane + 1 << 16)
-        text = "".join(f"a{c}'s 1{c}1\n\n{c}" for c in map(chr, codes))
-        assert tok.encode_ordinary(text) == oracle.encode_ordinary(text), f"plane {plane}"
+    text = "".join(f"a{c}'s 1{c}1\n\n{c}" for c in map(chr, range(plane << 16, plane + 1 << 16)))
+    assert tok.encode_ordinary(text) == oracle.encode_ordinary(text)
 
 
 def test_every_token_alone_and_joined(tok, oracle):

@@ -13,6 +13,7 @@ from kernelproof.bpe.unicode import Kind, kinds
 from kernelproof.bpe.vocabulary import Merge, Vocabulary
 
 BYTES = {bytes([byte]): byte for byte in range(256)}
+POSSESSIVE = {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": patterns.known()["cl100k"].regex}}
 
 
 @pytest.fixture
@@ -48,7 +49,10 @@ def test_folders_and_files_as_editors_save_them(tmp_path, description, encoding)
         (lambda d: d["model"].update(dropout=0.1), "dropout"),
         (lambda d: d["added_tokens"][0].update(rstrip=True), "rstrip"),
         (lambda d: d.update(model={"type": "Unigram", "vocab": []}), "model Unigram"),
-        (lambda d: d.update(post_processor={"type": "BertProcessing"}), "post-processor BertProcessing"),
+        (lambda d: d.update(post_processor={"type": "Other"}), "post-processor Other"),
+        (lambda d: d.update(post_processor={"type": "RobertaProcessing", "cls": ["", 9**9], "sep": ["", 0]}), "id 387"),
+        (lambda d: d.update(post_processor={"type": "TemplateProcessing", "single": [], "pair": []}), "text once"),
+        (lambda d: d.update(pre_tokenizer={"type": "Sequence", "pretokenizers": [POSSESSIVE]}), "use from_tiktoken"),
         (lambda d: d["model"]["merges"].append("q q"), "needs b'qq', which is not a token"),
         (lambda d: d["model"]["merges"].append("q"), "not two tokens"),
         (lambda d: d["model"]["vocab"].update({"!": 1}), "same id"),
@@ -73,6 +77,24 @@ def test_missing_and_broken_files(tmp_path):
     (tmp_path / "tokenizer.json").write_text('{"model": ')
     with pytest.raises(ValueError, match="not JSON"):
         Tokenizer.from_pretrained(tmp_path)
+
+
+def test_the_hubs_options(tmp_path):
+    assert Tokenizer.from_pretrained(GPT2, "cpu", revision="main", local_files_only=True).encode("hello") == [31373]
+    with pytest.raises(ValueError, match="the hub gave no tokenizer"):
+        Tokenizer.from_pretrained(GPT2, "cpu", cache_dir=tmp_path, local_files_only=True)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [({"pad_token": "[PAD]"}, "PAD.* has no id"), ({"model_max_length": "x"}, "model_max_length"), ([], "JSON object")],
+)
+def test_settings_that_cannot_be_followed(tmp_path, description, config, message):
+    (tmp_path / "tokenizer.json").write_text(json.dumps(description))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=message):
+        Tokenizer.from_pretrained(tmp_path, device="cpu")
+    assert Tokenizer.from_pretrained(tmp_path / "tokenizer.json", device="cpu").encode(" the") == [262]
 
 
 def test_the_hubs_wordpiece_is_refused_by_name():

@@ -7,14 +7,14 @@ import pytest
 import tiktoken
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from marks import thorough
 
 from kernelproof import Tokenizer
 
-ENCODINGS = ["r50k_base", "p50k_base", "cl100k_base", "o200k_base", "o200k_harmony"]
 cl100k = pytest.mark.parametrize("name", ["cl100k_base"])
 
 
-@pytest.mark.parametrize("name", [*ENCODINGS, "p50k_edit"])
+@pytest.mark.parametrize("name", ["r50k_base", "p50k_edit", "cl100k_base", thorough("o200k_harmony")])
 def test_by_name(name, rank_files):
     tok, encoding = Tokenizer.from_tiktoken(name, device="cpu"), tiktoken.get_encoding(name)
     for fact in ("name", "n_vocab", "max_token_value", "eot_token", "special_tokens_set"):

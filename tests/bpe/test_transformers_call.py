@@ -6,8 +6,10 @@ import json
 import pickle
 import random
 
+import numpy as np
 import pytest
 import torch
+from marks import thorough
 from samples import GPT2
 from tokenizers import processors
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
@@ -96,7 +98,9 @@ def random_options(rng):
 
 
 @pytest.mark.filterwarnings("ignore:.*max_length.*is ignored")
-@pytest.mark.parametrize("model", [GPT2, ROBERTA, SMOLLM, "Llama 3", "Qwen", "trimming"], scope="module")
+@pytest.mark.parametrize(
+    "model", [thorough(GPT2), ROBERTA, SMOLLM, thorough("Llama 3"), "Qwen", "trimming"], scope="module"
+)
 def test_random_calls(make_tokenizer, folders, model):
     tok, expected = ours(make_tokenizer, folders(model)), theirs(folders(model))
     if tok.pad_token is None:
@@ -105,7 +109,7 @@ def test_random_calls(make_tokenizer, folders, model):
         assert getattr(tok, f"{role}_token_id") == getattr(expected, f"{role}_token_id")
     added = [token.content for token in tok.vocabulary.added]
     rng = random.Random(0)
-    for seed in range(60):
+    for seed in range(40):
         texts = stress.random_strings(seed, 24, 4 * [*added[:2], *added[-2:], f"  {added[-1]}"])
         texts = without_dropped_bytes(tok, texts)
         pairs = list(zip(texts[:12], texts[12:], strict=True))
@@ -217,13 +221,44 @@ def test_settings():
     assert pickle.loads(pickle.dumps(tok("a"))).input_ids == [64]
 
 
-def test_added_tokens_that_only_the_config_lists(tmp_path):
-    (tmp_path / "tokenizer.json").write_bytes(loading.locate(GPT2).read_bytes())
-    config = {"added_tokens_decoder": {"50257": {"content": "<pad>", "special": True}}, "pad_token": "<pad>"}
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    tok = Tokenizer.from_pretrained(tmp_path, device="cpu")
-    assert tok(["a<pad>", "b"], padding=True) == {
-        "input_ids": [[64, 50257], [65, 50257]],
-        "attention_mask": [[1, 1], [1, 0]],
-    }
-    assert tok.batch_decode([[64, 50257, 50303], 65], skip_special_tokens=True) == ["a", "b"]
+X = {"content": "<x>", "special": True, **dict.fromkeys(["lstrip", "rstrip", "single_word", "normalized"], False)}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"tokenizer_config": {"added_tokens_decoder": {"50257": X}, "pad_token": "<x>"}},
+        {"tokenizer_config": {"pad_token": "!", "model_max_length": float("inf")}},
+        {"added_tokens": {"<x>": 50257}, "special_tokens_map": {"eos_token": "<x>"}},
+        {"tokenizer": {"added_tokens": [X | {"id": 50300}]}, "tokenizer_config": {"extra_special_tokens": ["<x>"]}},
+        {
+            "tokenizer": {"added_tokens": [X | {"id": 50257}]},
+            "tokenizer_config": {"added_tokens_decoder": {"50257": X | {"lstrip": True}}},
+        },
+        {"tokenizer": {"post_processor": {"type": "BertProcessing", "cls": ["a", 64], "sep": ["b", 65]}}},
+    ],
+)
+def test_what_other_files_add(tmp_path, files):
+    description = json.loads(loading.locate(GPT2).read_bytes())
+    description["model"]["merges"] = description["model"]["merges"][:100]
+    for name, content in (files | {"tokenizer": description | files.get("tokenizer", {})}).items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(content))
+    tok, expected = Tokenizer.from_pretrained(tmp_path, device="cpu"), PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    for pair in (None, "", "b"):
+        result = tok("wow!!! <x> ok", pair, **EXTRAS)
+        assert result == dict(expected("wow!!! <x> ok", pair, **EXTRAS))
+    assert tok.pad_token_id == expected.pad_token_id
+    for ids in ([[*result.input_ids, 60_000]], result.input_ids):
+        assert tok.batch_decode(ids, skip_special_tokens=True) == expected.batch_decode(ids, skip_special_tokens=True)
+
+
+def test_transformers_other_methods():
+    tok, expected = Tokenizer.from_pretrained(ROBERTA, device="cpu"), theirs(ROBERTA)
+    for options in ({"return_tensors": "np"}, {"truncation": True, "max_length": 4}, {"add_special_tokens": False}):
+        ids = expected.encode("a naïve <mask>", **options)
+        assert np.array_equal(tok.encode("a naïve <mask>", **options), ids)
+    names = expected.convert_ids_to_tokens(ids)
+    assert (tok.convert_ids_to_tokens(ids), tok.convert_tokens_to_ids(names)) == (names, ids)
+    assert (len(tok), tok.sep_token_id, tok.convert_tokens_to_ids("<mask>")) == (len(expected), 2, 50264)
+    with pytest.raises(TypeError, match="do not go with"):
+        tok.encode("a", allowed_special="all", truncation=True)

@@ -4,13 +4,16 @@ import random
 from itertools import pairwise
 
 import pytest
+from marks import thorough
 from samples import CORPORA, MANUAL
 
 from kernelproof.bpe import gpu_input, program, unicode
 from kernelproof.bpe.variant import Variant
 from kernelproof.studies.gputok import stress, vocabularies
 
-pytestmark = pytest.mark.parametrize("name", vocabularies.ALL, scope="module")
+# These two differ little from r50k_base and o200k_harmony.
+NAMES = [thorough(name) if name in ("p50k_base", "o200k_base") else name for name in vocabularies.ALL]
+pytestmark = pytest.mark.parametrize("name", NAMES, scope="module")
 
 TAILS = bytes(range(0x80, 0xC0))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from host_stream import INCLUDE, kernel_names
+from marks import thorough
 from triton_scripts import check_compile_script
 
 from kernelproof.bpe import program
@@ -49,7 +50,7 @@ def compile_to_cubin(nvrtc, source, options):
     return cubin
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_89", "sm_90"])
+@pytest.mark.parametrize("architecture", ["sm_75", thorough("sm_80"), thorough("sm_89"), "sm_90"])
 @pytest.mark.parametrize(
     "kernels", [program.KERNELS, design.KERNELS, gpu_sort.KERNELS], ids=lambda kernels: kernels.path.name
 )
@@ -57,7 +58,7 @@ def test_compiles(nvrtc, kernels, architecture):
     check_compiles(nvrtc, kernels, architecture)
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
+@pytest.mark.parametrize("architecture", [thorough("sm_75"), "sm_90"])
 def test_the_tokenizer_compiles_with_every_feature(nvrtc, architecture):
     every_feature = Variant(*[True] * 7, special_bytes=64)._replace(applies_nfc=architecture == "sm_90")
     check_compiles(nvrtc, program.kernels_for(every_feature), architecture)
@@ -125,17 +126,17 @@ def test_headers_are_inlined_once(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "d", "dtype"), [(80, 96, "bfloat16"), (89, 768, "float64"), (90, 128, "float16")]
+    ("architecture", "d", "dtype"), [thorough(80, 96, "bfloat16"), (89, 768, "float64"), (90, 128, "float16")]
 )
 def test_k_means_compiles_once_for_any_n_and_k(architecture, d, dtype):
     check_compile_script("compile_kmeans.py", architecture, d, dtype)
 
 
-@pytest.mark.parametrize("architecture", [80, 89, 90])
+@pytest.mark.parametrize("architecture", [thorough(80), 89, 90])
 def test_embeddings_compile_once_for_any_batch_and_table_size(architecture):
     check_compile_script("compile_tbe.py", architecture)
 
 
-@pytest.mark.parametrize("architecture", [80, 89, 90])
+@pytest.mark.parametrize("architecture", [thorough(80), 89, 90])
 def test_linear_compression_fits_shared_memory_and_compiles_once_for_any_batch(architecture):
     check_compile_script("compile_lce.py", architecture)

@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
+import hashlib
 import math
+import platform
 import re
 import struct
 import subprocess
@@ -16,6 +18,7 @@ import torch
 from kernelproof.gpu.cuda import HOPPER_ONLY
 
 INCLUDE = Path(__file__).with_name("include")
+BUILDS = Path(__file__).parents[2] / ".pytest_cache" / "host-builds"
 GUARD_BYTES = 64
 POISON = 0xA5
 
@@ -31,23 +34,24 @@ def build(program):
         f"{{ return host::launch({name}, blocks, size, shared, arguments, count); }}\n"
         for name in kernel_names(program)
     )
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder) / "kernels.so"
-        flags = [
-            "-std=c++17",
-            "-O2",
-            "-shared",
-            "-fPIC",
-            "-fno-strict-aliasing",
-            "-fno-gnu-unique",
-            "-U_FORTIFY_SOURCE",
-            "-march=native",  # for fp16 conversions
-        ]
-        if HOPPER_ONLY in program.options:
-            flags += ["-include", "hopper_on_host.h"]
-        command = ["g++", f"-I{INCLUDE}", "-include", "cuda_on_host.h", *flags, "-xc++", "-", "-o", library]
-        subprocess.run(command, input=program.source() + entries, text=True, check=True)
-        return ctypes.PyDLL(str(library))  # keeps the GIL: the coroutines are not thread-safe
+    flags = ["-std=c++17", "-O2", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-U_FORTIFY_SOURCE"]
+    flags += ["-march=native"]  # for fp16 conversions
+    if HOPPER_ONLY in program.options:
+        flags += ["-include", "hopper_on_host.h"]
+    source = program.source() + entries
+
+    # Kept by content, so that parallel workers and later runs share the work.
+    headers = [path.read_text(encoding="utf-8") for path in sorted(INCLUDE.rglob("*")) if path.is_file()]
+    key = hashlib.sha256(repr((platform.node(), flags, headers, source)).encode()).hexdigest()
+    library = BUILDS / f"{key}.so"
+    if not library.exists():
+        BUILDS.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=BUILDS) as scratch:
+            built = Path(scratch, library.name)
+            command = ["g++", f"-I{INCLUDE}", "-include", "cuda_on_host.h", *flags, "-xc++", "-", "-o", built]
+            subprocess.run(command, input=source, text=True, check=True)
+            built.replace(library)
+    return ctypes.PyDLL(str(library))  # keeps the GIL: the coroutines are not thread-safe
 
 
 class HostStream:

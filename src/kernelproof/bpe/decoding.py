@@ -1,4 +1,4 @@
-"""Ids back to text, on the CPU."""
+"""Ids back to text, and single tokens either way, on the CPU."""
 
 import operator
 from collections.abc import Iterable
@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from kernelproof.bpe.texts import utf8
+from kernelproof.bpe.tokenizer_json import name_of, spelling_of
 from kernelproof.bpe.vocabulary import Vocabulary
 
 Ids: TypeAlias = Iterable[int] | torch.Tensor
@@ -23,9 +25,9 @@ class UnknownTokenError(KeyError, ValueError):
 class Decoder:
     vocabulary: Vocabulary
 
-    def decode_tokens_bytes(self, ids: Ids) -> list[bytes]:
+    def decode_tokens_bytes(self, tokens: Ids) -> list[bytes]:
         try:
-            return list(map(self.vocabulary.bytes_of.__getitem__, _integers(ids)))
+            return list(map(self.vocabulary.bytes_of.__getitem__, _integers(tokens)))
         except KeyError as error:
             raise UnknownTokenError(f"ids holds {error.args[0]}, which is not a token of this vocabulary") from None
 
@@ -43,15 +45,18 @@ class Decoder:
         ids: Ids | int,
         errors: str = "replace",
         *,
-        skip_special_tokens: bool = False,
+        skip_special_tokens: bool | None = None,
         clean_up_tokenization_spaces: bool | None = None,
     ) -> str:
-        """A token can be part of a character: `errors` says what becomes of those, as in `bytes.decode`."""
-        if clean_up_tokenization_spaces:
-            raise ValueError("clean_up_tokenization_spaces is not supported: it would change the text")
-        kept = _integers(_as_sequence(ids))
-        if skip_special_tokens:
-            kept = [id_ for id_ in kept if id_ not in self._special_ids]
+        """A token can be part of a character: `errors` says what becomes of those, as in `bytes.decode`.
+
+        Given `skip_special_tokens`, this is transformers' method, which also skips ids past the vocabulary: many models
+        have spare rows for such ids. As there, `clean_up_tokenization_spaces` leaves byte-level text alone.
+        """
+        kept = _integers([ids] if _is_one_id(ids) else ids)
+        if skip_special_tokens is not None:
+            known, skipped = self.vocabulary.bytes_of, self._special_ids if skip_special_tokens else ()
+            kept = [id_ for id_ in kept if (id_ in known or id_ < 0) and id_ not in skipped]
         return self.decode_bytes(kept).decode("utf-8", errors)
 
     def decode_batch(
@@ -65,23 +70,41 @@ class Decoder:
         skip_special_tokens: bool = False,
         clean_up_tokenization_spaces: bool | None = None,
     ) -> list[str]:
-        """As in transformers, ids past the vocabulary are skipped: many models have spare rows for such ids."""
-        known = self.vocabulary.bytes_of
-        return [
-            self.decode(
-                [id_ for id_ in _integers(_as_sequence(ids)) if id_ in known or id_ < 0],
-                skip_special_tokens=skip_special_tokens,
-                clean_up_tokenization_spaces=clean_up_tokenization_spaces,
-            )
-            for ids in _rows(sequences)
-        ]
+        """transformers' method, in which a flat list of ids is one row."""
+        rows = list(_rows(sequences))
+        rows = [rows] if rows and _is_one_id(rows[0]) else rows
+        return [self.decode(ids, skip_special_tokens=skip_special_tokens) for ids in rows]
 
-    def decode_with_offsets(self, ids: Ids) -> tuple[str, list[int]]:
+    def decode_with_offsets(self, tokens: Ids) -> tuple[str, list[int]]:
         """The text, and the index of the character in which each token starts. The bytes must be UTF-8."""
-        tokens = self.decode_tokens_bytes(ids)
-        begun = accumulate((sum(byte >> 6 != 2 for byte in token) for token in tokens), initial=0)
-        offsets = [max(count - (token[0] >> 6 == 2), 0) for token, count in zip(tokens, begun, strict=False)]
-        return b"".join(tokens).decode(), offsets
+        parts = self.decode_tokens_bytes(tokens)
+        begun = accumulate((sum(byte >> 6 != 2 for byte in part) for part in parts), initial=0)
+        offsets = [max(count - (part[0] >> 6 == 2), 0) for part, count in zip(parts, begun, strict=False)]
+        return b"".join(parts).decode(), offsets
+
+    def encode_single_token(self, text_or_bytes: str | bytes) -> int:
+        """The id of the one token, special or not, that is spelt so."""
+        if not isinstance(text_or_bytes, str | bytes):
+            raise TypeError(f"a token is a str or bytes, not {type(text_or_bytes).__name__}")
+        spelling = utf8(text_or_bytes) if isinstance(text_or_bytes, str) else text_or_bytes
+        id_ = self.vocabulary.added_ids.get(spelling)
+        if id_ is None and (id_ := self.vocabulary.ranks.get(spelling)) is None:
+            raise UnknownTokenError(f"{text_or_bytes!r} is not one token of this vocabulary")
+        return id_
+
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> int | list[int]:
+        """From transformers' names for them, such as "Ġthe" and "<|eot_id|>"."""
+
+        def id_of(name: str) -> int:
+            return self.encode_single_token(name if utf8(name) in self.vocabulary.added_ids else spelling_of(name))
+
+        return id_of(tokens) if isinstance(tokens, str) else list(map(id_of, tokens))
+
+    def convert_ids_to_tokens(self, ids: Ids | int) -> str | list[str]:
+        numbers, added = _integers([ids] if _is_one_id(ids) else ids), set(self.vocabulary.added_ids.values())
+        spelt = zip(numbers, self.decode_tokens_bytes(numbers), strict=True)
+        names = [token.decode() if id_ in added else name_of(token) for id_, token in spelt]
+        return names[0] if _is_one_id(ids) else names
 
     def is_special_token(self, token: int) -> bool:
         return operator.index(token) in self._special_ids
@@ -91,8 +114,8 @@ class Decoder:
         return frozenset(self.vocabulary.special_tokens.values())
 
 
-def _as_sequence(ids: Any) -> Ids:
-    return [ids] if type(ids) is int or getattr(ids, "ndim", None) == 0 else ids
+def _is_one_id(ids: object) -> bool:
+    return type(ids) is int or getattr(ids, "ndim", None) == 0
 
 
 def _rows(batch: Any) -> Iterable[Any]:
@@ -100,7 +123,7 @@ def _rows(batch: Any) -> Iterable[Any]:
     return batch.tolist() if isinstance(batch, torch.Tensor) else batch
 
 
-def _integers(ids: Ids) -> list[int]:
+def _integers(ids: Any) -> list[int]:
     if isinstance(ids, torch.Tensor | np.ndarray):
         if ids.ndim != 1:
             raise ValueError(f"ids must have one dimension, not the shape {tuple(ids.shape)}: see decode_batch")

@@ -83,12 +83,9 @@ def from_pretrained(name: str | os.PathLike[str]) -> Vocabulary:
     return with_conventions(name)[0]
 
 
-def with_conventions(name: str | os.PathLike[str]) -> tuple[Vocabulary, Conventions]:
-    file = locate(name)
-    config_file = hub.locate_config(name, file)
-    data, config_data = file.read_bytes(), config_file.read_bytes() if config_file else b"{}"
-    with _faults_of(config_file):
-        config = _object(config_data)
+def with_conventions(name: str | os.PathLike[str], **hub_options: Any) -> tuple[Vocabulary, Conventions]:
+    file, config = locate(name, **hub_options), _config(name, hub_options)
+    data = file.read_bytes()
 
     def build() -> storage.Arrays:
         description = _object(data)
@@ -96,11 +93,27 @@ def with_conventions(name: str | os.PathLike[str]) -> tuple[Vocabulary, Conventi
         arrays = tokenizer_json.vocabulary(description, config).arrays
         return {**arrays, "pipeline": np.frombuffer(pipeline.encode(), np.uint8)}
 
-    with _faults_of(file):
-        arrays = storage.cached([data, config_data], build)
+    with _faults_of(f"{file} with the settings beside it" if config else file):
+        arrays = storage.cached([data, json.dumps(config).encode()], build)
         pipeline = json.loads(arrays.pop("pipeline").tobytes())
         vocabulary = Vocabulary.from_arrays(arrays)
-        return vocabulary, conventions.from_files(vocabulary.special_tokens, pipeline, config)
+        return vocabulary, conventions.from_files(vocabulary, pipeline, config)
+
+
+def _config(name: str | os.PathLike[str], hub_options: Mapping[str, Any]) -> dict[str, Any]:
+    """`tokenizer_config.json`, with what older releases of transformers kept in two more files."""
+
+    def read(file: str) -> dict[str, Any]:
+        path = hub.locate_beside(name, file, **hub_options)
+        with _faults_of(path):
+            return _object(path.read_bytes()) if path else {}
+
+    config = read("tokenizer_config.json")
+    if "added_tokens_decoder" not in config and "backend" not in config:  # either marks a later release
+        config |= read("special_tokens_map.json")
+        if added := read("added_tokens.json"):
+            config["added_tokens"] = added
+    return config
 
 
 def _object(data: bytes) -> dict[str, Any]:

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kernelproof.bpe.conventions import Conventions
-from kernelproof.bpe.decoding import Decoder, UnknownTokenError
-from kernelproof.bpe.texts import utf8
+from kernelproof.bpe.decoding import Decoder
 
 
 class _Setting:
@@ -37,7 +36,10 @@ class _TokenId:
         return None if token is None else settings.encode_single_token(token)
 
     def __set__(self, settings: "Settings", id_: int | None) -> None:
-        setattr(settings, self.role, None if id_ is None else settings.decode([id_], "strict"))
+        try:
+            setattr(settings, self.role, None if id_ is None else settings.decode([id_], "strict"))
+        except UnicodeDecodeError:
+            raise ValueError(f"{self.role}_id cannot be {id_}, which is only part of a character") from None
 
 
 class Settings(Decoder):
@@ -47,6 +49,8 @@ class Settings(Decoder):
     eos_token, eos_token_id = _Token(), _TokenId()
     pad_token, pad_token_id = _Token(), _TokenId()
     unk_token, unk_token_id = _Token(), _TokenId()
+    cls_token, cls_token_id = _Token(), _TokenId()
+    sep_token, sep_token_id = _Token(), _TokenId()
     mask_token, mask_token_id = _Token(), _TokenId()
     model_max_length = _Setting()
     model_input_names = _Setting()
@@ -60,13 +64,3 @@ class Settings(Decoder):
             if name not in known:
                 raise TypeError(f"{name} is not a setting of this tokenizer; it has {', '.join(known)}")
             setattr(self, name, value)
-
-    def encode_single_token(self, text_or_bytes: str | bytes) -> int:
-        """The id of the one token, special or not, that is spelt so."""
-        if not isinstance(text_or_bytes, str | bytes):
-            raise TypeError(f"a token is a str or bytes, not {type(text_or_bytes).__name__}")
-        spelling = utf8(text_or_bytes) if isinstance(text_or_bytes, str) else text_or_bytes
-        id_ = self.vocabulary.added_ids.get(spelling)
-        if id_ is None and (id_ := self.vocabulary.ranks.get(spelling)) is None:
-            raise UnknownTokenError(f"{text_or_bytes!r} is not one token of this vocabulary")
-        return id_

@@ -75,8 +75,8 @@ def resolve(
     if max_length is None and conventions.model_max_length > _LONGEST_LIMIT:
         if pads == "max_length":
             raise ValueError('padding="max_length" needs max_length, since the model has no longest input')
-        truncates = None
-    length = _count("max_length", conventions.model_max_length if max_length is None else max_length, 0)
+        truncates, max_length = None, 0
+    length = _count("max_length", int(conventions.model_max_length) if max_length is None else max_length, 0)
     multiple = _count("pad_to_multiple_of", 1 if pad_to_multiple_of is None else pad_to_multiple_of, 1)
     if pads and conventions.pad_token is None:
         raise ValueError("padding needs a pad_token, and this tokenizer has none: set tok.pad_token = tok.eos_token")

@@ -102,7 +102,7 @@ def accept_rows(text: Any, text_pair: Any) -> tuple[Sequence[Text], bool, bool]:
             raise TypeError(f"{argument} must be a text or a list of texts, not {type(given).__name__}")
         return given if isinstance(given, list) else list(given)
 
-    if text_pair is None and is_one(text):
+    if is_one(text) and (text_pair is None or (isinstance(text_pair, str) and not text_pair)):
         return [accept(text)], False, False
     firsts = listed(text, "text")
     if text_pair is not None:

@@ -5,13 +5,13 @@ import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, overload
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kernelproof.bpe import loading, shaping
+from kernelproof.bpe import hub, loading, shaping
 from kernelproof.bpe.conventions import usual
 from kernelproof.bpe.cpu_encoder import CpuEncoder
 from kernelproof.bpe.decoding import Ids, UnknownTokenError
@@ -52,9 +52,14 @@ class Tokenizer(Settings):
 
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike[str], device: Device = None, **settings: Any) -> Self:
-        """From a name on the Hugging Face hub, a folder, or a `tokenizer.json`. A setting is, say, `padding_side`."""
+        """From a name on the Hugging Face hub, a folder, or a `tokenizer.json`.
+
+        A setting is an attribute such as `padding_side`, or the hub's `revision`, `token`, `cache_dir` or
+        `local_files_only`.
+        """
         start_early(device)
-        vocabulary, conventions = loading.with_conventions(name)
+        hub_options = {option: settings.pop(option) for option in hub.OPTIONS if option in settings}
+        vocabulary, conventions = loading.with_conventions(name, **hub_options)
         tokenizer = cls(vocabulary, device)
         tokenizer.conventions, tokenizer.name = conventions, os.fspath(name)
         tokenizer._configure(settings)
@@ -90,6 +95,9 @@ class Tokenizer(Settings):
 
     def __repr__(self) -> str:
         return f"<Tokenizer: {self.n_vocab:,} tokens on {self.device}>"
+
+    def __len__(self) -> int:
+        return self.n_vocab
 
     @cached_property
     def n_vocab(self) -> int:
@@ -168,21 +176,25 @@ class Tokenizer(Settings):
         batch = accept_batch(texts)
         return self._encoder.encode_batch(batch, *self._rules(enumerate(batch), allowed_special, disallowed_special))
 
+    @overload
     def encode(
-        self,
-        text: TextLike,
-        *,
-        allowed_special: Specials = (),
-        disallowed_special: Specials = "all",
-        add_special_tokens: bool = False,
-    ) -> list[int]:
-        """`add_special_tokens` puts the model's template around the ids."""
+        self, text: TextLike, *, allowed_special: Specials = (), disallowed_special: Specials = "all"
+    ) -> list[int]: ...
+
+    @overload
+    def encode(self, text: TextLike, **call: Any) -> Any: ...
+
+    def encode(
+        self, text: TextLike, *, allowed_special: Specials = (), disallowed_special: Specials = "all", **call: Any
+    ) -> Any:
+        """tiktoken's method. Given any argument of the call, it is transformers': `self(text, ...).input_ids`."""
         accepted = accept(text)
-        rules = self._rules([(None, accepted)], allowed_special, disallowed_special)
-        ids = self._encoder.encode_to_list(accepted, *rules)
-        if not add_special_tokens:
-            return ids
-        return [id_ for part in self.conventions.single for id_ in ([part.token] if part.text is None else ids)]
+        if not call:
+            rules = self._rules([(None, accepted)], allowed_special, disallowed_special)
+            return self._encoder.encode_to_list(accepted, *rules)
+        if (allowed_special, disallowed_special) != ((), "all"):
+            raise TypeError(f"tiktoken's rules for special tokens do not go with transformers' {', '.join(call)}")
+        return self(accepted, **call).input_ids
 
     def encode_to_numpy(
         self, text: TextLike, *, allowed_special: Specials = (), disallowed_special: Specials = "all"

@@ -1,10 +1,12 @@
 """Hugging Face's `tokenizer.json` as a vocabulary. Whatever else would change the ids is refused by name."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from kernelproof.bpe import patterns
 from kernelproof.bpe.added_tokens import AddedToken
+from kernelproof.bpe.conventions import named_tokens
 from kernelproof.bpe.vocabulary import Vocabulary
 
 Json = Mapping[str, Any]
@@ -22,15 +24,13 @@ def vocabulary(description: Json, config: Json) -> Vocabulary:
     if malformed := [pair for pair in named_pairs if len(pair) != 2]:
         raise ValueError(f"the merge {malformed[0]!r} is not two tokens")
     merging = {name for left, right in named_pairs for name in (left, right, left + right)}
-    added_ids = {token.content: token.id for token in added}
-    if differing := [name for name, id_ in added_ids.items() if model["vocab"].get(name, id_) != id_]:
-        raise ValueError(f"the added token {differing[0]!r} has two ids")
+    added_names = {token.content for token in added}
     ranks = {
-        _spelling(name): id_
+        spelling_of(name): id_
         for name, id_ in model["vocab"].items()
-        if name not in added_ids or name in merging or name in _BYTE_OF
+        if name and (name not in added_names or name in merging or name in _BYTE_OF)
     }
-    pairs = [(_spelling(left), _spelling(right)) for left, right in named_pairs]
+    pairs = [(spelling_of(left), spelling_of(right)) for left, right in named_pairs]
     whole_pieces = bool(model.get("ignore_merges"))
     result = Vocabulary(ranks, {}, pattern=pattern, pairs=pairs, whole_pieces=whole_pieces, added=added, nfc=nfc)
     for name in ("unk_token", "byte_fallback"):
@@ -79,7 +79,12 @@ def _pattern(pre_tokenizer: Json | None) -> str:
             keeps_matches = step["behavior"] == "Isolated" or (step["behavior"] == "Removed" and step.get("invert"))
             _refuse_if(not keeps_matches, f"the pre-tokenizer Split with the behavior {step['behavior']}")
             _refuse_if("Regex" not in step["pattern"], f"the pre-tokenizer Split at {step['pattern']}")
-            spellings.append(step["pattern"]["Regex"])
+            if re.search(r"\d}\+", regex := step["pattern"]["Regex"]):
+                raise ValueError(
+                    f"the pattern {regex} is not supported here, since Hugging Face's library reads {{m,n}}+ as two "
+                    "repeats and tiktoken does not: for tiktoken's ids, use from_tiktoken"
+                )
+            spellings.append(regex)
         else:
             _refuse_if(kind != "Digits" or not step.get("individual_digits"), f"the pre-tokenizer {kind}")
             spellings.append(kind)
@@ -89,16 +94,28 @@ def _pattern(pre_tokenizer: Json | None) -> str:
 
 
 def _added_tokens(description: Json, config: Json) -> list[AddedToken]:
+    vocab = description["model"]["vocab"]
     entries = {entry["content"]: entry for entry in description.get("added_tokens") or []}
-    for id_, entry in (config.get("added_tokens_decoder") or {}).items():
-        entries.setdefault(entry["content"], {**entry, "id": int(id_)})
-    for entry in entries.values():
+    for id_, entry in sorted((config.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0])):
+        entries[entry["content"]] = {**entry, "id": int(id_)}
+    for content, id_ in sorted(config.get("added_tokens", {}).items(), key=lambda item: item[1]):
+        entries.setdefault(content, {"id": id_, "normalized": True})
+    for content in named_tokens(config):
+        if content not in entries and content not in vocab:
+            raise ValueError(f"the special token {content!r} has no id: load and save it with transformers to add one")
+        entries[content] = {**entries.get(content, {}), "special": True}
+
+    # Hugging Face's library numbers them itself, and takes the file's ids only as a hint.
+    tokens, next_id, taken = [], len(vocab), set(vocab.values())
+    for content, entry in entries.items():
         for name in ("rstrip", "single_word"):
-            _refuse_if(entry.get(name), f"the added token {entry['content']!r} with {name}")
-    return [
-        AddedToken(content, entry["id"], *(bool(entry.get(name)) for name in ("special", "lstrip", "normalized")))
-        for content, entry in entries.items()
-    ]
+            _refuse_if(entry.get(name), f"the added token {content!r} with {name}")
+        id_ = vocab.get(content, entry.get("id") if next_id in taken else next_id)
+        next_id = max(next_id, id_ + 1)
+        tokens.append(
+            AddedToken(content, id_, *(bool(entry.get(name)) for name in ("special", "lstrip", "normalized")))
+        )
+    return tokens
 
 
 def _byte_alphabet() -> dict[str, int]:
@@ -109,9 +126,14 @@ def _byte_alphabet() -> dict[str, int]:
 
 
 _BYTE_OF = _byte_alphabet()
+_LETTER_OF = {byte: letter for letter, byte in _BYTE_OF.items()}
 
 
-def _spelling(name: str) -> bytes:
+def name_of(token: bytes) -> str:
+    return "".join(map(_LETTER_OF.__getitem__, token))
+
+
+def spelling_of(name: str) -> bytes:
     try:
         return bytes(map(_BYTE_OF.__getitem__, name))
     except KeyError:

@@ -34,7 +34,11 @@ class Field:
             style.OURS: Entry(lambda: self.ours, Tokenizer.encode_to_tensor, None, torch.Tensor.tolist, clock="wall")
         }
         if source.encoding is not None:
-            entries[style.TIKTOKEN] = Entry(lambda: source.encoding, tiktoken.Encoding.encode_ordinary)
+            entries[style.TIKTOKEN] = Entry(
+                lambda: source.encoding,
+                partial(tiktoken.Encoding.encode_to_numpy, disallowed_special=()),
+                to_list=np.ndarray.tolist,
+            )
         entries[style.HUGGING_FACE] = Entry(
             lambda: source.backend, lambda tok, text: tok.encode_batch_fast([text], add_special_tokens=False)[0].ids
         )

@@ -11,10 +11,12 @@ from typing import Any, TypeAlias
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+import tiktoken
 import torch
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
+from kernelproof.bpe import Tokenizer
 from kernelproof.gpu.arrays import as_tensor
 from kernelproof.lab import Contender, Results, Run, break_even, display, measure, milliseconds, speedup, style
 from kernelproof.lab.comparison import fastest
@@ -32,7 +34,7 @@ _START = """
 import sys, time, torch
 began = time.perf_counter()
 from kernelproof import Tokenizer
-Tokenizer.from_pretrained(sys.argv[1], sys.argv[2])("hello", return_tensors="pt").input_ids.tolist()
+getattr(Tokenizer, sys.argv[1])(*sys.argv[2:])("hello", return_tensors="pt").input_ids.tolist()
 print(time.perf_counter() - began)
 """
 
@@ -164,6 +166,16 @@ def leads(samples: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["vocabulary", "fastest peer", "speedup", "low", "high"])
 
 
+def gaps(samples: pd.DataFrame, usual: Sequence[str]) -> list[str]:
+    """What a lead in these samples was not tested against."""
+    missing = [name for name in usual if name not in set(samples["vocabulary"])]
+    for peer in (style.GIGATOKEN, style.FASTOKENS):
+        timed = set(samples.loc[samples["contender"] == peer, "vocabulary"])
+        if lacking := [name for name in samples["vocabulary"].unique() if name not in timed]:
+            missing.append(f"{peer} for {', '.join(lacking)}")
+    return [f"without {name}" for name in missing]
+
+
 def level_from(samples: pd.DataFrame) -> pd.DataFrame:
     """The length from which ours stays level with each peer, or ahead."""
     peers = samples.loc[samples["contender"] != style.OURS, "contender"].unique()
@@ -172,11 +184,16 @@ def level_from(samples: pd.DataFrame) -> pd.DataFrame:
 
 
 def second_start(run: Run, field: Field, samples: int) -> pd.DataFrame:
-    """In new processes that have imported torch, up to the first result. The first process fills the caches."""
-    command = [sys.executable, "-c", _START, str(field.source.file), str(run.device)]
+    """In new processes that have imported torch, up to the first result. It is loaded by name if it has one."""
+    source = field.source
+    load = ["from_pretrained", source.pretrained or str(source.file)]
+    if source.pretrained is None and source.name in tiktoken.list_encoding_names():
+        load = ["from_tiktoken", source.name]
+    getattr(Tokenizer, load[0])(load[1], run.device).encode("fills the caches")
+    command = [sys.executable, "-c", _START, *load, str(run.device)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    seconds = [float(subprocess.check_output(command, env=environment)) for _ in range(samples + 1)]
-    return pd.DataFrame({"vocabulary": field.name, "seconds": seconds[1:]})
+    seconds = [float(subprocess.check_output(command, env=environment)) for _ in range(samples)]
+    return pd.DataFrame({"vocabulary": field.name, "contender": style.OURS, "call": load[0], "seconds": seconds})
 
 
 def draw_prompts(results: Results) -> Figure:

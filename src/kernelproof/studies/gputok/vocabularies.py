@@ -48,7 +48,7 @@ class Source:
     def load(self, device: Device) -> Tokenizer:
         if self.encoding is not None and self.library == style.TIKTOKEN:
             return Tokenizer.from_tiktoken(self.encoding, device)
-        return Tokenizer.from_pretrained(self.file, device)
+        return Tokenizer.from_pretrained(self.pretrained or self.file, device)
 
     def ids(self, texts: Sequence[str]) -> list[list[int]]:
         """From its own library, with special tokens read as ordinary text."""
@@ -93,7 +93,8 @@ def find(name: str, rank_files: str | os.PathLike[str] | None = None) -> Source:
         regex = patterns.known()[pattern].regex
         encoding = tiktoken.Encoding(name, pat_str=regex, mergeable_ranks=ranks, special_tokens=numbered)
         return Source(name, style.HUGGING_FACE if name == QWEN else style.TIKTOKEN, encoding, nfc=name == QWEN)
-    return Source(name, style.HUGGING_FACE, pretrained=str(loading.locate(_HUB_NAMES.get(name, name))))
+    loading.locate(pretrained := _HUB_NAMES.get(name, name))  # fails here if it cannot be had
+    return Source(name, style.HUGGING_FACE, pretrained=pretrained)
 
 
 def available(names: Sequence[str], rank_files: str | None) -> list[Source]:
@@ -128,7 +129,7 @@ def _converted(encoding: tiktoken.Encoding, nfc: bool, with_specials: bool) -> P
         class Converter(TikTokenConverter):
             load_tiktoken_bpe = staticmethod(lambda _: ranks | inner)
 
-        # Hugging Face's engine reads cl100k's possessive repeats differently, so its files use Llama 3's spelling.
+        # Hugging Face's engine reads cl100k's possessive repeats differently, so they get Llama 3's spelling.
         regex = patterns.known()["llama3" if pattern == "cl100k" else pattern].regex
         backend = Converter(None, regex, extra_special_tokens=specials).converted()
         if pattern == patterns.GPT2:
