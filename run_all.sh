@@ -57,7 +57,7 @@ from importlib import metadata, util
 mode, flavour = sys.argv[1:]
 needed = "torch numpy tiktoken huggingface_hub transformers pandas pyarrow seaborn papermill ipykernel rich".split()
 needed += ["sklearn"]
-needed += {"test": ["pytest", "hypothesis"], "lab": ["jupyterlab"]}.get(mode, [])
+needed += {"test": ["pytest", "hypothesis", "cloudpickle"], "lab": ["jupyterlab"]}.get(mode, [])
 if missing := [name for name in needed if not util.find_spec(name)]:
     print("It lacks", ", ".join(missing) + ".")
     sys.exit()
