@@ -19,18 +19,19 @@ _PACKAGES = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0, or 1 if a notebook failed or the GPU is unusable, 2 if nothing could start, 130 on Ctrl-C."""
+    """Exit status: 0, or 1 if the work failed or the GPU is unusable, 2 for bad input, 130 on Ctrl-C."""
     options = _parser().parse_args(argv)
     try:
         return int(options.command(options))
     except KeyboardInterrupt:
-        print("\nInterrupted. Finished notebooks are saved; --resume goes on from there.", file=sys.stderr)
+        saved = " Finished notebooks are saved; --resume goes on from there." if options.command is _run else ""
+        print(f"\nInterrupted.{saved}", file=sys.stderr)
         return 130
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kernelproof", description="Test published GPU speed-ups on this machine.")
-    commands = parser.add_subparsers(required=True, metavar="{run,doctor}")
+    commands = parser.add_subparsers(required=True, metavar="{run,tokenize,doctor}")
 
     run = commands.add_parser("run", help="run the notebooks and print the verdicts")
     run.set_defaults(command=_run)
@@ -54,9 +55,40 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.add_argument("--resume", action="store_true", help="skip the notebooks whose results are still current")
 
+    _add_tokenize(commands.add_parser("tokenize", help="turn text, JSON Lines and Parquet files into shards of ids"))
+
     doctor = commands.add_parser("doctor", help="say what this environment has, and whether the GPU can be used")
     doctor.set_defaults(command=_doctor)
     return parser
+
+
+def _add_tokenize(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(command=_tokenize)
+    add = parser.add_argument
+    add("files", nargs="+", metavar="FILE", help="plain text, JSON Lines or Parquet; the first two may be compressed")
+    add("--out", required=True, metavar="DIR", help="where the shards go; a run that stopped there is resumed")
+    add(
+        "--tokenizer",
+        default="openai-community/gpt2",
+        metavar="NAME",
+        help="a hub name, a folder, a tokenizer.json or one of tiktoken's encodings; default: %(default)s",
+    )
+    add("--field", default="text", help="the JSON field or Parquet column with the text; default: %(default)s")
+    add("--format", choices=["text", "jsonl", "parquet"], help="default: by each file's name")
+    add("--encoding", help="of files without a byte-order mark, such as cp1252; default: UTF-8")
+    add("--append-eot", action="store_true", help="end each document with the end-of-text token")
+    add("--allow-special", action="store_true", help="read special tokens in the text as tokens, and not as text")
+    add("--skip-broken", action="store_true", help="list broken records in skipped.jsonl and go on")
+    add("--shard-bytes", type=int, default=256 << 20, metavar="N", help="text to a shard, roughly; default: 256 MiB")
+    add("--threads", type=int, metavar="N", help="that read and write; default: 8 with a GPU, else 1")
+    add("--device", help="cpu or cuda:N; default: the GPU if there is one, and under torchrun the rank's own")
+    add("--quiet", action="store_true", help="show no progress or summary")
+
+
+def _tokenize(options: argparse.Namespace) -> int:
+    from kernelproof.bpe.corpus import command
+
+    return command.run(options)
 
 
 def _run(options: argparse.Namespace) -> int:

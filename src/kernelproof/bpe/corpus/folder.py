@@ -1,0 +1,161 @@
+"""The output folder while it is being written: whose it is, and which of its shards are done.
+
+A shard counts once its receipt exists. Receipts, drafts and all else that is temporary lie in one hidden folder.
+"""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import asdict
+from itertools import count
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from kernelproof.bpe.corpus import shards
+from kernelproof.bpe.corpus.plan import Plan, Task
+from kernelproof.gpu.files import written_whole
+
+UNFINISHED = ".unfinished"
+_JOB, _LOCK = "job.json", "lock"
+_SHARD = re.compile(r"\d{6,}-\d{5,}\.bin")
+_ANOTHER_FOLDER = "Choose another folder, or delete this one"
+
+
+class Receipt(NamedTuple):
+    name: str
+    fingerprint: str  # its task's
+    blocks: int
+    tokens: int
+    documents: dict[str, int]  # that end in it, by their file's index
+    lines: dict[str, int]
+    skipped: int
+    is_last: bool  # of its task
+
+
+class Folder:
+    def __init__(self, path: Path, plan: Plan) -> None:
+        self.path, self.plan = path, plan
+        self.scratch = path / UNFINISHED
+        self.dtype = np.dtype(plan.settings.dtype)
+
+    def shard_name(self, task: Task, number: int) -> str:
+        return f"{task.number:06d}-{number:05d}"
+
+    def tokens_file(self, name: str) -> Path:
+        return self.path / f"{name}.bin"
+
+    def ends_file(self, name: str) -> Path:
+        """Where each document ends in the shard, as int64."""
+        return self.scratch / f"{name}.ends"
+
+    def faults_file(self, name: str) -> Path:
+        """A line of JSON for each: its file's index, its line in the part, and the problem."""
+        return self.scratch / f"{name}.faults"
+
+    def written(self, path: Path) -> AbstractContextManager[BinaryIO]:
+        return written_whole(path, self.scratch)
+
+    def write_json(self, path: Path, content: dict[str, Any]) -> None:
+        with self.written(path) as file:
+            file.write(json.dumps({"format": shards.FORMAT, "version": shards.VERSION, **content}, indent=1).encode())
+
+    def sign(self, receipt: Receipt) -> None:
+        self.write_json(self._receipt_file(receipt.name), {"receipt": receipt._asdict()})
+
+    def receipts(self, task: Task) -> list[Receipt]:
+        """Of its first shards, as far as they are whole and up to date."""
+        found: list[Receipt] = []
+        for number in count():
+            try:
+                receipt = Receipt(**shards.read_versioned(self._receipt_file(self.shard_name(task, number)))["receipt"])
+                if receipt.fingerprint != task.fingerprint or not self._is_whole(receipt):
+                    break
+            except (OSError, LookupError, TypeError, ValueError):
+                break
+            found.append(receipt)
+        return found
+
+    def is_finished(self, skip_broken: bool) -> bool:
+        """Refuses a folder that holds another job's result."""
+        if not (self.path / shards.MANIFEST).exists():
+            return False
+        manifest = shards.Shards(self.path).manifest
+        self._refuse_other_job(manifest, "the output")
+        for source, then in zip(self.plan.files, manifest["inputs"], strict=True):
+            if (source.size, source.modified_ns) != (then["size"], then["modified_ns"]):
+                raise ValueError(f"{source.name} has changed since {self.path} was written. {_ANOTHER_FOLDER}")
+            if (source.format, source.encoding) != (then["format"], then["encoding"]):
+                raise ValueError(f"{self.path} holds {source.name} read in another way. {_ANOTHER_FOLDER}")
+        if manifest["skipped"] and not skip_broken:
+            raise ValueError(f"{self.path} was written without the broken records that its {shards.SKIPPED} lists")
+        shutil.rmtree(self.scratch, ignore_errors=True)  # left by a kill at the very end
+        return True
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        if self.path.exists() and not self.path.is_dir():
+            raise ValueError(f"{self.path} is a file, and the output needs a folder")
+        if (self.scratch / _JOB).exists():
+            self._refuse_other_job(shards.read_versioned(self.scratch / _JOB), "an unfinished run")
+        elif taken := [*self.path.glob("*.bin"), *filter(Path.exists, self._summaries())]:
+            raise ValueError(f"{self.path} already holds {taken[0].name}, of other work. Choose another folder")
+        self.scratch.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.scratch / _LOCK).acquire(blocking=False)
+        except Timeout:
+            raise ValueError(f"another run is writing to {self.path}") from None
+        with lock:
+            self.write_json(self.scratch / _JOB, self.job())
+            yield
+
+    def sweep(self, skip_broken: bool) -> list[list[Receipt]]:
+        """Deletes all but the shards that can be kept, and returns each task's."""
+        kept = [self.receipts(task) for task in self.plan.tasks]
+        for receipts in kept if not skip_broken else ():
+            del receipts[next((at for at, receipt in enumerate(receipts) if receipt.skipped), len(receipts)) :]
+        names = {receipt.name for receipts in kept for receipt in receipts}
+        ours = [*self.scratch.iterdir(), *(file for file in self.path.iterdir() if _SHARD.fullmatch(file.name))]
+        for file in [*ours, *self._summaries()]:
+            if file.stem not in names and file.name not in (_JOB, _LOCK):
+                file.unlink(missing_ok=True)
+        return kept
+
+    def is_claimed(self) -> bool:
+        return (self.scratch / _JOB).exists()
+
+    def release_if_unused(self) -> None:
+        """So that a run which failed before its first shard does not bind the folder to its settings."""
+        with suppress(OSError):
+            if not any(self.scratch.glob("*.receipt")) and not any(self.path.glob("*.bin")):
+                shutil.rmtree(self.scratch)
+
+    def job(self) -> dict[str, Any]:
+        return {"settings": asdict(self.plan.settings), "inputs": list(map(asdict, self.plan.files))}
+
+    def _refuse_other_job(self, then: dict[str, Any], what: str) -> None:
+        now = self.job()
+        others = [name for name, value in now["settings"].items() if then["settings"].get(name) != value]
+        if [file["path"] for file in then["inputs"]] != [file["path"] for file in now["inputs"]]:
+            others.insert(0, "list of files")
+        if others:
+            other = others[0].removesuffix("_sha256")
+            raise ValueError(f"{self.path} holds {what} with another {other}. {_ANOTHER_FOLDER}")
+
+    def _summaries(self) -> list[Path]:
+        return [self.path / shards.OFFSETS, self.path / shards.SKIPPED]
+
+    def _receipt_file(self, name: str) -> Path:
+        return self.scratch / f"{name}.receipt"
+
+    def _is_whole(self, receipt: Receipt) -> bool:
+        sizes = {
+            self.tokens_file(receipt.name): receipt.tokens * self.dtype.itemsize,
+            self.ends_file(receipt.name): sum(receipt.documents.values()) * 8,
+        }
+        has_faults = not receipt.skipped or self.faults_file(receipt.name).exists()
+        return has_faults and all(file.stat().st_size == size for file, size in sizes.items() if size)

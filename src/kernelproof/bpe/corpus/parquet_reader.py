@@ -1,0 +1,89 @@
+"""One column of a Parquet file, where a row is a document."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from kernelproof.bpe.corpus import records
+from kernelproof.bpe.corpus.records import Batch, Block, Fault, Part
+from kernelproof.bpe.corpus.sources import Source, import_arrow
+
+_ROWS_AT_ONCE = 64  # few, since a dictionary or one long text can make them far larger than the metadata says
+_BUFFER_BYTES = 1 << 20  # without a buffer, Arrow reads a row group's whole column
+
+
+class ParquetReader:
+    def __init__(self, field: str) -> None:
+        self._field = field
+
+    def parts(self, source: Source, size: int) -> list[Part]:
+        with self._opened(source) as file:
+            sizes = [file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups)]
+        parts, start, filled, total = [], 0, 0, max(sum(sizes), 1)
+        for end, group_size in enumerate(sizes, 1):
+            filled += group_size
+            if end == len(sizes) or filled + sizes[end] > size:
+                parts.append(Part(source, start, end, source.size * filled // total))
+                start, filled = end, 0
+        return parts
+
+    def blocks(self, part: Part, size: int) -> Iterator[Block]:
+        with self._opened(part.source) as file:
+            total = _rows(file, range(part.start, part.end))
+            columns, filled, first, rows = [], 0, 0, 0
+            for column in self._columns(file, part, size):
+                columns.append(column)
+                filled, rows = filled + column.nbytes, rows + len(column)
+                if filled >= size or first + rows == total:
+                    yield Block(columns, filled, first, rows, part.size * (first + rows) // total)
+                    columns, filled, first, rows = [], 0, first + rows, 0
+            if first != total:
+                raise EOFError(f"row groups {part.start} to {part.end - 1} do not hold the rows that they declare")
+
+    def batch(self, block: Block, check_utf8: bool) -> Batch:
+        batch = Batch([], [])
+        for row, value in enumerate((value for column in block.data for value in column.to_pylist()), block.first_line):
+            if value is None:
+                batch.faults.append(Fault(row, f"its field {self._field!r} is null, not a string"))
+            elif len(value) > records.MAX_RECORD_BYTES:
+                batch.faults.append(Fault(row, records.too_long()))
+            else:
+                try:
+                    batch.texts.append(value.decode())
+                except UnicodeDecodeError:
+                    batch.faults.append(Fault(row, "it has bytes that are not UTF-8"))
+        return batch
+
+    def lines_before(self, part: Part) -> int:
+        with self._opened(part.source) as file:
+            return _rows(file, range(part.start))
+
+    def _columns(self, file: Any, part: Part, size: int) -> Iterator[Any]:
+        """As bytes, so that a row that is not UTF-8 can be named."""
+        as_bytes = import_arrow("pyarrow").large_binary()
+        for group in range(part.start, part.end):
+            facts = file.metadata.row_group(group)
+            rows = min(max(size * facts.num_rows // max(facts.total_byte_size, 1), 1), _ROWS_AT_ONCE)
+            for batch in file.iter_batches(rows, [group], [self._field], use_threads=False) if facts.num_rows else ():
+                yield batch.column(0).cast(as_bytes)
+
+    @contextmanager
+    def _opened(self, source: Source) -> Iterator[Any]:
+        arrow, parquet = import_arrow("pyarrow"), import_arrow("pyarrow.parquet")
+        with source.damage_named(arrow.ArrowException), Path(source.path).open("rb") as opened:
+            file = parquet.ParquetFile(
+                opened, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+            )
+            schema = file.schema_arrow
+            if schema.names.count(self._field) != 1:
+                raise ValueError(f"{source.name} needs one column {self._field!r}, and has {schema.names[:20]}")
+            kind = schema.field(self._field).type
+            values = kind.value_type if arrow.types.is_dictionary(kind) else kind
+            if str(values).removeprefix("large_").removesuffix("_view") not in ("string", "binary", "null"):
+                raise ValueError(f"{source.name}: the column {self._field!r} holds {kind}, not strings")
+            yield file
+
+
+def _rows(file: Any, groups: range) -> int:
+    return sum(file.metadata.row_group(group).num_rows for group in groups)

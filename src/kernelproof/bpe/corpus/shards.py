@@ -1,0 +1,79 @@
+"""The finished output: the names of its files, and a reader for it."""
+
+import json
+import os
+from operator import index as as_integer
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+FORMAT, VERSION = "kernelproof-shards", 1
+MANIFEST, OFFSETS, SKIPPED = "manifest.json", "offsets.npy", "skipped.jsonl"
+
+
+class Shards:
+    """The output of `tokenize_files`, mapped and not loaded. `shards[i]` is the ids of document i."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder).expanduser()
+        if not (self.folder / MANIFEST).is_file():
+            raise ValueError(f"{self.folder} holds no {MANIFEST}: it is not the output of a run that has finished")
+        self.manifest = read_versioned(self.folder / MANIFEST)
+        try:
+            self.dtype = np.dtype(self.manifest["dtype"])
+            self.files = [self.folder / shard["file"] for shard in self.manifest["shards"]]
+            sizes = [shard["tokens"] for shard in self.manifest["shards"]]
+            self.offsets: NDArray[np.int64] = np.load(self.folder / OFFSETS, mmap_mode="r")
+            if len(self.offsets) != self.manifest["documents"] + 1 or self.offsets[-1] != sum(sizes):
+                raise ValueError(f"{OFFSETS} does not match {MANIFEST}")
+            for file, size in zip(self.files, sizes, strict=True):
+                if file.stat().st_size != size * self.dtype.itemsize:
+                    raise ValueError(f"{file.name} does not hold the {size:,} tokens that {MANIFEST} gives it")
+        except (OSError, EOFError, LookupError, TypeError, ValueError) as error:
+            problem = f"{MANIFEST} lacks {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"{self.folder} is damaged: {problem}") from error
+        self._starts = np.cumsum([0, *sizes])
+
+    def __reduce__(self) -> tuple[type["Shards"], tuple[Path]]:
+        return type(self), (self.folder.absolute(),)  # a data loader's worker maps the files again
+
+    def __repr__(self) -> str:
+        return f"<Shards: {len(self):,} documents of {self.n_tokens:,} tokens in {self.folder}>"
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, document: int) -> NDArray[Any]:
+        if not -len(self) <= as_integer(document) < len(self):
+            raise IndexError(f"there is no document {document} among {len(self):,}")
+        document = as_integer(document) % len(self)
+        return self.tokens(*self.offsets[document : document + 2].tolist())
+
+    @property
+    def n_tokens(self) -> int:
+        return int(self._starts[-1])
+
+    def tokens(self, start: int, end: int) -> NDArray[Any]:
+        """A copy of those ids, counted through all the shards."""
+        if not 0 <= start <= end <= self.n_tokens:
+            raise IndexError(f"the tokens {start:,} to {end:,} are not among the {self.n_tokens:,}")
+        first, last = np.searchsorted(self._starts, start, "right") - 1, np.searchsorted(self._starts, end)
+        pieces = [
+            np.memmap(file, self.dtype, "r")[max(start - base, 0) : end - base]
+            for file, base in zip(self.files[first:last], self._starts[first:last].tolist(), strict=True)
+        ]
+        return np.concatenate([np.empty(0, self.dtype), *pieces])
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError:
+        content = None
+    if not isinstance(content, dict) or content.get("format") != FORMAT or type(content.get("version")) is not int:
+        raise ValueError(f"{path} is damaged, or was not written by kernelproof")
+    if content["version"] > VERSION:
+        raise ValueError(f"{path} was written by a later release of kernelproof")
+    return content

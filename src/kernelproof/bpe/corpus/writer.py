@@ -1,0 +1,110 @@
+"""Turns one task's blocks into shards."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kernelproof.bpe.corpus.folder import Folder, Receipt
+from kernelproof.bpe.corpus.plan import Task
+from kernelproof.bpe.corpus.records import Batch, Block, BrokenRecordError, Part
+from kernelproof.bpe.texts import TextError
+from kernelproof.bpe.tokenizer import Tokenizer
+
+_SLACK = 1.25  # a part is a little over `shard_bytes`, and its last block is not worth a shard
+
+
+class _Shard:
+    """Its files appear together with its receipt, or not at all. One that would be empty is never made."""
+
+    def __init__(self, folder: Folder, task: Task, number: int) -> None:
+        self._folder, self._task, self._name = folder, task, folder.shard_name(task, number)
+        self.drafts = ExitStack()
+        self._files: dict[Path, BinaryIO] = {}
+        self._documents, self._lines = Counter[str](), Counter[str]()
+        self._blocks = self._tokens = self._skipped = self.text_bytes = 0
+
+    def add(self, index: int, block: Block, batch: Batch, ids: NDArray[Any], ends: NDArray[np.int64]) -> None:
+        faults = "".join(f"{json.dumps([index, *fault])}\n" for fault in batch.faults)
+        self._append(self._folder.tokens_file(self._name), ids.data)
+        self._append(self._folder.ends_file(self._name), (ends + self._tokens).astype("<i8").data)
+        self._append(self._folder.faults_file(self._name), faults.encode())
+        self._documents[str(index)] += len(ends)
+        self._lines[str(index)] += block.lines
+        self._blocks += 1
+        self._tokens += len(ids)
+        self._skipped += len(batch.faults)
+        self.text_bytes += block.size
+
+    def commit(self, is_last: bool) -> None:
+        self.drafts.close()
+        counts = self._blocks, self._tokens, self._documents, self._lines, self._skipped
+        self._folder.sign(Receipt(self._name, self._task.fingerprint, *counts, is_last))
+
+    def _append(self, path: Path, data: bytes | memoryview) -> None:
+        if len(data):
+            if path not in self._files:
+                self._files[path] = self.drafts.enter_context(self._folder.written(path))
+            self._files[path].write(data)
+
+
+class Writer:
+    def __init__(self, folder: Folder, tokenizer: Tokenizer, skip_broken: bool) -> None:
+        self._folder, self._tokenizer, self._skip_broken = folder, tokenizer, skip_broken
+        self._readers, self._settings = folder.plan.readers, folder.plan.settings
+
+    def write(self, task: Task, done: Sequence[Receipt], on_block: Callable[[int], None]) -> None:
+        """Goes on after the shards that are `done`. `on_block` gets the bytes read so far, and may raise to stop."""
+        with closing(self._blocks(task, on_block)) as blocks:
+            for _ in zip(range(sum(receipt.blocks for receipt in done)), blocks, strict=False):
+                pass
+            number, following = len(done), next(blocks, None)
+            while True:
+                shard = _Shard(self._folder, task, number)
+                with shard.drafts:
+                    while following and shard.text_bytes < _SLACK * self._settings.shard_bytes:
+                        index, part, block = following
+                        shard.add(index, block, *self._encoded(part, block))
+                        following = next(blocks, None)
+                    shard.commit(is_last=not following)
+                if not following:
+                    return
+                number += 1
+
+    def _blocks(self, task: Task, on_block: Callable[[int], None]) -> Generator[tuple[int, Part, Block], None, None]:
+        before = 0
+        for index, part in task.parts:
+            for block in self._readers[part.source.format].blocks(part, self._settings.block_bytes):
+                on_block(before + min(block.bytes_read, part.size))
+                yield index, part, block
+            part.source.check_unchanged()
+            before += part.size
+
+    def _encoded(self, part: Part, block: Block) -> tuple[Batch, NDArray[Any], NDArray[np.int64]]:
+        try:
+            return self._with_ids(part, block, check_utf8=False)
+        except TextError:
+            pass
+        return self._with_ids(part, block, check_utf8=True)
+
+    def _with_ids(self, part: Part, block: Block, check_utf8: bool) -> tuple[Batch, NDArray[Any], NDArray[np.int64]]:
+        reader, settings = self._readers[part.source.format], self._settings
+        batch = reader.batch(block, check_utf8)
+        if batch.faults and not self._skip_broken:
+            line, problem = batch.faults[0]
+            raise BrokenRecordError(part.source, reader.lines_before(part) + line + 1, problem)
+        ids, offsets = self._tokenizer.encode_batch_to_tensor(
+            batch.texts, allowed_special="all" if settings.allow_special else (), disallowed_special=()
+        )
+        narrow = ids.to(torch.int16) if self._folder.dtype.itemsize == 2 else ids  # halves the copy to the host
+        stored = narrow.cpu().numpy().view(self._folder.dtype)
+        ends = offsets[1:].cpu().numpy() if batch.ends_documents else np.empty(0, np.int64)
+        if settings.end_token is None or not len(ends):
+            return batch, stored, ends
+        return batch, np.insert(stored, ends, settings.end_token), ends + np.arange(1, len(ends) + 1)

@@ -1,0 +1,42 @@
+import pytest
+from marks import thorough
+from samples import MANUAL
+
+from kernelproof.bpe.cuts import Cuts
+from kernelproof.studies.gputok import stress, vocabularies
+
+NAMES = [thorough(name) if name in ("p50k_base", "o200k_base") else name for name in vocabularies.ALL]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_cut_never_changes_the_ids(source):
+    vocabulary = source.load("cpu").vocabulary
+    cuts = Cuts(vocabulary)
+    added = [token.content for token in vocabulary.added]
+    texts = stress.random_strings(1, 2500, [*added[:2], added[-1], " " + added[-1]])
+    if source.library == "tiktoken":
+        ids = lambda text: source.encoding.encode(text, allowed_special="all")  # noqa: E731
+    else:
+        source.backend.encode_special_tokens = False
+        ids = lambda text: source.backend.encode(text, add_special_tokens=False).ids  # noqa: E731
+    tried = 0
+    try:
+        for text in texts:
+            whole = ids(text)
+            for place in cuts.places(text)[:8]:
+                assert ids(text[:place]) + ids(text[place:]) == whole, ascii((text[:place], text[place:]))
+                tried += 1
+    finally:
+        source.__dict__.pop("backend", None)
+    assert tried > 1000
+    assert cuts.last("水火，水火".encode()) and cuts.last(b"ACGT\nACGT") and cuts.last(b"12,345,678")
+
+
+def test_the_last_cut_is_found_from_any_window_of_bytes(vocabulary):
+    cuts = Cuts(vocabulary)
+    assert cuts.last(b"one two three") == 7
+    assert cuts.last(b"") == cuts.last(b"a" * 5000) == cuts.last(b"a\xff b") == 0
+    for run in range(235, 275):  # across the edge of the first window
+        assert cuts.last("\U00010400🙂🙂".encode() + b"!" * run) == 4
+    assert cuts.last("水 水 水".encode()[1:-1]) == 0  # the characters at both ends are not whole
+    assert len(MANUAL.encode()) - cuts.last(MANUAL.encode()) < 30

@@ -1,0 +1,50 @@
+"""Files for `kernelproof tokenize`, and its output read without its reader."""
+
+import bz2
+import gzip
+import json
+import lzma
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+PACK = {
+    "": bytes,
+    ".gz": gzip.compress,
+    ".zst": lambda data: pa.compress(data, "zstd", asbytes=True),
+    ".bz2": bz2.compress,
+    ".xz": lzma.compress,
+}
+
+
+def saved(path, data):
+    path.write_bytes(PACK.get(path.suffix, bytes)(data.encode() if isinstance(data, str) else data))
+    return path
+
+
+def json_lines(texts, field="text", end="\n"):
+    return "".join(json.dumps({"id": at, field: text}, ensure_ascii=at % 2 == 1) + end for at, text in enumerate(texts))
+
+
+def parquet(path, column, field="text", **options):
+    pq.write_table(pa.table({"id": range(len(column)), field: column}), path, **{"row_group_size": 7, **options})
+    return path
+
+
+def ids_in(folder):
+    manifest = json.loads((folder / "manifest.json").read_bytes())
+    maps = [np.memmap(file, manifest["dtype"], "r") for file in sorted(folder.glob("*.bin"))]
+    assert list(map(len, maps)) == [shard["tokens"] for shard in manifest["shards"]]
+    flat, offsets = [id_ for ids in maps for id_ in ids.tolist()], np.load(folder / "offsets.npy").tolist()
+    assert (offsets[0], offsets[-1], len(offsets)) == (0, manifest["tokens"], manifest["documents"] + 1)
+    return [flat[start:end] for start, end in pairwise(offsets)]
+
+
+def skipped_in(folder):
+    return list(map(json.loads, (folder / "skipped.jsonl").read_bytes().splitlines()))
+
+
+def contents(folder):
+    return {file.name: file.is_file() and file.read_bytes() for file in folder.iterdir()}
