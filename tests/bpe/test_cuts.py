@@ -1,8 +1,13 @@
+import functools
+
 import pytest
 from marks import thorough
 from samples import MANUAL
 
+from kernelproof import Tokenizer
+from kernelproof.bpe.added_tokens import AddedToken
 from kernelproof.bpe.cuts import Cuts
+from kernelproof.bpe.vocabulary import Vocabulary
 from kernelproof.studies.gputok import stress, vocabularies
 
 NAMES = [thorough(name) if name in ("p50k_base", "o200k_base") else name for name in vocabularies.ALL]
@@ -40,3 +45,16 @@ def test_the_last_cut_is_found_from_any_window_of_bytes(vocabulary):
         assert cuts.last("\U00010400🙂🙂".encode() + b"!" * run) == 4
     assert cuts.last("水 水 水".encode()[1:-1]) == 0  # the characters at both ends are not whole
     assert len(MANUAL.encode()) - cuts.last(MANUAL.encode()) < 30
+
+
+@pytest.mark.parametrize(
+    ("token", "text"),
+    [(AddedToken("1é", 256, normalized=True), "x 1e\u0301x y z"), (AddedToken("<m>", 256, lstrip=True), "x\n<m> y z")],
+)
+def test_no_cut_breaks_up_what_an_added_token_takes(token, text):
+    ranks = {bytes([byte]): byte for byte in range(256)}
+    vocabulary = Vocabulary(ranks, {}, pattern="llama3", added=[token], nfc=token.normalized)
+    ids = functools.partial(Tokenizer(vocabulary, "cpu").encode, allowed_special="all")
+    places = Cuts(vocabulary).places(text)
+    assert 256 in ids(text) and len(places)
+    assert all(ids(text[:place]) + ids(text[place:]) == ids(text) for place in places)
