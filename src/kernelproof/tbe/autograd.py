@@ -12,7 +12,7 @@ from kernelproof.tbe.engine import Delivery, Engine
 NO_PASS = -1
 # A pass ends, and so steps, on the thread that runs its last node. Autograd gives a CPU leaf to the thread that called
 # `backward()`, whose caches are still warm from forward. On its GPU thread the same launches take twice as long.
-_CPU_LEAF = torch.empty(0, device="cpu", requires_grad=True)
+CPU_LEAF = torch.empty(0, device="cpu", requires_grad=True)
 
 
 def look_up(engine: Engine, batch: Batch, anchor: torch.Tensor | None) -> torch.Tensor:
@@ -24,7 +24,7 @@ def look_up(engine: Engine, batch: Batch, anchor: torch.Tensor | None) -> torch.
         return engine.forward(batch, training=False)[0]
     if anchor is None:
         return Lookup.apply(engine, batch, batch.weights, *engine.weights.tensors())
-    return Lookup.apply(engine, batch, batch.weights, *((_CPU_LEAF, anchor) if anchor.requires_grad else (anchor,)))
+    return Lookup.apply(engine, batch, batch.weights, *((CPU_LEAF, anchor) if anchor.requires_grad else (anchor,)))
 
 
 class Lookup(torch.autograd.Function):
@@ -47,7 +47,7 @@ class Lookup(torch.autograd.Function):
         grad, fused = grad.contiguous(), engine.optimizer.name is not None
         if fused and needed[-1] and compiled_autograd.in_compiled_autograd_region:
             raise RuntimeError("compiled autograd skips the step at the end of backward: use optimizer=None with it")
-        if fused and needed[-1] and _is_reached(ctx.next_functions[-1][0]):
+        if fused and needed[-1] and is_reached(ctx.next_functions[-1][0]):
             step = engine.open_steps.get(ctx.outer_pass) or _step_of(engine, torch._C._current_graph_task_id())
             step.deliveries.append((Delivery(batch, grad, runs), grad._version, _stream_of(grad)))
         return (None,) * len(needed) if fused and not needed[2] else _gradients(ctx, grad, batch)
@@ -56,14 +56,14 @@ class Lookup(torch.autograd.Function):
 @once_differentiable
 def _gradients(ctx: Any, grad: torch.Tensor, batch: Batch) -> tuple[torch.Tensor | None, ...]:
     engine, needed = ctx.engine, ctx.needs_input_grad
-    if needed[2] and ctx.version != engine.version():
-        raise RuntimeError("per_sample_weights: their gradient needs the tables of their forward, which have changed")
+    if needed[2]:
+        engine.require_version(ctx.version)
     weight_grad = engine.weight_gradient(batch, grad) if needed[2] else None
     sparse = engine.optimizer.name is None and any(needed[3:])
     return None, None, weight_grad, *(engine.sparse_gradients(batch, grad) if sparse else [None] * len(needed[3:]))
 
 
-def _is_reached(node: Any) -> bool:
+def is_reached(node: Any) -> bool:
     """False in a pass that asks only for other gradients, as `torch.autograd.grad(loss, weights)` does."""
     try:
         return torch._C._will_engine_execute_node(node)

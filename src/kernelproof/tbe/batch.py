@@ -42,11 +42,11 @@ def accept_batch(layout: Layout, device: torch.device, indices: Array, offsets: 
         if weights.numel() != n:
             raise ValueError(f"per_sample_weights has {weights.numel():,} entries for {n:,} indices")
         weights = weights.float()
-    _check_limits(layout, n, size)
+    check_limits(layout, n, size)
     return Batch(indices, offsets, weights, size)
 
 
-def _check_limits(layout: Layout, n: int, size: int) -> None:
+def check_limits(layout: Layout, n: int, size: int) -> None:
     if n > MAX_COUNT:
         raise ValueError(f"indices: a step takes at most {MAX_COUNT:,} lookups, not {n:,}")
     # The sort carries each gradient's place in 32 bits.
@@ -82,6 +82,8 @@ def offsets_rise(batch: Batch) -> torch.Tensor:
 
 def raise_first_fault(layout: Layout, batch: Batch) -> None:
     offsets, n = batch.offsets.long(), batch.indices.numel()
+    if not batch.size:
+        raise IndexError(f"offsets[0] must be 0, not {int(offsets[0])}")
 
     def owner(bag: int) -> str:
         feature, sample = divmod(bag, batch.size)
@@ -113,7 +115,7 @@ def merge(layout: Layout, batches: Sequence[Batch], grads: Sequence[torch.Tensor
     """One batch with every batch's bags, and its gradient, for one optimizer step. The host does not wait."""
     device, features = grads[0].device, len(layout.feature_tables)
     n, size = sum(batch.indices.numel() for batch in batches), sum(batch.size for batch in batches)
-    _check_limits(layout, n, size)
+    check_limits(layout, n, size)
     usable = [batch.offsets.long() * offsets_rise(batch) for batch in batches]
     lengths = torch.cat([offsets.diff().view(features, -1) for offsets in usable], 1)
     merged_offsets = torch.nn.functional.pad(lengths.flatten().cumsum(0), (1, 0))

@@ -77,6 +77,12 @@ class Engine:
         """Rises when the tables are stepped or written to."""
         return self._steps_taken + sum(table._version for table in self.weights.tensors())
 
+    def require_version(self, version: int) -> None:
+        if version != self.version():
+            raise RuntimeError(
+                "per_sample_weights: their gradient needs the tables of their forward, which have changed"
+            )
+
     def release(self) -> None:
         """Lets go of the tensors, so that their memory is freed as they are converted."""
         self._backend, self._addresses = None, []
@@ -85,7 +91,7 @@ class Engine:
         strict = self.bounds_check == "raise"
         if not batch.size:
             if strict and batch.offsets[0] != 0:
-                raise IndexError(f"offsets[0] must be 0, not {int(batch.offsets[0])}")
+                raise_first_fault(self.layout, batch)
             return batch.indices.new_empty(batch.out_shape(self.layout), dtype=self.output_dtype), None
         sorting = training and self.sort_in_forward and self.optimizer.name is not None
         out, runs, faulty = self.backend().forward(
@@ -96,15 +102,19 @@ class Engine:
         )
         if faulty and strict:
             raise_first_fault(self.layout, batch)
-        elif faulty and not self._warned:
+        elif faulty:
+            self.warn_of_faults("TableBatchedEmbeddingBag")
+        return out, runs
+
+    def warn_of_faults(self, module: str) -> None:
+        if not self._warned:
             self._warned = True
             warnings.warn(
-                "TableBatchedEmbeddingBag has skipped lookups whose index or offsets were out of range. "
+                f"{module} has skipped lookups whose index or offsets were out of range. "
                 '`bad_lookups` counts them, and bounds_check="raise" names the first.',
                 RuntimeWarning,
-                stacklevel=2,
+                stacklevel=3,
             )
-        return out, runs
 
     def weight_gradient(self, batch: Batch, grad: torch.Tensor) -> torch.Tensor:
         if not batch.indices.numel():

@@ -44,15 +44,15 @@ class Layout:
 def accept_layout(tables: Any, feature_table_map: Any, pooling: str | None) -> Layout:
     check_choice("pooling", pooling, (*POOLINGS, None))
     rows, widths = [], []
-    for number, table in enumerate(_listed("tables", tables)):
-        sizes = _listed(f"tables[{number}]", table)
+    for number, table in enumerate(listed("tables", tables)):
+        sizes = listed(f"tables[{number}]", table)
         if len(sizes) != 2:
             raise ValueError(f"tables[{number}] must be a pair (rows, width), not {table!r}")
         check_integer(f"tables[{number}]: rows", sizes[0], 1, MAX_ROWS)
         check_integer(f"tables[{number}]: width", sizes[1], 1, MAX_WIDTH)
         rows.append(int(sizes[0]))
         widths.append(int(sizes[1]))
-    features = range(len(rows)) if feature_table_map is None else _listed("feature_table_map", feature_table_map)
+    features = range(len(rows)) if feature_table_map is None else listed("feature_table_map", feature_table_map)
     for feature, table in enumerate(features):
         check_integer(f"feature_table_map[{feature}]", table, 0, len(rows) - 1)
     layout = Layout(tuple(rows), tuple(widths), tuple(map(int, features)), pooling or "none")
@@ -61,7 +61,7 @@ def accept_layout(tables: Any, feature_table_map: Any, pooling: str | None) -> L
     return layout
 
 
-def _listed(name: str, value: Any) -> list[Any]:
+def listed(name: str, value: Any) -> list[Any]:
     value = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(value, Iterable) or isinstance(value, str | bytes | dict | set):
         raise TypeError(f"{name} must be a list or tuple, not {value!r}")

@@ -16,6 +16,7 @@ from kernelproof.tbe.layout import accept_layout
 from kernelproof.tbe.optimizer import STATE_NAMES, accept_number, accept_optimizer
 from kernelproof.tbe.storage import DTYPES, Conversion, State, TensorList
 
+BOUNDS_CHECKS = ("raise", "warn")
 MAX_RUN_THRESHOLD = 2**16
 _OWN_STREAM = 0x7BE5EED  # or the first table would repeat what `torch.manual_seed(seed)` gives the next layer
 
@@ -200,7 +201,7 @@ class TableBatchedEmbeddingBag(torch.nn.Module):
 
 
 def _check_options(bounds_check: str, run_threshold: int, sort_in_forward: bool) -> None:
-    check_choice("bounds_check", bounds_check, ("raise", "warn"))
+    check_choice("bounds_check", bounds_check, BOUNDS_CHECKS)
     check_integer("run_threshold", run_threshold, 1, MAX_RUN_THRESHOLD)
     check_flag("sort_in_forward", sort_in_forward)
 

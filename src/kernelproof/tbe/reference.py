@@ -35,7 +35,7 @@ class TorchTables:
         """The output, the sorted lookups if any, and whether a fault has been seen."""
         layout = self._layout
         out = torch.zeros(batch.out_shape(layout), dtype=torch.float32, device=batch.indices.device)
-        starts, ends, faults = _bags(layout, batch)
+        starts, ends, faults = bag_bounds(layout, batch)
         faults += int((ends - starts).sum())
         for feature, table in enumerate(layout.feature_tables):
             for part in self._lookups(batch, feature, starts, ends):
@@ -48,7 +48,7 @@ class TorchTables:
 
     def weight_gradient(self, batch: Batch, grad: torch.Tensor) -> torch.Tensor:
         result = torch.zeros_like(batch.indices, dtype=torch.float32)
-        starts, ends, _ = _bags(self._layout, batch)
+        starts, ends, _ = bag_bounds(self._layout, batch)
         for feature, table in enumerate(self._layout.feature_tables if offsets_rise(batch) else ()):
             for part in self._lookups(batch._replace(weights=None), feature, starts, ends):
                 products = self._weights[table][part.rows].float() * self._columns(grad, feature)[part.targets].float()
@@ -56,7 +56,7 @@ class TorchTables:
         return result
 
     def gradients(self, batch: Batch, grad: torch.Tensor, threshold: int) -> Iterator[RowGradients]:
-        starts, ends, _ = _bags(self._layout, batch)
+        starts, ends, _ = bag_bounds(self._layout, batch)
         by_table: list[list[int]] = [[] for _ in self._weights]
         for feature, table in enumerate(self._layout.feature_tables if offsets_rise(batch) else ()):
             by_table[table].append(feature)
@@ -100,7 +100,7 @@ class TorchTables:
         return map(_Lookups, *(column.split(ELEMENTS_AT_ONCE // layout.widths[table]) for column in columns))
 
 
-def _bags(layout: Layout, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, int]:
+def bag_bounds(layout: Layout, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, int]:
     """Starts and ends as [feature, bag], and the faults: impossible bags, which are empty, and lookups in no bag."""
     offsets, n = batch.offsets.long(), batch.indices.numel()
     broken = (offsets[:-1] < 0) | (offsets[1:] < offsets[:-1]) | (offsets[1:] > n)
