@@ -1,5 +1,19 @@
 """Many embedding tables looked up in one launch, and trained in their own backward pass."""
 
+from typing import TYPE_CHECKING, Any
+
 from kernelproof.tbe.module import TableBatchedEmbeddingBag
 
-__all__ = ["TableBatchedEmbeddingBag"]
+if TYPE_CHECKING:
+    from kernelproof.tbe.sharded.module import ShardedEmbeddingBag
+
+__all__ = ["ShardedEmbeddingBag", "TableBatchedEmbeddingBag"]
+
+
+def __getattr__(name: str) -> Any:
+    """The sharded module loads torch's distributed tensors and checkpoints, which a single process can do without."""
+    if name != "ShardedEmbeddingBag":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from kernelproof.tbe.sharded.module import ShardedEmbeddingBag
+
+    return ShardedEmbeddingBag

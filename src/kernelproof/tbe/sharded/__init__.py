@@ -1,0 +1,1 @@
+"""Embedding tables shared out among the ranks of a process group."""

@@ -1,0 +1,62 @@
+"""Opens each collective call with a message of one fixed size.
+
+Ranks that are in different calls, or one that has failed, are found out here. In an exchange whose sizes they
+disagreed on, they would hang or crash.
+"""
+
+import hashlib
+import reprlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NoReturn
+
+import torch
+
+from kernelproof.gpu.ranks import Ranks
+
+SPARE_NUMBERS = 5  # that a rank may tell, besides one for each rank
+_FAILED = -1  # in place of a digest
+
+
+@dataclass(frozen=True)
+class Meeting:
+    ranks: Ranks
+    module: int  # tells the group's modules apart
+    device: Callable[[], torch.device]
+
+    def hold(self, call: str, settings: Mapping[str, object], *numbers: torch.Tensor) -> list[list[int]]:
+        """Each rank's numbers, once all are seen to be in this call with these settings. The host waits."""
+        terms = {"the call to make": call, "which module to call": self.module, **settings}
+        digest = int.from_bytes(hashlib.blake2b(repr(terms).encode(), digest_size=7).digest())
+        messages = self._gather(digest, *numbers)
+        digests = {message[0] for message in messages}
+        if _FAILED in digests:
+            with self.ranks.together():
+                pass  # raises that rank's error
+        if len(digests) > 1:
+            require_agreement(self.ranks, terms)
+        return [message[1:] for message in messages]
+
+    def fail(self, error: Exception) -> NoReturn:
+        """In place of `hold`."""
+        self._gather(_FAILED)
+        with self.ranks.together():
+            raise error
+
+    def _gather(self, digest: int, *numbers: torch.Tensor) -> list[list[int]]:
+        device = self.device()
+        parts = [torch.tensor([digest], device="cpu"), *numbers]
+        message = torch.cat([part.to(device, non_blocking=True) for part in parts])
+        message = torch.nn.functional.pad(message, (0, 1 + SPARE_NUMBERS + self.ranks.size - len(message)))
+        return self.ranks.gather(message).tolist()
+
+
+def require_agreement(ranks: Ranks, terms: Mapping[str, object]) -> None:
+    first, *others = ranks.gather_objects(dict(terms))
+    for name, value in first.items():
+        for rank, other in enumerate(others, 1):
+            if repr(other.get(name)) != repr(value):
+                raise ValueError(
+                    f"the ranks disagree on {name}: rank 0 has {reprlib.repr(value)}, "
+                    f"and rank {rank} has {reprlib.repr(other.get(name))}"
+                )

@@ -1,0 +1,230 @@
+"""The public sharded module."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from itertools import count
+from typing import Any, NamedTuple, Self
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from kernelproof.gpu.arguments import check_choice, check_flag, check_integer
+from kernelproof.gpu.arrays import Array
+from kernelproof.gpu.ranks import Group, Ranks
+from kernelproof.tbe.batch import Batch, accept_batch
+from kernelproof.tbe.layout import accept_layout
+from kernelproof.tbe.module import BOUNDS_CHECKS, TableBatchedEmbeddingBag
+from kernelproof.tbe.sharded import checkpoint
+from kernelproof.tbe.sharded.lookup import ShardedLookup
+from kernelproof.tbe.sharded.meeting import Meeting, require_agreement
+from kernelproof.tbe.sharded.placement import accept_placement
+from kernelproof.tbe.sharded.routing import Router
+from kernelproof.tbe.sharded.seeding import fill_uniform, rank_mask
+from kernelproof.tbe.sharded.state import FORMAT_VERSION, ShardedState
+from kernelproof.tbe.storage import DTYPES, Conversion
+
+_SERIAL_NUMBERS = count()
+
+
+class Shard(NamedTuple):
+    """A rank's part of a table. Writing to its tensors changes the module."""
+
+    table: int
+    rows: range
+    weights: torch.Tensor
+    optimizer_state: dict[str, torch.Tensor]
+
+
+class ShardedEmbeddingBag(torch.nn.Module):
+    """A `TableBatchedEmbeddingBag` whose tables are shared out among ranks, each of which passes its own batch.
+
+    Every rank builds it, and calls forward, backward, `save`, `load`, `load_state_dict` and `full_state_dict` in step.
+
+    sharding: "table" keeps each table whole on one rank, "row" cuts each among all ranks, and "auto" cuts only what
+        an even load needs. Or a list with one of these, or a rank, for each table.
+    process_group: by default, the world.
+    average_gradients: divide the tables' gradients by the number of ranks, as `DistributedDataParallel` does.
+    seed: by default, the one given to `torch.manual_seed` on rank 0.
+    The other options are those of `TableBatchedEmbeddingBag`.
+    """
+
+    _version = FORMAT_VERSION
+
+    @torch.inference_mode(False)
+    def __init__(
+        self,
+        tables: Iterable[tuple[int, int]],
+        pooling: str | None = "sum",
+        *,
+        sharding: str | Iterable[str | int] = "auto",
+        process_group: Group = None,
+        average_gradients: bool = False,
+        output_dtype: torch.dtype = torch.float32,
+        bounds_check: str = "raise",
+        feature_table_map: Iterable[int] | None = None,
+        seed: int | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        ranks = Ranks(_world() if process_group is None else process_group)
+        with ranks.together():
+            layout = accept_layout(tables, feature_table_map, pooling)
+            placement = accept_placement(layout, sharding, ranks.size)
+            check_flag("average_gradients", average_gradients)
+            check_choice("output_dtype", output_dtype, DTYPES)
+            check_choice("bounds_check", bounds_check, BOUNDS_CHECKS)
+            own = placement.local_layouts[ranks.rank]
+            # Not a submodule, or wrappers and checkpoints would take the ranks' shards for copies of each other.
+            local = TableBatchedEmbeddingBag(
+                zip(own.rows, own.widths, strict=True), own.pooling, bounds_check="warn",
+                feature_table_map=own.feature_tables, seed=seed, **options,
+            )  # fmt: skip
+            router = Router(placement, local.state.steps.device)
+        settings = {
+            "the number of tables": len(layout.rows),
+            **{f"tables[{table}]": shape for table, shape in enumerate(zip(layout.rows, layout.widths, strict=True))},
+            "feature_table_map": layout.feature_tables,
+            "pooling": layout.pooling,
+            "sharding": list(zip(placement.first_ranks, placement.blocks, strict=True)),
+            **{f"the optimizer's {name}": value for name, value in asdict(local._engine.optimizer).items()},
+            "lr": local.lr,
+            "dtype": local.tables()[0].dtype,
+            "output_dtype": output_dtype,
+            "bounds_check": bounds_check,
+            "average_gradients": bool(average_gradients),
+            "seed": None if seed is None else int(seed),
+        }
+        require_agreement(ranks, settings)
+        seed, serial_number = ranks.gather_objects((int(local.state.seed), next(_SERIAL_NUMBERS)))[0]
+
+        meeting = Meeting(ranks, serial_number, lambda: local.state.steps.device)
+        divisor = ranks.size if average_gradients else 1
+        self._lookup = ShardedLookup(meeting, router, local, output_dtype, bounds_check, divisor)
+        self._state = ShardedState(meeting, placement, local)
+        self._ranks, self._placement = ranks, placement
+        local.state.seed.fill_(seed ^ rank_mask(ranks.rank))
+        for shard in self.shards():
+            fill_uniform(shard.weights, seed, shard.table, shard.rows.start, layout.rows[shard.table])
+        self._adopt_parameters()
+
+    @torch.compiler.disable
+    def forward(self, indices: Array, offsets: Array, per_sample_weights: Array = None) -> torch.Tensor:
+        """The output for this rank's batch. Both are laid out as `TableBatchedEmbeddingBag`'s."""
+
+        def accept() -> Batch:
+            self._refuse_replicas()
+            device = self._lookup.router.device
+            return accept_batch(self._placement.layout, device, indices, offsets, per_sample_weights)
+
+        return self._lookup.forward(accept)
+
+    def shards(self) -> list[Shard]:
+        """This rank's, in the order of the tables."""
+        local, rank = self._lookup.local, self._ranks.rank
+        held = zip(self._placement.tables[rank], local.tables(), local.optimizer_state(), strict=False)
+        return [Shard(table, self._placement.rows(table, rank), weights, state) for table, weights, state in held]
+
+    def placement(self) -> list[dict[int, range]]:
+        """For each table, the ranks that hold it and their rows."""
+        rows, tables, ranks = self._placement.rows, range(len(self._placement.blocks)), range(self._ranks.size)
+        return [{rank: rows(table, rank) for rank in ranks if rows(table, rank)} for table in tables]
+
+    def save(self, folder: checkpoint.Folder) -> None:
+        """Writes the tables and the optimizer's state to a new folder, which appears only once it is complete."""
+        checkpoint.save(self._state, folder)
+
+    def load(self, folder: checkpoint.Folder) -> None:
+        """Reads what was saved with any sharding and number of ranks. If it fails, nothing has changed."""
+        checkpoint.load(self._state, folder)
+
+    def full_state_dict(self, rank: int = 0) -> dict[str, torch.Tensor] | None:
+        """A state dict for `TableBatchedEmbeddingBag`, in the host memory of `rank`. The other ranks get None."""
+        try:
+            check_integer("rank", rank, 0, self._ranks.size - 1)
+        except (TypeError, ValueError) as error:
+            self._state.meeting.fail(error)
+        self._state.meeting.hold("full_state_dict", {"rank": int(rank)})
+        return self._state.gather(int(rank))
+
+    @property
+    def bad_lookups(self) -> torch.Tensor:
+        """How many "warn" has skipped in this rank's own batches: an int64 on the device, which `zero_()` resets."""
+        return self._lookup.local.bad_lookups
+
+    @property
+    def lr(self) -> float:
+        return self._lookup.local.lr
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        self._lookup.local.lr = value
+
+    @property
+    def bounds_check(self) -> str:
+        return self._lookup.bounds_check
+
+    @bounds_check.setter
+    def bounds_check(self, value: str) -> None:
+        check_choice("bounds_check", value, BOUNDS_CHECKS)
+        self._lookup.bounds_check = value
+
+    def extra_repr(self) -> str:
+        layout, shards = self._placement.layout, self.shards()
+        return (
+            f"{len(layout.rows)} tables, {len(layout.feature_tables)} features, pooling={layout.pooling!r}, "
+            f"{sum(len(shard.rows) for shard in shards):,} of {sum(layout.rows):,} rows "
+            f"on rank {self._ranks.rank} of {self._ranks.size}"
+        )
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise TypeError("a ShardedEmbeddingBag is tied to its ranks, and cannot be pickled or copied: use save()")
+
+    def _adopt_parameters(self) -> None:
+        """Shards are named by rank, so that a checkpoint of a torch optimizer keeps each one's state."""
+        local = self._lookup.local
+        if local.anchor is not None:
+            self.anchor = local.anchor
+            return
+        names = [*self._placement.tables[self._ranks.rank], "spare"]
+        for name, table in zip(names, local.weights.tensors(), strict=False):
+            self.register_parameter(f"table_{name}_on_{self._ranks.rank}", table)
+
+    def _refuse_replicas(self) -> None:
+        wrapper = DistributedDataParallel._active_ddp_module
+        if wrapper is None or self._lookup.local.anchor is not None:
+            return
+        tables = set(self.parameters())
+        for name, parameter in wrapper.module.named_parameters():
+            if parameter in tables and name not in wrapper.parameters_to_ignore:
+                raise RuntimeError(
+                    "DistributedDataParallel has overwritten the shards of a ShardedEmbeddingBag with rank 0's: "
+                    "with optimizer=None, wrap only the rest of the model"
+                )
+
+    def _apply(self, fn: Conversion, recurse: bool = True) -> Self:
+        local = self._lookup.local._apply(fn)
+        if local.state.steps.device != self._lookup.router.device:
+            self._lookup.router = Router(self._placement, local.state.steps.device)
+        self._adopt_parameters()
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + key: value for key, value in self._state.describe(self._state.held()).items()})
+
+    def _load_from_state_dict(
+        self, state_dict: Mapping[str, Any], prefix: str, local_metadata: Any, strict: bool, missing_keys: list[str],
+        *rest: Any,
+    ) -> None:  # fmt: skip
+        own = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        if not self._state.load(own):
+            missing_keys.extend(prefix + key for key in self._state.shapes)
+
+
+def _world() -> Group:
+    if dist.is_available() and dist.is_initialized():
+        return dist.group.WORLD
+    if os.environ.get("WORLD_SIZE", "1") != "1":  # each rank would quietly train tables of its own
+        raise RuntimeError("process_group: this is one of several ranks, so call init_process_group first")
+    return None
