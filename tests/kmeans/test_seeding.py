@@ -6,6 +6,7 @@ from kmeans_oracles import blobs, gaussian
 from sklearn.cluster import kmeans_plusplus
 
 from kernelproof.kmeans import seeding
+from kernelproof.kmeans.data import InMemory
 from kernelproof.kmeans.points import Points
 
 METHODS = [seeding.random_rows, seeding.kmeans_plus_plus]
@@ -14,7 +15,7 @@ METHODS = [seeding.random_rows, seeding.kmeans_plus_plus]
 def start(x, k, device, seed=0, weights=None, method=seeding.kmeans_plus_plus):
     """x is [B, N, d]."""
     weights = None if weights is None else torch.as_tensor(weights).double().expand(x.shape[:2]).contiguous().to(device)
-    return method(Points(torch.as_tensor(x).to(device), weights), k, np.random.default_rng(seed)).cpu()
+    return method(InMemory(Points(torch.as_tensor(x).to(device), weights)), k, np.random.default_rng(seed)).cpu()
 
 
 def rows_of(x):

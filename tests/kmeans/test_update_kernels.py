@@ -9,6 +9,7 @@ from kernelproof.kmeans import gpu_distances, gpu_update, lloyd
 from kernelproof.kmeans.gpu_sort import Sorter
 from kernelproof.kmeans.gpu_steps import GraphedSteps
 from kernelproof.kmeans.points import Points
+from kernelproof.kmeans.steps import Steps
 
 
 def seeded(seed=0):
@@ -78,15 +79,16 @@ def test_a_label_out_of_range_is_reported_and_touches_nothing(kernel_device, lab
     assert means.flatten().tolist() == [0, 1, 3]
 
 
-def test_graphed_steps_follow_the_plain_ones(kernel_device, monkeypatch):
+def test_graphed_steps_follow_the_plain_ones(kernel_device):
     x = torch.randn(2, 90, 40, generator=seeded(3))
     x[1] += 6 * torch.arange(90)[:, None].remainder(4)  # settles first, and is then frozen
     start = x[:, :4].clone()
     start[0, 2] = 50  # no point is near it
     options = {"max_iter": 6, "tolerance": torch.zeros(2, dtype=torch.float64)}
-    expected = lloyd.lloyd(Points(x), start, **options)
-    monkeypatch.setattr(lloyd, "_steps_for", GraphedSteps)
-    found = lloyd.lloyd(Points(x.to(kernel_device)), start.to(kernel_device), **options)
+    expected = lloyd.lloyd(Steps(Points(x), start, True), **options)
+    steps = GraphedSteps(Points(x.to(kernel_device)), start.to(kernel_device), True)
+    steps.assigns_in_background = True  # as on a GPU
+    found = lloyd.lloyd(steps, **options)
     assert found.n_iter == expected.n_iter
     assert found.n_iter[1] < found.n_iter[0]
     assert torch.equal(found.labels.cpu(), expected.labels)

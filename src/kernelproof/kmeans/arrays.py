@@ -1,5 +1,6 @@
 """Checks the points, centroids, labels and weights that a caller gives."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ class Kind(NamedTuple):
     library: Library
     device: torch.device
     batched: bool
+    first_row: int = 0  # of a chunk, so that errors name the input's row
 
     def result(self, tensor: torch.Tensor) -> Array:
         """`tensor` has a batch dimension, which is dropped if the input had none."""
@@ -29,7 +31,17 @@ class Kind(NamedTuple):
 def accept_values(x: Array, device: Device) -> tuple[torch.Tensor, Kind]:
     """[B, N, d] with a last stride of 1, on the device that will do the work."""
     values = as_tensor(x, "x")
-    shape = values.shape
+    check_shape(values.shape)
+    kind = Kind(library_of(x), values.device, batched=values.dim() == 3)
+    values = readable(values.to(working_device(device, kind)))
+    return values if kind.batched else values.unsqueeze(0), kind
+
+
+def working_device(device: Device, kind: Kind) -> torch.device:
+    return kind.device if device is None and kind.device.type == "cuda" else resolve_device(device)
+
+
+def check_shape(shape: Sequence[int]) -> None:
     if len(shape) not in (2, 3):
         advice = ". Reshape your data to [N, 1] if it has one feature, or [1, d] if it is one point"
         raise ValueError(f"x must be [N, d] or [B, N, d], not {list(shape)}{advice if len(shape) == 1 else ''}")
@@ -39,14 +51,15 @@ def accept_values(x: Array, device: Device) -> tuple[torch.Tensor, Kind]:
         raise ValueError(f"x has {shape[-1]:,} features, and the limit is {MAX_DIMENSIONS:,}")
     if shape[-2] > MAX_ROWS:
         raise ValueError(f"x has {shape[-2]:,} rows, and the limit is {MAX_ROWS:,}")
-    kind = Kind(library_of(x), values.device, batched=len(shape) == 3)
-    if device is not None or not values.is_cuda:
-        values = values.to(resolve_device(device))
+
+
+def readable(values: torch.Tensor) -> torch.Tensor:
+    """In a dtype that the kernels read, and with a last stride of 1. A copy only if need be."""
     if values.dtype not in _READ_IN_PLACE:
         values = values.to(_WIDER.get(values.dtype, torch.float32))
     if values.stride(-1) != 1:
-        values = values.squeeze(-1).unsqueeze(-1) if shape[-1] == 1 else values.contiguous()
-    return values if kind.batched else values.unsqueeze(0), kind
+        values = values.squeeze(-1).unsqueeze(-1) if values.shape[-1] == 1 else values.contiguous()
+    return values
 
 
 def accept_centroids(centroids: Array, values: torch.Tensor, kind: Kind, name: str = "centroids") -> torch.Tensor:
@@ -98,4 +111,4 @@ def refuse_rows(bad: torch.Tensor, kind: Kind, fault: str) -> None:
     """Names the first row that the [B, N] mask marks, if there is one."""
     if bad.any():
         problem, row = divmod(int(bad.flatten().view(torch.uint8).argmax()), bad.shape[1])
-        raise ValueError(f"{fault} in row {row}" + (f" of problem {problem}" if kind.batched else ""))
+        raise ValueError(f"{fault} in row {kind.first_row + row}" + (f" of problem {problem}" if kind.batched else ""))

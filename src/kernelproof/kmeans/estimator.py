@@ -1,29 +1,37 @@
 """The public estimator."""
 
+import hashlib
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import os
 from numbers import Real
+from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 import torch
 
 from kernelproof.gpu.arguments import check_integer
-from kernelproof.kmeans import measures, operations, pairwise, reference, seeding
+from kernelproof.gpu.ranks import Group, Ranks
+from kernelproof.kmeans import budget, measures, operations, pairwise, reference, seeding
 from kernelproof.kmeans.arrays import (
     Array,
     Device,
     Kind,
     accept_centroids,
-    accept_values,
     accept_weights,
     check_flag,
     refuse_rows,
+    working_device,
 )
-from kernelproof.kmeans.lloyd import Fit, lloyd
+from kernelproof.kmeans.chunked import agreement
+from kernelproof.kmeans.chunked.checkpoint import Checkpoint, as_json
+from kernelproof.kmeans.chunked.checksum import checksum
+from kernelproof.kmeans.chunked.share import Share
+from kernelproof.kmeans.data import Data, InMemory
 from kernelproof.kmeans.points import MAX_CLUSTERS, Points
-from kernelproof.kmeans.protocol import Clusterer
+from kernelproof.kmeans.protocol import Clusterer, column_names
+from kernelproof.kmeans.restarts import Restarts
+from kernelproof.kmeans.source import Source
 
 Seed: TypeAlias = "int | np.random.Generator | np.random.RandomState | None"
 
@@ -37,9 +45,19 @@ class KMeans(Clusterer):
     most `tol` times the data's mean variance: 0 runs until nothing changes, and None runs exactly `max_iter`
     iterations. `device=None` works on the data's GPU, or for data on the host, on the GPU if there is one.
 
+    Host data that does not fit the GPU, or `memory_limit` bytes, is streamed in chunks. `checkpoint` is a file that
+    `fit` resumes from, and writes every `checkpoint_interval` seconds. With a `process_group`, every rank calls `fit`
+    on its share of the rows; the other methods need no other rank.
+
     `fit` sets `cluster_centers_`, `labels_`, `inertia_` and `n_iter_`, in the data's kind of array. The last two are
     plain numbers unless the data is batched.
     """
+
+    # For pickles from before these options.
+    memory_limit: int | None = None
+    checkpoint: str | os.PathLike[str] | None = None
+    checkpoint_interval: float = 60.0
+    process_group: Group = None
 
     def __init__(
         self,
@@ -54,6 +72,10 @@ class KMeans(Clusterer):
         metric: str = "euclidean",
         exact: bool = True,
         progress: bool = False,
+        memory_limit: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_interval: float = 60.0,
+        process_group: Group = None,
     ) -> None:
         self.n_clusters = n_clusters
         self.init = init
@@ -65,22 +87,34 @@ class KMeans(Clusterer):
         self.metric = metric
         self.exact = exact
         self.progress = progress
+        self.memory_limit = memory_limit
+        self.checkpoint = checkpoint
+        self.checkpoint_interval = checkpoint_interval
+        self.process_group = process_group
 
     def fit(self, x: Array, y: object = None, sample_weight: Array = None) -> Self:
         """Here and in the other methods, `y` is accepted for scikit-learn's pipelines and has no effect."""
-        self._check_parameters()
-        values, kind = accept_values(x, self.device)
-        batch, n, d = values.shape
-        if batch == 0:
-            raise ValueError(f"x is a batch of no problems: its shape is {list(values.shape)}")
-        if n < self.n_clusters:
-            raise ValueError(f"n_clusters={self.n_clusters} is more than the rows of x, n_samples={n}")
-        weights = accept_weights(sample_weight, values, kind)
-        if weights is not None and not weights.amax(1).all():
-            raise ValueError("sample_weight is zero for every row" + (" of a problem" if kind.batched else ""))
-        points = measures.checked_points(values, kind, measures.is_cosine(self.metric), weights)
+        ranks = Ranks(self.process_group)
+        with ranks.together():
+            self._check_parameters()
+            source = Source(x)
+            data, kind = self._data_to_fit(source, sample_weight), source.kind
+            given = None if isinstance(self.init, str) else self._given_centres(data, kind)
+            rng = self._generator()
+            options = self._options(x, kind, given, rng) if isinstance(data, Share) else {}
+        if isinstance(data, Share):
+            agreement.join(data, ranks, options)
+            rng.bit_generator.state = ranks.gather_objects(rng.bit_generator.state)[0]
+        self._require_rows(data, kind)
 
-        best = self._best_fit(points, kind)
+        def draw_start() -> torch.Tensor:
+            if given is None:
+                return _SEEDING[self.init](data, int(self.n_clusters), rng)
+            return _as_start(given, data, kind)
+
+        tol = None if self.tol is None else float(self.tol)
+        settings = self._runs(), int(self.max_iter), tol, bool(self.exact), bool(self.progress)
+        best = Restarts(data, draw_start, rng, *settings, self._checkpoint(data, options)).best_fit()
         if not best.centroids.isfinite().all():
             raise ValueError("a cluster's weighted sum overflows float64: scale x or sample_weight down")
 
@@ -88,7 +122,7 @@ class KMeans(Clusterer):
         inertia = _per_problem(best.inertia, kind)
         n_iter = kind.result(torch.tensor(best.n_iter, device="cpu")) if kind.batched else best.n_iter[0]
         self.cluster_centers_, self.labels_, self.inertia_, self.n_iter_ = centres, labels, inertia, n_iter
-        self._remember_features(x, d)
+        self._remember_features(x, data.shape[2])
         return self
 
     def fit_predict(self, x: Array, y: object = None, sample_weight: Array = None) -> Array:
@@ -99,29 +133,68 @@ class KMeans(Clusterer):
 
     def predict(self, x: Array) -> Array:
         """Each row's nearest centre: int32 [N] or [B, N]."""
-        points, centres, kind = self._accept(x)
-        return kind.result(operations.assign(points, centres, bool(self.exact)))
+        data, centres, kind = self._accept(x)
+        (labels,) = data.per_row(lambda points: (operations.assign(points, centres, bool(self.exact)),), torch.int32)
+        return kind.result(labels)
 
     def transform(self, x: Array) -> Array:
         """Each row's distance to each centre: [N, K] or [B, N, K]. The cosine metric measures between unit vectors."""
-        points, centres, kind = self._accept(x)
-        return kind.result(pairwise.distances(points, centres))
+        data, centres, kind = self._accept(x, distances=True)
+        dtype, k = pairwise.distance_dtype(data.centre_dtype), centres.shape[1]
+        (distances,) = data.per_row(lambda points: (pairwise.distances(points, centres),), dtype, tail=(k,))
+        return kind.result(distances)
 
     def score(self, x: Array, y: object = None, sample_weight: Array = None) -> Any:
         """Minus the inertia of `x`, so that more is better: a number, or [B] for a batch."""
-        points, centres, kind = self._accept(x)
-        weights = accept_weights(sample_weight, points.values, kind)
-        costs = operations.squared_distances(points, operations.assign(points, centres, bool(self.exact)), centres)
-        return _per_problem(-(costs if weights is None else costs.mul_(weights)).sum(1), kind)
+        data, centres, kind = self._accept(x, sample_weight)
 
-    def _accept(self, x: Array) -> tuple[Points, torch.Tensor, Kind]:
+        def inertia(points: Points) -> torch.Tensor:
+            labels = operations.assign(points, centres, bool(self.exact))
+            return points.weighted_sum(operations.squared_distances(points, labels, centres))
+
+        return _per_problem(-data.total(inertia), kind)
+
+    def _accept(
+        self, x: Array, sample_weight: Array = None, distances: bool = False
+    ) -> tuple[Data, torch.Tensor, Kind]:
         self._require_fit()
-        values, kind = accept_values(x, self.device)
-        if not values.numel():
+        source = Source(x)
+        batch, n, d = source.shape
+        if not batch or (not n and self.process_group is None):
             raise ValueError("x has no rows")
-        self._require_same_features(x, values.shape[2])
-        centres = accept_centroids(self.cluster_centers_, values, kind, "cluster_centers_")
-        return measures.checked_points(values, kind, measures.is_cosine(self.metric)), centres, kind
+        self._require_same_features(x, d)
+        work = budget.Work(self.cluster_centers_.shape[-2], shared=not n, distances=distances)
+        data = self._place(source, sample_weight, work)
+        return (
+            data,
+            accept_centroids(self.cluster_centers_, data.outline(), source.kind, "cluster_centers_"),
+            source.kind,
+        )
+
+    def _data_to_fit(self, source: Source, sample_weight: Array) -> Data:
+        if source.shape[0] == 0:
+            raise ValueError(f"x is a batch of no problems: its shape is {list(source.shape)}")
+        pooled = isinstance(self.init, str) and self.init == "k-means++"
+        shared = self.process_group is not None or self.checkpoint is not None or not source.shape[1]
+        return self._place(source, sample_weight, budget.Work(int(self.n_clusters), pooled=pooled, shared=shared))
+
+    def _place(self, source: Source, sample_weight: Array, work: budget.Work) -> Data:
+        """On the device in one piece if it fits, and otherwise where it lies."""
+        if self.memory_limit is not None:
+            check_integer("memory_limit", self.memory_limit, 1)
+        limit = None if self.memory_limit is None else int(self.memory_limit)
+        kind, device, cosine = source.kind, working_device(self.device, source.kind), measures.is_cosine(self.metric)
+        plan = budget.plan(source, device, limit, work._replace(weighted=sample_weight is not None, cosine=cosine))
+        if plan.resident and not work.shared:
+            values = source.read(slice(None), device)
+            return InMemory(measures.checked_points(values, kind, cosine, accept_weights(sample_weight, values, kind)))
+        return Share(source, accept_weights(sample_weight, source.outline(), kind), cosine, device, plan)
+
+    def _require_rows(self, data: Data, kind: Kind) -> None:
+        if data.shape[1] < self.n_clusters:
+            raise ValueError(f"n_clusters={self.n_clusters} is more than the rows of x, n_samples={data.shape[1]}")
+        if data.weights is not None and not data.largest(data.weights).all():
+            raise ValueError("sample_weight is zero for every row" + (" of a problem" if kind.batched else ""))
 
     def _check_parameters(self) -> None:
         check_integer("n_clusters", self.n_clusters, 1, MAX_CLUSTERS)
@@ -131,10 +204,10 @@ class KMeans(Clusterer):
         if callable(self.init) or (isinstance(self.init, str) and self.init not in _SEEDING):
             raise ValueError(f'init must be "k-means++", "random" or an array of centres, not {self.init!r}')
         if self.tol is not None:
-            if isinstance(self.tol, bool) or not isinstance(self.tol, Real):
-                raise TypeError(f"tol must be a number or None, not {self.tol!r}")
-            if not 0 <= self.tol < math.inf:
-                raise ValueError(f"tol must be finite and at least 0, not {self.tol}")
+            _check_amount("tol", self.tol, "a number or None")
+        _check_amount("checkpoint_interval", self.checkpoint_interval, "a number of seconds")
+        if not isinstance(self.checkpoint, str | os.PathLike | None):
+            raise TypeError(f"checkpoint must be a path or None, not {self.checkpoint!r}")
         seed = self.random_state
         if seed is not None and not isinstance(seed, np.random.Generator | np.random.RandomState):
             check_integer("random_state", seed, 0)
@@ -142,76 +215,72 @@ class KMeans(Clusterer):
         check_flag("progress", self.progress)
         measures.is_cosine(self.metric)
 
-    def _best_fit(self, points: Points, kind: Kind) -> Fit:
-        tolerance = self._tolerance(points)
-        starts = self._starts(points, kind)
-        best = self._run(points, next(starts), tolerance)
-        for start in starts:  # no name holds a losing fit, so its labels are freed before the next run
-            best = _better(best, self._run(points, start, tolerance))
-        return best
-
-    def _run(self, points: Points, start: torch.Tensor, tolerance: torch.Tensor | None) -> Fit:
-        max_iter, exact = int(self.max_iter), bool(self.exact)
-        with _progress_bar(self.progress, max_iter) as show:
-            return lloyd(points, start, max_iter=max_iter, tolerance=tolerance, exact=exact, on_iteration=show)
-
-    def _tolerance(self, points: Points) -> torch.Tensor | None:
-        if self.tol is None:
-            return None
-        if self.tol == 0:
-            return torch.zeros(len(points.values), dtype=torch.float64, device="cpu")
-        # A variance too large for float64 must not stop the fit at once.
-        return (measures.mean_variance(points).cpu() * float(self.tol)).nan_to_num_(nan=0, posinf=0)
-
-    def _starts(self, points: Points, kind: Kind) -> Iterator[torch.Tensor]:
+    def _runs(self) -> int:
         if not isinstance(self.init, str):
-            yield self._given_start(points, kind)
-            return
-        seed = self.random_state
-        rng = np.random.default_rng(seed.randint(2**31, size=4) if isinstance(seed, np.random.RandomState) else seed)
-        runs = (10 if self.init == "random" else 1) if self.n_init == "auto" else int(self.n_init)
-        for _ in range(runs):
-            yield _SEEDING[self.init](points, int(self.n_clusters), rng)
+            return 1
+        return (10 if self.init == "random" else 1) if self.n_init == "auto" else int(self.n_init)
 
-    def _given_start(self, points: Points, kind: Kind) -> torch.Tensor:
-        start = accept_centroids(self.init, points.values, kind, "init")
-        if start.shape[1] != self.n_clusters:
-            raise ValueError(f"init has {start.shape[1]} centres, but n_clusters={self.n_clusters}")
-        if points.cosine:
-            refuse_rows((start == 0).all(2), kind, "the cosine metric needs a direction, but init is zero")
-            start = reference.unit_rows(start)
-        start = start.to(points.centre_dtype, copy=True)
-        measures.refuse_non_finite(start, kind, f"init, as {points.centre_dtype},")
-        return start
+    def _generator(self) -> np.random.Generator:
+        seed = self.random_state if isinstance(self.init, str) else 0  # given centres draw nothing
+        return np.random.default_rng(seed.randint(2**31, size=4) if isinstance(seed, np.random.RandomState) else seed)
+
+    def _given_centres(self, data: Data, kind: Kind) -> torch.Tensor:
+        centres = accept_centroids(self.init, data.outline(), kind, "init")
+        if centres.shape[1] != self.n_clusters:
+            raise ValueError(f"init has {centres.shape[1]} centres, but n_clusters={self.n_clusters}")
+        return centres
+
+    def _options(self, x: Array, kind: Kind, given: torch.Tensor | None, rng: np.random.Generator) -> dict[str, Any]:
+        """What ranks must agree on, and a checkpoint too, as plain values."""
+        seed = self.random_state if given is None else None
+        if isinstance(seed, np.random.Generator | np.random.RandomState):
+            described = f"a generator in state {_digest(as_json(rng.bit_generator.state).encode())}"
+        else:
+            described = str(seed)
+        return {
+            "n_clusters": int(self.n_clusters),
+            "init": self.init if given is None else f"centres {_digest(given.cpu().double().numpy().tobytes())}",
+            "n_init": self._runs(),
+            "max_iter": int(self.max_iter),
+            "tol": None if self.tol is None else float(self.tol),
+            "random_state": described,
+            "metric": self.metric,
+            "exact": bool(self.exact),
+            "having a checkpoint": self.checkpoint is not None,
+            "the number of dimensions of x": 2 + kind.batched,
+            "the column names": column_names(x),
+        }
+
+    def _checkpoint(self, data: Data, options: dict[str, Any]) -> Checkpoint | None:
+        if self.checkpoint is None or not isinstance(data, Share):
+            return None
+        contents = {
+            "the shape of x": list(data.shape),
+            "the dtype of x": str(data.dtype),
+            "the checksum of x and sample_weight": checksum(data),
+        }
+        return Checkpoint(Path(self.checkpoint), float(self.checkpoint_interval), options | contents, data.ranks)
 
 
-def _better(best: Fit, new: Fit) -> Fit:
-    """For each problem, the fit of less inertia; the earlier on a tie."""
-    wins = new.inertia < best.inertia
-    return Fit(
-        new.centroids.where(wins[:, None, None], best.centroids),
-        new.labels.where(wins[:, None], best.labels),
-        new.inertia.where(wins, best.inertia),
-        np.where(wins.tolist(), new.n_iter, best.n_iter).tolist(),
-    )
+def _check_amount(name: str, value: Any, expected: str) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be {expected}, not {value!r}")
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} must be finite and at least 0, not {value}")
+
+
+def _as_start(centres: torch.Tensor, data: Data, kind: Kind) -> torch.Tensor:
+    if data.cosine:
+        refuse_rows((centres == 0).all(2), kind, "the cosine metric needs a direction, but init is zero")
+        centres = reference.unit_rows(centres)
+    start = centres.to(data.centre_dtype, copy=True)
+    measures.refuse_non_finite(start, kind, f"init, as {data.centre_dtype},")
+    return start
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def _per_problem(numbers: torch.Tensor, kind: Kind) -> Any:
     return kind.result(numbers) if kind.batched else numbers.item()
-
-
-@contextmanager
-def _progress_bar(wanted: bool, max_iter: int) -> Iterator[Callable[[int, float], None] | None]:
-    if not wanted:
-        yield None
-        return
-    from tqdm.auto import tqdm
-
-    with tqdm(total=max_iter, desc="k-means") as bar:
-
-        def show(iteration: int, shift: float) -> None:
-            bar.set_postfix(shift=shift, refresh=False)
-            bar.update(iteration - bar.n)
-
-        yield show
-        bar.total = bar.n  # a fit that converged early is complete

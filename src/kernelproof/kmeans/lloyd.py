@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from kernelproof.kmeans.points import Points
-from kernelproof.kmeans.steps import Steps
+from kernelproof.kmeans.steps import BaseSteps
 
 
 @dataclass(frozen=True)
@@ -18,25 +18,34 @@ class Fit:
     n_iter: list[int]
 
 
+class Progress(NamedTuple):
+    """With the centres, all that a run needs to go on."""
+
+    iterations: int
+    settled_at: list[int]  # for each problem; 0 while it is running
+
+
 def lloyd(
-    points: Points,
-    start: torch.Tensor,
+    steps: BaseSteps,
     *,
     max_iter: int,
     tolerance: torch.Tensor | None,
-    exact: bool = True,
-    on_iteration: Callable[[int, float], None] | None = None,
+    resume: Progress | None = None,
+    on_iteration: Callable[[Progress, float], None] | None = None,
 ) -> Fit:
     """A problem stops once its centres' summed squared shift is within its tolerance; without one, at `max_iter`."""
-    steps = _steps_for(points, start, exact)
-    limits = [-1.0] * len(start) if tolerance is None else tolerance.tolist()
-    n_iter = [max_iter] * len(start)
-    running = list(range(len(start)))
+    batch = len(steps.centroids)
+    limits = [-1.0] * batch if tolerance is None else tolerance.tolist()
+    iteration, settled_at = resume or Progress(0, [0] * batch)
+    running = [problem for problem in range(batch) if not settled_at[problem]]
+    if any(settled_at):
+        steps.frozen[[problem for problem in range(batch) if settled_at[problem]]] = True
     # The GPU assigns while the host reads the update's report. An empty cluster wastes that work, so one ends it.
-    run_ahead = points.values.is_cuda
+    run_ahead = steps.assigns_in_background
 
     steps.assign()
-    for iteration in range(1, max_iter + 1):
+    while running and iteration < max_iter:
+        iteration += 1
         steps.update()
         if run_ahead:
             steps.assign()
@@ -46,50 +55,23 @@ def lloyd(
             if run_ahead:
                 steps.assign()
                 run_ahead = False
-            _fill_empty_clusters(steps, with_empties)
+            steps.fill_empty_clusters(with_empties)
             steps.update()
             report = steps.report()
         if not run_ahead:
             steps.assign()
 
-        if on_iteration:
-            on_iteration(iteration, max(report[problem][0] for problem in running))
-        if finished := {problem for problem in running if _settled(report[problem][0], limits[problem])}:
-            for problem in finished:
-                n_iter[problem] = iteration
+        shifts = {problem: report[problem][0] for problem in running}
+        if finished := {problem for problem in running if _settled(shifts[problem], limits[problem])}:
+            settled_at = [iteration if problem in finished else at for problem, at in enumerate(settled_at)]
             running = [problem for problem in running if problem not in finished]
-            if not running:
-                break
-            steps.frozen[list(finished)] = True
+            if running:
+                steps.frozen[list(finished)] = True
+        if on_iteration:
+            on_iteration(Progress(iteration, settled_at), max(shifts.values()))
 
-    distances = steps.squared_distances()
-    if points.weights is not None:
-        distances.mul_(points.weights)
-    return Fit(steps.centroids, steps.labels, distances.sum(1), n_iter)
-
-
-def _steps_for(points: Points, start: torch.Tensor, exact: bool) -> Steps:
-    if not points.values.is_cuda or points.cosine:
-        return Steps(points, start, exact)
-    from kernelproof.kmeans.gpu_steps import GraphedSteps
-
-    return GraphedSteps(points, start, exact)
+    return Fit(steps.centroids, *steps.outcome(), [at or max_iter for at in settled_at])
 
 
 def _settled(shift: float, limit: float) -> bool:
     return shift <= limit and math.isfinite(shift)
-
-
-def _fill_empty_clusters(steps: Steps, problems: list[int]) -> None:
-    """Hands each empty cluster one of the points that lie farthest from their centres, as scikit-learn does."""
-    distances = steps.squared_distances()
-    if steps.points.weights is not None:
-        distances.masked_fill_(steps.points.weights == 0, 0)
-    for problem in problems:
-        empty = (steps.totals[problem] == 0).nonzero()[:, 0]
-        farthest = distances[problem].topk(min(len(empty), distances.shape[1]))
-        # A point that sits on its centre has nothing to gain. A float64 mean of equal rows misses them by its rounding.
-        centres = steps.centroids[problem, steps.labels[problem, farthest.indices]].double()
-        rounding = centres.abs().amax(1) * (distances.shape[1] * 2.0**-53 * centres.shape[1] ** 0.5)
-        rows = farthest.indices[farthest.values.sqrt() > rounding]
-        steps.labels[problem, rows] = empty[: len(rows)].int()

@@ -72,9 +72,14 @@ def mean_variance(points: Points) -> torch.Tensor:
     labels = one_cluster(points.values)
     mean = operations.update(unweighted, labels, points.values[:, :1].to(points.centre_dtype).contiguous())
     spread = operations.squared_distances(unweighted, labels, mean).mean(1)
-    if points.cosine:  # measured from the mean's direction, spread is 2 - 2|mean|; the variance is 1 - |mean|²
+    return variance_of(spread, points.values.shape[2], points.cosine)
+
+
+def variance_of(spread: torch.Tensor, d: int, cosine: bool) -> torch.Tensor:
+    """`spread` is the mean squared distance from the centre of one cluster."""
+    if cosine:  # measured from the mean's direction, spread is 2 - 2|mean|; the variance is 1 - |mean|²
         spread = spread * (1 - spread / 4)
-    return spread / points.values.shape[2]
+    return spread / d
 
 
 def one_cluster(values: torch.Tensor) -> torch.Tensor:

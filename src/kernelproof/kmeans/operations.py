@@ -1,4 +1,4 @@
-"""The three operations of k-means on checked input with at least one row, sent to the back end of the data's device.
+"""The operations of k-means on checked input with at least one row, sent to the back end of the data's device.
 
 The GPU modules are imported on first use, because a machine without a GPU may have no Triton.
 """
@@ -31,10 +31,28 @@ def update_with_totals(
     if not points.cosine:
         return _means(points, labels, centroids)
     means, totals = _means(points, labels, centroids.double())
-    directions = reference.unit_rows(means)
-    # Opposite points can cancel, which leaves the cluster no direction of its own.
-    usable = (totals[..., None] > 0) & directions.isfinite()
-    return directions.to(centroids.dtype).where(usable, centroids), totals
+    return _directions(means, totals, centroids), totals
+
+
+def sums(points: Points, labels: torch.Tensor, k: int) -> torch.Tensor:
+    """float64 [B, K, d + 1]: each cluster's weighted sum, then its weight. Those of several chunks add up.
+
+    The kernels give means, and mean × weight can miss the sum by a unit in the last place. Rounding that to 50 bits
+    gives back exactly any sum that has no more, as with integers and narrow floats, so that ties fall as in one piece.
+    """
+    batch, _, d = points.values.shape
+    means, totals = _means(points, labels, points.values.new_zeros((batch, k, d), dtype=torch.float64))
+    weights = totals[..., None]
+    products = means * weights
+    rounded = (products.view(torch.int64) + 4).bitwise_and_(-8).view(torch.float64)
+    return torch.cat([rounded.where(rounded / weights == means, products), weights], 2)
+
+
+def update_from_sums(added: torch.Tensor, centroids: torch.Tensor, cosine: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """As `update_with_totals`, from `sums` over all the rows."""
+    totals = added[..., -1].clone()
+    means = reference.rounded_means(added[..., :-1], totals, centroids.double() if cosine else centroids)
+    return _directions(means, totals, centroids) if cosine else means, totals
 
 
 def squared_distances(points: Points, labels: torch.Tensor, centroids: torch.Tensor) -> torch.Tensor:
@@ -45,6 +63,13 @@ def squared_distances(points: Points, labels: torch.Tensor, centroids: torch.Ten
     from kernelproof.kmeans import gpu_distances
 
     return gpu_distances.squared_distances(points, labels.contiguous(), centroids)
+
+
+def _directions(means: torch.Tensor, totals: torch.Tensor, centroids: torch.Tensor) -> torch.Tensor:
+    directions = reference.unit_rows(means)
+    # Opposite points can cancel, which leaves the cluster no direction of its own.
+    usable = (totals[..., None] > 0) & directions.isfinite()
+    return directions.to(centroids.dtype).where(usable, centroids)
 
 
 def _means(points: Points, labels: torch.Tensor, centroids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -7,11 +7,16 @@ from kernelproof.kmeans.points import Points
 from kernelproof.kmeans.reference import unit_rows
 
 
+def distance_dtype(centre_dtype: torch.dtype) -> torch.dtype:
+    """float32 for data of that width or less, and otherwise float64."""
+    return torch.promote_types(centre_dtype, torch.float32)
+
+
 def distances(points: Points, centroids: torch.Tensor) -> torch.Tensor:
-    """[B, N, K], in float32 for data of that width or less and otherwise in float64."""
+    """[B, N, K]."""
     batch, n, d = points.values.shape
     k = centroids.shape[1]
-    dtype = torch.promote_types(points.centre_dtype, torch.float32)
+    dtype = distance_dtype(points.centre_dtype)
     result = points.values.new_empty((batch, n, k), dtype=dtype)
     centres = unit_rows(centroids) if points.cosine else centroids.double()
     origin = centres.div(k).sum(1, keepdim=True)

@@ -9,6 +9,10 @@ MAX_ROWS = 2**31 - 2**16  # of one problem, so that a row's number fits 32 bits 
 MAX_CLUSTERS = 2**24
 
 
+def centre_dtype_of(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype.is_floating_point else torch.float64
+
+
 @dataclass(frozen=True)
 class Points:
     """B separate problems of N points each, all on one device."""
@@ -24,4 +28,12 @@ class Points:
 
     @property
     def centre_dtype(self) -> torch.dtype:
-        return self.values.dtype if self.values.is_floating_point() else torch.float64
+        return centre_dtype_of(self.values.dtype)
+
+    def weighted_sum(self, per_row: torch.Tensor) -> torch.Tensor:
+        """[B], from [B, N], which is overwritten."""
+        return (per_row if self.weights is None else per_row.mul_(self.weights)).sum(1)
+
+    def without_weightless(self, per_row: torch.Tensor) -> torch.Tensor:
+        """In place: zero for the rows that have no weight."""
+        return per_row if self.weights is None else per_row.masked_fill_(self.weights == 0, 0)

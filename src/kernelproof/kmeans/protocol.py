@@ -3,6 +3,7 @@
 Inheriting from scikit-learn's base class would import SciPy and pandas, which takes longer than most fits.
 """
 
+import copy
 import inspect
 from typing import Any, NamedTuple, Self
 
@@ -10,6 +11,8 @@ import numpy as np
 import torch
 
 from kernelproof.kmeans.arrays import Array, Library, as_tensor, export, library_of
+
+_LIVE = "process_group"  # its connections cannot be copied: a clone shares it, and a pickle leaves it out
 
 
 class NotFittedError(ValueError, AttributeError):
@@ -62,11 +65,15 @@ class Clusterer:
         return f"{type(self).__name__}({', '.join(changed)})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: _portable(value) for name, value in vars(self).items()}
+        return {name: None if name == _LIVE else _portable(value) for name, value in vars(self).items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
             setattr(self, name, value.restored() if isinstance(value, _GpuArray) else value)
+
+    def __sklearn_clone__(self) -> Self:
+        params = self.get_params()
+        return type(self)(**{name: value if name == _LIVE else copy.deepcopy(value) for name, value in params.items()})
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "cluster_centers_")
@@ -92,7 +99,7 @@ class Clusterer:
     def _remember_features(self, x: Array, count: int) -> None:
         self.n_features_in_ = count
         vars(self).pop("feature_names_in_", None)
-        if names := _column_names(x):
+        if names := column_names(x):
             self.feature_names_in_ = np.array(names, dtype=object)
 
     def _require_same_features(self, x: Array, count: int) -> None:
@@ -101,12 +108,12 @@ class Clusterer:
             raise ValueError(
                 f"X has {count} features, but {type(self).__name__} is expecting {expected} features as input"
             )
-        for given, fitted in zip(_column_names(x), getattr(self, "feature_names_in_", ()), strict=False):
+        for given, fitted in zip(column_names(x), getattr(self, "feature_names_in_", ()), strict=False):
             if given != fitted:
                 raise ValueError(f"x has the column {given!r} where the fitted data had {fitted!r}")
 
 
-def _column_names(x: Array) -> list[str]:
+def column_names(x: Array) -> list[str]:
     names = list(getattr(x, "columns", ()))
     return names if all(isinstance(name, str) for name in names) else []
 

@@ -42,10 +42,15 @@ def update(points: Points, labels: torch.Tensor, centroids: torch.Tensor) -> tup
             _add_in_order(sums[problem], cluster, rows if points.weights is None else rows * weights[:, None])
             _add_in_order(totals[problem], cluster, weights)
     totals = totals[:, :k].contiguous()
-    means = sums[:, :k] / totals[..., None]
+    return rounded_means(sums[:, :k], totals, centroids), totals
+
+
+def rounded_means(sums: torch.Tensor, totals: torch.Tensor, centroids: torch.Tensor) -> torch.Tensor:
+    """In the centroids' dtype, rounded as the kernels round. A cluster without weight keeps its centre."""
+    means = sums / totals[..., None]
     if centroids.element_size() == 2:
         means = means.float()
-    return means.to(centroids.dtype).where(totals[..., None] > 0, centroids), totals
+    return means.to(centroids.dtype).where(totals[..., None] > 0, centroids)
 
 
 def squared_distances(points: Points, labels: torch.Tensor, centroids: torch.Tensor) -> torch.Tensor:

@@ -1,30 +1,43 @@
 """The state of one run of Lloyd's algorithm, and the steps that change it."""
 
+from abc import ABC, abstractmethod
+
 import torch
 
 from kernelproof.kmeans import operations
 from kernelproof.kmeans.points import Points
 
 
-class Steps:
-    """Runs on any device and for any metric. `GraphedSteps` does the same with less work on the host."""
+class BaseSteps(ABC):
+    """What Lloyd's loop sees, wherever the points are."""
 
-    labels: torch.Tensor
+    assigns_in_background = False
 
-    def __init__(self, points: Points, start: torch.Tensor, exact: bool) -> None:
-        self.points = points
+    def __init__(self, start: torch.Tensor, exact: bool) -> None:
         self.centroids = start.clone(memory_format=torch.contiguous_format)
         self.previous = self.centroids.clone()  # the centres before the last update
         self.totals = start.new_empty(start.shape[:2], dtype=torch.float64)  # each cluster's weight
         self.frozen = start.new_zeros(len(start), dtype=torch.bool)  # problems that `update` leaves alone
         self.exact = exact
 
-    def assign(self) -> None:
-        self.labels = operations.assign(self.points, self.centroids, self.exact)
+    @abstractmethod
+    def assign(self) -> None: ...
+
+    @abstractmethod
+    def means(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The centres that follow from the labels, and each cluster's weight."""
+
+    @abstractmethod
+    def fill_empty_clusters(self, problems: list[int]) -> None:
+        """Hands each empty cluster one of the points that lie farthest from their centres, as scikit-learn does."""
+
+    @abstractmethod
+    def outcome(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The labels and the inertia, after `assign`."""
 
     def update(self) -> None:
         self.previous.copy_(self.centroids)
-        means, self.totals = operations.update_with_totals(self.points, self.labels, self.previous)
+        means, self.totals = self.means()
         torch.where(self.frozen[:, None, None], self.previous, means, out=self.centroids)
 
     def report(self) -> list[list[float]]:
@@ -35,6 +48,44 @@ class Steps:
         moves = self.centroids.double() - self.previous.double()
         shifts = moves.square().sum((1, 2)).clamp_(min=torch.finfo(torch.float64).tiny) * moves.any(dim=(1, 2))
         return torch.stack([shifts, (self.totals == 0).sum(1)], 1).tolist()
+
+    def _empty_clusters(self, problem: int) -> torch.Tensor:
+        return (self.totals[problem] == 0).nonzero()[:, 0]
+
+    def _off_centre(self, problem: int, squares: torch.Tensor, labels: torch.Tensor, n: int) -> torch.Tensor:
+        """A point on its centre has nothing to gain. A float64 mean of n equal rows misses them by its rounding."""
+        centres = self.centroids[problem, labels].double()
+        rounding = centres.abs().amax(1) * (n * 2.0**-53 * centres.shape[1] ** 0.5)
+        return squares.sqrt() > rounding
+
+
+class Steps(BaseSteps):
+    """For points in memory, on any device and for any metric. `GraphedSteps` does the same with less host work."""
+
+    labels: torch.Tensor
+
+    def __init__(self, points: Points, start: torch.Tensor, exact: bool) -> None:
+        super().__init__(start, exact)
+        self.points = points
+        self.assigns_in_background = points.values.is_cuda
+
+    def assign(self) -> None:
+        self.labels = operations.assign(self.points, self.centroids, self.exact)
+
+    def means(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return operations.update_with_totals(self.points, self.labels, self.previous)
+
+    def fill_empty_clusters(self, problems: list[int]) -> None:
+        distances = self.points.without_weightless(self.squared_distances())
+        n = distances.shape[1]
+        for problem in problems:
+            empty = self._empty_clusters(problem)
+            squares, rows = distances[problem].topk(min(len(empty), n))
+            rows = rows[self._off_centre(problem, squares, self.labels[problem, rows], n)]
+            self.labels[problem, rows] = empty[: len(rows)].int()
+
+    def outcome(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.labels, self.points.weighted_sum(self.squared_distances())
 
     def squared_distances(self) -> torch.Tensor:
         """The caller may overwrite the result, which lasts until the next step."""

@@ -1,0 +1,126 @@
+"""Whether the data fits the device, and how many rows a chunk may have if it does not."""
+
+import math
+import warnings
+from bisect import bisect_right
+from typing import NamedTuple
+
+import torch
+
+from kernelproof.gpu.cuda import ceil_div
+from kernelproof.kmeans import seeding
+from kernelproof.kmeans.chunked.pipeline import SLOTS
+from kernelproof.kmeans.measures import BLOCK_ELEMENTS
+from kernelproof.kmeans.pairwise import distance_dtype
+from kernelproof.kmeans.points import centre_dtype_of
+from kernelproof.kmeans.source import Source
+
+CHUNK_BYTES = 256 << 20  # milliseconds on the link, which hide a chunk's launches
+SURELY_FITS = 64 << 20  # for rows that need less, asking the driver would be a noticeable part of the call
+ROW_BYTES = 32  # of working memory for a row in memory
+CHUNK_ROW_BYTES = 64  # and for a row of a chunk, or of a share that stays on the device
+# float64 temporaries that are alive together, each the size of a block or of the centres.
+BLOCK_COPIES, CENTRE_COPIES, CHUNK_CENTRE_COPIES = 6, 6, 12
+
+
+class Work(NamedTuple):
+    """What decides a call's memory, besides the data."""
+
+    k: int
+    weighted: bool = False
+    cosine: bool = False
+    pooled: bool = False  # seeds with k-means++
+    shared: bool = False  # goes through a `Share` even if it fits
+    distances: bool = False  # to every centre
+
+
+class Plan(NamedTuple):
+    resident: bool  # the whole of the data goes to the device, once
+    chunk_rows: int
+
+
+def plan(source: Source, device: torch.device, limit: int | None, work: Work) -> Plan:
+    n = source.shape[1]
+    whole, on_gpu = Plan(True, max(n, 1)), device.type == "cuda"
+    if not n or (limit is None and source.kind.device.type == "cuda"):
+        return whole
+    needs = _Needs(source, device, work)
+    free = free_bytes(device) if on_gpu and needs.for_rows(n, 1, ROW_BYTES) > SURELY_FITS else math.inf
+    budget = free if limit is None else min(limit, free)
+    # The CPU reads a mapped file in place if it can. It must not convert a large one whole.
+    converted = not on_gpu and source.mapped and not source.read_in_place and n * source.row_bytes > CHUNK_BYTES
+    if needs.whole() <= budget and not converted:
+        return whole
+
+    budget = min(budget, free * 0.8)  # free memory comes in pieces
+    most = min(n, max(1, CHUNK_BYTES // source.row_bytes))
+    rows = bisect_right(range(1, most + 1), budget, key=needs.chunked)
+    if limit is None:
+        if not rows:  # the centres are what does not fit, so chunks would not help
+            return whole
+        if on_gpu:
+            _warn("x does not fit the GPU's free memory, so k-means streams it from the host on every pass")
+    elif needs.chunked(1) > limit:
+        raise ValueError(
+            f"memory_limit={limit:,} bytes is too small: {work.k:,} centres and one row of x need {needs.chunked(1):,}"
+        )
+    elif not rows:
+        raise torch.OutOfMemoryError(f"k-means needs {needs.chunked(1):,} bytes of {device}, and {free:,} are free")
+    elif needs.pool > limit:
+        _warn(f'k-means++ exceeds memory_limit: its pool takes about {needs.pool:,} bytes. init="random" has none')
+    return Plan(False, rows)
+
+
+def free_bytes(device: torch.device) -> int:
+    """What torch could still allocate: the driver's free memory and its own cache, within this process's fraction."""
+    free, total = torch.cuda.mem_get_info(device)
+    used = torch.cuda.memory_allocated(device)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return min(free + torch.cuda.memory_reserved(device), allowed) - used
+
+
+class _Needs:
+    """Estimates in bytes, from above."""
+
+    def __init__(self, source: Source, device: torch.device, work: Work) -> None:
+        self._source, self._work = source, work
+        self._batch, self._n, d = source.shape
+        self._on_gpu = device.type == "cuda"
+        self._there = self._on_gpu and source.kind.device == device
+        sets, self.pool = [(self._batch, work.k)], 0  # problems, and the centres of each
+        if work.pooled:  # the pool's scratch is used between passes, when no chunk is held
+            # A share's pool is drawn from all the ranks' rows, however few this rank has.
+            size, group = seeding.pool_shape(max(self._n, seeding.MAX_POOL * work.shared), work.k, d)
+            rows = min(group, self._batch) * size
+            self.pool = 4 * rows * size + 8 * min(rows * size, BLOCK_ELEMENTS) + 8 * BLOCK_COPIES * rows * (d + 2)
+            if work.k * seeding.FAIR_SAMPLE > size:  # then the pool's rows serve as centres
+                sets.append((rows // size, size))
+        self._centres = max(problems * k * (d + 1) * 8 for problems, k in sets)
+        padded = max(problems * ceil_div(k, 128) * 128 for problems, k in sets) * ceil_div(d, 64) * 64
+        self._packed = 2 * padded * self._on_gpu
+        self._block_width = d if self._on_gpu and not work.distances else d + max(k for _, k in sets)
+
+    def whole(self) -> int:
+        copies = (not self._there) + (not self._source.read_in_place)
+        working = ROW_BYTES + CHUNK_ROW_BYTES * self._work.shared
+        centre_copies = CHUNK_CENTRE_COPIES if self._work.shared else CENTRE_COPIES
+        return self.for_rows(self._n, copies, working) + self._scratch(self._n, centre_copies) + self.pool
+
+    def chunked(self, rows: int) -> int:
+        copies = 1 if self._there else SLOTS + 1  # one more for a part that is converted on its way
+        working = CHUNK_ROW_BYTES + 8 * SLOTS * self._work.weighted
+        return self.for_rows(rows, copies, working) + self._scratch(rows, CHUNK_CENTRE_COPIES)
+
+    def for_rows(self, rows: int, copies: int, working: int) -> int:
+        work = self._work
+        result = work.distances * work.k * distance_dtype(centre_dtype_of(self._source.dtype)).itemsize
+        per_point = working + 8 * work.weighted + 8 * work.cosine + result
+        return rows * (copies * self._source.row_bytes + self._batch * per_point)
+
+    def _scratch(self, rows: int, centre_copies: int) -> int:
+        block = min(rows * self._batch * self._block_width, max(BLOCK_ELEMENTS, self._block_width))
+        return 8 * BLOCK_COPIES * block + centre_copies * self._centres + self._packed
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=1)  # from one place, so that it is shown once

@@ -1,0 +1,29 @@
+"""Checks that the ranks were asked for the same fit, before any of them begins it."""
+
+from typing import Any
+
+from kernelproof.gpu.ranks import Ranks
+from kernelproof.kmeans.chunked.share import Share
+
+
+def join(share: Share, ranks: Ranks, options: dict[str, Any]) -> None:
+    """Makes `share` one of the ranks'. If they differ in `options` or in their kind of data, all raise the same."""
+    batch, n, d = share.shape
+    options = {"the number of features": d, "the number of problems": batch, **options}
+    # An empty share is often made without a thought for these.
+    contents: dict[str, Any] = {"the dtype of x": share.dtype, "having sample_weight": share.weights is not None}
+    everyone = ranks.gather_objects((n, options, contents))
+    holders = {rank: theirs for rank, (rows, _, theirs) in enumerate(everyone) if rows} or {ranks.rank: contents}
+    _require_same({rank: theirs for rank, (_, theirs, _) in enumerate(everyone)})
+    _require_same(holders)
+    share.join(ranks, [rows for rows, _, _ in everyone], *holders[min(holders)].values())
+
+
+def _require_same(by_rank: dict[int, dict[str, Any]]) -> None:
+    first = min(by_rank)
+    for rank, theirs in by_rank.items():
+        for name, value in by_rank[first].items():
+            if theirs[name] != value:
+                raise ValueError(
+                    f"the ranks disagree on {name}: rank {first} has {value}, rank {rank} has {theirs[name]}"
+                )

@@ -1,0 +1,158 @@
+"""One rank's rows, visited a chunk at a time. A process alone holds the only share."""
+
+import copy
+from collections.abc import Callable, Sequence
+
+import torch
+
+from kernelproof.gpu.ranks import Ranks
+from kernelproof.kmeans import measures, operations
+from kernelproof.kmeans.budget import Plan
+from kernelproof.kmeans.chunked import pipeline
+from kernelproof.kmeans.chunked.steps import ChunkedSteps
+from kernelproof.kmeans.data import Data, RowWork
+from kernelproof.kmeans.measures import one_cluster
+from kernelproof.kmeans.points import Points, centre_dtype_of
+from kernelproof.kmeans.source import Source
+
+
+class Share(Data):
+    """Every method is a collective of the `ranks`. The first pass also checks the rows."""
+
+    def __init__(
+        self, source: Source, weights: torch.Tensor | None, cosine: bool, device: torch.device, plan: Plan
+    ) -> None:
+        self._kind, self._chunk_rows, self._checked = source.kind, plan.chunk_rows, False
+        self._streamed = not plan.resident and source.kind.device.type == "cpu"
+        self._source = Source(source.read(slice(None), device)) if plan.resident else source
+        self.device, self.home = device, self._source.kind.device
+        self.weights, self.cosine = None if weights is None else weights.to(self.home), cosine
+        self.shape, self.own_rows = source.shape, source.shape[1]
+        self.dtype, self.centre_dtype = source.dtype, centre_dtype_of(source.dtype)
+        self.ranks, self.first_row = Ranks(), 0
+
+    def join(self, ranks: Ranks, rows: Sequence[int], dtype: torch.dtype, weighted: bool) -> None:
+        """Becomes one of several shares of these lengths. An empty one takes the others' dtype, and weights or none."""
+        self.ranks, self.first_row = ranks, sum(rows[: ranks.rank])
+        self.dtype, self.centre_dtype = dtype, centre_dtype_of(dtype)
+        self.shape = self.shape[0], sum(rows), self.shape[2]
+        if not self.own_rows:
+            self.weights = torch.empty((self.shape[0], 0), dtype=torch.float64, device=self.home) if weighted else None
+
+    def each_chunk(self, work: Callable[[slice, Points], None]) -> None:
+        """One pass. `work` gets the span of this rank's rows, and must not keep the points or call a collective."""
+
+        def visit(span: slice, parts: list[torch.Tensor]) -> None:
+            values, weights = parts[0], parts[1][..., 0].contiguous() if parts[1:] else None
+            if self._checked:
+                points = Points(values, weights, measures.inverse_norms(values) if self.cosine else None)
+            else:
+                kind = self._kind._replace(first_row=span.start)
+                points = measures.checked_points(values, kind, self.cosine, weights)
+            work(span, points)
+
+        step, end = self._chunk_rows, self.own_rows
+        spans = [slice(first, min(first + step, end)) for first in range(0, end, step)]
+        sources = [self._source] if self.weights is None else [self._source, Source(self.weights[..., None])]
+        with self.ranks.together():
+            if self._streamed:
+                pipeline.run(sources, spans, self.device, visit)
+            else:
+                for span in spans:
+                    visit(span, [source.read(span, self.device) for source in sources])
+        self._checked = True
+
+    def add_up(self, work: Callable[[slice, Points], torch.Tensor], *tail: int) -> torch.Tensor:
+        """float64 [B, *tail]: the chunks' results in order, and then the ranks'."""
+        total = torch.zeros((self.shape[0], *tail), dtype=torch.float64, device=self.device)
+
+        def add(span: slice, points: Points) -> None:
+            total.add_(work(span, points))
+
+        self.each_chunk(add)
+        return self.ranks.sum(total)
+
+    def total(self, work: Callable[[Points], torch.Tensor]) -> torch.Tensor:
+        return self.add_up(lambda _, points: work(points))
+
+    def per_row(self, work: RowWork, *dtypes: torch.dtype, tail: tuple[int, ...] = ()) -> tuple[torch.Tensor, ...]:
+        shape = self.shape[0], self.own_rows, *tail
+        results = tuple(torch.empty(shape, dtype=dtype, device=self.home) for dtype in dtypes)
+
+        def store(span: slice, points: Points) -> None:
+            for result, found in zip(results, work(points), strict=True):
+                result[:, span] = found.to(self.home)
+
+        self.each_chunk(store)
+        return results
+
+    def problems(self, span: slice) -> Data:
+        batch = len(range(self.shape[0])[span])
+        if batch == self.shape[0]:
+            return self
+        if not self._checked:  # here, where an error gives the problem its true number
+            self.each_chunk(lambda *_: None)
+        part = copy.copy(self)
+        part._source, part.shape = self._source.problems(span), (batch, *self.shape[1:])
+        part.weights = None if self.weights is None else self.weights[span]
+        return part
+
+    def values_at(self, rows: torch.Tensor) -> torch.Tensor:
+        return self._fetch(self._source.take, rows, self.dtype, self.shape[2]).to(self.device)
+
+    def compared_at(self, rows: torch.Tensor) -> torch.Tensor:
+        values = self.values_at(rows)
+        return values.double() * measures.inverse_norms(values)[..., None] if self.cosine else values.double()
+
+    def at(self, per_row: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        return self._fetch(lambda own: per_row.gather(1, own)[..., None], rows, per_row.dtype, 1)[..., 0]
+
+    def joined(self, per_row: torch.Tensor) -> torch.Tensor:
+        if self.ranks.size == 1:
+            return per_row
+        whole = per_row.new_zeros(self.shape[:2])
+        whole[:, self.first_row : self.first_row + self.own_rows] = per_row
+        return self.ranks.sum(whole)
+
+    def largest(self, per_row: torch.Tensor) -> torch.Tensor:
+        own = per_row.amax(1, keepdim=True) if self.own_rows else per_row.new_zeros((len(per_row), 1))
+        return self.ranks.gather(own).amax(0)
+
+    def rows_at_quantiles(self, tickets: torch.Tensor, quantiles: torch.Tensor) -> torch.Tensor:
+        held = self.ranks.gather(tickets.sum(1, keepdim=True))  # whole numbers, so every sum is exact
+        total = held.sum(0)
+        drawn = (quantiles * total).floor_().minimum(total - 1) - held[: self.ranks.rank].sum(0)
+        rows = torch.zeros_like(drawn, dtype=torch.int64)
+        if self.own_rows:
+            found = torch.searchsorted(tickets.cumsum_(1), drawn, right=True) + self.first_row
+            rows = found.where((drawn >= 0) & (drawn < held[self.ranks.rank]), rows)
+        return self.ranks.sum(rows)
+
+    def mean_variance(self) -> torch.Tensor:
+        batch, n, d = self.shape
+
+        def sums(_: slice, points: Points) -> torch.Tensor:
+            return operations.sums(Points(points.values, None, points.inverse_norms), one_cluster(points.values), 1)
+
+        def spread(points: Points) -> torch.Tensor:
+            return operations.squared_distances(points, one_cluster(points.values), mean).sum(1)
+
+        first = self.values_at(torch.zeros((batch, 1), dtype=torch.int64, device=self.home)).to(self.centre_dtype)
+        mean, _ = operations.update_from_sums(self.add_up(sums, 1, d + 1), first, self.cosine)
+        return measures.variance_of(self.total(spread) / n, d, self.cosine)
+
+    def steps(self, start: torch.Tensor, exact: bool) -> ChunkedSteps:
+        return ChunkedSteps(self, start, exact)
+
+    def _fetch(
+        self, take: Callable[[torch.Tensor], torch.Tensor], rows: torch.Tensor, dtype: torch.dtype, width: int
+    ) -> torch.Tensor:
+        """[B, M, width], each row from the rank that holds it. The others add zero bytes, which keeps every bit."""
+        found = torch.zeros((*rows.shape, width), dtype=dtype, device=self.home)
+        own = rows - self.first_row
+        with self.ranks.together():
+            if self.own_rows:
+                found.copy_(take(own.clamp(0, self.own_rows - 1)))
+                found.masked_fill_(((own < 0) | (own >= self.own_rows))[..., None], 0)
+        self.ranks.sum(found.view(torch.uint8))
+        return found

@@ -1,0 +1,103 @@
+"""Runs Lloyd's algorithm from each start and keeps the best, going on from a checkpoint if there is one."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from kernelproof.kmeans.chunked.checkpoint import Checkpoint, State
+from kernelproof.kmeans.data import Data
+from kernelproof.kmeans.lloyd import Fit, Progress, lloyd
+
+
+@dataclass
+class Restarts:
+    data: Data
+    draw_start: Callable[[], torch.Tensor]
+    rng: np.random.Generator  # which `draw_start` uses
+    runs: int
+    max_iter: int
+    tol: float | None
+    exact: bool
+    show_progress: bool
+    checkpoint: Checkpoint | None
+
+    def best_fit(self) -> Fit:
+        saved = self.checkpoint.load() if self.checkpoint else None
+        tolerance = self._tolerance()
+        best, first = (self._resume(saved, tolerance), saved.run + 1) if saved else (None, 0)
+        for run in range(first, self.runs):  # no name holds a losing fit, so its labels are freed before the next run
+            best = _better(best, self._run(run, self.draw_start(), None, best, tolerance))
+        assert best is not None
+        return best
+
+    def _resume(self, saved: State, tolerance: torch.Tensor | None) -> Fit:
+        """Finishes the run that was cut short. The earlier ones' labels were not stored, and take one pass to find."""
+        data, best = self.data, None
+        self.rng.bit_generator.state = saved.generator
+        if saved.best_centres is not None and saved.best_n_iter is not None:
+            centres = saved.best_centres.to(data.device, data.centre_dtype)
+            best = Fit(centres, *data.steps(centres, self.exact).outcome(), saved.best_n_iter)
+        start = saved.centres.to(data.device, data.centre_dtype)
+        return _better(best, self._run(saved.run, start, saved.progress, best, tolerance))
+
+    def _run(
+        self, run: int, start: torch.Tensor, resume: Progress | None, best: Fit | None, tolerance: torch.Tensor | None
+    ) -> Fit:
+        steps = self.data.steps(start, self.exact)
+
+        def save(progress: Progress) -> None:
+            if self.checkpoint:
+                earlier = (best.centroids, best.n_iter) if best else (None, None)
+                state = State(run, dict(self.rng.bit_generator.state), progress, steps.centroids, *earlier)
+                self.checkpoint.save(state, now=progress.iterations in (0, self.max_iter) or all(progress.settled_at))
+
+        if resume is None:
+            save(Progress(0, [0] * len(start)))
+        with _progress_bar(self.show_progress, self.max_iter) as show:
+
+            def on_iteration(progress: Progress, shift: float) -> None:
+                save(progress)
+                show(progress.iterations, shift)
+
+            return lloyd(steps, max_iter=self.max_iter, tolerance=tolerance, resume=resume, on_iteration=on_iteration)
+
+    def _tolerance(self) -> torch.Tensor | None:
+        if self.tol is None:
+            return None
+        if self.tol == 0:
+            return torch.zeros(self.data.shape[0], dtype=torch.float64, device="cpu")
+        # A variance too large for float64 must not stop the fit at once.
+        return (self.data.mean_variance().cpu() * self.tol).nan_to_num_(nan=0, posinf=0)
+
+
+def _better(best: Fit | None, new: Fit) -> Fit:
+    """For each problem, the fit of less inertia; the earlier on a tie."""
+    if best is None:
+        return new
+    wins = new.inertia < best.inertia
+    return Fit(
+        new.centroids.where(wins[:, None, None], best.centroids),
+        new.labels.where(wins[:, None].to(new.labels.device), best.labels),
+        new.inertia.where(wins, best.inertia),
+        np.where(wins.tolist(), new.n_iter, best.n_iter).tolist(),
+    )
+
+
+@contextmanager
+def _progress_bar(wanted: bool, max_iter: int) -> Iterator[Callable[[int, float], None]]:
+    if not wanted:
+        yield lambda iteration, shift: None
+        return
+    from tqdm.auto import tqdm
+
+    with tqdm(total=max_iter, desc="k-means") as bar:
+
+        def show(iteration: int, shift: float) -> None:
+            bar.set_postfix(shift=shift, refresh=False)
+            bar.update(iteration - bar.n)
+
+        yield show
+        bar.total = bar.n  # a fit that converged early is complete

@@ -1,0 +1,62 @@
+"""The caller's array where it lies, to be taken whole or a span of rows at a time."""
+
+import copy
+from typing import Self
+
+import numpy as np
+import torch
+
+from kernelproof.gpu.arrays import Array, as_tensor, library_of
+from kernelproof.kmeans.arrays import Kind, check_shape, readable
+
+
+class Source:
+    """[B, N, d]. A NumPy array is converted only in parts, since torch cannot address every dtype and layout."""
+
+    def __init__(self, x: Array) -> None:
+        self.mapped = isinstance(x, np.memmap)
+        in_parts = isinstance(x, np.ndarray) and x.ndim in (2, 3) and not hasattr(x, "mask")
+        array = np.asarray(x) if in_parts else as_tensor(x, "x")
+        check_shape(array.shape)
+        self._array = array if array.ndim == 3 else array[None]
+        corner = as_tensor(self._array[:2, :2], "x")
+        self.kind = Kind(library_of(x), corner.device, batched=array.ndim == 3)
+        read = readable(corner)
+        self.dtype = read.dtype
+        self.read_in_place = read.data_ptr() == (
+            array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr()
+        )
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        batch, n, d = self._array.shape
+        return batch, n, d
+
+    @property
+    def row_bytes(self) -> int:
+        """Of one row of every problem."""
+        return self.shape[0] * self.shape[2] * self.dtype.itemsize
+
+    def outline(self) -> torch.Tensor:
+        """A tensor of this shape and on this device, which takes no memory."""
+        return torch.empty((), dtype=self.dtype, device=self.kind.device).expand(self.shape)
+
+    def problems(self, span: slice) -> Self:
+        part = copy.copy(self)
+        part._array = self._array[span]
+        return part
+
+    def part(self, span: slice) -> torch.Tensor:
+        """Where they lie, in any dtype and layout."""
+        return as_tensor(self._array[:, span], "x")
+
+    def read(self, span: slice, device: torch.device) -> torch.Tensor:
+        """As the kernels take them."""
+        return readable(self.part(span).to(device))
+
+    def take(self, rows: torch.Tensor) -> torch.Tensor:
+        """A copy [B, M, d] of the rows with these numbers [B, M]."""
+        problems = torch.arange(len(rows), device=self.kind.device)[:, None]
+        rows = rows.to(self.kind.device)
+        index = (problems.numpy(), rows.numpy()) if isinstance(self._array, np.ndarray) else (problems, rows)
+        return readable(as_tensor(self._array[index], "x"))
