@@ -16,8 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from kernelproof import KMeans
-from kernelproof.kmeans import budget, seeding
+from kernelproof.kmeans import budget, operations, seeding
 from kernelproof.kmeans.chunked import pipeline
+from kernelproof.kmeans.points import Points
 from kernelproof.kmeans.source import Source
 
 pytestmark = pytest.mark.filterwarnings("ignore:k-means.. exceeds memory_limit")
@@ -77,6 +78,14 @@ def test_exact_sums_give_the_same_bits(device, dtype):
     assert_same_fit(*both(x, 171, device, np.arange(500) % 4, n_clusters=30, max_iter=4), bits=True)
 
 
+def test_a_chunk_s_whole_sums_are_recovered_from_its_means(device):
+    x, labels = whole_numbers(3000, 40, 5), np.random.default_rng(0).integers(60, size=3000, dtype="i4")
+    expected = np.zeros((61, 41))
+    np.add.at(expected, labels, np.column_stack([x, np.ones(3000)]))
+    points = Points(torch.tensor(x[None], device=device))
+    assert operations.sums(points, torch.tensor(labels[None], device=device), 61)[0].tolist() == expected.tolist()
+
+
 @pytest.mark.parametrize("rows", [1, 13])
 def test_any_length_of_chunk(device, rows):
     assert_same_fit(*both(whole_numbers(13, 1, 2), rows, device, n_clusters=3), bits=True)
@@ -95,6 +104,11 @@ def test_empty_clusters_take_the_farthest_rows_with_weight(device):
     with chunks_of(3):
         model = KMeans(3, [[0], [1e3], [2e3]], max_iter=1, device=device).fit(x, sample_weight=x[:, 0] != 50)
     assert model.cluster_centers_.tolist() == [[9 / 5], [9], [-7]]  # of -7 and 7, the earlier
+
+
+def test_equally_far_rows_on_a_grid():
+    x = np.random.default_rng(0).integers(6, size=(300, 2))
+    assert_same_fit(*both(x, 110, "cpu", n_clusters=30, init="random", max_iter=3), bits=True)
 
 
 def test_fewer_different_rows_than_clusters(device):

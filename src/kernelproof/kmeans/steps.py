@@ -80,7 +80,11 @@ class Steps(BaseSteps):
         n = distances.shape[1]
         for problem in problems:
             empty = self._empty_clusters(problem)
-            squares, rows = distances[problem].topk(min(len(empty), n))
+            if distances.is_cuda:  # waits for the GPU less often, but may take any of rows that are equally far
+                squares, rows = distances[problem].topk(min(len(empty), n))
+            else:
+                rows = farthest_rows(distances[problem], len(empty))
+                squares = distances[problem, rows]
             rows = rows[self._off_centre(problem, squares, self.labels[problem, rows], n)]
             self.labels[problem, rows] = empty[: len(rows)].int()
 
@@ -90,3 +94,10 @@ class Steps(BaseSteps):
     def squared_distances(self) -> torch.Tensor:
         """The caller may overwrite the result, which lasts until the next step."""
         return operations.squared_distances(self.points, self.labels, self.centroids)
+
+
+def farthest_rows(squares: torch.Tensor, count: int) -> torch.Tensor:
+    """The places of the `count` largest, in falling order. Of equals the earlier leads, which `topk` leaves open."""
+    least = squares.topk(min(count, len(squares))).values[-1]
+    rows = torch.cat([(squares > least).nonzero()[:, 0], (squares == least).nonzero()[:count, 0]])[:count]
+    return rows[squares[rows].argsort(descending=True, stable=True)]

@@ -6,7 +6,7 @@ import torch
 
 from kernelproof.kmeans import operations
 from kernelproof.kmeans.points import Points
-from kernelproof.kmeans.steps import BaseSteps
+from kernelproof.kmeans.steps import BaseSteps, farthest_rows
 
 if TYPE_CHECKING:
     from kernelproof.kmeans.chunked.share import Share
@@ -43,7 +43,7 @@ class ChunkedSteps(BaseSteps):
             labels = self._labels(span, points)
             squares = points.without_weightless(operations.squared_distances(points, labels, self.centroids))
             for problem, known in farthest.items():
-                rows = _largest(squares[problem], len(known))
+                rows = farthest_rows(squares[problem], len(known))
                 columns = squares[problem, rows], rows + (share.first_row + span.start), labels[problem, rows]
                 found = torch.stack([column.double() for column in columns], 1)
                 farthest[problem] = _leading(torch.cat([known, found]), len(known))
@@ -72,12 +72,6 @@ class ChunkedSteps(BaseSteps):
             here = (places >= 0) & (places < labels.shape[1])
             labels[problem, places[here]] = clusters[here]
         return labels
-
-
-def _largest(squares: torch.Tensor, count: int) -> torch.Tensor:
-    """The places of the `count` largest. Of equals the first are taken, which `topk` does not promise."""
-    least = squares.topk(min(count, len(squares))).values[-1]
-    return torch.cat([(squares > least).nonzero()[:, 0], (squares == least).nonzero()[:count, 0]])[:count]
 
 
 def _leading(candidates: torch.Tensor, count: int) -> torch.Tensor:
