@@ -23,6 +23,7 @@ DESIGN_POOLED = "paper's design, pooled"
 TIKTOKEN, HUGGING_FACE, GIGATOKEN, FASTOKENS = "tiktoken", "Hugging Face", "gigatoken", "fastokens"
 FLASHLIB, FAISS_GPU, FAISS_CPU, CUML = "flashlib", "FAISS GPU", "FAISS CPU", "cuML"
 FAST_PYTORCH, SCIKIT_LEARN = "fast_pytorch_kmeans", "scikit-learn"
+FASTKMEANS = "fastkmeans"
 MATERIALISED, ATOMIC = "materialised", "atomic scatter"
 FBGEMM, FBGEMM_CPU, EMBEDDING_BAG = "FBGEMM", "FBGEMM CPU", "torch embedding_bag"
 BASELINE, TORCH, TORCH_COMPILE = "baseline", "torch", "torch.compile"
@@ -46,6 +47,7 @@ _LOOKS = {
     FAISS_GPU: ("#CC79A7", "v"),
     FAISS_CPU: ("#882255", "<"),
     FAST_PYTORCH: ("#E69F00", "P"),
+    FASTKMEANS: ("#E69F00", "P"),
     SCIKIT_LEARN: ("#332288", "p"),
     CUML: ("#999933", "h"),
     MATERIALISED: ("#882255", "X"),

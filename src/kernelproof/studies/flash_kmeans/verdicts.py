@@ -6,6 +6,7 @@ import pandas as pd
 
 from kernelproof.lab import Estimate, median, speedup, style
 from kernelproof.lab.comparison import fastest, has, of_case
+from kernelproof.lab.roster import Roster
 from kernelproof.studies.flash_kmeans.lineup import CUTE, DESIGN, Lineup
 from kernelproof.studies.flash_kmeans.workloads import Case, Shape
 
@@ -18,7 +19,7 @@ def other_shape(case: Case, paper: Shape) -> list[str]:
 
 
 def judge_speedup(
-    lineup: Lineup, claim: str, samples: pd.DataFrame, case: object, over: str, departures: Iterable[str] = ()
+    lineup: Roster, claim: str, samples: pd.DataFrame, case: object, over: str, departures: Iterable[str] = ()
 ) -> None:
     rows = of_case(samples, case)
     ours = speedup(rows, style.OURS, over) if has(rows, style.OURS, over) else None

@@ -7,7 +7,7 @@ import torch
 KI, MI = 2**10, 2**20
 GAUSSIAN, OFFSET, CLUSTERED = "Gaussian", "Gaussian + 100", "clustered"
 CENTROIDS_PER_BLOB, BLOB_SPREAD = 8, 3.0
-_DTYPES = {"fp16": torch.float16, "fp32": torch.float32}
+DTYPES = {"fp16": torch.float16, "fp32": torch.float32}
 
 
 class Shape(NamedTuple):
@@ -35,7 +35,7 @@ class Case(NamedTuple):
 
     @property
     def input_bytes(self) -> int:
-        return self.shape.batch * self.shape.n * self.shape.d * _DTYPES[self.dtype].itemsize
+        return self.shape.batch * self.shape.n * self.shape.d * DTYPES[self.dtype].itemsize
 
     def columns(self) -> dict[str, Any]:
         """What names this case in a table."""
@@ -60,7 +60,7 @@ def generate(case: Case, device: torch.device, seed: int) -> tuple[torch.Tensor,
     """Points [B, N, d] and a start [B, K, d]. The points are independent, so the first K are a fair draw."""
     n, k, d, batch = case.shape
     options: dict[str, Any] = {"generator": torch.Generator(device).manual_seed(seed), "device": device}
-    x = torch.randn((batch, n, d), dtype=_DTYPES[case.dtype], **options)
+    x = torch.randn((batch, n, d), dtype=DTYPES[case.dtype], **options)
     if case.data == OFFSET:
         x += 100
     if case.data == CLUSTERED:  # several centroids compete inside each blob, far from the origin

@@ -1,0 +1,183 @@
+"""An iteration over data in host memory: against fastkmeans, and against its own copy and compute."""
+
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+import psutil
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from kernelproof.lab import Estimate, Results, measure, milliseconds, ratio, style
+from kernelproof.lab.comparison import median_seconds
+from kernelproof.lab.roster import join
+from kernelproof.studies.flash_kmeans import figures, iteration, libraries, verdicts, workloads
+from kernelproof.studies.flash_kmeans.streamers import Streamers
+from kernelproof.studies.flash_kmeans.workloads import KI, MI, Case, Shape
+
+D = 128
+CLAIMS = {
+    "flash_kmeans.out_of_core": Shape(10**9, 32_768, D),
+    "flash_kmeans.out_of_core_400m": Shape(400_000_000, 16_384, D),
+}
+TARGET = "kmeans.out_of_core"
+PINNED, PAGEABLE = "pinned", "pageable"
+LINK, STAGING, COMPUTE = "copy to the device", "copy into a buffer", "compute"
+LENGTHS, SAMPLES = (1, 3), 3
+
+
+class Sizes(NamedTuple):
+    pilot: int  # rows that are checked, and timed to choose the rest
+    race_clusters: list[int]
+    overlap_clusters: list[int]  # one bound by the copy, and one by the compute
+
+
+ON_A_GPU = Sizes(4 * MI, [shape.k for shape in CLAIMS.values()], [1024, 32_768])
+ON_A_CPU = Sizes(32 * KI, [128], [16, 128])
+
+
+class Study:
+    """Holds the host's data. Each case takes as many of its rows as its share of `seconds` allows."""
+
+    def __init__(self, streamers: Streamers, seconds: float | None) -> None:
+        if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < float("inf")):
+            raise ValueError(f"seconds: expected a positive number, got {seconds!r}")
+        self.streamers, self.run = streamers, streamers.run
+        self.sizes = ON_A_GPU if self.run.on_gpu else ON_A_CPU
+        self.seconds = seconds or streamers.choose(cpu=2, quick=15, full=60)
+        self._dtype = "fp16" if self.run.on_gpu else "fp32"
+        self._row_bytes = self.case(1, 1).input_bytes
+        # There is a pageable copy too, and torch rounds pinned memory up to a power of two and keeps it when freed.
+        self._most_rows = host_bytes() // (8 * self._row_bytes)
+
+    def case(self, n: int, k: int) -> Case:
+        return Case(Shape(n, k, D), self._dtype)
+
+    def pilot(self) -> pd.DataFrame:
+        """Checks each library's first iteration, then times it. The time includes the work that a fit does once."""
+        x, rows = self._data(self.sizes.pilot), []
+        for k in sorted({*self.sizes.race_clusters, *self.sizes.overlap_clusters}):
+            case = self.case(len(x), k)
+            check = iteration.FitCheck(x[None].to(self.run.device), self.streamers.start(x, k)[None])
+            for name in self.streamers.libraries if k in self.sizes.race_clusters else [style.OURS]:
+                if row := self.streamers.attempt(name, "", self._checked, name, x, k, check):
+                    rows.append({**case.columns(), "contender": name, **row})
+        return pd.DataFrame(rows)
+
+    def race(self, pilot: pd.DataFrame) -> pd.DataFrame:
+        """Seconds an iteration for every library, from pinned memory. It has two thirds of the time."""
+        parts = []
+        for k in self.sizes.race_clusters:
+            entrants = pilot[pilot["k"] == k]
+            x = self._data(self._affordable(entrants, self.seconds * 2 / 3 / len(self.sizes.race_clusters)))
+            case = self.case(len(x), k)
+            fits = {
+                name: fit
+                for name in entrants["contender"]
+                if (fit := self.streamers.attempt(name, case, self._warmed, name, x, k))
+            }
+            parts.append(self._slopes(fits).assign(**case.columns()) if fits else None)
+        return join(parts)
+
+    def overlap(self, pilot: pd.DataFrame) -> pd.DataFrame:
+        """Our iteration from pinned and from pageable memory, and its parts alone, in the last third of the time."""
+        ours = pilot[(pilot["contender"] == style.OURS) & pilot["k"].isin(self.sizes.overlap_clusters)]
+        x = self._data(self._affordable(ours, self.seconds / 3 / 2))
+        held = {PINNED: x, PAGEABLE: torch.empty(x.shape, dtype=x.dtype).copy_(x)} if self.run.on_gpu else {PAGEABLE: x}
+        copies, parts = self._copies(x, held[PAGEABLE]), []
+        for k in ours["k"].tolist():
+            fits = {f"{style.OURS}, {memory}": self._warmed(style.OURS, rows, k) for memory, rows in held.items()}
+            found = join([self._slopes(fits), self._compute(x, k), copies])
+            parts.append(found.assign(**self.case(len(x), k).columns()))
+        return join(parts)
+
+    def _data(self, n: int) -> Tensor:
+        """Pinned if there is a GPU, which is the best case for every library."""
+        x = torch.empty((n, D), dtype=workloads.DTYPES[self._dtype], pin_memory=self.run.on_gpu)
+        for number, rows in enumerate(x.split(MI)):
+            rows.copy_(workloads.generate(self.case(len(rows), 1), self.run.device, self.run.seed + number)[0][0])
+        return x
+
+    def _affordable(self, pilot: pd.DataFrame, seconds: float) -> int:
+        """Rows, and never fewer than the pilot's."""
+        iterations = SAMPLES * sum(LENGTHS) + 1
+        rows = min(self.sizes.pilot * seconds / (iterations * pilot["seconds"].sum()), self._most_rows)
+        step = self.sizes.pilot // 4
+        return max(self.sizes.pilot, int(rows // step) * step)
+
+    def _checked(self, name: str, x: Tensor, k: int, check: iteration.FitCheck) -> dict[str, float]:
+        fit = self.streamers.libraries[name](x, k)
+        row = check.first_iteration(fit(1))
+        if name == style.OURS and (row["wrong"] or not row["drift"] <= torch.finfo(x.dtype).eps):
+            raise AssertionError(f"our streamed fit differs from our assignment and update in memory: {row}")
+        timed = measure({name: partial(fit, 1)}, device=self.run.device, samples=1, warmup=0)
+        return {**row, "seconds": timed["seconds"].iloc[0]}
+
+    def _warmed(self, name: str, x: Tensor, k: int) -> libraries.Lloyd:
+        fit = self.streamers.libraries[name](x, k)
+        centres, labels, *_ = fit(1)  # flash-kmeans compiles for each length of chunk
+        if name == style.OURS:
+            iteration.require_exact(x[None], centres, labels, self.case(len(x), k))
+        return fit
+
+    def _slopes(self, fits: dict[str, libraries.Lloyd]) -> pd.DataFrame:
+        return iteration.slopes(fits, LENGTHS, self.run.device, samples=SAMPLES, warmup=0)
+
+    def _compute(self, x: Tensor, k: int) -> pd.DataFrame:
+        """The fit in memory, on as many rows as the pilot has, scaled to all of them."""
+        rows = x[: self.sizes.pilot]
+        fit = libraries.ours().lloyd(rows[None].to(self.run.device), self.streamers.start(rows, k)[None])
+        lengths = iteration.run_lengths(self.case(len(rows), k), self.run.on_gpu)
+        samples = iteration.slopes({COMPUTE: fit}, lengths, self.run.device, samples=SAMPLES, warmup=1)
+        return samples.assign(seconds=samples["seconds"] * len(x) / len(rows))
+
+    def _copies(self, pinned: Tensor, pageable: Tensor) -> pd.DataFrame:
+        """Plain torch, with none of the library's code."""
+        buffer = self._data(self.sizes.pilot // 4)
+
+        def copy(target: Tensor, source: Tensor) -> None:
+            for rows in source.split(len(target)):
+                target[: len(rows)].copy_(rows, non_blocking=True)
+
+        calls = {STAGING: partial(copy, buffer, pageable)}
+        if self.run.on_gpu:
+            calls[LINK] = partial(copy, buffer.to(self.run.device), pinned)
+        return measure(calls, device=self.run.device, samples=5, warmup=1)
+
+
+def host_bytes() -> int:
+    """Free memory, or what a container's limit leaves."""
+    free = int(psutil.virtual_memory().available)
+    with suppress(OSError, ValueError):  # no container, or no limit
+        return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
+    return free
+
+
+def overheads(overlap: pd.DataFrame) -> pd.DataFrame:
+    """Each of our iterations over its slowest part. Only pageable data is copied into a buffer first."""
+    found = []
+    for case, rows in overlap.groupby("case", sort=False):
+        seconds, medians = rows.groupby("contender")["seconds"], median_seconds(rows)
+        for memory, parts in {PINNED: [LINK, COMPUTE], PAGEABLE: [STAGING, LINK, COMPUTE]}.items():
+            if (ours := f"{style.OURS}, {memory}") in medians:
+                slowest = medians[medians.index.isin(parts)].idxmax()
+                found.append((case, memory, slowest, *ratio(seconds.get_group(ours), seconds.get_group(slowest))))
+    return pd.DataFrame(found, columns=["case", "memory", "slowest part", "times that", "low", "high"])
+
+
+def judge(study: Study, race: pd.DataFrame, overhead: pd.DataFrame) -> None:
+    for claim, paper in CLAIMS.items():
+        sizes = [] if race.empty else race.loc[race["k"] == paper.k, "n"].tolist()
+        case = study.case(sizes[0] if sizes else study.sizes.pilot, paper.k)
+        departures = [*verdicts.other_shape(case, paper), "the data would fit the card, and is streamed on purpose"]
+        verdicts.judge_speedup(study.streamers, claim, race, case, style.FASTKMEANS, departures)
+    case, memory, _, *worst = overhead.loc[overhead["times that"].idxmax()]
+    study.run.target(TARGET, Estimate(*worst), departures=[f"the worst of {len(overhead)} cases: {case}, {memory}"])
+
+
+def draw(table: str, results: Results) -> Figure | None:
+    samples = results.tables[table]
+    return None if samples.empty else figures.bar_panels(milliseconds(samples, "case"), "ms an iteration")

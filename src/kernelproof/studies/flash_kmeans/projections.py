@@ -1,0 +1,38 @@
+"""Arithmetic on the out-of-core measurements. Nothing here is measured, and no verdict rests on it."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from kernelproof.lab.comparison import median_seconds
+from kernelproof.studies.flash_kmeans.out_of_core import COMPUTE, LINK, STAGING
+
+BILLION = 10**9
+
+
+def extrapolated(race: pd.DataFrame, points: int = BILLION) -> pd.DataFrame:
+    """An iteration's time, if it grows in proportion to the points."""
+    rows = [
+        (k, name, n, points, seconds * points / n)
+        for (k, n), samples in race.groupby(["k", "n"])
+        for name, seconds in median_seconds(samples).items()
+    ]
+    return pd.DataFrame(rows, columns=["K", "contender", "points measured", "points", "extrapolated seconds"])
+
+
+def modelled(overlap: pd.DataFrame, gpus: Sequence[int] = (1, 2, 4, 8), points: int = BILLION) -> pd.DataFrame:
+    """An iteration on several GPUs of one host, from pageable memory.
+
+    Compute and link divide among the GPUs, and the host's copy into pinned buffers does not. The slowest sets the pace.
+    A ring then adds up the float64 sums and sends back the centres, at the measured speed of the link.
+    """
+    rows = []
+    for (k, n, d, dtype), samples in overlap.groupby(["k", "n", "d", "dtype"]):
+        seconds, size = median_seconds(samples), 2 if dtype == "fp16" else 4
+        link = seconds.get(LINK, seconds[STAGING])  # a CPU has none
+        for count in gpus:
+            parts = {COMPUTE: seconds[COMPUTE] / count, LINK: link / count, STAGING: seconds[STAGING]}
+            sent = 2 * (count - 1) / count * k * (d + 1) * 8 + (count > 1) * k * d * size
+            slowest = max(parts, key=parts.__getitem__)
+            rows.append((k, count, slowest, sent / 1e6, parts[slowest] * points / n + sent * link / (n * d * size)))
+    return pd.DataFrame(rows, columns=["K", "devices", "slowest part", "MB that each sends", "modelled seconds"])

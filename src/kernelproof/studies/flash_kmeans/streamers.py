@@ -1,0 +1,92 @@
+"""The libraries that fit data in host memory, each at its best settings. The data is [N, d], and no call changes it."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from kernelproof.kmeans import KMeans
+from kernelproof.lab import Run, measure, style
+from kernelproof.lab.comparison import fastest
+from kernelproof.lab.roster import Roster
+from kernelproof.studies.flash_kmeans.libraries import Fit, Lloyd
+from kernelproof.studies.flash_kmeans.lineup import DESIGN
+from kernelproof.studies.flash_kmeans.workloads import KI, MI
+
+TUNING_ROWS = MI
+# Its default chunk first. Without Triton it holds a chunk's distances to 10,240 centres, so the chunk stays smaller.
+_WITH_TORCH = [{"use_triton": False, "chunk_size_data": rows} for rows in (50 * KI, 256 * KI)]
+_WITH_TRITON = [{"use_triton": True, "chunk_size_data": rows} for rows in (50 * KI, 256 * KI, MI)]
+
+
+class Streamers(Roster):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.libraries: dict[str, Callable[[Tensor, int], Lloyd]] = {style.OURS: self._ours}
+        self._settings: dict[int, dict[str, Any]] = {}  # of fastkmeans, by K
+        peers = [(DESIGN, "flash-kmeans", self._flash_kmeans), (style.FASTKMEANS, "fastkmeans", self._fastkmeans)]
+        for name, package, adapter in peers:
+            if name == DESIGN and not run.on_gpu:
+                self.leave_out(name, "", "needs a GPU")
+            elif self.attempt(name, "", self._installed, package):
+                self.libraries[name] = adapter
+
+    def __repr__(self) -> str:
+        return self.introduce(self.libraries)
+
+    def start(self, x: Tensor, k: int) -> Tensor:
+        """fastkmeans takes no start, so the others are given the rows that it draws."""
+        order = torch.randperm(len(x), generator=torch.Generator().manual_seed(self.run.seed))
+        return x[order[:k]].to(self.run.device)
+
+    def tuning(self) -> pd.DataFrame:
+        rows = [(k, str(settings)) for k, settings in self._settings.items()]
+        return pd.DataFrame(rows, columns=["K", "fastkmeans ran with"])
+
+    def _installed(self, package: str) -> bool:
+        self._require(package.replace("-", "_"), package)
+        return True
+
+    def _ours(self, x: Tensor, k: int) -> Lloyd:
+        """A limit of the data's own size leaves no room to hold it, however large the card."""
+        model = KMeans(k, self.start(x, k), tol=None, device=self.run.device, memory_limit=x.nbytes)
+
+        def fit(iterations: int) -> Fit:
+            model.set_params(max_iter=iterations).fit(x)
+            return Fit(model.cluster_centers_[None], model.labels_[None], model.n_iter_, final_labels=True)
+
+        return fit
+
+    def _flash_kmeans(self, x: Tensor, k: int) -> Lloyd:
+        large, start = import_module("flash_kmeans.kmeans_large").kmeans_largeN, self.start(x, k)
+
+        def fit(iterations: int) -> Fit:
+            torch.cuda.synchronize()  # its streams do not wait for the current one
+            labels, centres = large(x, k, iterations, -1.0, init_centroids=start, device=self.run.device)
+            return Fit(centres[None], labels[None], iterations)
+
+        return fit
+
+    def _fastkmeans(self, x: Tensor, k: int) -> Lloyd:
+        """Its loop without its class, which would find the norms again in every call, and leave them pageable."""
+        loop, run = import_module("fastkmeans.kmeans")._kmeans_torch_double_chunked, self.run
+        norms = torch.cat([rows.to(run.device).square().sum(1).cpu() for rows in x.split(MI)])
+        norms = norms.pin_memory() if run.on_gpu else norms
+
+        def fit(rows: int, settings: dict[str, Any], iterations: int) -> Fit:
+            every_row = {"max_points_per_centroid": None, "max_iters": iterations, "tol": -1.0}
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(run.seed)
+                centres, labels = loop(x[:rows], norms[:rows], k, run.device, **every_row, **settings)
+            return Fit(centres[None], labels[None], iterations)
+
+        if k not in self._settings:
+            options = {str(each): each for each in (_WITH_TRITON + _WITH_TORCH if run.on_gpu else _WITH_TORCH[:1])}
+            calls = {name: partial(fit, TUNING_ROWS, settings, 1) for name, settings in options.items()}
+            working = {name: call for name, call in calls.items() if self.attempt(style.FASTKMEANS, name, call)}
+            self._settings[k] = options[fastest(measure(working, device=run.device, samples=1, warmup=0))]
+        return partial(fit, len(x), self._settings[k])

@@ -1,0 +1,77 @@
+"""Notebook 25 on the CPU at a tiny size, and its arithmetic on times that are made up."""
+
+import pandas as pd
+import pytest
+
+from kernelproof.kmeans import operations
+from kernelproof.kmeans.chunked import pipeline
+from kernelproof.lab import Run, scorecard, style
+from kernelproof.studies.flash_kmeans import out_of_core, projections
+from kernelproof.studies.flash_kmeans.lineup import DESIGN
+from kernelproof.studies.flash_kmeans.out_of_core import COMPUTE, LINK, STAGING
+from kernelproof.studies.flash_kmeans.streamers import Streamers
+from kernelproof.studies.flash_kmeans.workloads import MI, Case, Shape
+
+NOTEBOOK = "25_kmeans_out_of_core"
+PINNED, PAGEABLE = f"{style.OURS}, pinned", f"{style.OURS}, pageable"
+
+
+@pytest.fixture(autouse=True)
+def tiny(monkeypatch):
+    monkeypatch.setattr(out_of_core, "ON_A_CPU", out_of_core.Sizes(512, [4], [4]))
+
+
+def samples(k, seconds, n=8 * MI):
+    rows = pd.DataFrame([*seconds.items()] * 3, columns=["contender", "seconds"])
+    return rows.assign(**Case(Shape(n, k, 128)).columns())
+
+
+def test_the_notebook(execute, monkeypatch):
+    chunks, run = [], pipeline.run
+    monkeypatch.setattr(pipeline, "run", lambda *given: chunks.append(len(given[1])) or run(*given))
+    tables = execute(NOTEBOOK, seconds=1e-3).tables
+    assert min(chunks) > 1
+    assert tables["pilot"]["drift"].max() < 1e-5  # fastkmeans too, if it is installed: all have the same start
+    assert set(tables["race"]["contender"]) == set(tables["pilot"]["contender"]) >= {style.OURS}
+    assert set(tables["overlap"]["contender"]) == {PAGEABLE, STAGING, COMPUTE}
+
+
+def test_it_stops_when_ours_is_wrong(execute, monkeypatch):
+    monkeypatch.setattr(operations, "sums", lambda *given, sums=operations.sums: sums(*given) + 1)
+    with pytest.raises(AssertionError, match="streamed fit differs"):
+        execute(NOTEBOOK)
+
+
+def test_the_size_follows_the_time_and_the_host(project, shown, monkeypatch):
+    pilot = pd.DataFrame({"seconds": [0.25, 0.75]})  # 13 iterations of both take 13 s
+
+    def rows(free, seconds):
+        monkeypatch.setattr(out_of_core, "host_bytes", lambda: free)
+        return out_of_core.Study(Streamers(Run(NOTEBOOK, device="cpu")), seconds)._affordable(pilot, seconds)
+
+    assert [rows(2**40, 130), rows(2**23, 130), rows(2**40, 1)] == [5120, 2048, 512]
+    with pytest.raises(ValueError, match="seconds: expected a positive number"):
+        rows(2**40, -1)
+
+
+def test_verdicts(project, shown):
+    run = Run(NOTEBOOK, device="cpu")
+    study = out_of_core.Study(Streamers(run), None)
+    study._dtype = "fp16"
+    race = samples(32_768, {style.FASTKMEANS: 6, DESIGN: 1, style.OURS: 0.5})
+    overlap = samples(1024, {PINNED: 2.6, PAGEABLE: 3.3, LINK: 2, STAGING: 3, COMPUTE: 1})
+    overheads = out_of_core.overheads(overlap)
+    assert overheads["slowest part"].tolist() == [LINK, STAGING]
+    out_of_core.judge(study, race, overheads)
+    run.save()
+    claims, targets = (table(project, run.label).set_index("id") for table in (scorecard.claims, scorecard.targets))
+    assert claims.loc[list(out_of_core.CLAIMS), "verdict"].tolist() == ["holds", "not tested"]
+    assert targets.loc[out_of_core.TARGET, ["measured", "verdict"]].tolist() == ["1.3 times", "missed"]
+
+
+def test_projections():
+    assert projections.extrapolated(samples(8, {DESIGN: 2}, n=10**7))["extrapolated seconds"].tolist() == [200]
+    model = projections.modelled(samples(1000, {LINK: 2, STAGING: 3, COMPUTE: 8}, n=10**7), gpus=(1, 2, 4))
+    assert model["slowest part"].tolist() == [COMPUTE, COMPUTE, STAGING]
+    exchange = (1000 * 129 * 8 + 1000 * 128 * 2) / 1.28e9  # bytes, over the link's bytes a second
+    assert model["modelled seconds"][:2].tolist() == pytest.approx([800, 400 + exchange], rel=1e-12)
