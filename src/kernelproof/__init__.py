@@ -7,13 +7,19 @@ if TYPE_CHECKING:
     from kernelproof.bpe import Tokenizer
     from kernelproof.kmeans import KMeans
     from kernelproof.lce import linear_compress
-    from kernelproof.tbe import TableBatchedEmbeddingBag
+    from kernelproof.tbe import ShardedEmbeddingBag, TableBatchedEmbeddingBag
 
-__all__ = ["KMeans", "TableBatchedEmbeddingBag", "Tokenizer", "linear_compress"]
+__all__ = ["KMeans", "ShardedEmbeddingBag", "TableBatchedEmbeddingBag", "Tokenizer", "linear_compress"]
 __version__ = "0.1.0"
 
 # Imported on first use, so that the command line starts without loading torch.
-_LIBRARY_OF = {"KMeans": "kmeans", "TableBatchedEmbeddingBag": "tbe", "Tokenizer": "bpe", "linear_compress": "lce"}
+_LIBRARY_OF = {
+    "KMeans": "kmeans",
+    "ShardedEmbeddingBag": "tbe",
+    "TableBatchedEmbeddingBag": "tbe",
+    "Tokenizer": "bpe",
+    "linear_compress": "lce",
+}
 
 
 def __getattr__(name: str) -> Any:

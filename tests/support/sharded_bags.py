@@ -1,6 +1,5 @@
 """Sets a sharded module beside the unsharded one. Every rank can make every rank's batch, and so check its part."""
 
-import multiprocessing
 import traceback
 
 import pytest
@@ -9,9 +8,6 @@ from real_ranks import results
 from tbe_oracles import Bags, Oracle, assert_near, assert_same, gaussian, offsets_of, random_bags
 
 from kernelproof.tbe import ShardedEmbeddingBag, TableBatchedEmbeddingBag
-
-if not torch.cuda.is_available():  # saves each rank a second. With a GPU, the import might start CUDA before the fork.
-    multiprocessing.set_forkserver_preload(["torch._dynamo", "torch.distributed.checkpoint", "pytest"])
 
 ON_GPU = [
     pytest.param(2, "gloo", "cuda", marks=pytest.mark.gpu),

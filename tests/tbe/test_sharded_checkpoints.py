@@ -150,3 +150,15 @@ def test_a_save_that_fails_leaves_nothing(tmp_path):
 
     on_ranks(2, work)
     assert [path.name for path in tmp_path.iterdir()] == ["first"]
+
+
+def test_a_folder_may_be_a_link_or_start_at_home_and_damage_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "link").symlink_to("empty")
+    module = sharded(device="cpu")
+    module.save("~/link")
+    module.load(tmp_path / "empty")
+    (tmp_path / "empty" / ".metadata").write_bytes(b"\x80")
+    with pytest.raises(OSError, match=r"metadata of the checkpoint in .*empty"):
+        module.load("~/link")

@@ -1,4 +1,4 @@
-"""Writes a file whole or not at all."""
+"""Users' paths, and files that are written whole or not at all."""
 
 import os
 import secrets
@@ -8,6 +8,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 DRAFT_SUFFIX = ".draft"
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    """With `~` and links followed. Unlike `Path`'s methods, it takes a name such as `~$draft.txt`, or a loop."""
+    return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111
 
 
 @contextmanager

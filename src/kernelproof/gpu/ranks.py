@@ -99,7 +99,8 @@ class Ranks:
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
+            said = str(error).partition("\n")[0][:300]  # it may have another cause, such as two NCCL ranks on one card
             raise RankError(
                 f"rank {self.rank} of {self.size} lost touch with another rank, which has died or has not answered "
-                "within the process group's timeout"
+                f"within the process group's timeout (torch says: {said})"
             ) from error

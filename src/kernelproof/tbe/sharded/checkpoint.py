@@ -15,6 +15,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemType
 
+from kernelproof.gpu.files import absolute
 from kernelproof.tbe.sharded.state import VERSION_KEY, ShardedState, check_version, rows_in_piece
 
 Folder = str | os.PathLike[str]
@@ -37,7 +38,8 @@ def save(state: ShardedState, folder: Folder) -> None:
         with ranks.together(), _plain_errors():
             dcp.save(
                 state.describe(state.held()),
-                storage_writer=dcp.FileSystemWriter(written),
+                # Copying ahead waits only for the current GPU, which need not be the tables'.
+                storage_writer=dcp.FileSystemWriter(written, per_thread_copy_ahead=0),
                 planner=_PiecePlanner(),
                 process_group=ranks.group,
                 no_dist=ranks.group is None,
@@ -56,7 +58,11 @@ def load(state: ShardedState, folder: Folder) -> None:
     with state.ranks.together(), _plain_errors():
         if not (path / ".metadata").is_file():
             raise FileNotFoundError(f"folder: there is no checkpoint in {path}")
-        name, saved = f"the checkpoint in {path}", dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+        name = f"the checkpoint in {path}"
+        try:
+            saved = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+        except Exception as error:  # a damaged pickle can raise anything
+            raise OSError(f"the metadata of {name} could not be read: {type(error).__name__}: {error}") from error
         if VERSION_KEY in saved:  # the unsharded module's has none
             check_version(name, _read(path, {VERSION_KEY: torch.tensor(0, device="cpu")})[VERSION_KEY])
         shapes = {key: tuple(getattr(entry, "size", ())) for key, entry in saved.items() if key != VERSION_KEY}
@@ -70,7 +76,7 @@ def load(state: ShardedState, folder: Folder) -> None:
 def _agreed_path(state: ShardedState, call: str, folder: Folder) -> Path:
     if not isinstance(folder, str | os.PathLike):
         state.meeting.fail(TypeError(f"folder must be a path, not {folder!r}"))
-    path = Path(folder).absolute()
+    path = absolute(folder)
     state.meeting.hold(call, {"folder": str(path)})
     return path
 
