@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 
 import pyarrow as pa
 import pytest
@@ -110,3 +111,49 @@ def test_what_cannot_be_read_is_refused_before_anything_is_written(run, tmp_path
         with pytest.raises(ValueError, match=message):
             run([good, file], tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("suffix", list(PACK)[1:])
+def test_a_damaged_later_stream_is_not_taken_for_the_end(run, tmp_path, suffix):
+    stream, file = PACK[suffix](json_lines(["a"] * 10).encode()), tmp_path / f"a.jsonl{suffix}"
+    file.write_bytes(stream + b"?" + stream[1:] + stream)
+    with pytest.raises(ValueError, match="is damaged"):
+        run(file)
+    if suffix != ".zst":  # its format has no padding
+        file.write_bytes((stream + bytes(8)) * 3)
+        assert len(run(file)) == 30
+
+
+def test_skipping_every_record_is_no_success(run, tmp_path):
+    file = saved(tmp_path / "a.jsonl", json_lines(["a", "b"], "body"))
+    with pytest.raises(ValueError, match=r"every record is broken, first .*line 1: it has no field 'text'"):
+        run(file, tmp_path / "out", skip_broken=True)
+    assert len(run(file, tmp_path / "out", field="body")) == 2
+
+
+def test_a_file_that_is_not_what_its_name_says_is_refused(run, tmp_path):
+    lines = saved(tmp_path / "a.jsonl-00000-of-00008", json_lines(["a", "b"]))
+    (tmp_path / "page.txt.gz").write_text("<html>Not found</html>")
+    (tmp_path / "loop").symlink_to("loop")
+    cases = [
+        (lines, {}, "looks like JSON Lines"),
+        (saved(tmp_path / "a.json", '[\n {"text": "a"}\n]'), {}, "is a JSON array"),
+        (saved(tmp_path / "a.csv", "body\na"), {"field": "body"}, "has no fields"),
+        (tmp_path / "page.txt.gz", {}, "not compressed"),
+        (shutil.make_archive(tmp_path / "b", "zip", tmp_path, lines.name), {}, "zip archive"),
+        (shutil.make_archive(tmp_path / "b", "gztar", tmp_path, lines.name), {}, "tar archive"),
+        (tmp_path / "loop", {}, "cannot be read"),
+        (tmp_path / ("long" * 100), {}, "cannot be read"),
+    ]
+    for file, options, message in cases:
+        with pytest.raises(ValueError, match=message):
+            run(file, **options)
+    assert [len(run(lines, format=format)) for format in ("jsonl", "text")] == [2, 1]
+
+
+def test_relative_and_awkward_names(run, tmp_path, monkeypatch):
+    saved(tmp_path / "~$draft.txt", "hello")
+    monkeypatch.chdir(tmp_path)
+    shards = run("~$draft.txt", "~$out")
+    monkeypatch.chdir(tmp_path.parent)
+    assert shards[0].tolist() == [31373]

@@ -100,7 +100,7 @@ def test_memory_does_not_grow_with_the_file(run, tmp_path, cpu, monkeypatch, nam
         file = saved(tmp_path / name, json_lines([MANUAL[:1000]] * copies))
         tracemalloc.start()
         try:
-            run(file, shard_bytes=1 << 20)
+            run(file, shard_bytes=1 << 20, format="text" if name == "a.txt" else None)
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

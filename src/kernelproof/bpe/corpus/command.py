@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
             result = tokenize_files(
                 options.files,
                 options.out,
-                _load(options.tokenizer, options.device or _local_device()),
+                _load(options.tokenizer, _own_device(options.device)),
                 field=options.field,
                 format=options.format,
                 encoding=options.encoding,
@@ -46,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
             if group is None or group.rank() == 0:
                 _summarize(result, options.quiet)
     except BrokenRecordError as error:
-        return _fail(2, f"{error}. Mend it, or pass --skip-broken. {_RESUME}")
+        return _fail(2, f"{error}. --skip-broken goes on from there; if you mend the file, it alone is read again.")
     except (GpuUnusableError, TypeError, ValueError) as error:
         return _fail(2, str(error))
     except OSError as error:
@@ -72,11 +72,11 @@ def _load(name: str, device: Device) -> Tokenizer:
         raise ValueError(f"the tokenizer {name} cannot be fetched: {error}") from error
 
 
-def _local_device() -> Device:
+def _own_device(given: str | None) -> Device:
     """Ranks take the machine's GPUs in turn."""
-    if "LOCAL_RANK" in os.environ and torch.cuda.is_available():
+    if given in (None, "cuda") and "LOCAL_RANK" in os.environ and torch.cuda.is_available():
         return int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
-    return None
+    return given
 
 
 @contextmanager

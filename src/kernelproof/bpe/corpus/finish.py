@@ -11,6 +11,7 @@ import numpy as np
 
 from kernelproof.bpe.corpus import shards
 from kernelproof.bpe.corpus.folder import Folder, Receipt
+from kernelproof.bpe.corpus.records import BrokenRecordError
 
 _COPIED_AT_ONCE = 8 << 20
 
@@ -23,6 +24,10 @@ def finish(folder: Folder, tokenizer: dict[str, Any]) -> None:
     documents = Counter[str]()
     for receipt in receipts:
         documents.update(receipt.documents)
+    if not documents.total() and (first := next(_faults(folder, by_task), None)):
+        index, line, problem = first
+        shutil.rmtree(folder.scratch)  # or the folder would stay bound to the wrong field
+        raise ValueError(f"every record is broken, first {BrokenRecordError(folder.plan.files[index], line, problem)}")
     _write_offsets(folder, receipts, documents.total())
 
     job = folder.job()

@@ -6,7 +6,6 @@ import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from pathlib import Path
 
 from tqdm.auto import tqdm
 
@@ -19,6 +18,7 @@ from kernelproof.bpe.corpus.writer import Writer
 from kernelproof.bpe.decoding import UnknownTokenError
 from kernelproof.bpe.tokenizer import Tokenizer
 from kernelproof.gpu.arguments import check_choice, check_flag, check_integer
+from kernelproof.gpu.files import absolute
 from kernelproof.gpu.ranks import Group, Ranks
 
 SHARD_BYTES = 256 << 20
@@ -45,7 +45,8 @@ def tokenize_files(
 ) -> Shards:
     """Writes the ids of `files` to the folder `out`, or goes on with a run that stopped there.
 
-    With a `process_group`, each of its ranks makes the same call, and they share the work.
+    With a `process_group`, each of its ranks makes the same call, and they share the work. Prefer a gloo group:
+    NCCL reports a dead rank only at its timeout.
     """
     ranks = Ranks(process_group)
     with ranks.together():
@@ -56,9 +57,9 @@ def tokenize_files(
         threads = (GPU_THREADS if tokenizer.device.type == "cuda" else 1) if threads is None else threads
         check_integer("threads", threads, 1)
         settings = _settings(tokenizer, field, append_eot, allow_special, shard_bytes)
-        plan = Plan(_inspected(files, format, encoding), settings, tokenizer.vocabulary)
-        folder = Folder(Path(out).expanduser(), plan)
-    if len(set(ranks.gather_objects((plan.fingerprint, bool(skip_broken), folder.path.resolve())))) > 1:
+        plan = Plan(_inspected(files, format, encoding, field), settings, tokenizer.vocabulary)
+        folder = Folder(absolute(out), plan)
+    if len(set(ranks.gather_objects((plan.fingerprint, bool(skip_broken), folder.path)))) > 1:
         raise ValueError("the ranks differ in their files, output folder or settings, and must share all three")
 
     with ExitStack() as held:
@@ -94,14 +95,20 @@ def _settings(tokenizer: Tokenizer, field: str, append_eot: bool, allow_special:
 
 
 def _inspected(
-    files: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], format: str | None, encoding: str | None
+    files: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    format: str | None,
+    encoding: str | None,
+    field: str,
 ) -> list[sources.Source]:
     check_choice("format", format, (None, *sources.FORMATS))
     encoding = None if encoding is None else sources.check_encoding(encoding)
     names = [files] if isinstance(files, str | os.PathLike) else list(files)
     if not names:
         raise ValueError("files is empty")
-    return [sources.inspect(name, format, encoding) for name in names]
+    found = [sources.inspect(name, format, encoding, field) for name in names]
+    if field != "text" and all(source.format == sources.TEXT for source in found):
+        raise ValueError(f"the field {field!r} is given, but every file is read as plain text, which has no fields")
+    return found
 
 
 def _write(

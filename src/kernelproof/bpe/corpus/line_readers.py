@@ -16,7 +16,7 @@ from kernelproof.bpe.cuts import Cuts
 
 _SEARCHED_BYTES = (4 << 10, 256 << 10, 16 << 20)  # for the end of a part; with none found, it runs on into the next
 _COUNTED_AT_ONCE = 16 << 20
-_NOT_IN_ENCODING = "it has bytes that are not text in the file's encoding"
+_NOT_IN_ENCODING = "it has bytes that are not text in the file's encoding, which is UTF-8 unless another is named"
 _JSON_NAMES = {dict: "an object", list: "an array", str: "a string", bool: "true or false", type(None): "null"}
 
 

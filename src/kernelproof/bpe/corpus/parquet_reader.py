@@ -7,9 +7,11 @@ from typing import Any
 
 from kernelproof.bpe.corpus import records
 from kernelproof.bpe.corpus.records import Batch, Block, Fault, Part
-from kernelproof.bpe.corpus.sources import Source, import_arrow
+from kernelproof.bpe.corpus.sources import Source
+from kernelproof.bpe.corpus.streams import import_arrow
 
 _ROWS_AT_ONCE = 64  # few, since a dictionary or one long text can make them far larger than the metadata says
+_INDICES_AT_ONCE = 1 << 22  # many, since Arrow builds a dictionary column's values anew for each batch
 _BUFFER_BYTES = 1 << 20  # without a buffer, Arrow reads a row group's whole column
 
 
@@ -61,12 +63,18 @@ class ParquetReader:
 
     def _columns(self, file: Any, part: Part, size: int) -> Iterator[Any]:
         """As bytes, so that a row that is not UTF-8 can be named."""
-        as_bytes = import_arrow("pyarrow").large_binary()
+        arrow = import_arrow("pyarrow")
+        is_indexed = arrow.types.is_dictionary(file.schema_arrow.field(self._field).type)
         for group in range(part.start, part.end):
             facts = file.metadata.row_group(group)
             rows = min(max(size * facts.num_rows // max(facts.total_byte_size, 1), 1), _ROWS_AT_ONCE)
-            for batch in file.iter_batches(rows, [group], [self._field], use_threads=False) if facts.num_rows else ():
-                yield batch.column(0).cast(as_bytes)
+            batches = file.iter_batches(_INDICES_AT_ONCE if is_indexed else rows, [group], [self._field], False)
+            for (column,) in (batch.columns for batch in batches) if facts.num_rows else ():
+                if is_indexed:
+                    values, indices = column.dictionary.cast(arrow.large_binary()), column.indices
+                    yield from (values.take(indices[first : first + rows]) for first in range(0, len(column), rows))
+                else:
+                    yield column.cast(arrow.large_binary())
 
     @contextmanager
     def _opened(self, source: Source) -> Iterator[Any]:

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kernelproof.gpu.files import absolute
+
 FORMAT, VERSION = "kernelproof-shards", 1
 MANIFEST, OFFSETS, SKIPPED = "manifest.json", "offsets.npy", "skipped.jsonl"
 
@@ -17,7 +19,7 @@ class Shards:
     """The output of `tokenize_files`, mapped and not loaded. `shards[i]` is the ids of document i."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = Path(folder).expanduser()
+        self.folder = absolute(folder)
         if not (self.folder / MANIFEST).is_file():
             raise ValueError(f"{self.folder} holds no {MANIFEST}: it is not the output of a run that has finished")
         self.manifest = read_versioned(self.folder / MANIFEST)
@@ -37,7 +39,7 @@ class Shards:
         self._starts = np.cumsum([0, *sizes])
 
     def __reduce__(self) -> tuple[type["Shards"], tuple[Path]]:
-        return type(self), (self.folder.absolute(),)  # a data loader's worker maps the files again
+        return type(self), (self.folder,)  # a data loader's worker maps the files again
 
     def __repr__(self) -> str:
         return f"<Shards: {len(self):,} documents of {self.n_tokens:,} tokens in {self.folder}>"

@@ -1,37 +1,37 @@
-"""Finds out what a file is, and reads it as UTF-8 whatever its compression and encoding."""
+"""Finds out what a file is: its compression, format and encoding."""
 
-import bz2
 import codecs
-import gzip
-import io
 import json
 import lzma
 import os
 import re
-import stat
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from importlib import import_module
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
+
+from kernelproof.bpe.corpus import streams
+from kernelproof.gpu.files import absolute
 
 TEXT, JSON_LINES, PARQUET = FORMATS = "text", "jsonl", "parquet"
 
-_FORMAT_OF_SUFFIX = {".jsonl": JSON_LINES, ".ndjson": JSON_LINES, ".json": JSON_LINES, ".parquet": PARQUET}
-_PACKED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+_FORMAT_OF_SUFFIX = dict.fromkeys([".jsonl", ".jsonlines", ".jl", ".ndjson", ".json"], JSON_LINES) | {
+    ".parquet": PARQUET
+}
+_PACKED_SUFFIXES = (".gz", ".gzip", ".bgz", ".zst", ".zstd", ".bz2", ".xz")
 _MAGIC = {
     "gzip": rb"\x1f\x8b",
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # pzstd starts with a frame to be skipped
     "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P)",
     "xz": rb"\xfd7zXZ\x00",
 }
-_UNPACK: dict[str, Callable[[BinaryIO], Any]] = {
-    "gzip": gzip.open,
-    "zstd": lambda file: import_arrow("pyarrow").CompressedInputStream(file, "zstd"),
-    "bzip2": bz2.open,
-    "xz": lzma.open,
+_UNSUPPORTED = {
+    "a zip archive": rb"PK\x03\x04",
+    "a tar archive": rb"(?s).{257}ustar(\x0000|  \x00)",
+    "compressed with lz4": rb"\x04\x22\x4d\x18",
+    "an Arrow file": rb"ARROW1\x00|\xff\xff\xff\xff",
 }
 _MARKS = {  # UTF-32 first: its little-endian mark starts with UTF-16's
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
@@ -39,11 +39,6 @@ _MARKS = {  # UTF-32 first: its little-endian mark starts with UTF-16's
     "utf-8": (codecs.BOM_UTF8,),
 }
 _HEAD_BYTES = 4096
-_DECODED_AT_ONCE = 1 << 20
-
-# What cannot be decoded becomes the byte 0xFF, so it is found, by its line, as any other that is not UTF-8.
-_AS_BAD_UTF8 = "kernelproof.as-bad-utf8"
-codecs.register_error(_AS_BAD_UTF8, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
@@ -72,12 +67,11 @@ class Source:
         """Its UTF-8, and the file beneath."""
         with self.damage_named(), Path(self.path).open("rb") as file:
             file.seek(start)
-            stream = _UNPACK[self.compression](file) if self.compression else file
-            yield stream if self.encoding == "utf-8" else io.BufferedReader(_Recoded(stream, self.encoding)), file
+            yield streams.as_utf8(streams.unpacked(file, self.compression), self.encoding), file
 
     @contextmanager
     def damage_named(self, *others: type[Exception]) -> Iterator[None]:
-        damage = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, *others)
+        damage: tuple[type[Exception], ...] = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, *others)
         try:
             yield
         except damage as error:
@@ -87,18 +81,25 @@ class Source:
             raise ValueError(f"{self.name} is damaged, cut short or not {kind}: {error}") from error
 
 
-def inspect(name: str | os.PathLike[str], format: str | None, encoding: str | None) -> Source:
-    path, name = Path(name).expanduser().resolve(), os.fspath(name)
-    if not path.exists():
-        raise ValueError(f"there is no file {name}")
-    facts = path.stat()
-    if not stat.S_ISREG(facts.st_mode):
+def inspect(name: str | os.PathLike[str], format: str | None, encoding: str | None, field: str = "text") -> Source:
+    path, name = absolute(name), os.fspath(name)
+    try:
+        facts = path.stat()
+    except FileNotFoundError:
+        raise ValueError(f"there is no file {name}") from None
+    except OSError as error:
+        raise ValueError(f"{name} cannot be read: {error.strerror}") from error
+    if not path.is_file():
         raise ValueError(f"{name} is a folder: name its files" if path.is_dir() else f"{name} is not a regular file")
     source = Source(name, str(path), facts.st_size, facts.st_mtime_ns)
     head = _head(source)
-    if compression := next((kind for kind, magic in _MAGIC.items() if re.match(magic, head)), None):
+    if compression := _matching(_MAGIC, head):
         head = _head(source := replace(source, compression=compression))
-    format = format or (PARQUET if head.startswith(b"PAR1\x15") else _format_by_name(name))
+    if kind := _matching(_UNSUPPORTED, head):
+        raise ValueError(f"{name} is {kind}, which is not supported: unpack or convert it first")
+    if head and not compression and name.lower().endswith(_PACKED_SUFFIXES):
+        raise ValueError(f"{name} is not compressed as its name says. If it is whole, rename it")
+    format = format or _format(name, head, field)
     if format != PARQUET:
         return replace(source, format=format, encoding=_encoding(name, head, format, encoding))
     if compression:
@@ -114,21 +115,26 @@ def check_encoding(encoding: str) -> str:
         raise ValueError(f"encoding must be one that Python has, such as cp1252, not {encoding!r}") from None
 
 
-def import_arrow(module: str) -> Any:
-    try:
-        return import_module(module)
-    except ModuleNotFoundError:
-        raise ValueError("Parquet and zstd need pyarrow: run `pip install pyarrow`") from None
-
-
 def _head(source: Source) -> bytes:
     with source.opened() as (stream, _):
         return stream.read(_HEAD_BYTES)
 
 
-def _format_by_name(name: str) -> str:
+def _matching(magics: dict[str, bytes], head: bytes) -> str | None:
+    return next((kind for kind, magic in magics.items() if re.match(magic, head)), None)
+
+
+def _format(name: str, head: bytes, field: str) -> str:
+    if head.startswith(b"PAR1\x15"):
+        return PARQUET
     path = Path(name.lower())
-    return _FORMAT_OF_SUFFIX.get((path.with_suffix("") if path.suffix in _PACKED_SUFFIXES else path).suffix, TEXT)
+    format = _FORMAT_OF_SUFFIX.get((path.with_suffix("") if path.suffix in _PACKED_SUFFIXES else path).suffix, TEXT)
+    start = head.decode(json.detect_encoding(head), "replace").lstrip()
+    if format == TEXT and re.match(rf'\{{.*"{re.escape(field)}"\s*:', start):
+        raise ValueError(f"{name} looks like JSON Lines, but is not named so: give its format, jsonl or text")
+    if format == JSON_LINES and start.startswith("["):
+        raise ValueError(f"{name} is a JSON array, and JSON Lines has one object a line: `jq -c '.[]'` converts it")
+    return format
 
 
 def _encoding(name: str, head: bytes, format: str, given: str | None) -> str:
@@ -142,23 +148,3 @@ def _encoding(name: str, head: bytes, format: str, given: str | None) -> str:
             "If it is text, name its encoding, such as utf-16-le or utf-8"
         )
     return "utf-8"
-
-
-class _Recoded(io.RawIOBase):
-    def __init__(self, stream: BinaryIO, encoding: str) -> None:
-        self._stream = stream
-        self._decoder = codecs.getincrementaldecoder(encoding)(_AS_BAD_UTF8)
-        self._ready = memoryview(b"")
-        self._ended = False
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self._ready and not self._ended:
-            data = self._stream.read(_DECODED_AT_ONCE)
-            self._ended = not data
-            self._ready = memoryview(self._decoder.decode(data, self._ended).encode(errors="surrogateescape"))
-        size = min(len(buffer), len(self._ready))
-        buffer[:size], self._ready = self._ready[:size], self._ready[size:]
-        return size
