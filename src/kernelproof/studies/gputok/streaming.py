@@ -1,0 +1,133 @@
+"""From a text file to shards: speed and host memory, beside gigatoken doing the same."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from kernelproof.bpe import loading
+from kernelproof.bpe.corpus import job, sources
+from kernelproof.bpe.corpus.line_readers import TextReader
+from kernelproof.bpe.cuts import Cuts
+from kernelproof.lab import Estimate, Results, Run, comparison, speedup, stats, style, summarize
+from kernelproof.lab.claims import number
+from kernelproof.studies.gputok import streaming_process
+from kernelproof.studies.gputok.contenders import Lineup, require
+from kernelproof.studies.gputok.throughput import Bulk
+
+TARGET_BYTES = 4e9
+SPEED, AGAINST_GIGATOKEN, MEMORY = "bpe.corpus_speed", "bpe.corpus_against_gigatoken", "bpe.corpus_memory"
+_PROGRAMS = {
+    style.OURS: streaming_process.ours,
+    f"{style.GIGATOKEN}, whole file": streaming_process.gigatoken_whole,
+    f"{style.GIGATOKEN}, in parts": streaming_process.gigatoken_in_parts,
+}
+_ROOM = 3  # times the file's size: itself, and at worst two bytes of ids for each of its own
+_MEMORY_BACKED = Path("/dev/shm")
+
+
+def scratch_folder(folder: str | None, size: float) -> tuple[Path, list[str]]:
+    """Where the file and its shards go, and how that departs from the target's memory-backed storage."""
+    if not size >= 1000:
+        raise ValueError(f"file_megabytes: expected at least 0.001, got {size / 1e6:g}")
+    candidates = [_MEMORY_BACKED, Path(tempfile.gettempdir())] if folder is None else [Path(folder).expanduser()]
+    for path in candidates:
+        if path.is_dir() and shutil.disk_usage(path).free >= _ROOM * size:
+            return path, [] if path.is_relative_to(_MEMORY_BACKED) else ["the shards may have been written to a disk"]
+    raise ValueError(f"folder: needs one with {_ROOM * size / 1e9:.3g} GB free; name another, or lower file_megabytes")
+
+
+def measure(run: Run, lineup: Lineup, model: str, bulk: Bulk, folder: Path, samples: int) -> pd.DataFrame:
+    """A new process for each sample, with the contenders in turn. Each one's first run is checked and not timed."""
+    names = [name for name in _PROGRAMS if name.partition(",")[0] in lineup.entries]
+    rows = []
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        file, out, unit = Path(scratch, "corpus.txt"), Path(scratch, "shards"), bulk.unit.encode()
+        with file.open("wb") as opened:
+            opened.writelines([unit] * bulk.copies)
+        parts = TextReader(Cuts(lineup.ours.vocabulary)).parts(sources.inspect(file, None, None), job.SHARD_BYTES)
+        arguments = {"file": str(file), "out": str(out), "model": str(loading.locate(model)), "device": str(run.device)}
+        given = json.dumps(arguments | {"edges": [0, *(part.end for part in parts)]})
+        for sample in range(-1, samples):
+            for name in names:
+                measured = _in_a_process(_PROGRAMS[name].__name__, given)
+                if sample < 0:
+                    require(repeats(sorted(out.glob("*.bin")), bulk.ids, bulk.copies), name)
+                else:
+                    rows.append({"bytes": bulk.size, "contender": name, "sample": sample, **measured})
+                shutil.rmtree(out)
+    return pd.DataFrame(rows)
+
+
+def repeats(shards: list[Path], ids: list[int], copies: int) -> bool:
+    """Whether the shards hold exactly `copies` of `ids`."""
+    unit, seen = np.array(ids, np.uint16), 0
+    for shard in shards:
+        found = np.fromfile(shard, np.uint16)
+        if not np.array_equal(found, np.resize(np.roll(unit, -seen), len(found))):
+            return False
+        seen += len(found)
+    return seen == len(unit) * copies
+
+
+def table(samples: pd.DataFrame) -> pd.DataFrame:
+    shown = {
+        "file, GB": samples["bytes"] / 1e9,
+        "contender": samples["contender"],
+        "GB/s": samples["bytes"] / samples["seconds"] / 1e9,
+        "GB/s, whole process": samples["bytes"] / samples["process_seconds"] / 1e9,
+        "peak memory, GB": samples["peak_bytes"] / 1e9,
+    }
+    return pd.DataFrame(shown).groupby(["file, GB", "contender"], sort=False).median().reset_index()
+
+
+def judge(run: Run, samples: pd.DataFrame, departures: list[str]) -> None:
+    largest = samples[samples["bytes"] == samples["bytes"].max()]
+    ours, peers = (largest[(largest["contender"] == style.OURS) == is_ours] for is_ours in (True, False))
+    size = int(largest["bytes"].iloc[0])
+    notes = [*departures, *([] if abs(size / TARGET_BYTES - 1) < 0.01 else [f"the file has {size / 1e9:.3g} GB"])]
+    whole = f"timed after the imports; the whole process makes {size / ours['process_seconds'].median() / 1e9:.3g} GB/s"
+    run.target(SPEED, stats.median(size / ours["seconds"] / 1e9), departures=[*notes, whole])
+    peak = samples.loc[samples["contender"] == style.OURS, "peak_bytes"].max() / 1e9
+    run.target(MEMORY, Estimate.of(float(peak)), departures=notes)
+    if peers.empty:
+        run.not_tested(AGAINST_GIGATOKEN, "needs gigatoken")
+        return
+    best = comparison.fastest(peers)
+    lead = speedup(largest.assign(seconds=largest["process_seconds"]), style.OURS, over=best)
+    notes.append(f"timed after the imports; with them it is {lead.value:.3g}×")
+    run.target(AGAINST_GIGATOKEN, speedup(largest, style.OURS, over=best), departures=notes, best_peer=best)
+
+
+def draw(results: Results) -> Figure:
+    samples = results.tables["samples"]
+    samples = samples[samples["bytes"] == samples["bytes"].max()]
+    panels = {
+        "MB/s, after the imports": samples["bytes"] / samples["seconds"],
+        "MB/s, whole process": samples["bytes"] / samples["process_seconds"],
+        "peak host memory, MB": samples["peak_bytes"],
+    }
+    figure, _ = plt.subplots(1, len(panels), figsize=(12, 2.8), sharey=True)
+    for ax, (unit, values) in zip(figure.axes, panels.items(), strict=True):
+        style.bars(ax, summarize(samples.assign(value=values / 1e6), of="value"), text=number)
+        ax.set_xlabel(unit)
+    figure.axes[0].set_title(f"{number(samples['bytes'].max() / 1e6)} MB of text to shards")
+    return figure
+
+
+def _in_a_process(program: str, arguments: str) -> dict[str, float]:
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    began = time.perf_counter()
+    output = subprocess.check_output(
+        [sys.executable, "-P", streaming_process.__file__, program, arguments], env=environment
+    )
+    return {**json.loads(output), "process_seconds": time.perf_counter() - began}

@@ -1,0 +1,139 @@
+"""A corpus from files to topics: token shards, a vector for each document, and clusters of those."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import torch
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+from kernelproof import KMeans, TableBatchedEmbeddingBag, Tokenizer
+from kernelproof.bpe.corpus import Shards
+from kernelproof.lab import Results, display, style
+from kernelproof.studies.flash_kmeans.vector_sets import gpt2_embeddings
+
+RANDOM_WIDTH = 256
+SHORTEST_DOCUMENT = 200  # characters; shorter lines, such as headings, join the next
+CHECKED_DOCUMENTS = 200
+_TOKENS_AT_ONCE = 1 << 22
+_WORDS_SHOWN = 8
+
+
+class Bags(NamedTuple):
+    """The documents that have tokens, in the layout of embedding bags."""
+
+    numbers: NDArray[np.int64]  # in the shards
+    ids: torch.Tensor
+    offsets: torch.Tensor
+
+    @property
+    def owners(self) -> torch.Tensor:
+        return torch.repeat_interleave(self.offsets.diff())
+
+
+def paragraphs_file(text: str, folder: str, field: str) -> Path:
+    """A plain file is one document, so its paragraphs are saved as JSON Lines."""
+    paragraphs = [""]
+    for line in text.splitlines(keepends=True):
+        if len(paragraphs[-1]) >= SHORTEST_DOCUMENT:
+            paragraphs.append("")
+        paragraphs[-1] += line
+    path = Path(folder, "paragraphs.jsonl")
+    path.write_text("".join(f"{json.dumps({field: paragraph})}\n" for paragraph in paragraphs), "ascii")
+    return path
+
+
+def draw_bags(shards: Shards, documents: int, tokens: int, seed: int) -> Bags:
+    """At most so many documents, drawn at random, and the first `tokens` of each."""
+    if documents < 1 or tokens < 1:
+        raise ValueError(f"documents and tokens must be at least 1, not {documents} and {tokens}")
+    numbers = np.sort(np.random.default_rng(seed).choice(len(shards), min(documents, len(shards)), replace=False))
+    starts = shards.offsets[numbers]
+    sizes = np.minimum(shards.offsets[numbers + 1] - starts, tokens)
+    if not sizes.any():
+        raise ValueError("the corpus has no document with any text")
+    numbers, starts, sizes = numbers[sizes > 0], starts[sizes > 0], sizes[sizes > 0]
+    ids = np.concatenate([shards.tokens(start, start + size) for start, size in zip(starts, sizes, strict=True)])
+    return Bags(numbers, torch.from_numpy(ids.astype(np.int64)), torch.from_numpy(np.append(0, sizes.cumsum())))
+
+
+def token_vectors(embeddings: str | None, n_vocab: int, seed: int) -> torch.Tensor:
+    """GPT-2's, or else random ones, which make a document's vector a random projection of its word counts."""
+    found = "embeddings is None" if embeddings is None else gpt2_embeddings(embeddings, n_vocab)
+    if not isinstance(found, str):
+        return torch.from_numpy(found - found.mean(0))
+    display.note(f"Note: the tokens get random vectors ({found}).")
+    return torch.randn(n_vocab, RANDOM_WIDTH, generator=torch.Generator().manual_seed(seed))
+
+
+def rarity_weights(bags: Bags, n_vocab: int) -> torch.Tensor:
+    """For each lookup, the logarithm of how few documents hold its token, so that "the" counts for little."""
+    holders = torch.bincount(_tokens_by_document(bags, n_vocab)[1], minlength=n_vocab)
+    return ((len(bags.numbers) + 1) / holders[bags.ids]).log()
+
+
+def pool(module: TableBatchedEmbeddingBag, bags: Bags, weights: torch.Tensor) -> torch.Tensor:
+    step = max(1, _TOKENS_AT_ONCE // int(bags.offsets.diff().max()))
+    parts = []
+    with torch.no_grad():
+        for first in range(0, len(bags.numbers), step):
+            offsets = bags.offsets[first : first + step + 1]
+            span = slice(int(offsets[0]), int(offsets[-1]))
+            parts.append(module(bags.ids[span], offsets - offsets[0], weights[span]))
+    return torch.cat(parts)
+
+
+def check(bags: Bags, weights: torch.Tensor, table: torch.Tensor, vectors: torch.Tensor, km: KMeans) -> pd.DataFrame:
+    """The first documents' vectors and labels, against float64 torch."""
+    offsets = bags.offsets[: CHECKED_DOCUMENTS + 1]
+    ids, scales, ours = bags.ids[: offsets[-1]], weights[: offsets[-1]].double(), vectors[: len(offsets) - 1].cpu()
+    exact = torch.nn.functional.embedding_bag(ids, table.double(), offsets[:-1], mode="sum", per_sample_weights=scales)
+    error = float(((ours - exact).norm(dim=1) / exact.norm(dim=1)).max())
+    directions, centres = (torch.nn.functional.normalize(x.cpu().double()) for x in (ours, km.cluster_centers_))
+    cosines = directions @ centres.T
+    # Centres are stored in fp32, so their lengths miss 1 by its rounding.
+    shortfall = float((cosines.amax(1) - cosines.gather(1, km.labels_[: len(ours), None].cpu().long())[:, 0]).max())
+    if not (error < 1e-4 and shortfall < 1e-6):
+        raise AssertionError(f"a vector is off by {error:.3g}, or a label's cosine by {shortfall:.3g}")
+    rows = [("largest relative error of a vector", error), ("largest shortfall of a label's cosine", shortfall)]
+    return pd.DataFrame(rows, columns=[f"first {len(ours)} documents", "against float64"])
+
+
+def describe(tokenizer: Tokenizer, bags: Bags, vectors: torch.Tensor, km: KMeans) -> pd.DataFrame:
+    """Each cluster's size, the words that set it apart, and the start of its most central document."""
+    labels, n_vocab = km.labels_.cpu().long(), tokenizer.n_vocab
+    closeness = torch.cosine_similarity(vectors.cpu(), km.cluster_centers_.cpu()[labels])
+    documents, tokens = _tokens_by_document(bags, n_vocab)
+    everywhere = torch.bincount(tokens, minlength=n_vocab) / len(labels)
+    rows = []
+    for cluster in torch.bincount(labels).argsort(descending=True, stable=True)[: len(labels.unique())].tolist():
+        members = (labels == cluster).nonzero()[:, 0]
+        here = torch.bincount(tokens[labels[documents] == cluster], minlength=n_vocab) / len(members)
+        telling = (here * (here / everywhere).log()).nan_to_num(-torch.inf).topk(8 * _WORDS_SHOWN).indices
+        words = [tokenizer.decode([token]).strip() for token in telling[here[telling] > 0].tolist()]
+        central = int(members[closeness[members].argmax()])
+        start = tokenizer.decode(bags.ids[bags.offsets[central] : bags.offsets[central + 1]][:40].tolist())
+        shown = ", ".join([*dict.fromkeys(filter(str.isalpha, words))][:_WORDS_SHOWN])
+        rows.append((cluster, len(members), shown, int(bags.numbers[central]), " ".join(start.split())))
+    return pd.DataFrame(rows, columns=["cluster", "documents", "words", "central document", "which begins"])
+
+
+def draw_clusters(results: Results) -> Figure:
+    table: Any = results.tables["clusters"].head(30)
+    figure, ax = plt.subplots(figsize=(10, 1.4 + 0.3 * len(table)))
+    ax.bar_label(ax.barh(range(len(table)), table["documents"], color=style.colour(style.OURS)), padding=4)
+    ax.set_yticks(range(len(table)), table["words"].fillna("").astype(str))
+    ax.yaxis.set_inverted(True)
+    ax.grid(visible=False, axis="y")
+    ax.set(title="The largest clusters, by the words that set them apart", xlabel="documents")
+    return figure
+
+
+def _tokens_by_document(bags: Bags, n_vocab: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each document with each of its tokens, once."""
+    pairs = (bags.owners * n_vocab + bags.ids).unique()
+    return pairs // n_vocab, pairs % n_vocab
