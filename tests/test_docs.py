@@ -6,9 +6,10 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/tokenizer.md", "docs/kmeans.md", "docs/embeddings.md", "docs/linear-compression.md"]
-)
+MANUALS = ["tokenizer", "corpus", "kmeans", "kmeans-at-scale", "embeddings", "linear-compression"]
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in MANUALS)])
 def test_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     assert examples

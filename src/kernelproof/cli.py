@@ -12,7 +12,7 @@ _PACKAGES = {
     "notebooks": ("papermill", "ipykernel", "jupyterlab", "pandas", "seaborn", "transformers", "scikit-learn"),
     "peers": (
         *("gigatoken", "fastokens"),
-        *("flash-kmeans", "flashlib", "fast-pytorch-kmeans", "faiss-cpu", "faiss-gpu"),
+        *("flash-kmeans", "flashlib", "fast-pytorch-kmeans", "fastkmeans", "faiss-cpu", "faiss-gpu"),
         *("fbgemm-gpu", "fbgemm-gpu-cpu"),
     ),
 }
