@@ -284,6 +284,11 @@ def test_bad_limits(limit, error, message):
         KMeans(2, device="cpu", memory_limit=limit).fit(X)
 
 
+def test_too_many_clusters_are_not_blamed_on_the_limit():
+    with pytest.raises(ValueError, match="n_clusters=701 is more than the rows"):
+        KMeans(701, device="cpu", memory_limit=100_000).fit(X)
+
+
 def test_a_pool_beyond_the_limit_is_announced():
     with pytest.warns(UserWarning, match="exceeds memory_limit"):
         KMeans(2, max_iter=1, device="cpu", memory_limit=200_000).fit(X)

@@ -1,30 +1,20 @@
 """The public estimator."""
 
-import hashlib
 import math
 import os
 from numbers import Real
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 import torch
 
 from kernelproof.gpu.arguments import check_integer
 from kernelproof.gpu.ranks import Group, Ranks
-from kernelproof.kmeans import budget, measures, operations, pairwise, reference, seeding
-from kernelproof.kmeans.arrays import (
-    Array,
-    Device,
-    Kind,
-    accept_centroids,
-    accept_weights,
-    check_flag,
-    refuse_rows,
-    working_device,
-)
+from kernelproof.kmeans import budget, measures, operations, pairwise
+from kernelproof.kmeans.arrays import Array, Device, Kind, accept_centroids, accept_weights, check_flag, working_device
 from kernelproof.kmeans.chunked import agreement
-from kernelproof.kmeans.chunked.checkpoint import Checkpoint, as_json
+from kernelproof.kmeans.chunked.checkpoint import Checkpoint
 from kernelproof.kmeans.chunked.checksum import checksum
 from kernelproof.kmeans.chunked.share import Share
 from kernelproof.kmeans.data import Data, InMemory
@@ -32,10 +22,7 @@ from kernelproof.kmeans.points import MAX_CLUSTERS, Points
 from kernelproof.kmeans.protocol import Clusterer, column_names
 from kernelproof.kmeans.restarts import Restarts
 from kernelproof.kmeans.source import Source
-
-Seed: TypeAlias = "int | np.random.Generator | np.random.RandomState | None"
-
-_SEEDING = {"k-means++": seeding.kmeans_plus_plus, "random": seeding.random_rows}
+from kernelproof.kmeans.starts import METHODS, Seed, Starts
 
 
 class KMeans(Clusterer):
@@ -99,22 +86,18 @@ class KMeans(Clusterer):
             self._check_parameters()
             source = Source(x)
             data, kind = self._data_to_fit(source, sample_weight), source.kind
-            given = None if isinstance(self.init, str) else self._given_centres(data, kind)
-            rng = self._generator()
-            options = self._options(x, kind, given, rng) if isinstance(data, Share) else {}
+            starts = Starts(data, kind, int(self.n_clusters), self.init, self.n_init, self.random_state)
+            options = starts.options() | self._options(x, kind) if isinstance(data, Share) else {}
         if isinstance(data, Share):
             agreement.join(data, ranks, options)
-            rng.bit_generator.state = ranks.gather_objects(rng.bit_generator.state)[0]
-        self._require_rows(data, kind)
-
-        def draw_start() -> torch.Tensor:
-            if given is None:
-                return _SEEDING[self.init](data, int(self.n_clusters), rng)
-            return _as_start(given, data, kind)
+            starts.rng.bit_generator.state = ranks.gather_objects(starts.rng.bit_generator.state)[0]
+            self._require_rows(data.shape[1])
+        if data.weights is not None and not data.largest(data.weights).all():
+            raise ValueError("sample_weight is zero for every row" + (" of a problem" if kind.batched else ""))
 
         tol = None if self.tol is None else float(self.tol)
-        settings = self._runs(), int(self.max_iter), tol, bool(self.exact), bool(self.progress)
-        best = Restarts(data, draw_start, rng, *settings, self._checkpoint(data, options)).best_fit()
+        settings = int(self.max_iter), tol, bool(self.exact), bool(self.progress)
+        best = Restarts(data, starts, *settings, self._checkpoint(data, options)).best_fit()
         if not best.centroids.isfinite().all():
             raise ValueError("a cluster's weighted sum overflows float64: scale x or sample_weight down")
 
@@ -165,17 +148,16 @@ class KMeans(Clusterer):
         self._require_same_features(x, d)
         work = budget.Work(self.cluster_centers_.shape[-2], shared=not n, distances=distances)
         data = self._place(source, sample_weight, work)
-        return (
-            data,
-            accept_centroids(self.cluster_centers_, data.outline(), source.kind, "cluster_centers_"),
-            source.kind,
-        )
+        centres = accept_centroids(self.cluster_centers_, data.outline(), source.kind, "cluster_centers_")
+        return data, centres, source.kind
 
     def _data_to_fit(self, source: Source, sample_weight: Array) -> Data:
         if source.shape[0] == 0:
             raise ValueError(f"x is a batch of no problems: its shape is {list(source.shape)}")
+        if self.process_group is None:  # before any memory is planned or filled
+            self._require_rows(source.shape[1])
         pooled = isinstance(self.init, str) and self.init == "k-means++"
-        shared = self.process_group is not None or self.checkpoint is not None or not source.shape[1]
+        shared = self.process_group is not None or self.checkpoint is not None
         return self._place(source, sample_weight, budget.Work(int(self.n_clusters), pooled=pooled, shared=shared))
 
     def _place(self, source: Source, sample_weight: Array, work: budget.Work) -> Data:
@@ -190,18 +172,16 @@ class KMeans(Clusterer):
             return InMemory(measures.checked_points(values, kind, cosine, accept_weights(sample_weight, values, kind)))
         return Share(source, accept_weights(sample_weight, source.outline(), kind), cosine, device, plan)
 
-    def _require_rows(self, data: Data, kind: Kind) -> None:
-        if data.shape[1] < self.n_clusters:
-            raise ValueError(f"n_clusters={self.n_clusters} is more than the rows of x, n_samples={data.shape[1]}")
-        if data.weights is not None and not data.largest(data.weights).all():
-            raise ValueError("sample_weight is zero for every row" + (" of a problem" if kind.batched else ""))
+    def _require_rows(self, n: int) -> None:
+        if n < self.n_clusters:
+            raise ValueError(f"n_clusters={self.n_clusters} is more than the rows of x, n_samples={n}")
 
     def _check_parameters(self) -> None:
         check_integer("n_clusters", self.n_clusters, 1, MAX_CLUSTERS)
         check_integer("max_iter", self.max_iter, 1)
         if self.n_init != "auto":
             check_integer("n_init", self.n_init, 1)
-        if callable(self.init) or (isinstance(self.init, str) and self.init not in _SEEDING):
+        if callable(self.init) or (isinstance(self.init, str) and self.init not in METHODS):
             raise ValueError(f'init must be "k-means++", "random" or an array of centres, not {self.init!r}')
         if self.tol is not None:
             _check_amount("tol", self.tol, "a number or None")
@@ -215,35 +195,11 @@ class KMeans(Clusterer):
         check_flag("progress", self.progress)
         measures.is_cosine(self.metric)
 
-    def _runs(self) -> int:
-        if not isinstance(self.init, str):
-            return 1
-        return (10 if self.init == "random" else 1) if self.n_init == "auto" else int(self.n_init)
-
-    def _generator(self) -> np.random.Generator:
-        seed = self.random_state if isinstance(self.init, str) else 0  # given centres draw nothing
-        return np.random.default_rng(seed.randint(2**31, size=4) if isinstance(seed, np.random.RandomState) else seed)
-
-    def _given_centres(self, data: Data, kind: Kind) -> torch.Tensor:
-        centres = accept_centroids(self.init, data.outline(), kind, "init")
-        if centres.shape[1] != self.n_clusters:
-            raise ValueError(f"init has {centres.shape[1]} centres, but n_clusters={self.n_clusters}")
-        return centres
-
-    def _options(self, x: Array, kind: Kind, given: torch.Tensor | None, rng: np.random.Generator) -> dict[str, Any]:
-        """What ranks must agree on, and a checkpoint too, as plain values."""
-        seed = self.random_state if given is None else None
-        if isinstance(seed, np.random.Generator | np.random.RandomState):
-            described = f"a generator in state {_digest(as_json(rng.bit_generator.state).encode())}"
-        else:
-            described = str(seed)
+    def _options(self, x: Array, kind: Kind) -> dict[str, Any]:
+        """What ranks must agree on besides the starts, and a checkpoint too, as plain values."""
         return {
-            "n_clusters": int(self.n_clusters),
-            "init": self.init if given is None else f"centres {_digest(given.cpu().double().numpy().tobytes())}",
-            "n_init": self._runs(),
             "max_iter": int(self.max_iter),
             "tol": None if self.tol is None else float(self.tol),
-            "random_state": described,
             "metric": self.metric,
             "exact": bool(self.exact),
             "having a checkpoint": self.checkpoint is not None,
@@ -267,19 +223,6 @@ def _check_amount(name: str, value: Any, expected: str) -> None:
         raise TypeError(f"{name} must be {expected}, not {value!r}")
     if not 0 <= float(value) < math.inf:
         raise ValueError(f"{name} must be finite and at least 0, not {value}")
-
-
-def _as_start(centres: torch.Tensor, data: Data, kind: Kind) -> torch.Tensor:
-    if data.cosine:
-        refuse_rows((centres == 0).all(2), kind, "the cosine metric needs a direction, but init is zero")
-        centres = reference.unit_rows(centres)
-    start = centres.to(data.centre_dtype, copy=True)
-    measures.refuse_non_finite(start, kind, f"init, as {data.centre_dtype},")
-    return start
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def _per_problem(numbers: torch.Tensor, kind: Kind) -> Any:

@@ -10,14 +10,13 @@ import torch
 from kernelproof.kmeans.chunked.checkpoint import Checkpoint, State
 from kernelproof.kmeans.data import Data
 from kernelproof.kmeans.lloyd import Fit, Progress, lloyd
+from kernelproof.kmeans.starts import Starts
 
 
 @dataclass
 class Restarts:
     data: Data
-    draw_start: Callable[[], torch.Tensor]
-    rng: np.random.Generator  # which `draw_start` uses
-    runs: int
+    starts: Starts
     max_iter: int
     tol: float | None
     exact: bool
@@ -28,15 +27,16 @@ class Restarts:
         saved = self.checkpoint.load() if self.checkpoint else None
         tolerance = self._tolerance()
         best, first = (self._resume(saved, tolerance), saved.run + 1) if saved else (None, 0)
-        for run in range(first, self.runs):  # no name holds a losing fit, so its labels are freed before the next run
-            best = _better(best, self._run(run, self.draw_start(), None, best, tolerance))
+        # No name holds a losing fit, so its labels are freed before the next run.
+        for run in range(first, self.starts.count):
+            best = _better(best, self._run(run, self.starts.draw(), None, best, tolerance))
         assert best is not None
         return best
 
     def _resume(self, saved: State, tolerance: torch.Tensor | None) -> Fit:
         """Finishes the run that was cut short. The earlier ones' labels were not stored, and take one pass to find."""
         data, best = self.data, None
-        self.rng.bit_generator.state = saved.generator
+        self.starts.rng.bit_generator.state = saved.generator
         if saved.best_centres is not None and saved.best_n_iter is not None:
             centres = saved.best_centres.to(data.device, data.centre_dtype)
             best = Fit(centres, *data.steps(centres, self.exact).outcome(), saved.best_n_iter)
@@ -51,7 +51,7 @@ class Restarts:
         def save(progress: Progress) -> None:
             if self.checkpoint:
                 earlier = (best.centroids, best.n_iter) if best else (None, None)
-                state = State(run, dict(self.rng.bit_generator.state), progress, steps.centroids, *earlier)
+                state = State(run, dict(self.starts.rng.bit_generator.state), progress, steps.centroids, *earlier)
                 self.checkpoint.save(state, now=progress.iterations in (0, self.max_iter) or all(progress.settled_at))
 
         if resume is None:

@@ -1,0 +1,58 @@
+"""Where each run of a fit begins: at the caller's centres, or at rows that a seed draws."""
+
+import hashlib
+from typing import TypeAlias
+
+import numpy as np
+import torch
+
+from kernelproof.kmeans import measures, reference, seeding
+from kernelproof.kmeans.arrays import Array, Kind, accept_centroids, refuse_rows
+from kernelproof.kmeans.chunked.checkpoint import as_json
+from kernelproof.kmeans.data import Data
+
+Seed: TypeAlias = "int | np.random.Generator | np.random.RandomState | None"
+
+METHODS = {"k-means++": seeding.kmeans_plus_plus, "random": seeding.random_rows}
+
+
+class Starts:
+    def __init__(self, data: Data, kind: Kind, k: int, init: str | Array, n_init: int | str, seed: Seed) -> None:
+        self._data, self._kind, self._k = data, kind, k
+        self._init: str | torch.Tensor
+        if isinstance(init, str):
+            self._init, self._seed = init, seed
+            self.count = (10 if init == "random" else 1) if n_init == "auto" else int(n_init)
+        else:
+            self._init, self._seed, self.count = accept_centroids(init, data.outline(), kind, "init"), None, 1
+            if self._init.shape[1] != k:
+                raise ValueError(f"init has {self._init.shape[1]} centres, but n_clusters={k}")
+            seed = 0  # given centres leave the caller's generator alone
+        self.rng = np.random.default_rng(
+            seed.randint(2**31, size=4) if isinstance(seed, np.random.RandomState) else seed
+        )
+
+    def draw(self) -> torch.Tensor:
+        """The next start, [B, K, d]."""
+        data, kind, init = self._data, self._kind, self._init
+        if isinstance(init, str):
+            return METHODS[init](data, self._k, self.rng)
+        if data.cosine:
+            refuse_rows((init == 0).all(2), kind, "the cosine metric needs a direction, but init is zero")
+            init = reference.unit_rows(init)
+        start = init.to(data.centre_dtype, copy=True)
+        measures.refuse_non_finite(start, kind, f"init, as {data.centre_dtype},")
+        return start
+
+    def options(self) -> dict[str, str | int]:
+        """What decides the starts, as plain values. Call it before the first draw."""
+        init, seed = self._init, str(self._seed)
+        if not isinstance(init, str):
+            init = f"centres {_digest(init.cpu().double().numpy().tobytes())}"
+        if isinstance(self._seed, np.random.Generator | np.random.RandomState):
+            seed = f"a generator in state {_digest(as_json(self.rng.bit_generator.state).encode())}"
+        return {"n_clusters": self._k, "init": init, "n_init": self.count, "random_state": seed}
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
