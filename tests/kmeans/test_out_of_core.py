@@ -3,6 +3,7 @@
 import pickle
 import tracemalloc
 import weakref
+from unittest import mock
 
 import kmeans_oracles as oracles
 import numpy as np
@@ -234,6 +235,14 @@ def test_only_data_that_does_not_fit_the_gpu_is_streamed(monkeypatch):
         assert 0 < plan(5e8).chunk_rows * 256 * pipeline.SLOTS < 5e8
     with pytest.raises(torch.OutOfMemoryError, match="1,000 are free"):
         plan(1000, limit=10**9)
+
+
+def test_an_allocator_that_keeps_no_count_streams_only_under_a_limit(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (10**9, 80 * 10**9))  # its pool has the rest
+    monkeypatch.setattr(torch.cuda, "memory_allocated", mock.Mock(side_effect=RuntimeError("no getDeviceStats")))
+    source, gpu = Source(np.broadcast_to(np.zeros(128, "f2"), (10**8, 128))), torch.device("cuda", 0)
+    assert budget.plan(source, gpu, None, budget.Work(1024)).resident
+    assert budget.plan(source, gpu, 10**10, budget.Work(1024)) == (False, 2**20)
 
 
 @pytest.mark.gpu

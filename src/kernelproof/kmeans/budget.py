@@ -42,7 +42,8 @@ class Plan(NamedTuple):
 def plan(source: Source, device: torch.device, limit: int | None, work: Work) -> Plan:
     n = source.shape[1]
     whole, on_gpu = Plan(True, max(n, 1)), device.type == "cuda"
-    if not n or (limit is None and source.kind.device.type == "cuda"):
+    could_stream = source.kind.device.type == "cpu" and (on_gpu or source.mapped)
+    if not n or (limit is None and not could_stream):
         return whole
     needs = _Needs(source, device, work)
     free = free_bytes(device) if on_gpu and needs.for_rows(n, 1, ROW_BYTES) > SURELY_FITS else math.inf
@@ -71,10 +72,13 @@ def plan(source: Source, device: torch.device, limit: int | None, work: Work) ->
     return Plan(False, rows)
 
 
-def free_bytes(device: torch.device) -> int:
+def free_bytes(device: torch.device) -> float:
     """What torch could still allocate: the driver's free memory and its own cache, within this process's fraction."""
     free, total = torch.cuda.mem_get_info(device)
-    used = torch.cuda.memory_allocated(device)
+    try:
+        used = torch.cuda.memory_allocated(device)
+    except RuntimeError:  # a plugged-in allocator, such as RMM's, keeps no count, and the driver cannot see its pool
+        return math.inf
     allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
     return min(free + torch.cuda.memory_reserved(device), allowed) - used
 

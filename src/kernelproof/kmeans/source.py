@@ -1,6 +1,7 @@
 """The caller's array where it lies, to be taken whole or a span of rows at a time."""
 
 import copy
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -19,13 +20,18 @@ class Source:
         array = np.asarray(x) if in_parts else as_tensor(x, "x")
         check_shape(array.shape)
         self._array = array if array.ndim == 3 else array[None]
-        corner = as_tensor(self._array[:2, :2], "x")
-        self.kind = Kind(library_of(x), corner.device, batched=array.ndim == 3)
-        read = readable(corner)
-        self.dtype = read.dtype
-        self.read_in_place = read.data_ptr() == (
-            array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr()
-        )
+        device = torch.device("cpu") if isinstance(array, np.ndarray) else array.device
+        self.kind = Kind(library_of(x), device, batched=array.ndim == 3)
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """As the kernels take it."""
+        return self._corner().dtype
+
+    @cached_property
+    def read_in_place(self) -> bool:
+        array = self._array
+        return self._corner().data_ptr() == (array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr())
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -60,3 +66,7 @@ class Source:
         rows = rows.to(self.kind.device)
         index = (problems.numpy(), rows.numpy()) if isinstance(self._array, np.ndarray) else (problems, rows)
         return readable(as_tensor(self._array[index], "x"))
+
+    def _corner(self) -> torch.Tensor:
+        """Converted only on demand, since on a GPU that can cost a launch."""
+        return readable(as_tensor(self._array[:2, :2], "x"))
