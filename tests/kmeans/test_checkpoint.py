@@ -174,6 +174,13 @@ def test_a_full_disk_keeps_the_last_checkpoint(path, versions, monkeypatch):
     assert list(path.parent.iterdir()) == [path] and path.read_bytes() == versions[-1]
 
 
+def test_a_path_through_the_home_folder_and_a_link(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "link").symlink_to(path)
+    fit("~/link", max_iter=1)
+    assert (tmp_path / "link").is_symlink() and path.is_file()
+
+
 def test_bad_arguments(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"checkpoint .* cannot be written"):
         fit(tmp_path / "missing" / "file")

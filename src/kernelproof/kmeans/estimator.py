@@ -3,13 +3,13 @@
 import math
 import os
 from numbers import Real
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
 
 from kernelproof.gpu.arguments import check_integer
+from kernelproof.gpu.files import absolute
 from kernelproof.gpu.ranks import Group, Ranks
 from kernelproof.kmeans import budget, measures, operations, pairwise
 from kernelproof.kmeans.arrays import Array, Device, Kind, accept_centroids, accept_weights, check_flag, working_device
@@ -215,7 +215,7 @@ class KMeans(Clusterer):
             "the dtype of x": str(data.dtype),
             "the checksum of x and sample_weight": checksum(data),
         }
-        return Checkpoint(Path(self.checkpoint), float(self.checkpoint_interval), options | contents, data.ranks)
+        return Checkpoint(absolute(self.checkpoint), float(self.checkpoint_interval), options | contents, data.ranks)
 
 
 def _check_amount(name: str, value: Any, expected: str) -> None:
