@@ -1,6 +1,5 @@
 """The text that tokenizers are measured on."""
 
-import codecs
 import hashlib
 import os
 from dataclasses import dataclass, field
@@ -9,15 +8,13 @@ from pathlib import Path
 import huggingface_hub as hub
 import pandas as pd
 
+from kernelproof.gpu.files import marked_encoding
+
 TEXT_PARAMETERS = ("corpus", "multilingual", "chinese")  # the notebook parameters that name a text file
 WIKITEXT = "WikiText-103 test"
 _WIKITEXT_REPO = "Salesforce/wikitext"
 _WIKITEXT_FILE = "wikitext-103-raw-v1/test-00000-of-00001.parquet"
 _WIKITEXT_SHA256 = "1001a65b51e1c1ca3d04f9c0a09691d80812d448dc59c5ccc265d5453ce968a8"  # of `Corpus.text`
-_BYTE_ORDER_MARKS = {  # UTF-32 first: its little-endian mark starts with UTF-16's
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
 
 
 @dataclass(frozen=True)
@@ -62,7 +59,7 @@ def _read_text(path: Path, parameter: str) -> str:
     if not path.exists():
         raise FileNotFoundError(f"{parameter}: there is no file {path.absolute()}")
     raw = path.read_bytes()
-    encoding = next((name for name, marks in _BYTE_ORDER_MARKS.items() if raw.startswith(marks)), "utf-8")
+    encoding = marked_encoding(raw) or "utf-8"
     try:
         text = raw.decode(encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:

@@ -14,6 +14,7 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 from nbformat import NotebookNode
 
+from kernelproof.gpu.files import written_whole
 from kernelproof.lab.project import Project
 
 
@@ -86,9 +87,8 @@ def copy_outputs(executed: Path, source: Path, private_paths: Iterable[Path]) ->
     for count, (cell, ran) in enumerate(code, start=1):
         cell.execution_count = count
         cell.outputs = [_tidy(output, count, folders) for output in ran.outputs if not _is_noise(output)]
-    draft = source.with_name(f".{source.name}.new")
-    nbformat.write(notebook, draft)
-    draft.replace(source)
+    with written_whole(source) as file:
+        file.write(f"{nbformat.writes(notebook)}\n".encode())
 
 
 def _is_noise(output: NotebookNode) -> bool:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from kernelproof.bpe.corpus import streams
-from kernelproof.gpu.files import absolute
+from kernelproof.gpu.files import absolute, marked_encoding
 
 TEXT, JSON_LINES, PARQUET = FORMATS = "text", "jsonl", "parquet"
 
@@ -32,11 +32,6 @@ _UNSUPPORTED = {
     "a tar archive": rb"(?s).{257}ustar(\x0000|  \x00)",
     "compressed with lz4": rb"\x04\x22\x4d\x18",
     "an Arrow file": rb"ARROW1\x00|\xff\xff\xff\xff",
-}
-_MARKS = {  # UTF-32 first: its little-endian mark starts with UTF-16's
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    "utf-8": (codecs.BOM_UTF8,),
 }
 _HEAD_BYTES = 4096
 
@@ -138,7 +133,7 @@ def _format(name: str, head: bytes, field: str) -> str:
 
 
 def _encoding(name: str, head: bytes, format: str, given: str | None) -> str:
-    if found := next((encoding for encoding, marks in _MARKS.items() if head.startswith(marks)), given):
+    if found := marked_encoding(head) or given:
         return found
     if format == JSON_LINES:
         return json.detect_encoding(head)

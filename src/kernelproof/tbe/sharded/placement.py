@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from kernelproof.gpu.arguments import check_choice, check_integer
+from kernelproof.gpu.cuda import ceil_div
 from kernelproof.tbe.layout import Layout, listed
 
 SHARDINGS = ("auto", "table", "row")
@@ -87,7 +88,7 @@ def _deal(layout: Layout, wishes: Sequence[Any], order: Sequence[int], size: int
     for table in sorted(order, key=lambda table: wishes[table] in ("auto", "table")):
         rows, wish = layout.rows[table], wishes[table]
         if wish == "row":
-            blocks[table] = -(-rows // size)  # as `DTensor` cuts
+            blocks[table] = ceil_div(rows, size)  # as `DTensor` cuts
         else:
             first_ranks[table] = loads.index(min(loads)) if isinstance(wish, str) else int(wish)
         for rank, first_row in enumerate(range(0, rows, blocks[table]), first_ranks[table]):
