@@ -26,7 +26,6 @@ def finish(folder: Folder, tokenizer: dict[str, Any]) -> None:
         documents.update(receipt.documents)
     if not documents.total() and (first := next(_faults(folder, by_task), None)):
         index, line, problem = first
-        shutil.rmtree(folder.scratch)  # or the folder would stay bound to the wrong field
         raise ValueError(f"every record is broken, first {BrokenRecordError(folder.plan.files[index], line, problem)}")
     _write_offsets(folder, receipts, documents.total())
 

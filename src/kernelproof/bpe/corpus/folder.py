@@ -100,7 +100,7 @@ class Folder:
     def claimed(self) -> Iterator[None]:
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"{self.path} is a file, and the output needs a folder")
-        if (self.scratch / _JOB).exists():
+        if self.is_claimed():
             self._refuse_other_job(shards.read_versioned(self.scratch / _JOB), "an unfinished run")
         elif taken := [*self.path.glob("*.bin"), *filter(Path.exists, self._summaries())]:
             raise ValueError(f"{self.path} already holds {taken[0].name}, of other work. Choose another folder")
@@ -131,7 +131,7 @@ class Folder:
     def release_if_unused(self) -> None:
         """So that a run which failed before its first shard does not bind the folder to its settings."""
         with suppress(OSError):
-            if not any(self.scratch.glob("*.receipt")) and not any(self.path.glob("*.bin")):
+            if not any(self.path.glob("*.bin")):
                 shutil.rmtree(self.scratch)
 
     def job(self) -> dict[str, Any]:
