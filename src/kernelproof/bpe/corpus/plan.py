@@ -47,11 +47,7 @@ class Task(NamedTuple):
 class Plan:
     def __init__(self, files: Sequence[Source], settings: Settings, vocabulary: Vocabulary) -> None:
         self.files, self.settings = files, settings
-        self.readers: dict[str, Reader] = {
-            sources.TEXT: TextReader(Cuts(vocabulary)),
-            sources.JSON_LINES: JsonLinesReader(settings.field),
-            sources.PARQUET: ParquetReader(settings.field),
-        }
+        self.readers = {format: _reader(format, settings, vocabulary) for format in {file.format for file in files}}
         parts = (
             (index, part)
             for index, source in enumerate(files)
@@ -67,6 +63,12 @@ class Plan:
     def _fingerprint(self, parts: list[tuple[int, Part]]) -> str:
         unnamed = [(index, replace(part.source, name=""), part.start, part.end) for index, part in parts]
         return _digest([self.settings, self.settings.block_bytes, unnamed])
+
+
+def _reader(format: str, settings: Settings, vocabulary: Vocabulary) -> Reader:
+    if format == sources.TEXT:
+        return TextReader(Cuts(vocabulary))
+    return JsonLinesReader(settings.field) if format == sources.JSON_LINES else ParquetReader(settings.field)
 
 
 def _grouped(parts: Iterable[tuple[int, Part]], size: int) -> list[list[tuple[int, Part]]]:
