@@ -99,10 +99,10 @@ def test_one_rank_s_mistake_is_raised_on_all(tmp_path):
         ({"init": X[:2]}, "init has 2 centres"),
     ]
     disagreements = [
-        ({"x": X[:50, :3]}, "number of features: rank 0 has 4, rank 1 has 3"),
+        ({"x": X[:50, :3]}, "number of features: rank 0 has 4, and rank 1 has 3"),
         ({"x": X[:50].astype("f4")}, "dtype of x"),
         ({"weights": WEIGHTS[:50]}, "having sample_weight"),
-        ({"n_clusters": 4}, "n_clusters: rank 0 has 3, rank 1 has 4"),
+        ({"n_clusters": 4}, "n_clusters: rank 0 has 3, and rank 1 has 4"),
         ({"random_state": 1}, "random_state"),
         ({"init": X[:3]}, "init"),
         ({"tol": None}, "tol"),

@@ -1,6 +1,6 @@
 """A process group's collectives, for tensors on any device, with errors that say what became of the other ranks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias, TypeVar
 
@@ -104,3 +104,15 @@ class Ranks:
                 f"rank {self.rank} of {self.size} lost touch with another rank, which has died or has not answered "
                 f"within the process group's timeout (torch says: {said})"
             ) from error
+
+
+def require_same(by_rank: Mapping[int, Mapping[str, object]]) -> None:
+    """Names the first setting in which a rank differs from the lowest one."""
+    first = min(by_rank)
+    for name, value in by_rank[first].items():
+        for rank, theirs in by_rank.items():
+            if theirs.get(name) != value:
+                raise ValueError(
+                    f"the ranks disagree on {name}: rank {first} has {value!s:.200}, "
+                    f"and rank {rank} has {theirs.get(name)!s:.200}"
+                )

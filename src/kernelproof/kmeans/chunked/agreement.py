@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kernelproof.gpu.ranks import Ranks
+from kernelproof.gpu.ranks import Ranks, require_same
 from kernelproof.kmeans.chunked.share import Share
 
 
@@ -14,16 +14,6 @@ def join(share: Share, ranks: Ranks, options: dict[str, Any]) -> None:
     contents: dict[str, Any] = {"the dtype of x": share.dtype, "having sample_weight": share.weights is not None}
     everyone = ranks.gather_objects((n, options, contents))
     holders = {rank: theirs for rank, (rows, _, theirs) in enumerate(everyone) if rows} or {ranks.rank: contents}
-    _require_same({rank: theirs for rank, (_, theirs, _) in enumerate(everyone)})
-    _require_same(holders)
+    require_same({rank: theirs for rank, (_, theirs, _) in enumerate(everyone)})
+    require_same(holders)
     share.join(ranks, [rows for rows, _, _ in everyone], *holders[min(holders)].values())
-
-
-def _require_same(by_rank: dict[int, dict[str, Any]]) -> None:
-    first = min(by_rank)
-    for rank, theirs in by_rank.items():
-        for name, value in by_rank[first].items():
-            if theirs[name] != value:
-                raise ValueError(
-                    f"the ranks disagree on {name}: rank {first} has {value}, rank {rank} has {theirs[name]}"
-                )

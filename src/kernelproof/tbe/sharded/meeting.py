@@ -5,14 +5,13 @@ disagreed on, they would hang or crash.
 """
 
 import hashlib
-import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NoReturn
 
 import torch
 
-from kernelproof.gpu.ranks import Ranks
+from kernelproof.gpu.ranks import Ranks, require_same
 
 SPARE_NUMBERS = 5  # that a rank may tell, besides one for each rank
 _FAILED = -1  # in place of a digest
@@ -52,11 +51,5 @@ class Meeting:
 
 
 def require_agreement(ranks: Ranks, terms: Mapping[str, object]) -> None:
-    first, *others = ranks.gather_objects(dict(terms))
-    for name, value in first.items():
-        for rank, other in enumerate(others, 1):
-            if repr(other.get(name)) != repr(value):
-                raise ValueError(
-                    f"the ranks disagree on {name}: rank 0 has {reprlib.repr(value)}, "
-                    f"and rank {rank} has {reprlib.repr(other.get(name))}"
-                )
+    """Compares the terms as text, which is what a meeting's digest is made of."""
+    require_same(dict(enumerate(ranks.gather_objects({name: repr(value) for name, value in terms.items()}))))
