@@ -15,6 +15,7 @@ import torch
 from matplotlib.figure import Figure
 
 from kernelproof.lab import Contender, Estimate, Results, measure, speedup, style
+from kernelproof.lab.processes import child_environment
 from kernelproof.studies.flash_kmeans import figures, fresh_process, libraries, oracle, verdicts
 from kernelproof.studies.flash_kmeans.fresh_process import FIRST, Job
 from kernelproof.studies.flash_kmeans.lineup import DESIGN, Lineup, join
@@ -174,9 +175,7 @@ class _Worker:
 
 @contextlib.contextmanager
 def _worker(job: Job, caches: Path) -> Iterator[_Worker]:
-    environment = os.environ | {name: str(caches / name.lower()) for name in CACHES}
-    # This package need not be installed.
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[3]), os.getenv("PYTHONPATH")]))
+    environment = child_environment() | {name: str(caches / name.lower()) for name in CACHES}
     command = [sys.executable, "-m", fresh_process.__name__, json.dumps(job)]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with (

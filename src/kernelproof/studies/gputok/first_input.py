@@ -1,6 +1,5 @@
 """The time from Python strings to a model's `input_ids` and `attention_mask` on the device."""
 
-import os
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -20,6 +19,7 @@ from kernelproof.bpe import Tokenizer
 from kernelproof.gpu.arrays import as_tensor
 from kernelproof.lab import Contender, Results, Run, break_even, display, measure, milliseconds, speedup, style
 from kernelproof.lab.comparison import fastest
+from kernelproof.lab.processes import child_environment
 from kernelproof.studies.gputok.by_vocabulary import Field, dots
 from kernelproof.studies.gputok.contenders import HUGGING_FACE_BACKEND, require
 
@@ -191,8 +191,7 @@ def second_start(run: Run, field: Field, samples: int) -> pd.DataFrame:
         load = ["from_tiktoken", source.name]
     getattr(Tokenizer, load[0])(load[1], run.device).encode("fills the caches")
     command = [sys.executable, "-c", _START, *load, str(run.device)]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    seconds = [float(subprocess.check_output(command, env=environment)) for _ in range(samples)]
+    seconds = [float(subprocess.check_output(command, env=child_environment())) for _ in range(samples)]
     return pd.DataFrame({"vocabulary": field.name, "contender": style.OURS, "call": load[0], "seconds": seconds})
 
 

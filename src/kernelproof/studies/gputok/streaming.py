@@ -1,7 +1,6 @@
 """From a text file to shards: speed and host memory, beside gigatoken doing the same."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -20,6 +19,7 @@ from kernelproof.bpe.corpus.line_readers import TextReader
 from kernelproof.bpe.cuts import Cuts
 from kernelproof.lab import Estimate, Results, Run, comparison, speedup, stats, style, summarize
 from kernelproof.lab.claims import number
+from kernelproof.lab.processes import child_environment
 from kernelproof.studies.gputok import streaming_process
 from kernelproof.studies.gputok.contenders import Lineup, require
 from kernelproof.studies.gputok.throughput import Bulk
@@ -125,9 +125,8 @@ def draw(results: Results) -> Figure:
 
 
 def _in_a_process(program: str, arguments: str) -> dict[str, float]:
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     began = time.perf_counter()
     output = subprocess.check_output(
-        [sys.executable, "-P", streaming_process.__file__, program, arguments], env=environment
+        [sys.executable, "-P", streaming_process.__file__, program, arguments], env=child_environment()
     )
     return {**json.loads(output), "process_seconds": time.perf_counter() - began}
