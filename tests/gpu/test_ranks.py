@@ -5,7 +5,7 @@ import pytest
 import torch
 from real_ranks import Died, outcomes, results
 
-from kernelproof.gpu.ranks import RankError, Ranks
+from kernelproof.gpu.ranks import RankError, Ranks, require_same
 
 
 @pytest.mark.parametrize(
@@ -69,3 +69,9 @@ def test_a_killed_rank_stops_the_others():
     *others, killed = outcomes(3, work, seconds=60)
     assert isinstance(killed, Died)
     assert all(type(other) is RankError and "has died" in str(other) for other in others)
+
+
+def test_a_disagreement_shows_a_difference_at_the_end_of_long_values():
+    names = [f"column {index}" for index in range(100)]
+    with pytest.raises(ValueError, match=r"names: rank 1 has .*'column 99'\], and rank 2 has .*'other'\]$"):
+        require_same({1: {"names": names}, 2: {"names": [*names[:-1], "other"]}})

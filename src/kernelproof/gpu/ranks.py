@@ -113,6 +113,5 @@ def require_same(by_rank: Mapping[int, Mapping[str, object]]) -> None:
         for rank, theirs in by_rank.items():
             if theirs.get(name) != value:
                 raise ValueError(
-                    f"the ranks disagree on {name}: rank {first} has {value!s:.200}, "
-                    f"and rank {rank} has {theirs.get(name)!s:.200}"
+                    f"the ranks disagree on {name}: rank {first} has {value}, and rank {rank} has {theirs.get(name)}"
                 )
