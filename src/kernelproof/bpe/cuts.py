@@ -30,12 +30,12 @@ class Cuts:
         pairs = {_pair(ord(a), ord(b)) for token in vocabulary.added for a, b in pairwise(token.content)}
         self._inside_added = np.array(sorted(pairs), np.int64)
 
-    def last(self, data: bytes | bytearray) -> int:
+    def last(self, data: bytes | bytearray | memoryview) -> int:
         """The offset of the last cut in this UTF-8, or 0."""
         end, window = len(data), _FIRST_WINDOW
         while True:
             start = max(end - window, 0)
-            text = data[start:end].decode(errors="surrogateescape")
+            text = str(data[start:end], errors="surrogateescape")
             if len(places := self.places(text)):
                 return start + len(text[: places[-1]].encode(errors="surrogateescape"))
             if not start:

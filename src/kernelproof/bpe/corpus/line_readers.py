@@ -10,19 +10,21 @@ from itertools import pairwise
 import numpy as np
 
 from kernelproof.bpe.corpus import records
-from kernelproof.bpe.corpus.records import Batch, Block, BrokenRecordError, Fault, Part
+from kernelproof.bpe.corpus.records import Batch, Block, BrokenRecordError, Fault, Part, Room
 from kernelproof.bpe.corpus.sources import Source
 from kernelproof.bpe.cuts import Cuts
+from kernelproof.bpe.texts import Bytes
 
 _SEARCHED_BYTES = (4 << 10, 256 << 10, 16 << 20)  # for the end of a part; with none found, it runs on into the next
 _COUNTED_AT_ONCE = 16 << 20
+_MARK_BYTES = len(codecs.BOM_UTF8)
 _NOT_IN_ENCODING = "it has bytes that are not text in the file's encoding, which is UTF-8 unless another is named"
 _JSON_NAMES = {dict: "an object", list: "an array", str: "a string", bool: "true or false", type(None): "null"}
 
 
 class _LineReader(ABC):
     @abstractmethod
-    def last_cut(self, data: bytes | bytearray) -> int:
+    def last_cut(self, data: bytes | memoryview) -> int:
         """Or 0 if there is none."""
 
     @abstractmethod
@@ -41,26 +43,24 @@ class _LineReader(ABC):
                             break
         return [Part(source, start, end, end - start) for start, end in pairwise([*edges, source.size])]
 
-    def blocks(self, part: Part, size: int) -> Iterator[Block]:
+    def blocks(self, part: Part, size: int, room: Room) -> Iterator[Block]:
         left = part.size if part.source.is_seekable else sys.maxsize
         rest, line, at_start = bytearray(), 0, part.start == 0
         with part.source.opened(part.start) as (stream, file):
             while True:
                 wanted = min(max(size, len(rest)), left)  # doubling keeps a long record's copies linear
-                data = bytearray(len(rest) + wanted)
-                data[: len(rest)] = rest
-                got = stream.readinto(memoryview(data)[len(rest) :])  # type: ignore[attr-defined]
-                del data[len(rest) + got :]
-                if at_start and data.startswith(codecs.BOM_UTF8):
-                    del data[: len(codecs.BOM_UTF8)]
+                data = room(len(rest) + wanted)
+                data[: len(rest)] = np.frombuffer(rest, np.uint8)
+                got = stream.readinto(data[len(rest) :].data)  # type: ignore[attr-defined]
+                has_mark = at_start and data[: min(got, _MARK_BYTES)].tobytes() == codecs.BOM_UTF8
+                data = data[_MARK_BYTES * has_mark : len(rest) + got]
                 left, at_start = left - got, False
                 if got < wanted or not left:
                     yield Block(data, len(data), line, _count_lines(data), part.size, part.end == part.source.size)
                     return
-                cut = self.last_cut(data)
-                rest = data[cut:]
+                cut = self.last_cut(data.data)
+                rest, data = bytearray(data[cut:].data), data[:cut]
                 if cut:
-                    del data[cut:]
                     yield (block := Block(data, cut, line, _count_lines(data), file.tell() - part.start))
                     line += block.lines
                 if len(rest) > records.MAX_RECORD_BYTES:
@@ -76,7 +76,7 @@ class TextReader(_LineReader):
     def __init__(self, cuts: Cuts) -> None:
         self._cuts = cuts
 
-    def last_cut(self, data: bytes | bytearray) -> int:
+    def last_cut(self, data: bytes | memoryview) -> int:
         return self._cuts.last(data)
 
     def shorten(self, uncut: bytearray, part: Part, line: int) -> None:
@@ -85,10 +85,12 @@ class TextReader(_LineReader):
 
     def batch(self, block: Block, check_utf8: bool) -> Batch:
         if not check_utf8:
-            return Batch([block.data], [], block.ends_file)
-        numbered = enumerate(block.data.split(b"\n"), block.first_line)
+            return Batch(block.data, [], block.ends_file)
+        data = block.data.tobytes()
+        numbered = enumerate(data.split(b"\n"), block.first_line)
         faults = [Fault(number, _NOT_IN_ENCODING) for number, line in numbered if not _is_utf8(line)]
-        return Batch([block.data.decode(errors="replace")], faults, block.ends_file)
+        mended = bytearray(data.decode(errors="replace").encode())
+        return Batch(np.frombuffer(mended, np.uint8), faults, block.ends_file)
 
 
 class JsonLinesReader(_LineReader):
@@ -97,23 +99,23 @@ class JsonLinesReader(_LineReader):
         # Numbers are never used, and `int` refuses very long ones.
         self._decode = json.JSONDecoder(parse_int=float).decode
 
-    def last_cut(self, data: bytes | bytearray) -> int:
-        return data.rfind(b"\n") + 1
+    def last_cut(self, data: bytes | memoryview) -> int:
+        return bytes(data).rfind(b"\n") + 1
 
     def shorten(self, uncut: bytearray, part: Part, line: int) -> None:
         del uncut[records.MAX_RECORD_BYTES + 1 :]  # still too long, so `batch` reports it
 
     def batch(self, block: Block, check_utf8: bool) -> Batch:
-        batch = Batch([], [])
-        for number, line in enumerate(block.data.split(b"\n"), block.first_line):
+        texts, faults = [], []
+        for number, line in enumerate(block.data.tobytes().split(b"\n"), block.first_line):
             try:
                 if (text := self._text(line)) is not None:
-                    batch.texts.append(text)
+                    texts.append(text)
             except ValueError as error:
-                batch.faults.append(Fault(number, str(error)))
-        return batch
+                faults.append(Fault(number, str(error)))
+        return Batch(texts, faults)
 
-    def _text(self, line: bytearray) -> str | None:
+    def _text(self, line: bytes) -> str | None:
         if len(line) > records.MAX_RECORD_BYTES:
             raise ValueError(records.too_long())
         try:
@@ -136,11 +138,11 @@ class JsonLinesReader(_LineReader):
         return text
 
 
-def _count_lines(data: bytes | bytearray) -> int:
+def _count_lines(data: bytes | Bytes) -> int:
     return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))  # unlike `count`, lets other threads run
 
 
-def _is_utf8(data: bytearray) -> bool:
+def _is_utf8(data: bytes) -> bool:
     try:
         data.decode()
     except UnicodeDecodeError:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelproof.bpe.corpus import records
-from kernelproof.bpe.corpus.records import Batch, Block, Fault, Part
+from kernelproof.bpe.corpus.records import Batch, Block, Fault, Part, Room
 from kernelproof.bpe.corpus.sources import Source
 from kernelproof.bpe.corpus.streams import import_arrow
 
@@ -30,7 +30,7 @@ class ParquetReader:
                 start, filled = end, 0
         return parts
 
-    def blocks(self, part: Part, size: int) -> Iterator[Block]:
+    def blocks(self, part: Part, size: int, room: Room) -> Iterator[Block]:
         with self._opened(part.source) as file:
             total = _rows(file, range(part.start, part.end))
             columns, filled, first, rows = [], 0, 0, 0
@@ -44,18 +44,18 @@ class ParquetReader:
                 raise EOFError(f"row groups {part.start} to {part.end - 1} do not hold the rows that they declare")
 
     def batch(self, block: Block, check_utf8: bool) -> Batch:
-        batch = Batch([], [])
+        texts, faults = [], []
         for row, value in enumerate((value for column in block.data for value in column.to_pylist()), block.first_line):
             if value is None:
-                batch.faults.append(Fault(row, f"its field {self._field!r} is null, not a string"))
+                faults.append(Fault(row, f"its field {self._field!r} is null, not a string"))
             elif len(value) > records.MAX_RECORD_BYTES:
-                batch.faults.append(Fault(row, records.too_long()))
+                faults.append(Fault(row, records.too_long()))
             else:
                 try:
-                    batch.texts.append(value.decode())
+                    texts.append(value.decode())
                 except UnicodeDecodeError:
-                    batch.faults.append(Fault(row, "it has bytes that are not UTF-8"))
-        return batch
+                    faults.append(Fault(row, "it has bytes that are not UTF-8"))
+        return Batch(texts, faults)
 
     def lines_before(self, part: Part) -> int:
         with self._opened(part.source) as file:

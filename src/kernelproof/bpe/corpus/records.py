@@ -1,11 +1,14 @@
 """What the readers of all formats hand on: parts of a file, the blocks read from them, and the texts in those."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from kernelproof.bpe.corpus.sources import PARQUET, Source
+from kernelproof.bpe.texts import Bytes
 
 MAX_RECORD_BYTES = 64 << 20  # and of a stretch of plain text without a cut; this bounds the memory
+
+Room: TypeAlias = Callable[[int], Bytes]  # memory of that size, which may be that of the call before
 
 
 class Part(NamedTuple):
@@ -32,16 +35,17 @@ class Fault(NamedTuple):
 
 
 class Batch(NamedTuple):
-    texts: list[Any]
+    texts: list[str] | Bytes  # records, or a stretch of one plain text
     faults: list[Fault]
-    ends_documents: bool = True  # if not, its one text goes on in the next batch
+    ends_documents: bool = True  # if not, the plain text goes on in the next batch
 
 
 class Reader(Protocol):
     def parts(self, source: Source, size: int) -> list[Part]:
         """Each of about `size` bytes, where the file allows."""
 
-    def blocks(self, part: Part, size: int) -> Iterator[Block]: ...
+    def blocks(self, part: Part, size: int, room: Room) -> Iterator[Block]:
+        """Each lasts until the next is asked for, and may be overwritten before that."""
 
     def batch(self, block: Block, check_utf8: bool) -> Batch:
         """Without `check_utf8`, that may be left to the tokenizer, which does it for nothing."""

@@ -5,19 +5,21 @@ from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from kernelproof.bpe.corpus.folder import Folder, Receipt
+from kernelproof.bpe.corpus.lane import Lane, opened_lane
 from kernelproof.bpe.corpus.plan import Task
 from kernelproof.bpe.corpus.records import Batch, Block, BrokenRecordError, Part
 from kernelproof.bpe.texts import TextError
 from kernelproof.bpe.tokenizer import Tokenizer
 
 _SLACK = 1.25  # a part is a little over `shard_bytes`, and its last block is not worth a shard
+
+_Encoded: TypeAlias = tuple[Batch, NDArray[Any], NDArray[np.int64]]
 
 
 class _Shard:
@@ -61,7 +63,10 @@ class Writer:
 
     def write(self, task: Task, done: Sequence[Receipt], on_block: Callable[[int], None]) -> None:
         """Goes on after the shards that are `done`. `on_block` gets the bytes read so far, and may raise to stop."""
-        with closing(self._blocks(task, on_block)) as blocks:
+        with (
+            opened_lane(self._tokenizer, self._settings) as lane,
+            closing(self._blocks(lane, task, on_block)) as blocks,
+        ):
             for _ in zip(range(sum(receipt.blocks for receipt in done)), blocks, strict=False):
                 pass
             number, following = len(done), next(blocks, None)
@@ -70,41 +75,35 @@ class Writer:
                 with shard.drafts:
                     while following and shard.text_bytes < _SLACK * self._settings.shard_bytes:
                         index, part, block = following
-                        shard.add(index, block, *self._encoded(part, block))
+                        shard.add(index, block, *self._encoded(lane, part, block))
                         following = next(blocks, None)
                     shard.commit(is_last=not following)
                 if not following:
                     return
                 number += 1
 
-    def _blocks(self, task: Task, on_block: Callable[[int], None]) -> Generator[tuple[int, Part, Block], None, None]:
+    def _blocks(
+        self, lane: Lane, task: Task, on_block: Callable[[int], None]
+    ) -> Generator[tuple[int, Part, Block], None, None]:
         before = 0
         for index, part in task.parts:
-            for block in self._readers[part.source.format].blocks(part, self._settings.block_bytes):
+            for block in self._readers[part.source.format].blocks(part, self._settings.block_bytes, lane.room):
                 on_block(before + min(block.bytes_read, part.size))
                 yield index, part, block
             part.source.check_unchanged()
             before += part.size
 
-    def _encoded(self, part: Part, block: Block) -> tuple[Batch, NDArray[Any], NDArray[np.int64]]:
+    def _encoded(self, lane: Lane, part: Part, block: Block) -> _Encoded:
         try:
-            return self._with_ids(part, block, check_utf8=False)
+            return self._with_ids(lane, part, block, check_utf8=False)
         except TextError:
             pass
-        return self._with_ids(part, block, check_utf8=True)
+        return self._with_ids(lane, part, block, check_utf8=True)
 
-    def _with_ids(self, part: Part, block: Block, check_utf8: bool) -> tuple[Batch, NDArray[Any], NDArray[np.int64]]:
-        reader, settings = self._readers[part.source.format], self._settings
+    def _with_ids(self, lane: Lane, part: Part, block: Block, check_utf8: bool) -> _Encoded:
+        reader = self._readers[part.source.format]
         batch = reader.batch(block, check_utf8)
         if batch.faults and not self._skip_broken:
             line, problem = batch.faults[0]
             raise BrokenRecordError(part.source, reader.lines_before(part) + line + 1, problem)
-        ids, offsets = self._tokenizer.encode_batch_to_tensor(
-            batch.texts, allowed_special="all" if settings.allow_special else (), disallowed_special=()
-        )
-        narrow = ids.to(torch.int16) if self._folder.dtype.itemsize == 2 else ids  # halves the copy to the host
-        stored = narrow.cpu().numpy().view(self._folder.dtype)
-        ends = offsets[1:].cpu().numpy() if batch.ends_documents else np.empty(0, np.int64)
-        if settings.end_token is None or not len(ends):
-            return batch, stored, ends
-        return batch, np.insert(stored, ends, settings.end_token), ends + np.arange(1, len(ends) + 1)
+        return batch, *lane.encode(batch)
