@@ -44,6 +44,9 @@ class Queue(HostStream):
         event.synchronize = partial(self.synchronize, self.queued)
         return event
 
+    def wait(self, event):
+        self.add(event.synchronize)
+
     def fork(self):
         return self.second
 
@@ -60,7 +63,9 @@ def stream(request, monkeypatch):
     return stream
 
 
-def test_work_sees_each_chunk_whole(stream):
+@pytest.mark.parametrize("piece_bytes", [1, 72, 96, 1000])  # under a row, some rows, one problem, a whole chunk
+def test_work_sees_each_chunk_whole(stream, monkeypatch, piece_bytes):
+    monkeypatch.setattr(pipeline, "PIECE_BYTES", piece_bytes)
     x, weights = torch.arange(2 * 39 * 3).view(2, 39, 3), torch.arange(78.0).view(2, 39, 1)
     seen = [torch.zeros_like(x), torch.zeros_like(weights)]
 

@@ -114,6 +114,9 @@ class HostStream:
     def mark(self):
         return self
 
+    def wait(self, event):
+        pass
+
     def fork(self):
         return self
 

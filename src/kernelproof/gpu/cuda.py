@@ -200,6 +200,10 @@ class Stream:
         event.record(self._stream)
         return event
 
+    def wait(self, event: Any) -> None:
+        """Makes this stream, but not the host, wait for another's `mark`."""
+        self._runtime.streamWaitEvent(self.handle, event.ptr)
+
     def fork(self) -> "Stream":
         """A second stream, whose work follows what is queued here so far. `join` it before freeing what it uses."""
         second, event = _second_stream(self._index, threading.get_ident())

@@ -23,8 +23,10 @@ class Iteration(NamedTuple):
     report: torch.Tensor  # pinned float64 [B, 2]: gets each problem's squared shift and number of empty clusters
 
 
-def means(points: Points, labels: torch.Tensor, centroids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, bool]:
-    """Also each cluster's weight, and whether a label was out of range and so ignored. Waits only for the sort."""
+def means(
+    points: Points, labels: torch.Tensor, centroids: torch.Tensor, check: bool = True
+) -> tuple[torch.Tensor, torch.Tensor, bool]:
+    """Also each cluster's weight, and whether a label was out of range and so ignored. Only that `check` waits."""
     stream = cuda.current_stream(labels.device)
     with stream.selected():
         sorter = Sorter(labels, centroids.shape[1])
@@ -33,8 +35,9 @@ def means(points: Points, labels: torch.Tensor, centroids: torch.Tensor) -> tupl
         found = torch.empty_like(centroids)
         summer = Summer(points, sorter, centroids, found)
         summer.run()
-        sorted_labels.synchronize()
-    return found, summer.totals, bool(sorter.bad_label_flag)
+        if check:
+            sorted_labels.synchronize()
+    return found, summer.totals, check and bool(sorter.bad_label_flag)
 
 
 class Summer:

@@ -12,9 +12,9 @@ from kernelproof.kmeans.points import Points
 BLOCK_ELEMENTS = 2**21  # of any temporary, unless one row needs more
 
 
-def blocks(batch: int, n: int, width: int) -> Iterator[tuple[slice, slice]]:
+def blocks(batch: int, n: int, width: int, elements: int | None = None) -> Iterator[tuple[slice, slice]]:
     """Covers [B, N] with blocks of problems and rows, for work that needs `width` elements a row."""
-    rows = max(1, BLOCK_ELEMENTS // width)
+    rows = max(1, (elements or BLOCK_ELEMENTS) // width)
     problems = max(1, rows // max(n, 1))
     for problem in range(0, batch, problems):
         for row in range(0, n, rows):

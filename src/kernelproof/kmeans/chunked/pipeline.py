@@ -1,11 +1,11 @@
 """Brings host arrays to the device in chunks. This is the only file of the chunked path that uses CUDA streams.
 
-    reader thread   fills pinned memory with chunk i + 2
-    second stream   copies chunk i + 1 to the GPU
-    caller's stream works on chunk i
+    reader thread   fills a piece of pinned memory, while the piece before is on the link
+    second stream   copies the pieces into one of three slots on the GPU
+    caller's stream works on an earlier slot
 
-The host does all the waiting, on two events a chunk: the caller for the copy, and the reader for the work on the chunk
-that its slot held before. On the CPU the filled buffer is the chunk, and there is no stream.
+The caller's stream waits for a chunk's copy, and the reader for the work on the chunk that its slot held before. On the
+CPU the reader fills the slots themselves, and there is no stream.
 """
 
 import math
@@ -18,9 +18,12 @@ from typing import Any
 import torch
 
 from kernelproof.gpu import cuda
+from kernelproof.kmeans.measures import blocks
 from kernelproof.kmeans.source import Source
 
 SLOTS = 3
+# The pieces together should stay in the CPU's last cache: through whole chunks, the host copies at half the speed.
+PIECES, PIECE_BYTES = 2, 32 << 20
 
 
 def run(
@@ -33,18 +36,20 @@ def run(
 
     The first span is the longest.
     """
+    if not spans:
+        return
     stream = stream_of(device)
     with stream.selected() if stream else nullcontext():
         slots = [_Slot(sources, spans[0], stream) for _ in spans[:SLOTS]]
         # Forked after the allocation: torch may hand out memory that queued work is still using.
-        link = stream.fork() if stream else None
+        link = _Link(stream.fork(), slots[0].piece_bytes()) if stream else None
         reader = ThreadPoolExecutor(1, "kmeans-reader")
         try:
             loads = deque(reader.submit(slot.load, span, link) for slot, span in zip(slots, spans, strict=False))
             for number, span in enumerate(spans):
                 chunk, copied = loads.popleft().result()
-                if copied is not None:
-                    copied.synchronize()
+                if stream:
+                    stream.wait(copied)
                 work(span, chunk)
                 if number + SLOTS < len(spans):
                     slot = slots[number % SLOTS]
@@ -53,43 +58,69 @@ def run(
         finally:  # after an error too, nothing may still be writing to the slots when they are freed
             reader.shutdown(cancel_futures=True)
             if link:
-                link.synchronize()
+                link.stream.synchronize()
 
 
 def stream_of(device: torch.device) -> cuda.Stream | None:
     return cuda.current_stream(device) if device.type == "cuda" else None
 
 
+class _Link:
+    """The second stream, and the pinned pieces that any other data is converted into on its way."""
+
+    def __init__(self, stream: cuda.Stream, piece_bytes: int) -> None:
+        self.stream, self._piece_bytes = stream, piece_bytes
+        self._pieces: deque[tuple[torch.Tensor, Any]] = deque()  # each with the event after which it is free
+
+    def send(self, part: torch.Tensor, target: torch.Tensor) -> None:
+        if part.dtype == target.dtype and part.is_contiguous() and part.is_pinned():
+            self.stream.copy(target.data_ptr(), part.data_ptr(), part.nbytes)
+            return
+        batch, rows, d = part.shape
+        for block in blocks(batch, rows, d * target.itemsize, self._piece_bytes):
+            piece, landing = self._free_piece(), target[block]
+            piece[: landing.nbytes].view(target.dtype).view(landing.shape).copy_(part[block])
+            self.stream.copy(landing.data_ptr(), piece.data_ptr(), landing.nbytes)
+            self._pieces.append((piece, self.stream.mark()))
+
+    def _free_piece(self) -> torch.Tensor:
+        if len(self._pieces) < PIECES:
+            return self.stream.pinned(self._piece_bytes)
+        piece, sent = self._pieces.popleft()
+        sent.synchronize()
+        return piece
+
+
 class _Slot:
-    """Room for one chunk of each source, on both sides of the link."""
+    """Room on the device for one chunk of each source."""
 
     def __init__(self, sources: Sequence[Source], longest: slice, stream: cuda.Stream | None) -> None:
         self._sources = sources
         rows = longest.stop - longest.start
         sizes = [(source.shape[0] * rows * source.shape[2], source.dtype) for source in sources]
-        if stream:
-            self._staged = [stream.pinned(*size) for size in sizes]
-            self._landed = [stream.empty(*size) for size in sizes]
-        else:
-            self._staged = self._landed = [torch.empty(count, dtype=dtype, device="cpu") for count, dtype in sizes]
+        self._buffers = [
+            stream.empty(count, dtype) if stream else torch.empty(count, dtype=dtype, device="cpu")
+            for count, dtype in sizes
+        ]
         self.worked: Any = None  # an event after the work on the chunk that was here
 
-    def load(self, span: slice, link: cuda.Stream | None) -> tuple[list[torch.Tensor], Any]:
+    def piece_bytes(self) -> int:
+        """No more than a chunk, and no less than a row."""
+        widest = max(source.shape[2] * source.dtype.itemsize for source in self._sources)
+        return max(min(PIECE_BYTES, max(buffer.nbytes for buffer in self._buffers)), widest)
+
+    def load(self, span: slice, link: _Link | None) -> tuple[list[torch.Tensor], Any]:
         """On the reader's thread. Returns the chunk, and the event after which it is there."""
         chunk = []
-        with link.selected() if link else nullcontext():
-            for source, staged, landed in zip(self._sources, self._staged, self._landed, strict=True):
+        with link.stream.selected() if link else nullcontext():
+            if self.worked is not None:
+                self.worked.synchronize()
+            for source, buffer in zip(self._sources, self._buffers, strict=True):
                 part = source.part(span)
-                chunk.append(_front(landed, part.shape))
-                if not (link and part.dtype == source.dtype and part.is_contiguous() and part.is_pinned()):
-                    with torch.inference_mode():  # the caller may have made the buffer in it, and it is per thread
-                        part = _front(staged, part.shape).copy_(part)
-                if link:
-                    if self.worked is not None:
-                        self.worked.synchronize()
-                    link.copy(landed.data_ptr(), part.data_ptr(), part.nbytes)
-            return chunk, link.mark() if link else None
-
-
-def _front(buffer: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-    return buffer[: math.prod(shape)].view(shape)
+                chunk.append(target := buffer[: math.prod(part.shape)].view(part.shape))
+                with torch.inference_mode():  # the caller may have made the buffer in it, and it is per thread
+                    if link:
+                        link.send(part, target)
+                    else:
+                        target.copy_(part)
+            return chunk, link.stream.mark() if link else None
