@@ -9,7 +9,7 @@ import torch
 from kernelproof.bpe import texts
 from kernelproof.bpe.program import SUM_THREADS, TILE_THREADS, TRANSCODE_CHARACTERS, Report
 from kernelproof.bpe.string_memory import Strings, code_points
-from kernelproof.bpe.texts import Bytes, Text
+from kernelproof.bpe.texts import Bytes, Packed, Text
 from kernelproof.gpu.cuda import Program, Stream, ceil_div
 from kernelproof.gpu.upload import ROW_BYTES, Span, Uploader
 
@@ -58,8 +58,12 @@ class TextUploader:
     def batch(self, stream: Stream, batch: Sequence[Text]) -> DeviceText:
         if isinstance(batch, Strings) and _worth_transcoding(batch):
             return self._transcode_batch(stream, batch)
-        parts: list[Any] = [texts.utf8(text) if isinstance(text, str) else text for text in batch]
-        starts = np.cumsum([0, *map(len, parts)], dtype=np.int64)
+        if isinstance(batch, Packed):
+            parts: list[Any] = [batch.data]
+            starts = batch.starts
+        else:
+            parts = [texts.utf8(text) if isinstance(text, str) else text for text in batch]
+            starts = np.cumsum([0, *map(len, parts)], dtype=np.int64)
         length = int(starts[-1])
         texts.check_size(length)
         table = np.resize(starts.view(np.uint8), ceil_div(starts.nbytes, 16) * 16)  # keeps a text after it aligned

@@ -25,6 +25,19 @@ MAX_BYTES = 4_000_000_000  # in one call: the kernels count in 32 bits
 FEW_TEXTS, FEW_CHARACTERS = 16, 4096  # a batch within both is encoded sooner than NumPy could measure it
 
 
+class Packed(Sequence[Any]):
+    """Texts that lie end to end in one array of UTF-8, so that a batch of them takes no Python for each."""
+
+    def __init__(self, data: Bytes | torch.Tensor, starts: NDArray[np.int64]) -> None:
+        self.data, self.starts = data, starts  # from 0, and ending with the data's length
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.data[self.starts[:-1][index] : self.starts[1:][index]]
+
+
 class TextError(ValueError):
     """A fault in the text with this `index` of a batch, at the byte `offset` of its UTF-8."""
 
@@ -78,6 +91,8 @@ def accept(text: TextLike, index: int | None = None) -> Text:
 
 
 def accept_batch(texts: Iterable[TextLike]) -> Sequence[Text]:
+    if isinstance(texts, Packed):
+        return texts
     if isinstance(texts, str | bytes | bytearray) or not isinstance(texts, Iterable):
         raise TypeError(f"texts must be a list of texts, not {type(texts).__name__}")
     batch: Sequence[Any] = texts if isinstance(texts, list | tuple) else list(texts)

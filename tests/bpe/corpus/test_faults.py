@@ -63,12 +63,14 @@ def test_bad_utf16_is_named_by_its_line(run, tmp_path):
         run(saved(tmp_path / "a.txt", "a\nb\n\ud800c\n".encode("utf-16", "surrogatepass")))
 
 
-def test_broken_rows(run, tmp_path, documents, oracle):
+def test_broken_rows(run, tok, tmp_path, documents, oracle):
     good = [text.encode() for text in documents[:20]]
     file = parquet(tmp_path / "a.parquet", pa.array([*good, None, b"\xff", *good, b"a" * 8001], pa.binary()))
     with pytest.raises(BrokenRecordError, match="row 21: its field 'text' is null"):
         run(file)
-    shards = run(file, skip_broken=True)
+    with pytest.raises(BrokenRecordError, match="row 2: it has bytes that are not UTF-8"):  # valid once joined
+        run(parquet(tmp_path / "b.parquet", [b"a", b"\xc3", b"\xa9"]), tokenizer=tok)
+    shards = run(file, tokenizer=tok, skip_broken=True)
     assert ids_in(shards.folder) == list(map(oracle.encode, documents[:20])) * 2
     assert [each["line"] for each in skipped_in(shards.folder)] == [21, 22, 43]
 

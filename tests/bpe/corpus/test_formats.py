@@ -36,6 +36,23 @@ def test_each_format_on_each_path(run, tok, tmp_path, documents, expected, oracl
     assert len(shards.files) > 6 and shards.dtype == np.uint16
 
 
+def test_records_that_are_all_empty(run, tok, tmp_path):
+    files = [saved(tmp_path / "a.jsonl", json_lines(["", ""])), parquet(tmp_path / "b.parquet", [""])]
+    assert ids_in(run(files, tokenizer=tok).folder) == [[], [], []]
+
+
+@pytest.mark.gpu
+def test_full_blocks_on_many_threads(run, gpu, tmp_path, oracle):
+    """Ids of a byte each outgrow the buffer that they share with the text."""
+    docs = [MANUAL[start : start + 3000] for start in range(0, len(MANUAL), 3000)] + ["\x01 \x02" * 50_000]
+    copies = 40_000_000 // len("".join(docs))
+    expected = list(map(oracle.encode_ordinary, docs)) * copies
+    files = [saved(tmp_path / "a.jsonl", json_lines(docs * copies)), parquet(tmp_path / "b.parquet", docs * copies)]
+    assert ids_in(run(files, tokenizer=gpu, shard_bytes=16 << 20).folder) == expected * 2
+    shards = run(saved(tmp_path / "a.txt", "\x01\n" * 20_000_000), tokenizer=gpu, shard_bytes=16 << 20)
+    assert np.array_equal(shards[0], np.tile(oracle.encode("\x01\n"), 20_000_000))
+
+
 @pytest.mark.parametrize("name", ["o200k_harmony", vocabularies.QWEN, vocabularies.ROBERTA])
 def test_other_vocabularies(run, source, tmp_path):
     text = "".join(stress.random_strings(2, 400)).lstrip("\ufeff")

@@ -1,7 +1,5 @@
 """One thread's way through the tokenizer, from the bytes that it reads to the ids that it writes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,21 +8,27 @@ from numpy.typing import NDArray
 
 from kernelproof.bpe.corpus.plan import Settings
 from kernelproof.bpe.corpus.records import Batch
-from kernelproof.bpe.texts import Bytes
+from kernelproof.bpe.texts import Bytes, Packed
 from kernelproof.bpe.tokenizer import Specials, Tokenizer
 from kernelproof.gpu import cuda
 
 
 class Lane:
-    """A block is read into its buffer, and the ids then take the block's place there."""
+    """A block is read into its buffer, which is pinned if there is a GPU. The ids then take the block's place."""
 
-    def __init__(self, tokenizer: Tokenizer, settings: Settings, buffer: torch.Tensor) -> None:
-        self._tokenizer, self._buffer = tokenizer, buffer.numpy()
-        self._dtype, self._end_token = np.dtype(settings.dtype), settings.end_token
+    def __init__(self, tokenizer: Tokenizer, settings: Settings) -> None:
+        self._tokenizer, self._dtype, self._end_token = tokenizer, np.dtype(settings.dtype), settings.end_token
         self._specials: dict[str, Specials] = {
             "allowed_special": "all" if settings.allow_special else (),
             "disallowed_special": (),
         }
+        size = 2 * settings.block_bytes  # a block, with what the one before left over
+        if tokenizer.device.type == "cuda":
+            stream = cuda.current_stream(tokenizer.device)
+            with stream.selected():
+                self._buffer = stream.pinned(size).numpy()
+        else:
+            self._buffer = np.empty(size, np.uint8)
 
     def room(self, size: int) -> Bytes:
         """Valid until the next call. What outgrows the buffer is rare, and gets ordinary memory."""
@@ -32,30 +36,21 @@ class Lane:
 
     def encode(self, batch: Batch) -> tuple[NDArray[Any], NDArray[np.int64]]:
         """The ids as they are stored, and where each document ends among them."""
-        if isinstance(batch.texts, np.ndarray):
-            # Uploaded here, since the tokenizer serves one thread at a time.
-            text = torch.from_numpy(batch.texts).to(self._tokenizer.device)
-            ids = self._tokenizer.encode_to_tensor(text, **self._specials)
-            ends = np.full(int(batch.ends_documents), len(ids), np.int64)
-        else:
-            ids, offsets = self._tokenizer.encode_batch_to_tensor(batch.texts, **self._specials)
-            ends = offsets[1:].cpu().numpy()
-        stored = self.room(len(ids) * self._dtype.itemsize).view(f"<i{self._dtype.itemsize}")
-        landing = torch.from_numpy(stored)
-        landing.copy_(ids.to(landing.dtype))  # narrowed on the device, which halves the copy
-        stored = stored.view(self._dtype)
+        ids, ends = self._on_device(batch)
+        stored = self.room(len(ids) * self._dtype.itemsize).view(self._dtype)
+        signed = torch.from_numpy(stored.view(f"i{stored.itemsize}"))
+        signed.copy_(ids.to(signed.dtype))  # narrowed on the device, which halves the copy
         if self._end_token is None or not len(ends):
             return stored, ends
         return np.insert(stored, ends, self._end_token), ends + np.arange(1, len(ends) + 1)
 
-
-@contextmanager
-def opened_lane(tokenizer: Tokenizer, settings: Settings) -> Iterator[Lane]:
-    """On a GPU its buffer is pinned and it has its own stream, so its copies overlap other threads' kernels."""
-    size = 2 * settings.block_bytes  # a block, with what the one before left over
-    if tokenizer.device.type != "cuda":
-        yield Lane(tokenizer, settings, torch.empty(size, dtype=torch.uint8, device="cpu"))
-        return
-    stream = cuda.current_stream(tokenizer.device)
-    with stream.selected(), stream.fork().as_current():
-        yield Lane(tokenizer, settings, stream.pinned(size))
+    def _on_device(self, batch: Batch) -> tuple[torch.Tensor, NDArray[np.int64]]:
+        """Bytes are uploaded here, since the tokenizer serves one thread at a time."""
+        texts, tokenizer = batch.texts, self._tokenizer
+        if isinstance(texts, np.ndarray):
+            ids = tokenizer.encode_to_tensor(torch.from_numpy(texts).to(tokenizer.device), **self._specials)
+            return ids, np.array([len(ids)] if batch.ends_documents else [], np.int64)
+        if isinstance(texts, Packed):
+            texts = Packed(torch.as_tensor(texts.data, device=tokenizer.device), texts.starts)
+        ids, offsets = tokenizer.encode_batch_to_tensor(texts, **self._specials)
+        return ids, offsets[1:].cpu().numpy()

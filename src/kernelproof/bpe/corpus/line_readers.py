@@ -10,6 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from kernelproof.bpe.corpus import records
+from kernelproof.bpe.corpus.columns import from_json_lines
 from kernelproof.bpe.corpus.records import Batch, Block, BrokenRecordError, Fault, Part, Room
 from kernelproof.bpe.corpus.sources import Source
 from kernelproof.bpe.cuts import Cuts
@@ -106,6 +107,8 @@ class JsonLinesReader(_LineReader):
         del uncut[records.MAX_RECORD_BYTES + 1 :]  # still too long, so `batch` reports it
 
     def batch(self, block: Block, check_utf8: bool) -> Batch:
+        if not check_utf8 and (packed := from_json_lines(block.data, self._field)):
+            return Batch(packed, [])
         texts, faults = [], []
         for number, line in enumerate(block.data.tobytes().split(b"\n"), block.first_line):
             try:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelproof.bpe.corpus import records
+from kernelproof.bpe.corpus.columns import from_columns
 from kernelproof.bpe.corpus.records import Batch, Block, Fault, Part, Room
 from kernelproof.bpe.corpus.sources import Source
 from kernelproof.bpe.corpus.streams import import_arrow
@@ -44,6 +45,8 @@ class ParquetReader:
                 raise EOFError(f"row groups {part.start} to {part.end - 1} do not hold the rows that they declare")
 
     def batch(self, block: Block, check_utf8: bool) -> Batch:
+        if not check_utf8 and (packed := from_columns(block.data)):
+            return Batch(packed, [])
         texts, faults = [], []
         for row, value in enumerate((value for column in block.data for value in column.to_pylist()), block.first_line):
             if value is None:

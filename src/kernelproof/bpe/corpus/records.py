@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from kernelproof.bpe.corpus.sources import PARQUET, Source
-from kernelproof.bpe.texts import Bytes
+from kernelproof.bpe.texts import Bytes, Packed
 
 MAX_RECORD_BYTES = 64 << 20  # and of a stretch of plain text without a cut; this bounds the memory
 
@@ -35,7 +35,7 @@ class Fault(NamedTuple):
 
 
 class Batch(NamedTuple):
-    texts: list[str] | Bytes  # records, or a stretch of one plain text
+    texts: list[str] | Packed | Bytes  # records, or a stretch of one plain text
     faults: list[Fault]
     ends_documents: bool = True  # if not, the plain text goes on in the next batch
 

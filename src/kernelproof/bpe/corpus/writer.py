@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelproof.bpe.corpus.folder import Folder, Receipt
-from kernelproof.bpe.corpus.lane import Lane, opened_lane
+from kernelproof.bpe.corpus.lane import Lane
 from kernelproof.bpe.corpus.plan import Task
 from kernelproof.bpe.corpus.records import Batch, Block, BrokenRecordError, Part
 from kernelproof.bpe.texts import TextError
@@ -63,10 +63,8 @@ class Writer:
 
     def write(self, task: Task, done: Sequence[Receipt], on_block: Callable[[int], None]) -> None:
         """Goes on after the shards that are `done`. `on_block` gets the bytes read so far, and may raise to stop."""
-        with (
-            opened_lane(self._tokenizer, self._settings) as lane,
-            closing(self._blocks(lane, task, on_block)) as blocks,
-        ):
+        lane = Lane(self._tokenizer, self._settings)
+        with closing(self._blocks(lane, task, on_block)) as blocks:
             for _ in zip(range(sum(receipt.blocks for receipt in done)), blocks, strict=False):
                 pass
             number, following = len(done), next(blocks, None)

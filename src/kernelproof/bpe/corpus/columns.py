@@ -1,0 +1,71 @@
+"""A block's records all at once, through Arrow, which lets other threads run.
+
+Both functions take clean blocks only. Given None, the caller goes record by record, which alone says what is broken.
+"""
+
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from kernelproof.bpe.corpus import records
+from kernelproof.bpe.corpus.streams import import_arrow
+from kernelproof.bpe.texts import Bytes, Packed
+
+# In a field that it ignores, Arrow may accept `Inf`, any word that starts with n, or a bad escape in a key.
+_STRING = r'"(?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
+_STRICT_WORDS = rf'^(?:[^"nIN]|null[\s,\]}}]|{_STRING})*$'
+
+
+def from_columns(columns: list[Any]) -> Packed | None:
+    """From Arrow's arrays of `large_binary` or `large_string`. Their UTF-8 is left for the tokenizer to check."""
+    column = import_arrow("pyarrow").concat_arrays(columns)
+    if column.null_count:
+        return None
+    _, offsets, values = column.buffers()
+    starts = np.frombuffer(offsets, np.int64, len(column) + 1)
+    if np.diff(starts).max(initial=0) > records.MAX_RECORD_BYTES:
+        return None
+    return Packed(np.require(np.frombuffer(values, np.uint8, starts[-1]), requirements="W"), starts)
+
+
+def from_json_lines(data: Bytes, field: str) -> Packed | None:
+    if not _has_arrow() or len(data) > records.MAX_RECORD_BYTES or not (count := _count_objects(data)):
+        return None
+    arrow, compute, json = map(import_arrow, ["pyarrow", "pyarrow.compute", "pyarrow.json"])
+    buffer = arrow.allocate_buffer(len(data))  # its own, since its threads would need the GIL to let go of ours
+    np.frombuffer(buffer, np.uint8)[:] = data
+    span = arrow.py_buffer(np.array([0, len(data)], np.int64))
+    whole = arrow.Array.from_buffers(arrow.large_binary(), 1, [None, span, buffer])
+    if not compute.match_substring_regex(whole, _STRICT_WORDS)[0].as_py():
+        return None
+    try:
+        whole.cast(arrow.large_string())  # nor do all check the UTF-8 of such a field
+        table = json.read_json(
+            arrow.BufferReader(buffer),
+            json.ReadOptions(use_threads=False, block_size=len(data)),
+            json.ParseOptions(arrow.schema({field: arrow.large_string()}), unexpected_field_behavior="ignore"),
+        )
+    except (arrow.ArrowException, UnicodeError):
+        return None
+    return from_columns(table.column(0).chunks) if table.num_rows == count else None
+
+
+def _count_objects(data: Bytes) -> int:
+    """The lines that are not empty, or 0 unless each runs from { to }.
+
+    Arrow ignores line ends. JSON never has { straight after }, so no object spans such lines: if Arrow finds as many
+    objects as there are lines, each line has one.
+    """
+    breaks = np.flatnonzero(data == ord("\n"))
+    starts, ends = np.append(0, breaks + 1), np.append(breaks, len(data))
+    starts, ends = starts[ends > starts], ends[ends > starts]
+    ends -= data[ends - 1] == ord("\r")
+    starts, ends = starts[ends > starts], ends[ends > starts]
+    return len(starts) if (data[starts] == ord("{")).all() and (data[ends - 1] == ord("}")).all() else 0
+
+
+@cache
+def _has_arrow() -> bool:
+    return find_spec("pyarrow") is not None
