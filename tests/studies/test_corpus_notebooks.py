@@ -12,7 +12,9 @@ from kernelproof.studies.gputok import streaming
 
 
 def test_the_corpus_notebook(execute, tmp_path):
-    samples = execute("17_bpe_corpus", file_megabytes=0.02, folder=str(tmp_path)).tables["samples"]
+    tables = execute("17_bpe_corpus", file_megabytes=0.02, folder=str(tmp_path)).tables
+    samples = tables["samples"]
+    assert set(tables["records"]["file"]) == {streaming.JSON_LINES, streaming.PARQUET}
     assert samples["contender"][0] == style.OURS and (samples["seconds"] < samples["process_seconds"]).all()
     assert samples["peak_bytes"].between(1e7, 4e9).all()
 

@@ -12,10 +12,10 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from kernelproof.lab import Estimate, Results, measure, milliseconds, ratio, style
-from kernelproof.lab.comparison import median_seconds
+from kernelproof.lab.comparison import fastest, median_seconds
 from kernelproof.lab.roster import join
 from kernelproof.studies.flash_kmeans import figures, iteration, libraries, verdicts, workloads
-from kernelproof.studies.flash_kmeans.streamers import Streamers
+from kernelproof.studies.flash_kmeans.streamers import WITHOUT_TRITON, Streamers
 from kernelproof.studies.flash_kmeans.workloads import KI, MI, Case, Shape
 
 D = 128
@@ -57,7 +57,7 @@ class Study:
         return Case(Shape(n, k, D), self._dtype)
 
     def pilot(self) -> pd.DataFrame:
-        """Checks each library's first iteration, then times it. The time includes the work that a fit does once."""
+        """Checks each library's first iteration, then times one short fit and one long one."""
         x, rows = self._data(self.sizes.pilot), []
         for k in sorted({*self.sizes.race_clusters, *self.sizes.overlap_clusters}):
             case = self.case(len(x), k)
@@ -71,7 +71,7 @@ class Study:
         """Seconds an iteration for every library, from pinned memory. It has two thirds of the time."""
         parts = []
         for k in self.sizes.race_clusters:
-            entrants = pilot[pilot["k"] == k]
+            entrants = pilot[(pilot["k"] == k) & (pilot["contender"] != WITHOUT_TRITON)]  # too slow to be given a share
             x = self._data(self._affordable(entrants, self.seconds * 2 / 3 / len(self.sizes.race_clusters)))
             case = self.case(len(x), k)
             fits = {
@@ -103,8 +103,8 @@ class Study:
 
     def _affordable(self, pilot: pd.DataFrame, seconds: float) -> int:
         """Rows, and never fewer than the pilot's."""
-        iterations = SAMPLES * sum(LENGTHS) + 1
-        rows = min(self.sizes.pilot * seconds / (iterations * pilot["seconds"].sum()), self._most_rows)
+        needed = (SAMPLES + 1) * pilot["seconds_short"].sum() + SAMPLES * pilot["seconds_long"].sum()
+        rows = min(self.sizes.pilot * seconds / needed, self._most_rows)
         step = self.sizes.pilot // 4
         return max(self.sizes.pilot, int(rows // step) * step)
 
@@ -113,8 +113,8 @@ class Study:
         row = check.first_iteration(fit(1))
         if name == style.OURS and (row["wrong"] or not row["drift"] <= torch.finfo(x.dtype).eps):
             raise AssertionError(f"our streamed fit differs from our assignment and update in memory: {row}")
-        timed = measure({name: partial(fit, 1)}, device=self.run.device, samples=1, warmup=0)
-        return {**row, "seconds": timed["seconds"].iloc[0]}
+        timed = iteration.slopes({name: fit}, LENGTHS, self.run.device, samples=1, warmup=0)
+        return {**row, **timed[["seconds_short", "seconds_long", "seconds"]].iloc[0]}
 
     def _warmed(self, name: str, x: Tensor, k: int) -> libraries.Lloyd:
         fit = self.streamers.libraries[name](x, k)
@@ -135,17 +135,19 @@ class Study:
         return samples.assign(seconds=samples["seconds"] * len(x) / len(rows))
 
     def _copies(self, pinned: Tensor, pageable: Tensor) -> pd.DataFrame:
-        """Plain torch, with none of the library's code."""
+        """Plain torch, with none of the library's code. The host's copy is quickest into a buffer that it can cache."""
         buffer = self._data(self.sizes.pilot // 4)
 
         def copy(target: Tensor, source: Tensor) -> None:
             for rows in source.split(len(target)):
                 target[: len(rows)].copy_(rows, non_blocking=True)
 
-        calls = {STAGING: partial(copy, buffer, pageable)}
+        device = self.run.device
+        stagings = {str(parts): partial(copy, buffer[: len(buffer) // parts], pageable) for parts in (1, 4, 8, 16)}
+        calls = {STAGING: stagings[fastest(measure(stagings, device=device, samples=2, warmup=0))]}
         if self.run.on_gpu:
-            calls[LINK] = partial(copy, buffer.to(self.run.device), pinned)
-        return measure(calls, device=self.run.device, samples=5, warmup=1)
+            calls[LINK] = partial(copy, buffer.to(device), pinned)
+        return measure(calls, device=device, samples=5, warmup=1)
 
 
 def host_bytes() -> int:

@@ -18,6 +18,7 @@ from kernelproof.studies.flash_kmeans.lineup import DESIGN
 from kernelproof.studies.flash_kmeans.workloads import KI, MI
 
 TUNING_ROWS = MI
+WITHOUT_TRITON = f"{style.FASTKMEANS}, without Triton"
 # Its default chunk first. Without Triton it holds a chunk's distances to 10,240 centres, so the chunk stays smaller.
 _WITH_TORCH = [{"use_triton": False, "chunk_size_data": rows} for rows in (50 * KI, 256 * KI)]
 _WITH_TRITON = [{"use_triton": True, "chunk_size_data": rows} for rows in (50 * KI, 256 * KI, MI)]
@@ -27,13 +28,15 @@ class Streamers(Roster):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.libraries: dict[str, Callable[[Tensor, int], Lloyd]] = {style.OURS: self._ours}
-        self._settings: dict[int, dict[str, Any]] = {}  # of fastkmeans, by K
+        self._settings: dict[tuple[str, int], dict[str, Any]] = {}  # of fastkmeans, by its name and K
         peers = [(DESIGN, "flash-kmeans", self._flash_kmeans), (style.FASTKMEANS, "fastkmeans", self._fastkmeans)]
         for name, package, adapter in peers:
             if name == DESIGN and not run.on_gpu:
                 self.leave_out(name, "", "needs a GPU")
             elif self.attempt(name, "", self._installed, package):
                 self.libraries[name] = adapter
+        if run.on_gpu and style.FASTKMEANS in self.libraries:
+            self.libraries[WITHOUT_TRITON] = partial(self._fastkmeans, name=WITHOUT_TRITON)
 
     def __repr__(self) -> str:
         return self.introduce(self.libraries)
@@ -44,8 +47,8 @@ class Streamers(Roster):
         return x[order[:k]].to(self.run.device)
 
     def tuning(self) -> pd.DataFrame:
-        rows = [(k, str(settings)) for k, settings in self._settings.items()]
-        return pd.DataFrame(rows, columns=["K", "fastkmeans ran with"])
+        rows = [(*key, str(settings)) for key, settings in self._settings.items()]
+        return pd.DataFrame(rows, columns=["contender", "K", "ran with"])
 
     def _installed(self, package: str) -> bool:
         self._require(package.replace("-", "_"), package)
@@ -71,7 +74,7 @@ class Streamers(Roster):
 
         return fit
 
-    def _fastkmeans(self, x: Tensor, k: int) -> Lloyd:
+    def _fastkmeans(self, x: Tensor, k: int, name: str = style.FASTKMEANS) -> Lloyd:
         """Its loop without its class, which would find the norms again in every call, and leave them pageable."""
         loop, run = import_module("fastkmeans.kmeans")._kmeans_torch_double_chunked, self.run
         norms = torch.cat([rows.to(run.device).square().sum(1).cpu() for rows in x.split(MI)])
@@ -84,9 +87,14 @@ class Streamers(Roster):
                 centres, labels = loop(x[:rows], norms[:rows], k, run.device, **every_row, **settings)
             return Fit(centres[None], labels[None], iterations)
 
-        if k not in self._settings:
-            options = {str(each): each for each in (_WITH_TRITON + _WITH_TORCH if run.on_gpu else _WITH_TORCH[:1])}
-            calls = {name: partial(fit, TUNING_ROWS, settings, 1) for name, settings in options.items()}
-            working = {name: call for name, call in calls.items() if self.attempt(style.FASTKMEANS, name, call)}
-            self._settings[k] = options[fastest(measure(working, device=run.device, samples=1, warmup=0))]
-        return partial(fit, len(x), self._settings[k])
+        if (name, k) not in self._settings:
+            tried = (
+                (_WITH_TORCH if name == WITHOUT_TRITON else _WITH_TRITON + _WITH_TORCH)
+                if run.on_gpu
+                else _WITH_TORCH[:1]
+            )
+            options = {str(each): each for each in tried}
+            calls = {case: partial(fit, TUNING_ROWS, settings, 1) for case, settings in options.items()}
+            working = {case: call for case, call in calls.items() if self.attempt(name, case, call)}
+            self._settings[name, k] = options[fastest(measure(working, device=run.device, samples=1, warmup=0))]
+        return partial(fit, len(x), self._settings[name, k])

@@ -1,4 +1,4 @@
-"""From a text file to shards: speed and host memory, beside gigatoken doing the same."""
+"""From a file to shards: speed and host memory, beside gigatoken doing the same."""
 
 import json
 import shutil
@@ -11,10 +11,12 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 from matplotlib.figure import Figure
 
 from kernelproof.bpe import loading
-from kernelproof.bpe.corpus import job, sources
+from kernelproof.bpe.corpus import plan, sources
 from kernelproof.bpe.corpus.line_readers import TextReader
 from kernelproof.bpe.cuts import Cuts
 from kernelproof.lab import Estimate, Results, Run, comparison, speedup, stats, style, summarize
@@ -22,15 +24,14 @@ from kernelproof.lab.claims import number
 from kernelproof.lab.processes import child_environment
 from kernelproof.studies.gputok import streaming_process
 from kernelproof.studies.gputok.contenders import Lineup, require
-from kernelproof.studies.gputok.throughput import Bulk
+from kernelproof.studies.gputok.throughput import STR_LIST, Bulk
 
 TARGET_BYTES = 4e9
 SPEED, AGAINST_GIGATOKEN, MEMORY = "bpe.corpus_speed", "bpe.corpus_against_gigatoken", "bpe.corpus_memory"
-_PROGRAMS = {
-    style.OURS: streaming_process.ours,
-    f"{style.GIGATOKEN}, whole file": streaming_process.gigatoken_whole,
-    f"{style.GIGATOKEN}, in parts": streaming_process.gigatoken_in_parts,
-}
+PLAIN, JSON_LINES, PARQUET = "plain text", "JSON Lines", "Parquet"
+_WHOLE_FILE = {style.OURS: streaming_process.ours, f"{style.GIGATOKEN}, whole file": streaming_process.gigatoken_whole}
+_IN_PARTS = {f"{style.GIGATOKEN}, in parts": streaming_process.gigatoken_in_parts}
+_ROW_GROUP_BYTES = 32 << 20
 _ROOM = 3  # times the file's size: itself, and at worst two bytes of ids for each of its own
 _MEMORY_BACKED = Path("/dev/shm")
 
@@ -46,24 +47,24 @@ def scratch_folder(folder: str | None, size: float) -> tuple[Path, list[str]]:
     raise ValueError(f"folder: needs one with {_ROOM * size / 1e9:.3g} GB free; name another, or lower file_megabytes")
 
 
-def measure(run: Run, lineup: Lineup, model: str, bulk: Bulk, folder: Path, samples: int) -> pd.DataFrame:
-    """A new process for each sample, with the contenders in turn. Each one's first run is checked and not timed."""
-    names = [name for name in _PROGRAMS if name.partition(",")[0] in lineup.entries]
+def measure(
+    run: Run, lineup: Lineup, model: str, bulk: Bulk, folder: Path, samples: int, kind: str = PLAIN
+) -> pd.DataFrame:
+    """A new process for each sample, with the contenders in turn. Each one's first shards are checked."""
+    programs = _WHOLE_FILE | _IN_PARTS if kind == PLAIN else _WHOLE_FILE
+    names = [name for name in programs if name.partition(",")[0] in lineup.entries]
     rows = []
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        file, out, unit = Path(scratch, "corpus.txt"), Path(scratch, "shards"), bulk.unit.encode()
-        with file.open("wb") as opened:
-            opened.writelines([unit] * bulk.copies)
-        parts = TextReader(Cuts(lineup.ours.vocabulary)).parts(sources.inspect(file, None, None), job.SHARD_BYTES)
+        file, out = _saved(bulk, kind, Path(scratch)), Path(scratch, "shards")
         arguments = {"file": str(file), "out": str(out), "model": str(loading.locate(model)), "device": str(run.device)}
-        given = json.dumps(arguments | {"edges": [0, *(part.end for part in parts)]})
-        for sample in range(-1, samples):
+        given = json.dumps(arguments | {"edges": _safe_edges(lineup, file) if kind == PLAIN else None})
+        expected = bulk.ids if kind == PLAIN else bulk.document_ids.tolist()
+        for sample in range(samples):
             for name in names:
-                measured = _in_a_process(_PROGRAMS[name].__name__, given)
-                if sample < 0:
-                    require(repeats(sorted(out.glob("*.bin")), bulk.ids, bulk.copies), name)
-                else:
-                    rows.append({"bytes": bulk.size, "contender": name, "sample": sample, **measured})
+                measured = _in_a_process(programs[name].__name__, given)
+                if not sample:
+                    require(repeats(sorted(out.glob("*.bin")), expected, bulk.copies), name)
+                rows.append({"file": kind, "bytes": bulk.size, "contender": name, "sample": sample, **measured})
                 shutil.rmtree(out)
     return pd.DataFrame(rows)
 
@@ -81,13 +82,14 @@ def repeats(shards: list[Path], ids: list[int], copies: int) -> bool:
 
 def table(samples: pd.DataFrame) -> pd.DataFrame:
     shown = {
-        "file, GB": samples["bytes"] / 1e9,
+        "file": samples["file"],
+        "text, GB": samples["bytes"] / 1e9,
         "contender": samples["contender"],
         "GB/s": samples["bytes"] / samples["seconds"] / 1e9,
         "GB/s, whole process": samples["bytes"] / samples["process_seconds"] / 1e9,
         "peak memory, GB": samples["peak_bytes"] / 1e9,
     }
-    return pd.DataFrame(shown).groupby(["file, GB", "contender"], sort=False).median().reset_index()
+    return pd.DataFrame(shown).groupby(["file", "text, GB", "contender"], sort=False).median().reset_index()
 
 
 def judge(run: Run, samples: pd.DataFrame, departures: list[str]) -> None:
@@ -122,6 +124,27 @@ def draw(results: Results) -> Figure:
         ax.set_xlabel(unit)
     figure.axes[0].set_title(f"{number(samples['bytes'].max() / 1e6)} MB of text to shards")
     return figure
+
+
+def _saved(bulk: Bulk, kind: str, folder: Path) -> Path:
+    documents = bulk.documents(STR_LIST, 1)
+    if kind == PARQUET:
+        table, step = pa.table({"text": documents}), max(1, _ROW_GROUP_BYTES // bulk.unit_bytes)
+        # A dictionary would hold the repeats only once, which no real corpus allows.
+        with pq.ParquetWriter(file := folder / "corpus.parquet", table.schema, use_dictionary=False) as writer:
+            for first in range(0, bulk.copies, step):
+                writer.write_table(pa.concat_tables([table] * min(step, bulk.copies - first)))
+        return file
+    lines = "".join(f"{json.dumps({'text': text}, ensure_ascii=False)}\n" for text in documents)
+    file, unit = (folder / "corpus.txt", bulk.unit) if kind == PLAIN else (folder / "corpus.jsonl", lines)
+    with file.open("wb") as opened:
+        opened.writelines([unit.encode()] * bulk.copies)
+    return file
+
+
+def _safe_edges(lineup: Lineup, file: Path) -> list[int]:
+    blocks = TextReader(Cuts(lineup.ours.vocabulary)).parts(sources.inspect(file, None, None), plan.BLOCK_BYTES)
+    return [0, *(block.end for block in blocks)]
 
 
 def _in_a_process(program: str, arguments: str) -> dict[str, float]:

@@ -1,13 +1,13 @@
-"""One run from a text file to shards. A script, so that each library has a process's memory and imports to itself."""
+"""One run from a file to shards. A script, so that each library has a process's memory and imports to itself."""
 
 import json
-import mmap
+import os
 import re
 import resource
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
@@ -15,38 +15,49 @@ from typing import Any
 
 import numpy as np
 
-_IDS_TO_A_SHARD = 1 << 24
+_IDS_TO_A_SHARD = 1 << 23
+_BLOCKS_TO_A_PART = 64
 
 
 def ours(file: str, out: Path, model: str, device: str, **_: Any) -> Callable[[], object]:
     from kernelproof.bpe import Tokenizer, corpus
+
+    if not file.endswith(".txt"):  # the first block would, and be timed for it
+        for module in ("compute", "json", "parquet"):
+            import_module(f"pyarrow.{module}")
 
     return lambda: corpus.tokenize_files(file, out, Tokenizer.from_pretrained(model, device))
 
 
 def gigatoken_whole(file: str, out: Path, model: str, **_: Any) -> Callable[[], object]:
     gigatoken = _import_gigatoken()
+    kinds = {".txt": "TextFileSource", ".jsonl": "JsonlFileSource", ".parquet": "ParquetFileSource"}
+    source = getattr(gigatoken, kinds[Path(file).suffix])
 
     def work() -> None:
         with ThreadPoolExecutor() as pool:
-            _write(pool, out, 0, gigatoken.Tokenizer(model).encode_files(gigatoken.TextFileSource([file]))[0])
+            _write(pool, out, 0, gigatoken.Tokenizer(model).encode_files(source([file])))
 
     return work
 
 
 def gigatoken_in_parts(file: str, out: Path, model: str, edges: list[int], **_: Any) -> Callable[[], object]:
-    """It writes one part while it encodes the next. The cuts are found for it beforehand."""
+    """It encodes one part while the next is read and the last is written. The cuts are found for it beforehand."""
     gigatoken = _import_gigatoken()
 
     def work() -> None:
         tokenizer = gigatoken.Tokenizer(model)
-        with ThreadPoolExecutor() as pool, Path(file).open("rb") as opened:
-            text = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
-            parts = (pool.submit(text.__getitem__, slice(*span)) for span in pairwise(edges))
+        spans, step = [(end - start, start) for start, end in pairwise(edges)], _BLOCKS_TO_A_PART
+        with Path(file).open("rb") as opened, ThreadPoolExecutor() as pool:
+
+            def read(size: int, start: int) -> Future[bytes]:
+                return pool.submit(os.pread, opened.fileno(), size, start)
+
+            parts = ([read(*span) for span in spans[first : first + step]] for first in range(0, len(spans), step))
             number, part = 0, next(parts, None)
             while part:
-                data, part = part.result(), next(parts, None)
-                _write(pool, out, number, tokenizer.encode_batch([data])[0])
+                blocks, part = [block.result() for block in part], next(parts, None)
+                _write(pool, out, number, tokenizer.encode_batch(blocks))
                 number += 1
 
     return work
@@ -57,8 +68,8 @@ def _import_gigatoken() -> Any:
     return import_module("gigatoken")
 
 
-def _write(pool: ThreadPoolExecutor, out: Path, part: int, row: Any) -> None:
-    ids = np.asarray(row)
+def _write(pool: ThreadPoolExecutor, out: Path, part: int, rows: Any) -> None:
+    ids = np.asarray(rows.layout.content.data)  # not a copy
     out.mkdir(exist_ok=True)
     for start in range(0, len(ids), _IDS_TO_A_SHARD):
         path = out / f"{part:06d}-{start:012d}.bin"
