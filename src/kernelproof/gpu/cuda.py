@@ -5,7 +5,7 @@ import re
 import struct
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -18,6 +18,7 @@ from kernelproof.gpu import driver, nvrtc
 COMPILE_OPTIONS = ("--std=c++17", "--generate-line-info")
 HOPPER_ONLY = "-arch=sm_90a"
 MAX_ARGUMENTS = 32
+_FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
 _LOCAL_INCLUDE = re.compile(r'#include "(.+)"')
 
 
@@ -183,6 +184,18 @@ class Stream:
     def pinned(self, count: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
         """Host memory that kernels and asynchronous copies can address."""
         return torch.empty(count, dtype=dtype, device="cpu", pin_memory=True)
+
+    def lock_pages(self, address: int, size: int) -> bool:
+        """Makes host memory pinned where it lies, if the driver will."""
+        try:
+            self._runtime.hostRegister(address, size, _FOR_EVERY_GPU)
+        except self._runtime.CUDARuntimeError:
+            return False
+        return True
+
+    def unlock_pages(self, address: int) -> None:
+        with suppress(self._runtime.CUDARuntimeError):  # it may never have been locked
+            self._runtime.hostUnregister(address)
 
     def keep(self, tensor: torch.Tensor) -> None:
         """Stops torch reusing memory from another stream, should it be freed before this stream's work is done."""

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeAlias
 
 import torch
@@ -32,6 +33,9 @@ class Data(ABC):
     def outline(self) -> torch.Tensor:
         """[B, 0, d] on the device, for checking centres against."""
         return torch.empty((self.shape[0], 0, self.shape[2]), device=self.device)
+
+    def ready_for_many_passes(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     @abstractmethod
     def problems(self, span: slice) -> "Data": ...

@@ -97,7 +97,8 @@ class KMeans(Clusterer):
 
         tol = None if self.tol is None else float(self.tol)
         settings = int(self.max_iter), tol, bool(self.exact), bool(self.progress)
-        best = Restarts(data, starts, *settings, self._checkpoint(data, options)).best_fit()
+        with data.ready_for_many_passes():
+            best = Restarts(data, starts, *settings, self._checkpoint(data, options)).best_fit()
         if not best.centroids.isfinite().all():
             raise ValueError("a cluster's weighted sum overflows float64: scale x or sample_weight down")
 

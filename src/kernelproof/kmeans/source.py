@@ -16,6 +16,7 @@ class Source:
 
     def __init__(self, x: Array) -> None:
         self.mapped = isinstance(x, np.memmap)
+        self.locked = False  # pinned where it lies, by this call
         in_parts = isinstance(x, np.ndarray) and x.ndim in (2, 3) and not hasattr(x, "mask")
         array = np.asarray(x) if in_parts else as_tensor(x, "x")
         check_shape(array.shape)
@@ -42,6 +43,12 @@ class Source:
     def row_bytes(self) -> int:
         """Of one row of every problem."""
         return self.shape[0] * self.shape[2] * self.dtype.itemsize
+
+    def as_it_lies(self) -> torch.Tensor | None:
+        """All of it, if it is contiguous and needs no conversion."""
+        array = self._array
+        is_contiguous = array.flags.c_contiguous if isinstance(array, np.ndarray) else array.is_contiguous()
+        return self.part(slice(None)) if is_contiguous and self.read_in_place else None
 
     def outline(self) -> torch.Tensor:
         """A tensor of this shape and on this device, which takes no memory."""

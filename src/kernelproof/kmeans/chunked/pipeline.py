@@ -4,20 +4,20 @@
     second stream   copies the pieces into one of three slots on the GPU
     caller's stream works on an earlier slot
 
-The caller's stream waits for a chunk's copy, and the reader for the work on the chunk that its slot held before. On the
-CPU the reader fills the slots themselves, and there is no stream.
+Pinned rows skip the pieces. The caller's stream waits for a chunk's copy, and the reader for the work on the chunk that
+its slot held before. On the CPU the reader fills the slots themselves, and there is no stream.
 """
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
-from kernelproof.gpu import cuda
+from kernelproof.gpu import cuda, locking
 from kernelproof.kmeans.measures import blocks
 from kernelproof.kmeans.source import Source
 
@@ -61,6 +61,21 @@ def run(
                 link.stream.synchronize()
 
 
+@contextmanager
+def ready_for_many_passes(source: Source, device: torch.device) -> Iterator[None]:
+    """Locking an array costs about two passes through the pieces, and then each pass runs at the link's speed."""
+    stream = stream_of(device)
+    # A chunk of a batch is not contiguous, so it needs the pieces in any case.
+    if not stream or source.shape[0] != 1 or (array := source.as_it_lies()) is None:
+        yield
+        return
+    with locking.locked_in_place(stream, array) as source.locked:
+        try:
+            yield
+        finally:
+            source.locked = False
+
+
 def stream_of(device: torch.device) -> cuda.Stream | None:
     return cuda.current_stream(device) if device.type == "cuda" else None
 
@@ -72,8 +87,8 @@ class _Link:
         self.stream, self._piece_bytes = stream, piece_bytes
         self._pieces: deque[tuple[torch.Tensor, Any]] = deque()  # each with the event after which it is free
 
-    def send(self, part: torch.Tensor, target: torch.Tensor) -> None:
-        if part.dtype == target.dtype and part.is_contiguous() and part.is_pinned():
+    def send(self, part: torch.Tensor, target: torch.Tensor, locked: bool) -> None:
+        if part.dtype == target.dtype and part.is_contiguous() and (locked or locking.stays_pinned(part)):
             self.stream.copy(target.data_ptr(), part.data_ptr(), part.nbytes)
             return
         batch, rows, d = part.shape
@@ -120,7 +135,7 @@ class _Slot:
                 chunk.append(target := buffer[: math.prod(part.shape)].view(part.shape))
                 with torch.inference_mode():  # the caller may have made the buffer in it, and it is per thread
                     if link:
-                        link.send(part, target)
+                        link.send(part, target, source.locked)
                     else:
                         target.copy_(part)
             return chunk, link.stream.mark() if link else None

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -38,6 +39,9 @@ class Share(Data):
         self.shape = self.shape[0], sum(rows), self.shape[2]
         if not self.own_rows:
             self.weights = torch.empty((self.shape[0], 0), dtype=torch.float64, device=self.home) if weighted else None
+
+    def ready_for_many_passes(self) -> AbstractContextManager[None]:
+        return pipeline.ready_for_many_passes(self._source, self.device) if self._streamed else nullcontext()
 
     def each_chunk(self, work: Callable[[slice, Points], None]) -> None:
         """One pass. `work` gets the span of this rank's rows, and must not keep the points or call a collective."""
