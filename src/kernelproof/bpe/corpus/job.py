@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from kernelproof.bpe.corpus import sources
 from kernelproof.bpe.corpus.finish import finish
@@ -159,6 +159,10 @@ def _share(tasks: list[Task], ranks: Ranks) -> list[Task]:
 
 
 def _progress_bar(total: int, done: int, wanted: bool) -> tqdm:
+    if not wanted:
+        return tqdm(total=total, initial=done, disable=True)
+    from tqdm import auto  # in a notebook without widgets, this import warns
+
     seconds = 0.1 if sys.stderr.isatty() or "ipykernel" in sys.modules else 10  # a log keeps every update
     options = {"unit": "B", "unit_scale": True, "mininterval": seconds}
-    return tqdm(desc="tokenize", total=total, initial=done, disable=not wanted, **options)
+    return auto.tqdm(desc="tokenize", total=total, initial=done, **options)
