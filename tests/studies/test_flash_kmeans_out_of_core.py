@@ -13,7 +13,9 @@ from kernelproof.studies.flash_kmeans.streamers import Streamers
 from kernelproof.studies.flash_kmeans.workloads import MI, Case, Shape
 
 NOTEBOOK = "25_kmeans_out_of_core"
-PINNED, PAGEABLE = f"{style.OURS}, pinned", f"{style.OURS}, pageable"
+PINNED, PAGEABLE, MAPPED = (
+    f"{style.OURS}, {memory}" for memory in (out_of_core.PINNED, out_of_core.PAGEABLE, out_of_core.MAPPED)
+)
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +35,7 @@ def test_the_notebook(execute, monkeypatch):
     assert min(chunks) > 1
     assert tables["pilot"]["drift"].max() < 1e-5  # fastkmeans too, if it is installed: all have the same start
     assert set(tables["race"]["contender"]) == set(tables["pilot"]["contender"]) >= {style.OURS}
-    assert set(tables["overlap"]["contender"]) == {PAGEABLE, STAGING, COMPUTE}
+    assert set(tables["overlap"]["contender"]) == {MAPPED, STAGING, COMPUTE}
 
 
 def test_it_stops_when_ours_is_wrong(execute, monkeypatch):
@@ -61,9 +63,9 @@ def test_verdicts(project, shown):
     study = out_of_core.Study(Streamers(run), None)
     study._dtype = "fp16"
     race = samples(32_768, {style.FASTKMEANS: 6, DESIGN: 1, style.OURS: 0.5})
-    overlap = samples(1024, {PINNED: 2.6, PAGEABLE: 3.3, LINK: 2, STAGING: 3, COMPUTE: 1})
+    overlap = samples(1024, {PINNED: 2.6, PAGEABLE: 2.2, MAPPED: 3.3, LINK: 2, STAGING: 3, COMPUTE: 1})
     overheads = out_of_core.overheads(overlap)
-    assert overheads["slowest part"].tolist() == [LINK, STAGING]
+    assert overheads["slowest part"].tolist() == [LINK, LINK, STAGING]
     out_of_core.judge(study, race, overheads)
     run.save()
     claims, targets = (table(project, run.label).set_index("id") for table in (scorecard.claims, scorecard.targets))
@@ -74,6 +76,7 @@ def test_verdicts(project, shown):
 def test_projections():
     assert projections.extrapolated(samples(8, {DESIGN: 2}, n=10**7))["extrapolated seconds"].tolist() == [200]
     model = projections.modelled(samples(1000, {LINK: 2, STAGING: 3, COMPUTE: 8}, n=10**7), gpus=(1, 2, 4))
-    assert model["slowest part"].tolist() == [COMPUTE, COMPUTE, STAGING]
     exchange = (1000 * 129 * 8 + 1000 * 128 * 2) / 1.28e9  # bytes, over the link's bytes a second
-    assert model["modelled seconds"][:2].tolist() == pytest.approx([800, 400 + exchange], rel=1e-12)
+    array, mapped = model["modelled seconds, array"], model["modelled seconds, mapped file"]
+    assert array[:2].tolist() == mapped[:2].tolist() == pytest.approx([800, 400 + exchange], rel=1e-12)
+    assert mapped[2] - array[2] == pytest.approx(300 - 200)

@@ -1,7 +1,6 @@
 """An iteration over data in host memory: against fastkmeans, and against its own copy and compute."""
 
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from torch import Tensor
 from kernelproof.lab import Estimate, Results, measure, milliseconds, ratio, style
 from kernelproof.lab.comparison import fastest, median_seconds
 from kernelproof.lab.roster import join
-from kernelproof.studies.flash_kmeans import figures, iteration, libraries, verdicts, workloads
+from kernelproof.studies.flash_kmeans import figures, host_copies, iteration, libraries, verdicts, workloads
 from kernelproof.studies.flash_kmeans.streamers import WITHOUT_TRITON, Streamers
 from kernelproof.studies.flash_kmeans.workloads import KI, MI, Case, Shape
 
@@ -24,9 +23,10 @@ CLAIMS = {
     "flash_kmeans.out_of_core_400m": Shape(400_000_000, 16_384, D),
 }
 TARGET = "kmeans.out_of_core"
-PINNED, PAGEABLE = "pinned", "pageable"
-LINK, STAGING, COMPUTE = "copy to the device", "copy into a buffer", "compute"
+PINNED, PAGEABLE, MAPPED = "pinned array", "ordinary array", "mapped file"
+LINK, STAGING, COMPUTE = "copy to the device", "copy through buffers", "compute"
 LENGTHS, SAMPLES = (1, 3), 3
+OVERLAP_LENGTHS = 1, 7  # far enough apart that the noise in locking an array does not show
 
 
 class Sizes(NamedTuple):
@@ -50,7 +50,7 @@ class Study:
         self.seconds = seconds or streamers.choose(cpu=2, quick=15, full=60)
         self._dtype = "fp16" if self.run.on_gpu else "fp32"
         self._row_bytes = self.case(1, 1).input_bytes
-        # There is a pageable copy too, and torch rounds pinned memory up to a power of two and keeps it when freed.
+        # There are two more copies, and torch rounds pinned memory up to a power of two and keeps it when freed.
         self._most_rows = host_bytes() // (8 * self._row_bytes)
 
     def case(self, n: int, k: int) -> Case:
@@ -68,30 +68,32 @@ class Study:
         return pd.DataFrame(rows)
 
     def race(self, pilot: pd.DataFrame) -> pd.DataFrame:
-        """Seconds an iteration for every library, from pinned memory. It has two thirds of the time."""
+        """Seconds an iteration for every library, from pinned memory."""
         parts = []
         for k in self.sizes.race_clusters:
             entrants = pilot[(pilot["k"] == k) & (pilot["contender"] != WITHOUT_TRITON)]  # too slow to be given a share
-            x = self._data(self._affordable(entrants, self.seconds * 2 / 3 / len(self.sizes.race_clusters)))
+            x = self._data(self._affordable(entrants, self.seconds / len(self.sizes.race_clusters)))
             case = self.case(len(x), k)
             fits = {
                 name: fit
                 for name in entrants["contender"]
                 if (fit := self.streamers.attempt(name, case, self._warmed, name, x, k))
             }
-            parts.append(self._slopes(fits).assign(**case.columns()) if fits else None)
+            parts.append(self._slopes(fits, LENGTHS).assign(**case.columns()) if fits else None)
         return join(parts)
 
     def overlap(self, pilot: pd.DataFrame) -> pd.DataFrame:
-        """Our iteration from pinned and from pageable memory, and its parts alone, in the last third of the time."""
+        """Our iteration from each kind of host memory, and its copy and its compute alone."""
         ours = pilot[(pilot["contender"] == style.OURS) & pilot["k"].isin(self.sizes.overlap_clusters)]
-        x = self._data(self._affordable(ours, self.seconds / 3 / 2))
-        held = {PINNED: x, PAGEABLE: torch.empty(x.shape, dtype=x.dtype).copy_(x)} if self.run.on_gpu else {PAGEABLE: x}
-        copies, parts = self._copies(x, held[PAGEABLE]), []
-        for k in ours["k"].tolist():
-            fits = {f"{style.OURS}, {memory}": self._warmed(style.OURS, rows, k) for memory, rows in held.items()}
-            found = join([self._slopes(fits), self._compute(x, k), copies])
-            parts.append(found.assign(**self.case(len(x), k).columns()))
+        x, parts = self._data(self._affordable(ours, self.seconds / 6)), []
+        with host_copies.as_mapped_file(x) as mapped:
+            held = {PINNED: x, PAGEABLE: torch.empty(x.shape, dtype=x.dtype).copy_(x)} if self.run.on_gpu else {}
+            held[MAPPED] = mapped
+            copies = self._copies(x, mapped)
+            for k in ours["k"].tolist():
+                fits = {f"{style.OURS}, {memory}": self._warmed(style.OURS, rows, k) for memory, rows in held.items()}
+                found = join([self._slopes(fits, OVERLAP_LENGTHS), self._compute(x, k), copies])
+                parts.append(found.assign(**self.case(len(x), k).columns()))
         return join(parts)
 
     def _data(self, n: int) -> Tensor:
@@ -123,30 +125,24 @@ class Study:
             iteration.require_exact(x[None], centres, labels, self.case(len(x), k))
         return fit
 
-    def _slopes(self, fits: dict[str, libraries.Lloyd]) -> pd.DataFrame:
-        return iteration.slopes(fits, LENGTHS, self.run.device, samples=SAMPLES, warmup=0)
+    def _slopes(self, fits: dict[str, libraries.Lloyd], lengths: tuple[int, int]) -> pd.DataFrame:
+        return iteration.slopes(fits, lengths, self.run.device, samples=SAMPLES, warmup=0)
 
     def _compute(self, x: Tensor, k: int) -> pd.DataFrame:
-        """The fit in memory, on as many rows as the pilot has, scaled to all of them."""
-        rows = x[: self.sizes.pilot]
+        """The fit in memory, on at most four times the pilot's rows, scaled to all of them."""
+        rows = x[: 4 * self.sizes.pilot]
         fit = libraries.ours().lloyd(rows[None].to(self.run.device), self.streamers.start(rows, k)[None])
         lengths = iteration.run_lengths(self.case(len(rows), k), self.run.on_gpu)
         samples = iteration.slopes({COMPUTE: fit}, lengths, self.run.device, samples=SAMPLES, warmup=1)
         return samples.assign(seconds=samples["seconds"] * len(x) / len(rows))
 
-    def _copies(self, pinned: Tensor, pageable: Tensor) -> pd.DataFrame:
-        """Plain torch, with none of the library's code. The host's copy is quickest into a buffer that it can cache."""
-        buffer = self._data(self.sizes.pilot // 4)
-
-        def copy(target: Tensor, source: Tensor) -> None:
-            for rows in source.split(len(target)):
-                target[: len(rows)].copy_(rows, non_blocking=True)
-
-        device = self.run.device
-        stagings = {str(parts): partial(copy, buffer[: len(buffer) // parts], pageable) for parts in (1, 4, 8, 16)}
-        calls = {STAGING: stagings[fastest(measure(stagings, device=device, samples=2, warmup=0))]}
+    def _copies(self, pinned: Tensor, mapped: Tensor) -> pd.DataFrame:
+        """The best size of buffer depends on the host's caches, so several are tried."""
+        device, rows = self.run.device, self.sizes.pilot // 4
+        staged = {str(parts): host_copies.through_buffers(mapped, rows // parts, device) for parts in (1, 8, 16, 32)}
+        calls = {STAGING: staged[fastest(measure(staged, device=device, samples=3, warmup=0))]}
         if self.run.on_gpu:
-            calls[LINK] = partial(copy, buffer.to(device), pinned)
+            calls[LINK] = host_copies.direct(pinned, rows, device)
         return measure(calls, device=device, samples=5, warmup=1)
 
 
@@ -159,13 +155,13 @@ def host_bytes() -> int:
 
 
 def overheads(overlap: pd.DataFrame) -> pd.DataFrame:
-    """Each of our iterations over its slowest part. Only pageable data is copied into a buffer first."""
+    """Each of our iterations over its slowest part. Only a mapped file has to go through buffers."""
     found = []
     for case, rows in overlap.groupby("case", sort=False):
         seconds, medians = rows.groupby("contender")["seconds"], median_seconds(rows)
-        for memory, parts in {PINNED: [LINK, COMPUTE], PAGEABLE: [STAGING, LINK, COMPUTE]}.items():
+        for memory, parts in {PINNED: [], PAGEABLE: [], MAPPED: [STAGING]}.items():
             if (ours := f"{style.OURS}, {memory}") in medians:
-                slowest = medians[medians.index.isin(parts)].idxmax()
+                slowest = medians[medians.index.isin([*parts, LINK, COMPUTE])].idxmax()
                 found.append((case, memory, slowest, *ratio(seconds.get_group(ours), seconds.get_group(slowest))))
     return pd.DataFrame(found, columns=["case", "memory", "slowest part", "times that", "low", "high"])
 

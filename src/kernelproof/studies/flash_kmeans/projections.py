@@ -21,9 +21,9 @@ def extrapolated(race: pd.DataFrame, points: int = BILLION) -> pd.DataFrame:
 
 
 def modelled(overlap: pd.DataFrame, gpus: Sequence[int] = (1, 2, 4, 8), points: int = BILLION) -> pd.DataFrame:
-    """An iteration on several GPUs of one host, from pageable memory.
+    """An iteration on several GPUs of one host, from an array and from a mapped file.
 
-    Compute and link divide among the GPUs, and the host's copy into pinned buffers does not. The slowest sets the pace.
+    Compute and link divide among the GPUs, and a file's copy through buffers does not. The slowest sets the pace.
     A ring then adds up the float64 sums and sends back the centres, at the measured speed of the link.
     """
     rows = []
@@ -31,8 +31,10 @@ def modelled(overlap: pd.DataFrame, gpus: Sequence[int] = (1, 2, 4, 8), points: 
         seconds, size = median_seconds(samples), 2 if dtype == "fp16" else 4
         link = seconds.get(LINK, seconds[STAGING])  # a CPU has none
         for count in gpus:
-            parts = {COMPUTE: seconds[COMPUTE] / count, LINK: link / count, STAGING: seconds[STAGING]}
+            shared = max(seconds[COMPUTE], link) / count
             sent = 2 * (count - 1) / count * k * (d + 1) * 8 + (count > 1) * k * d * size
-            slowest = max(parts, key=parts.__getitem__)
-            rows.append((k, count, slowest, sent / 1e6, parts[slowest] * points / n + sent * link / (n * d * size)))
-    return pd.DataFrame(rows, columns=["K", "devices", "slowest part", "MB that each sends", "modelled seconds"])
+            exchange = sent * link / (n * d * size)
+            passes = shared, max(shared, seconds[STAGING])
+            rows.append((k, count, sent / 1e6, *(each * points / n + exchange for each in passes)))
+    columns = ["K", "devices", "MB that each sends", "modelled seconds, array", "modelled seconds, mapped file"]
+    return pd.DataFrame(rows, columns=columns)
