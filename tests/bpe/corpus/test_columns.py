@@ -2,6 +2,8 @@
 
 import json
 import random
+import sys
+import threading
 
 import numpy as np
 import pyarrow as pa
@@ -71,6 +73,12 @@ def test_columns_are_joined_from_where_their_slices_start(texts):
 def test_json_lines_needs_no_arrow(run, tmp_path, documents, monkeypatch):
     file = saved(tmp_path / "a.jsonl", json_lines(documents))
     with_arrow = contents(run(file).folder)
-    monkeypatch.setattr(columns, "_has_arrow", lambda: False)
-    monkeypatch.setattr(columns, "import_arrow", None)
+    monkeypatch.setitem(sys.modules, "pyarrow.json", None)  # its import then fails
     assert contents(run(file).folder) == with_arrow
+
+
+def test_arrow_is_loaded_on_the_calling_thread(run, tmp_path, monkeypatch):
+    threads, load = set(), columns.import_module
+    monkeypatch.setattr(columns, "import_module", lambda name: threads.add(threading.current_thread()) or load(name))
+    run(saved(tmp_path / "a.jsonl", json_lines(["a"])))
+    assert threads == {threading.current_thread()}

@@ -1,10 +1,9 @@
 """A block's records all at once, through Arrow, which lets other threads run.
 
-Both functions take clean blocks only. Given None, the caller goes record by record, which alone says what is broken.
+Only clean blocks are taken. Given None, the caller goes record by record, which alone says what is broken.
 """
 
-from functools import cache
-from importlib.util import find_spec
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,8 @@ from kernelproof.bpe.corpus import records
 from kernelproof.bpe.corpus.streams import import_arrow
 from kernelproof.bpe.texts import Bytes, Packed
 
+_JSON_MODULES = "pyarrow", "pyarrow.compute", "pyarrow.json"
+_OLDEST_ARROW = 17
 # In a field that it ignores, Arrow may accept `Inf`, any word that starts with n, or a bad escape in a key.
 _STRING = r'"(?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
 _STRICT_WORDS = rf'^(?:[^"nIN]|null[\s,\]}}]|{_STRING})*$'
@@ -30,10 +31,19 @@ def from_columns(columns: list[Any]) -> Packed | None:
     return Packed(np.require(np.frombuffer(values, np.uint8, starts[-1]), requirements="W"), starts)
 
 
+def load_json_reader() -> bool:
+    """Whether there is one. Call it outside the pool: pyarrow 25 crashes once the thread that loaded it has ended."""
+    try:
+        arrow, *_ = map(import_module, _JSON_MODULES)
+    except ImportError:
+        return False
+    return int(arrow.__version__.partition(".")[0]) >= _OLDEST_ARROW
+
+
 def from_json_lines(data: Bytes, field: str) -> Packed | None:
-    if not _has_arrow() or len(data) > records.MAX_RECORD_BYTES or not (count := _count_objects(data)):
+    if len(data) > records.MAX_RECORD_BYTES or not (count := _count_objects(data)):
         return None
-    arrow, compute, json = map(import_arrow, ["pyarrow", "pyarrow.compute", "pyarrow.json"])
+    arrow, compute, json = map(import_arrow, _JSON_MODULES)
     buffer = arrow.allocate_buffer(len(data))  # its own, since its threads would need the GIL to let go of ours
     np.frombuffer(buffer, np.uint8)[:] = data
     span = arrow.py_buffer(np.array([0, len(data)], np.int64))
@@ -64,8 +74,3 @@ def _count_objects(data: Bytes) -> int:
     ends -= data[ends - 1] == ord("\r")
     starts, ends = starts[ends > starts], ends[ends > starts]
     return len(starts) if (data[starts] == ord("{")).all() and (data[ends - 1] == ord("}")).all() else 0
-
-
-@cache
-def _has_arrow() -> bool:
-    return find_spec("pyarrow") is not None

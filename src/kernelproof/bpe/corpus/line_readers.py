@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from kernelproof.bpe.corpus import records
-from kernelproof.bpe.corpus.columns import from_json_lines
+from kernelproof.bpe.corpus.columns import from_json_lines, load_json_reader
 from kernelproof.bpe.corpus.records import Batch, Block, BrokenRecordError, Fault, Part, Room
 from kernelproof.bpe.corpus.sources import Source
 from kernelproof.bpe.cuts import Cuts
@@ -96,7 +96,7 @@ class TextReader(_LineReader):
 
 class JsonLinesReader(_LineReader):
     def __init__(self, field: str) -> None:
-        self._field = field
+        self._field, self._has_arrow = field, load_json_reader()
         # Numbers are never used, and `int` refuses very long ones.
         self._decode = json.JSONDecoder(parse_int=float).decode
 
@@ -107,7 +107,7 @@ class JsonLinesReader(_LineReader):
         del uncut[records.MAX_RECORD_BYTES + 1 :]  # still too long, so `batch` reports it
 
     def batch(self, block: Block, check_utf8: bool) -> Batch:
-        if not check_utf8 and (packed := from_json_lines(block.data, self._field)):
+        if self._has_arrow and not check_utf8 and (packed := from_json_lines(block.data, self._field)):
             return Batch(packed, [])
         texts, faults = [], []
         for number, line in enumerate(block.data.tobytes().split(b"\n"), block.first_line):
