@@ -11,6 +11,7 @@ from kmeans_fits import assert_same_bits, chunks_of
 from kernelproof import KMeans
 from kernelproof.gpu import locking
 from kernelproof.kmeans import operations
+from kernelproof.kmeans.source import Source
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux says whose memory is")
 SIZE = locking.LEAST_BYTES
@@ -44,6 +45,14 @@ def test_only_what_costs_no_memory_is_locked(tmp_path):
         assert mapped.all() and not is_taken(np.asarray(mapped), driver)
     assert not is_taken(np.zeros(1 << 33, np.uint8), driver)  # never touched
     assert not driver.locked
+
+
+def test_a_slice_is_not_offered_for_locking():
+    array, tensor = np.ones((8, 4), "f4"), torch.ones(8, 4)
+    for whole in array, array.reshape(4, 8), tensor, tensor.numpy():
+        assert Source(whole).whole_allocation().nbytes == 128
+    for other in array[1:], tensor[:7], tensor.numpy()[:7], tensor[1:].numpy(), array.T, array.astype(">f4"):
+        assert Source(other).whole_allocation() is None
 
 
 def test_another_call_s_lock_is_not_relied_on(monkeypatch):
@@ -97,10 +106,11 @@ def test_threads_fit_overlapping_rows(x):
 
     def repeated(rows):
         together.wait()
-        return [fit(rows) for _ in range(3)]
+        return [fit(rows) for _ in range(3) if rows.cuda().cpu().equal(rows)]
 
     with chunks_of(70_000), ThreadPoolExecutor(4) as pool:
         for expected, fits in zip(list(map(fit, parts)), pool.map(repeated, parts), strict=True):
+            assert len(fits) == 3
             for found in fits:
                 assert_same_bits(found, expected)
 

@@ -31,11 +31,11 @@ def means(
     with stream.selected():
         sorter = Sorter(labels, centroids.shape[1])
         sorter.run()
-        sorted_labels = stream.mark()
+        sorted_labels = stream.mark() if check else None
         found = torch.empty_like(centroids)
         summer = Summer(points, sorter, centroids, found)
         summer.run()
-        if check:
+        if sorted_labels is not None:
             sorted_labels.synchronize()
     return found, summer.totals, check and bool(sorter.bad_label_flag)
 

@@ -44,11 +44,12 @@ class Source:
         """Of one row of every problem."""
         return self.shape[0] * self.shape[2] * self.dtype.itemsize
 
-    def as_it_lies(self) -> torch.Tensor | None:
-        """All of it, if it is contiguous and needs no conversion."""
+    def whole_allocation(self) -> torch.Tensor | None:
+        """All of it, if it needs no conversion, is contiguous, and is not a slice of a larger array."""
         array = self._array
         is_contiguous = array.flags.c_contiguous if isinstance(array, np.ndarray) else array.is_contiguous()
-        return self.part(slice(None)) if is_contiguous and self.read_in_place else None
+        is_whole = is_contiguous and array.nbytes == _allocated_bytes(array)
+        return self.part(slice(None)) if is_whole and self.read_in_place else None
 
     def outline(self) -> torch.Tensor:
         """A tensor of this shape and on this device, which takes no memory."""
@@ -77,3 +78,9 @@ class Source:
     def _corner(self) -> torch.Tensor:
         """Converted only on demand, since on a GPU that can cost a launch."""
         return readable(as_tensor(self._array[:2, :2], "x"))
+
+
+def _allocated_bytes(array: Array) -> int:
+    while isinstance(array, np.ndarray) and isinstance(array.base, np.ndarray | torch.Tensor):
+        array = array.base
+    return int(array.nbytes if isinstance(array, np.ndarray) else array.untyped_storage().nbytes())

@@ -65,8 +65,9 @@ def run(
 def ready_for_many_passes(source: Source, device: torch.device) -> Iterator[None]:
     """Locking an array costs about two passes through the pieces, and then each pass runs at the link's speed."""
     stream = stream_of(device)
-    # A chunk of a batch is not contiguous, so it needs the pieces in any case.
-    if not stream or source.shape[0] != 1 or (array := source.as_it_lies()) is None:
+    # A chunk of a batch is not contiguous, so it needs the pieces in any case. A slice is left alone, since CUDA
+    # would refuse another thread's copy that ran across the edge of the lock.
+    if not stream or source.shape[0] != 1 or (array := source.whole_allocation()) is None:
         yield
         return
     with locking.locked_in_place(stream, array) as source.locked:
