@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from matplotlib.figure import Figure
 
 from kernelproof.bpe import loading
-from kernelproof.bpe.corpus import plan, sources
+from kernelproof.bpe.corpus import Shards, plan, sources
 from kernelproof.bpe.corpus.line_readers import TextReader
 from kernelproof.bpe.cuts import Cuts
 from kernelproof.lab import Estimate, Results, Run, comparison, speedup, stats, style, summarize
@@ -58,12 +58,11 @@ def measure(
         file, out = _saved(bulk, kind, Path(scratch)), Path(scratch, "shards")
         arguments = {"file": str(file), "out": str(out), "model": str(loading.locate(model)), "device": str(run.device)}
         given = json.dumps(arguments | {"edges": _safe_edges(lineup, file) if kind == PLAIN else None})
-        expected = bulk.ids if kind == PLAIN else bulk.document_ids.tolist()
         for sample in range(samples):
             for name in names:
                 measured = _in_a_process(programs[name].__name__, given)
                 if not sample:
-                    require(repeats(sorted(out.glob("*.bin")), expected, bulk.copies), name)
+                    require(_is_right(out, lineup, bulk, kind, with_offsets=name == style.OURS), name)
                 rows.append({"file": kind, "bytes": bulk.size, "contender": name, "sample": sample, **measured})
                 shutil.rmtree(out)
     return pd.DataFrame(rows)
@@ -124,6 +123,16 @@ def draw(results: Results) -> Figure:
         ax.set_xlabel(unit)
     figure.axes[0].set_title(f"{number(samples['bytes'].max() / 1e6)} MB of text to shards")
     return figure
+
+
+def _is_right(out: Path, lineup: Lineup, bulk: Bulk, kind: str, with_offsets: bool) -> bool:
+    if kind == PLAIN:
+        ids, lengths = bulk.ids, [len(bulk.ids) * bulk.copies]
+    else:
+        rows = lineup.tiktoken.encode_ordinary_batch(bulk.documents(STR_LIST, 1))
+        ids, lengths = bulk.document_ids.tolist(), list(map(len, rows)) * bulk.copies
+    has_ids = repeats(sorted(out.glob("*.bin")), ids, bulk.copies)
+    return has_ids and (not with_offsets or np.diff(Shards(out).offsets).tolist() == lengths)
 
 
 def _saved(bulk: Bulk, kind: str, folder: Path) -> Path:
