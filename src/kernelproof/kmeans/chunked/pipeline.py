@@ -63,7 +63,7 @@ def run(
 
 @contextmanager
 def ready_for_many_passes(source: Source, device: torch.device) -> Iterator[None]:
-    """Locking an array costs about two passes through the pieces, and then each pass runs at the link's speed."""
+    """Locking an array costs a few passes through the pieces, and then each pass runs at the link's speed."""
     stream = stream_of(device)
     # A chunk of a batch is not contiguous, so it needs the pieces in any case. A slice is left alone, since CUDA
     # would refuse another thread's copy that ran across the edge of the lock.
