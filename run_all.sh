@@ -90,17 +90,20 @@ make_venv() {
     [[ -x $venv/bin/python && $(cat "$stamp" 2>/dev/null) == "$flavour "*" $root" ]] || rm -rf "$venv"
     mkdir -p "$venv" && : >"$stamp"
     "$base" -m venv "$venv" || die "could not make .venv. On Debian and Ubuntu, install python3-venv."
-    pip_install "$extras" || die "the install failed; pip's message is above. Run this again to retry."
-    pip_install peers || say "the optional peers did not install; the notebooks will leave them out."
-    [[ $flavour == cpu ]] || pip_install fbgemm || say "FBGEMM did not install; the claims about it will not be tested."
+    install "$extras" || die "the install failed; pip's message is above. Run this again to retry."
+    install peers || say "the optional peers did not install; the notebooks will leave them out."
+    [[ $flavour == cpu ]] || install fbgemm || say "FBGEMM did not install; the claims about it will not be tested."
+    rm -rf "$venv/uv"
     echo "$wanted" >"$stamp"
 }
 
-pip_install() {
-    # Without PYTHONPATH, or pip would take what it finds there as already installed.
-    (cd "$root" && PYTHONPATH='' "$venv/bin/python" -m pip install --quiet --disable-pip-version-check \
-        --constraint "constraints/$flavour.txt" --editable ".[$1]" >&2)
-}
+install() (
+    cd "$root"
+    export PYTHONPATH='' # or the installer would take what it finds there as already installed
+    local wanted=(--quiet --constraint "constraints/$flavour.txt" --editable ".[$1]")
+    "$venv/bin/python" constraints/install_with_uv.py "$venv/uv" "${wanted[@]}" >&2 ||
+        "$venv/bin/python" -m pip install --disable-pip-version-check "${wanted[@]}" >&2
+)
 
 mode=run
 case ${1-} in
