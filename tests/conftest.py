@@ -1,5 +1,7 @@
+import gc
 import os
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -22,12 +24,24 @@ os.environ.setdefault("KERNELPROOF_CACHE", str(Path(__file__).parents[1] / ".pyt
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
+    gc.set_threshold(100_000)  # vocabularies are millions of objects. On a GPU, garbage may hold memory that is scarce
+    if find_spec("triton"):
+        import quick_interpreter
+
+        quick_interpreter.install()
 
 
 def pytest_runtest_setup(item):
     # An unusable GPU raises here, so a broken set-up fails the GPU tests instead of skipping them.
     if item.get_closest_marker("gpu") and resolve_device().type != "cuda":
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Keeps imports and cached vocabularies out of later collections, of which the notebooks ask for many."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -8,27 +8,12 @@ from kernelproof.tbe import TableBatchedEmbeddingBag
 @pytest.fixture
 def host_kernels(host_stream, monkeypatch):
     """Makes modules on the CPU run the kernels, in Triton's interpreter and the host build."""
-    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    pytest.importorskip("triton")
     if torch.cuda.is_available():
         pytest.skip("the real kernels run instead")
     monkeypatch.setattr("kernelproof.tbe.engine.has_kernels", lambda device: True)
     monkeypatch.setattr("kernelproof.tbe.gpu_update.FEWEST_PROGRAMS", 1)  # the interpreter is slow per program
     monkeypatch.setattr("kernelproof.tbe.gpu_update.FEWEST_SHARES", 2)
-
-    # The interpreter patches Triton's whole language again at each call of a helper, which takes most of its time.
-    patched, patch, launch = {}, interpreter._patch_lang, interpreter.GridExecutor.__call__
-
-    def patch_once(function):
-        if function.__module__ not in patched:
-            patched[function.__module__] = patch(function)
-        return patched[function.__module__]
-
-    def launch_afresh(*arguments, **options):
-        patched.clear()
-        return launch(*arguments, **options)
-
-    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
-    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
 
 
 @pytest.fixture(params=["torch", "host", pytest.param("gpu", marks=pytest.mark.gpu)])
