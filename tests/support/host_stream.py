@@ -19,6 +19,8 @@ from kernelproof.gpu.cuda import HOPPER_ONLY
 
 INCLUDE = Path(__file__).with_name("include")
 BUILDS = Path(__file__).parents[2] / ".pytest_cache" / "host-builds"
+FLAGS = ["-std=c++17", "-O2", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-U_FORTIFY_SOURCE"]
+FLAGS += ["-march=native"]  # for fp16 conversions
 GUARD_BYTES = 64
 POISON = 0xA5
 
@@ -34,24 +36,33 @@ def build(program):
         f"{{ return host::launch({name}, blocks, size, shared, arguments, count); }}\n"
         for name in kernel_names(program)
     )
-    flags = ["-std=c++17", "-O2", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-U_FORTIFY_SOURCE"]
-    flags += ["-march=native"]  # for fp16 conversions
-    if HOPPER_ONLY in program.options:
-        flags += ["-include", "hopper_on_host.h"]
-    source = program.source() + entries
+    includes = ["cuda_on_host.h", *(["hopper_on_host.h"] if HOPPER_ONLY in program.options else [])]
+    # Parsing the standard library would take up to half of each build.
+    header = compiled("".join(f'#include "{name}"\n' for name in includes), ".h.gch", "-xc++-header")
+    library = compiled(program.source() + entries, ".so", "-shared", "-include", header.with_suffix(""), "-xc++")
+    return ctypes.PyDLL(str(library))  # keeps the GIL: the coroutines are not thread-safe
 
-    # Kept by content, so that parallel workers and later runs share the work.
+
+def compiled(source, suffix, *options):
+    """Kept by content, so that parallel workers and later runs share the work."""
+    command = ["g++", f"-I{INCLUDE}", *FLAGS, *options]
     headers = [path.read_text(encoding="utf-8") for path in sorted(INCLUDE.rglob("*")) if path.is_file()]
-    key = hashlib.sha256(repr((platform.node(), flags, headers, source)).encode()).hexdigest()
-    library = BUILDS / f"{key}.so"
-    if not library.exists():
+    key = hashlib.sha256(repr((platform.node(), compiler_version(), command, headers, source)).encode()).hexdigest()
+    output = BUILDS / f"{key}{suffix}"
+    if not output.exists():
         BUILDS.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=BUILDS) as scratch:
-            built = Path(scratch, library.name)
-            command = ["g++", f"-I{INCLUDE}", "-include", "cuda_on_host.h", *flags, "-xc++", "-", "-o", built]
-            subprocess.run(command, input=source, text=True, check=True)
-            built.replace(library)
-    return ctypes.PyDLL(str(library))  # keeps the GIL: the coroutines are not thread-safe
+            written, built = Path(scratch, "source"), Path(scratch, output.name)
+            written.write_text(source, encoding="utf-8")
+            subprocess.run([*command, written, "-o", built], check=True)
+            built.replace(output)
+    return output
+
+
+@functools.cache
+def compiler_version():
+    """Only the g++ that precompiled a header can read it."""
+    return subprocess.run(["g++", "--version"], capture_output=True, check=True).stdout
 
 
 class HostStream:

@@ -1,7 +1,6 @@
 // Enough of CUDA for g++ to compile and run the project's kernels, so that machines without a GPU test them too.
 // A block's threads are coroutines. Each runs until it must wait at a barrier or a warp-wide operation.
 #pragma once
-#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -36,20 +35,24 @@ struct Barrier {
   uint64_t values[2][32], any[2] = {};  // by generation's parity: a thread is at most one barrier ahead
 };
 
+// GCC's own jumps take half the time of the C library's. One may not be made in the function that set its target.
+using Target = void* [5];
+[[noreturn, gnu::noinline]] static void jump(Target target) { __builtin_longjmp(target, 1); }
+
 static struct Thread {
-  jmp_buf resume;
+  Target resume;
   bool started, finished, gave_way;
   Barrier* waits_at;
   unsigned waits_for;
 } threads[MAX_THREADS];
 static Barrier block_barrier, warp_barriers[MAX_THREADS / 32], pair_barriers[15];
-static jmp_buf scheduler;
+static Target scheduler;
 static std::function<void()> body;
 static unsigned block_size;
 alignas(1024) static unsigned char dynamic_memory[MAX_SHARED_BYTES];
 
 inline void yield() {
-  if (!_setjmp(threads[threadIdx.x].resume)) _longjmp(scheduler, 1);
+  if (!__builtin_setjmp(threads[threadIdx.x].resume)) jump(scheduler);
 }
 
 inline void let_other_warps_run() {
@@ -84,15 +87,15 @@ inline void thread_main() {
   }
 }
 
-// ucontext only sets the stack up: its own switch makes a system call, and _longjmp does not.
+// ucontext only sets the stack up: its own switch makes a system call, and a jump does not.
 inline bool step(unsigned index) {
   Thread& thread = threads[index];
   if (thread.finished || thread.gave_way) return false;
   if (thread.waits_at && thread.waits_at->generation != thread.waits_for) return false;
   thread.waits_at = nullptr;
   threadIdx.x = index;
-  if (_setjmp(scheduler)) return true;
-  if (thread.started) _longjmp(thread.resume, 1);
+  if (__builtin_setjmp(scheduler)) return true;
+  if (thread.started) jump(thread.resume);
   thread.started = true;
   static ucontext_t context;
   getcontext(&context);
