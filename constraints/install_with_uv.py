@@ -23,7 +23,14 @@ VARIABLES = {
     "retries": "UV_HTTP_RETRIES",
     "timeout": "UV_HTTP_TIMEOUT",
 }
-WITHOUT_EFFECT = {"disable-pip-version-check", "no-input", "progress-bar", "require-virtualenv", "root-user-action"}
+WITHOUT_EFFECT = {
+    "config-file",
+    "disable-pip-version-check",
+    "no-input",
+    "progress-bar",
+    "require-virtualenv",
+    "root-user-action",
+}
 
 
 def pip_settings():
@@ -62,9 +69,10 @@ def main(folder, *arguments):
     fetch = [*PIP, "install", "--quiet", "--only-binary=:all:", "--target", folder, "uv"]
     fetch += ["--constraint", Path(__file__).with_name("common.txt")]
     install = [uv, "pip", "install", "--python", sys.executable, *options, *arguments]
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("UV_")} | variables
+    # Only pip's configuration chooses the packages, so that either installer brings the same.
+    inherited = {name: value for name, value in os.environ.items() if name == "UV_CACHE_DIR" or name[:3] != "UV_"}
     for command in [install] if uv.exists() else [fetch, install]:
-        if subprocess.run(command, env=environment, check=False).returncode:
+        if subprocess.run(command, env=inherited | variables, check=False).returncode:
             sys.exit("run_all.sh: uv did not succeed; trying pip.")
 
 
