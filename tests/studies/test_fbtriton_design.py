@@ -139,8 +139,9 @@ def test_bad_arguments_are_named():
             module(*arguments)
 
 
-def test_sizes_and_options_do_not_recompile():
-    check_compile_script("compile_fbtriton_design.py", 90, 128, "weighted")
+@pytest.mark.parametrize("architecture", [89, 90])
+def test_sizes_and_options_do_not_recompile(architecture):
+    check_compile_script("compile_fbtriton_design.py", architecture, 128, "weighted")
 
 
 @pytest.mark.gpu
