@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from marks import thorough
 from samples import END, MANUAL, random_text
 
 from kernelproof.bpe import gpu_input, string_memory, texts
@@ -76,7 +77,7 @@ def test_strings_of_each_width_are_transcoded(kernels, oracle, monkeypatch, wide
         assert kernels.encode_ordinary(variant) == oracle.encode_ordinary(variant)
 
 
-@pytest.mark.parametrize("character", ["a", "é", "水", "🙂"])
+@pytest.mark.parametrize("character", ["a", thorough("é"), "水", thorough("🙂")])
 def test_texts_that_just_fill_the_standing_buffer(kernels, oracle, character):
     for count in (fits := gpu_input.SHORT_BYTES // len(character.encode()), fits + 1):
         assert kernels.decode(ids := kernels.encode(character * count)) == character * count

@@ -61,7 +61,7 @@ def test_every_token_alone_and_joined(tok, oracle):
     assert tok.encode_ordinary(one_piece) == oracle.encode_ordinary(one_piece)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, thorough(1), thorough(2)])
 def test_random_batches(tok, oracle, seed):
     rng = random.Random(seed)
     texts = [random_text(rng, rng.choice([0, 1, 2, 3, 5, 10, 30, 200])) for _ in range(3000)]
@@ -69,7 +69,7 @@ def test_random_batches(tok, oracle, seed):
     assert tok.encode_batch(texts, allowed_special="all") == [oracle.encode(t, allowed_special="all") for t in texts]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, thorough(1), thorough(2)])
 def test_random_long_texts(tok, oracle, seed):
     rng = random.Random(seed)
     text = "".join(random_text(rng, 40) for _ in range(2000))
@@ -77,7 +77,7 @@ def test_random_long_texts(tok, oracle, seed):
 
 
 @pytest.mark.parametrize(
-    "alphabet", [string.ascii_letters, "ab", "ACGT", "01", "-=", "-" * 50 + "=", "のーン", "\n\xa0"]
+    "alphabet", [string.ascii_letters, "ab", "-" * 50 + "=", "のーン", "\n\xa0", *map(thorough, ["ACGT", "01", "-="])]
 )
 def test_random_long_pieces(tok, oracle, alphabet):
     rng = random.Random(alphabet)
@@ -87,13 +87,13 @@ def test_random_long_pieces(tok, oracle, alphabet):
     assert tok.encode(" x ".join(pieces)) == oracle.encode(" x ".join(pieces))
 
 
-@pytest.mark.parametrize("unit", ["a", "0", "-", "\n", "ÃÂ", "ha", "…"])
+@pytest.mark.parametrize("unit", ["0", "-", "\n", "ÃÂ", *map(thorough, ["a", "ha", "…"])])
 def test_runs_of_one_token_pair_off_from_the_left(tok, oracle, unit):
     runs = [lead + unit * count for count in [*range(1, 140), 513, 9001, 17_002] for lead in ("", " ")]
     assert tok.encode_batch(runs) == list(map(oracle.encode, runs))
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", [0, 1, *map(thorough, range(2, 5))])
 def test_other_vocabularies_with_tangled_merges(make_tokenizer, seed):
     import tiktoken
     from tiktoken_ext.openai_public import r50k_pat_str

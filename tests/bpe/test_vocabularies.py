@@ -11,8 +11,9 @@ from kernelproof.bpe import gpu_input, program, unicode
 from kernelproof.bpe.variant import Variant
 from kernelproof.studies.gputok import stress, vocabularies
 
-# These two differ little from r50k_base and o200k_harmony.
-NAMES = [thorough(name) if name in ("p50k_base", "o200k_base") else name for name in vocabularies.ALL]
+# test_ids.py covers r50k_base, and test_transformers_call.py RoBERTa. The others are close to r50k and o200k_harmony.
+THOROUGH = "r50k_base", "RoBERTa", "p50k_base", "o200k_base"
+NAMES = [thorough(name) if name in THOROUGH else name for name in vocabularies.ALL]
 pytestmark = pytest.mark.parametrize("name", NAMES, scope="module")
 
 TAILS = bytes(range(0x80, 0xC0))

@@ -64,7 +64,7 @@ def test_the_tokenizer_compiles_with_every_feature(nvrtc, architecture):
     check_compiles(nvrtc, program.kernels_for(every_feature), architecture)
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_90"])
+@pytest.mark.parametrize("architecture", ["sm_80", thorough("sm_89"), "sm_90"])
 def test_the_embedding_sort_compiles(nvrtc, architecture):
     check_compiles(nvrtc, pytest.importorskip("kernelproof.tbe.gpu_sort").KERNELS, architecture)
 
@@ -83,7 +83,8 @@ def check_compiles(nvrtc, kernels, architecture):
         (128, torch.float16, 8, False),
         (3, torch.int64, 1, True),
         (450, torch.bfloat16, 2, False),
-        (1664, torch.float32, 4, True),
+        (64, torch.float32, 4, True),
+        thorough(1664, torch.float32, 4, True),
     ],
 )
 def test_the_hopper_ranking_compiles(nvrtc, d, dtype, vector, cosine):
@@ -93,7 +94,7 @@ def test_the_hopper_ranking_compiles(nvrtc, d, dtype, vector, cosine):
 
 
 @pytest.mark.parametrize("job", Job)
-@pytest.mark.parametrize(("m", "dtype"), [(433, torch.float16), (190, torch.bfloat16), (256, torch.float16)])
+@pytest.mark.parametrize(("m", "dtype"), [(433, torch.float16), (190, torch.bfloat16), thorough(256, torch.float16)])
 def test_the_hopper_linear_compression_compiles_without_spills(nvrtc, m, dtype, job):
     for kernels in hopper.TILING, *(hopper_tiles.program(t, job, dtype, torch.int64) for t in tiles_for(m)[:2]):
         options = [*COMPILE_OPTIONS, *kernels.options]

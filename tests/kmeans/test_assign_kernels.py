@@ -5,6 +5,7 @@ from functools import partial
 import kmeans_oracles as oracles
 import pytest
 import torch
+from marks import thorough
 
 pytest.importorskip("triton")
 
@@ -51,9 +52,9 @@ def near_ties(n, k, d, gap):
         (2, 33, 65, 3, torch.bfloat16),
         (1, 40, 129, 450, torch.float16),
         (1, 50, 20, 40, torch.float64),
-        (1, 30, 20, 200, torch.float64),
+        thorough(1, 30, 20, 200, torch.float64),
         (1, 50, 20, 24, torch.uint8),
-        (1, 9, 5, 1100, torch.float16),
+        thorough(1, 9, 5, 1100, torch.float16),
         (1, 9, 5, 1700, torch.int64),
     ],
 )

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lce_oracles import Problem, check_output, random_problem
+from marks import thorough
 
 from kernelproof import linear_compress
 from kernelproof.gpu import cuda
@@ -51,14 +52,14 @@ def check(problem, plan=None):
     check_output(compress(problem, plan), problem)
 
 
-@pytest.mark.parametrize("at", range(len(TILES)))
+@pytest.mark.parametrize("at", [0, *map(thorough, range(1, len(TILES) - 1)), len(TILES) - 1])
 def test_every_shape_of_tile_in_every_job(hopper_device, at):
     problem = problem_of(hopper_device, b=4, u=2, m=233, ku=37, kc=270, n=72)
     check(problem, Plan(TILES[at - 1], TILES[at]))
     check(problem, Plan(None, TILES[at]))
 
 
-@pytest.mark.parametrize(("m", "at"), [(256, 1), (192, 0), (96, 0)])
+@pytest.mark.parametrize(("m", "at"), [(256, 1), thorough(192, 0), thorough(96, 0)])
 def test_tiles_fitted_to_other_weights(hopper_device, m, at):
     tile = hopper_tiles.tiles_for(m)[at]
     assert tile.rows == m

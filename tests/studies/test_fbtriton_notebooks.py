@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pandas as pd
 import pytest
 import torch
+from marks import thorough
 
 from kernelproof.lab import Run, provenance
 from kernelproof.lab.style import EMBEDDING_BAG, FBGEMM, OURS
@@ -132,7 +133,7 @@ class TestVerdicts:
         clocks = results.tables["family"].groupby("work")["clock"].agg(set).to_dict()
         assert clocks == {trial.STEP: {"queued"}, trial.WITH_HOST: {"wall"}}
 
-    @pytest.mark.parametrize("name", ["30_tbe_forward", "31_tbe_backward", "34_tbe_step"])
+    @pytest.mark.parametrize("name", ["30_tbe_forward", "31_tbe_backward", thorough("34_tbe_step")])
     def test_without_fbgemms_cuda_its_claims_are_not_tested(self, run_cells, name, corpus, monkeypatch):
         monkeypatch.setattr("fbgemm_gpu.__variant__", "cpu")
         monkeypatch.setattr(kernel_times, "measure", lambda *_: [1e-3])

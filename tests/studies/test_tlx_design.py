@@ -3,6 +3,7 @@ import sys
 
 import pytest
 import torch
+from marks import thorough
 from triton_scripts import check_compile_script
 
 from kernelproof.studies.tlx import design
@@ -111,7 +112,7 @@ def test_the_launchers_import_without_triton():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@pytest.mark.parametrize("arguments", ["float16 0 3 4", "bfloat16 0"])
+@pytest.mark.parametrize("arguments", ["float16 0", thorough("float16 3 4"), thorough("bfloat16 0")])
 def test_both_steps_compile_once_and_cleanly(arguments):
     check_compile_script("compile_tlx_design.py", *arguments.split())
 
