@@ -14,7 +14,7 @@ import torch
 from kernelproof.gpu.device import gpu_facts
 
 PACKAGES = (
-    *("torch", "triton", "cupy-cuda12x", "cupy-cuda13x", "numpy", "pandas", "seaborn", "papermill"),
+    *("torch", "triton", "cupy-cuda12x", "cupy-cuda13x", "numpy", "pandas", "pyarrow", "seaborn", "papermill"),
     *("tiktoken", "tokenizers", "transformers", "scikit-learn", "nvidia-cutlass-dsl"),
 )
 THREAD_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS", "TOKENIZERS_PARALLELISM")

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from corpus_files import contents, ids_in, json_lines, parquet, saved
 from filelock import FileLock
+from marks import thorough
 from real_ranks import Died, outcomes, results
 from samples import GPT2
 
@@ -65,7 +66,7 @@ def whole_shards(out, clean):
     return shards
 
 
-@pytest.mark.parametrize("rename", [1, 12, 19, "manifest.json"])
+@pytest.mark.parametrize("rename", [1, 12, thorough(19), "manifest.json"])
 def test_a_killed_run_resumes(run, files, clean, tmp_path, rename):
     out = tmp_path / "killed"
     assert isinstance(outcomes(1, job(files, out, killed_at(rename)))[0], Died)
