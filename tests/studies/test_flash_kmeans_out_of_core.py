@@ -45,9 +45,8 @@ def test_it_stops_when_ours_is_wrong(execute, monkeypatch):
 
 
 def test_the_size_follows_the_time_and_the_host(project, shown, monkeypatch):
-    pilot = pd.DataFrame(
-        {"seconds_short": [0.25, 0.75], "seconds_long": [1, 2]}
-    )  # four short fits and three long: 13 s
+    # Four short fits and three long ones take 13 s.
+    pilot = pd.DataFrame({"seconds_short": [0.25, 0.75], "seconds_long": [1, 2]})
 
     def rows(free, seconds):
         monkeypatch.setattr(out_of_core, "host_bytes", lambda: free)

@@ -43,7 +43,7 @@ def test_records_that_are_all_empty(run, tok, tmp_path):
 
 @pytest.mark.gpu
 def test_full_blocks_on_many_threads(run, gpu, tmp_path, oracle):
-    """Ids of a byte each outgrow the buffer that they share with the text."""
+    """With an id for each byte, the last file's ids fill the buffer that they share with the text."""
     docs = [MANUAL[start : start + 3000] for start in range(0, len(MANUAL), 3000)] + ["\x01 \x02" * 50_000]
     copies = 40_000_000 // len("".join(docs))
     expected = list(map(oracle.encode_ordinary, docs)) * copies

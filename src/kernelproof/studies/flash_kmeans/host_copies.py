@@ -1,6 +1,5 @@
 """Rows from the host to the device in plain torch, with none of the library's code and no compute."""
 
-import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_MEMORY_BACKED = Path("/dev/shm")
+from kernelproof.lab.scratch import MEMORY_BACKED, has_room
 
 
 def direct(pinned: Tensor, rows: int, device: torch.device) -> Callable[[], None]:
@@ -44,7 +43,6 @@ def through_buffers(x: Tensor, rows: int, device: torch.device) -> Callable[[], 
 @contextmanager
 def as_mapped_file(x: Tensor) -> Iterator[Tensor]:
     """In memory-backed storage if that has room, so that no disk is being written while it is timed."""
-    has_room = _MEMORY_BACKED.is_dir() and shutil.disk_usage(_MEMORY_BACKED).free > 2 * x.nbytes
-    with tempfile.TemporaryDirectory(dir=_MEMORY_BACKED if has_room else None) as folder:
+    with tempfile.TemporaryDirectory(dir=MEMORY_BACKED if has_room(MEMORY_BACKED, 2 * x.nbytes) else None) as folder:
         np.save(file := Path(folder, "x.npy"), x.numpy())
         yield torch.from_numpy(np.load(file, mmap_mode="r+"))

@@ -22,6 +22,7 @@ WITHOUT_TRITON = f"{style.FASTKMEANS}, without Triton"
 # Its default chunk first. Without Triton it holds a chunk's distances to 10,240 centres, so the chunk stays smaller.
 _WITH_TORCH = [{"use_triton": False, "chunk_size_data": rows} for rows in (50 * KI, 256 * KI)]
 _WITH_TRITON = [{"use_triton": True, "chunk_size_data": rows} for rows in (50 * KI, 256 * KI, MI)]
+_SETTINGS_ON_A_GPU = {style.FASTKMEANS: _WITH_TRITON + _WITH_TORCH, WITHOUT_TRITON: _WITH_TORCH}
 
 
 class Streamers(Roster):
@@ -88,12 +89,7 @@ class Streamers(Roster):
             return Fit(centres[None], labels[None], iterations)
 
         if (name, k) not in self._settings:
-            tried = (
-                (_WITH_TORCH if name == WITHOUT_TRITON else _WITH_TRITON + _WITH_TORCH)
-                if run.on_gpu
-                else _WITH_TORCH[:1]
-            )
-            options = {str(each): each for each in tried}
+            options = {str(each): each for each in (_SETTINGS_ON_A_GPU[name] if run.on_gpu else _WITH_TORCH[:1])}
             calls = {case: partial(fit, TUNING_ROWS, settings, 1) for case, settings in options.items()}
             working = {case: call for case, call in calls.items() if self.attempt(name, case, call)}
             self._settings[name, k] = options[fastest(measure(working, device=run.device, samples=1, warmup=0))]

@@ -53,8 +53,11 @@ ON_A_CPU = Shape(4 * KI, 256, 128)
 
 def short(count: int) -> str:
     """1M for 2^20, and 16K for 2^14."""
-    units = [(MI, "M"), *[(KI, "K")] * (count < 100 * MI)]  # 400,000,000 is not best known as 390625K
-    return next((f"{count // unit}{name}" for unit, name in units if count % unit == 0), f"{count:,}")
+    if count % MI == 0:
+        return f"{count // MI}M"
+    if count % KI == 0 and count < 100 * MI:  # 400,000,000 is not best known as 390625K
+        return f"{count // KI}K"
+    return f"{count:,}"
 
 
 def generate(case: Case, device: torch.device, seed: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -22,6 +22,7 @@ from kernelproof.bpe.cuts import Cuts
 from kernelproof.lab import Estimate, Results, Run, comparison, speedup, stats, style, summarize
 from kernelproof.lab.claims import number
 from kernelproof.lab.processes import child_environment
+from kernelproof.lab.scratch import MEMORY_BACKED, has_room
 from kernelproof.studies.gputok import streaming_process
 from kernelproof.studies.gputok.contenders import Lineup, require
 from kernelproof.studies.gputok.throughput import STR_LIST, Bulk
@@ -33,17 +34,16 @@ _WHOLE_FILE = {style.OURS: streaming_process.ours, f"{style.GIGATOKEN}, whole fi
 _IN_PARTS = {f"{style.GIGATOKEN}, in parts": streaming_process.gigatoken_in_parts}
 _ROW_GROUP_BYTES = 32 << 20
 _ROOM = 3  # times the file's size: itself, and at worst two bytes of ids for each of its own
-_MEMORY_BACKED = Path("/dev/shm")
 
 
 def scratch_folder(folder: str | None, size: float) -> tuple[Path, list[str]]:
     """Where the file and its shards go, and how that departs from the target's memory-backed storage."""
     if not size >= 1000:
         raise ValueError(f"file_megabytes: expected at least 0.001, got {size / 1e6:g}")
-    candidates = [_MEMORY_BACKED, Path(tempfile.gettempdir())] if folder is None else [Path(folder).expanduser()]
+    candidates = [MEMORY_BACKED, Path(tempfile.gettempdir())] if folder is None else [Path(folder).expanduser()]
     for path in candidates:
-        if path.is_dir() and shutil.disk_usage(path).free >= _ROOM * size:
-            return path, [] if path.is_relative_to(_MEMORY_BACKED) else ["the shards may have been written to a disk"]
+        if has_room(path, _ROOM * size):
+            return path, [] if path.is_relative_to(MEMORY_BACKED) else ["the shards may have been written to a disk"]
     raise ValueError(f"folder: needs one with {_ROOM * size / 1e9:.3g} GB free; name another, or lower file_megabytes")
 
 
@@ -62,7 +62,7 @@ def measure(
             for name in names:
                 measured = _in_a_process(programs[name].__name__, given)
                 if not sample:
-                    require(_is_right(out, lineup, bulk, kind, with_offsets=name == style.OURS), name)
+                    require(_is_right(out, bulk, kind, with_offsets=name == style.OURS), name)
                 rows.append({"file": kind, "bytes": bulk.size, "contender": name, "sample": sample, **measured})
                 shutil.rmtree(out)
     return pd.DataFrame(rows)
@@ -125,12 +125,11 @@ def draw(results: Results) -> Figure:
     return figure
 
 
-def _is_right(out: Path, lineup: Lineup, bulk: Bulk, kind: str, with_offsets: bool) -> bool:
+def _is_right(out: Path, bulk: Bulk, kind: str, with_offsets: bool) -> bool:
     if kind == PLAIN:
         ids, lengths = bulk.ids, [len(bulk.ids) * bulk.copies]
     else:
-        rows = lineup.tiktoken.encode_ordinary_batch(bulk.documents(STR_LIST, 1))
-        ids, lengths = bulk.document_ids.tolist(), list(map(len, rows)) * bulk.copies
+        ids, lengths = bulk.document_ids.tolist(), bulk.document_lengths * bulk.copies
     has_ids = repeats(sorted(out.glob("*.bin")), ids, bulk.copies)
     return has_ids and (not with_offsets or np.diff(Shards(out).offsets).tolist() == lengths)
 

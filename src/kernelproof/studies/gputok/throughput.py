@@ -36,7 +36,8 @@ class Bulk:
         starts = range(0, len(self.unit), DOCUMENT_CHARACTERS)
         documents = [self.unit[start : start + DOCUMENT_CHARACTERS] for start in starts]
         self._documents = [document.encode() for document in documents]
-        self.document_ids = np.concatenate(lineup.tiktoken.encode_ordinary_batch(documents))
+        rows = lineup.tiktoken.encode_ordinary_batch(documents)
+        self.document_ids, self.document_lengths = np.concatenate(rows), list(map(len, rows))
 
     def documents(self, form: str, copies: int) -> list[Any]:
         """New objects every time: Python keeps a string's UTF-8 once a library has asked for it."""
