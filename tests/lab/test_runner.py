@@ -5,9 +5,8 @@ import shutil
 import sys
 from pathlib import Path
 
-import nbformat
 import pytest
-from nbformat.v4 import new_code_cell, new_notebook
+from tiny_notebooks import write_notebook
 
 from kernelproof.cli import main
 from kernelproof.lab import Run, notebooks, parameters, scorecard
@@ -31,12 +30,7 @@ def kernels_import_this_checkout(monkeypatch):
 
 
 def write(project, name, *code):
-    defaults = "profile = None\nlabel = None\ndevice = None\ncorpus = None\nvectors = None\nmismatches = 0"
-    cells = [new_code_cell(defaults, metadata={"tags": ["parameters"]}), *map(new_code_cell, code)]
-    kernelspec = {"name": "someone-elses-kernel", "display_name": "Gone"}
-    path = project.root / "notebooks" / f"{name}.ipynb"
-    nbformat.write(new_notebook(cells=cells, metadata={"kernelspec": kernelspec}), path)
-    return path
+    return write_notebook(project, name, *code, parameters="corpus = None\nvectors = None\nmismatches = 0")
 
 
 def run(*options):
@@ -79,6 +73,7 @@ def test_failures_stop_nothing_else_and_hide_nothing(project, capsys, shown):
     assert "saved no results" in out
     assert "MemoryError: [too] big" in out
     assert "3 of 4 notebooks failed" in out
+    assert out.splitlines()[-1].startswith("Total time: ")
     assert "MemoryError" in (project.runs("cpu-quick") / f"{LATENCY}.log").read_text("utf-8")
     assert read_folder(project.results("cpu-quick") / LATENCY) == kept
 

@@ -2,19 +2,17 @@
 
 import logging
 import os
-import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import nbformat
 import papermill
-from jupyter_client.kernelspec import KernelSpec
-from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 from nbformat import NotebookNode
 
 from kernelproof.gpu.files import written_whole
+from kernelproof.lab.kernel import Kernel
 from kernelproof.lab.project import Project
 
 
@@ -30,25 +28,19 @@ def sources(notebook: NotebookNode) -> list[str]:
 
 
 def execute(
-    project: Project, source: Path, executed: Path, parameters: dict[str, Any], on_cell: Callable[[], None]
+    project: Project,
+    source: Path,
+    executed: Path,
+    parameters: dict[str, Any],
+    on_cell: Callable[[], None],
+    kernel: Kernel | None = None,
 ) -> str | None:
     """Run `source` into `executed`, with a log beside it. Returns why it failed, or None.
 
-    The kernel keeps the caller's working directory, so relative paths in parameters mean what the caller meant.
+    It uses up `kernel`, or else starts its own. Either has ended, with its children, when this returns or raises.
     """
     with executed.with_suffix(".log").open("w", encoding="utf-8") as log:
-
-        class ThisPython(AsyncKernelManager):
-            """Ignores installed kernelspecs, which may be missing or belong to another environment."""
-
-            @property
-            def kernel_spec(self) -> KernelSpec:
-                return KernelSpec(argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"])
-
-            async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
-                environment = os.environ | {"KERNELPROOF_ROOT": str(project.root)}
-                await super().start_kernel(**options, env=environment, stdout=log, stderr=log)
-
+        kernel = kernel or Kernel(project.root)
         logger, handler = logging.getLogger("papermill"), logging.StreamHandler(log)
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)
@@ -58,7 +50,7 @@ def execute(
                 parameters=parameters,
                 kernel_name="python3",
                 language="python",
-                kernel_manager_class=ThisPython,
+                km=kernel.manager,
                 on_cell_complete=lambda **_: on_cell(),
                 progress_bar=False,
                 log_output=True,
@@ -73,6 +65,7 @@ def execute(
             return str(error)
         finally:
             logger.removeHandler(handler)
+            kernel.finish(log)
     return None
 
 

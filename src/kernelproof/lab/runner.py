@@ -14,6 +14,7 @@ from kernelproof.lab import notebooks, parameters, provenance
 from kernelproof.lab.attempts import Attempt, created, load_attempt, save_attempt
 from kernelproof.lab.claims import load_register
 from kernelproof.lab.datasets import TEXT_PARAMETERS, load_corpus
+from kernelproof.lab.kernel_pool import KernelPool
 from kernelproof.lab.project import REFERENCE, SCORECARD, Project, resolve_label, resolve_profile
 from kernelproof.lab.results import Results, load_results
 from kernelproof.lab.vectors import VECTORS_PARAMETER, load_vectors, vector_files
@@ -89,19 +90,33 @@ def make_plan(
     return Plan(project, label, profile, hardware, jobs)
 
 
-def run_job(plan: Plan, job: Job, *, resume: bool = False, on_cell: Callable[[], None] = lambda: None) -> Outcome:
+def will_run(plan: Plan, job: Job, *, resume: bool) -> bool:
+    """False if `resume` finds the job's results current. The scorecard always runs."""
+    if not resume or job.name == SCORECARD:
+        return True
+    last = load_attempt(plan.project, plan.label, job.name)
+    return not (last and not last.error and last.fingerprint == job.fingerprint and last.explains(_results(plan, job)))
+
+
+def run_job(
+    plan: Plan,
+    job: Job,
+    *,
+    resume: bool = False,
+    on_cell: Callable[[], None] = lambda: None,
+    kernels: KernelPool | None = None,
+) -> Outcome:
     """Run one notebook. Its failure is reported in the outcome, not raised."""
-    project, label = plan.project, plan.label
-    before, last = _results(plan, job), load_attempt(project, label, job.name)
-    current = last and not last.error and last.fingerprint == job.fingerprint and last.explains(before)
-    if resume and current and job.name != SCORECARD:
+    if not will_run(plan, job, resume=resume):
         return Outcome(job.name, skipped=True)
 
+    project, label, before = plan.project, plan.label, _results(plan, job)
     executed = project.runs(label) / job.path.name
     executed.parent.mkdir(parents=True, exist_ok=True)
+    kernel = kernels.take(job.path) if kernels else None
     save_attempt(project, label, job.name, Attempt(job.fingerprint, "it was interrupted", created(before)))
     start = time.perf_counter()
-    error = notebooks.execute(project, job.path, executed, job.parameters, on_cell)
+    error = notebooks.execute(project, job.path, executed, job.parameters, on_cell, kernel)
     after = _results(plan, job)
     if not error and created(after) in (None, created(before)):
         error = f"it saved no results as {label}/{job.name}: give Run that name and `label`, and end with run.save()"

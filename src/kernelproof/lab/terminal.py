@@ -1,6 +1,8 @@
 """A run as the terminal shows it: progress, a line per notebook, then the verdicts."""
 
 import os
+import time
+from collections.abc import Callable
 from functools import partial
 
 import pandas as pd
@@ -10,26 +12,19 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from kernelproof.lab import scorecard
-from kernelproof.lab.runner import Outcome, Plan, run_job
+from kernelproof.lab.kernel_pool import kernels_for
+from kernelproof.lab.runner import Outcome, Plan, run_job, will_run
 
 
 def run_all(plan: Plan, *, resume: bool) -> int:
     """Returns the exit status: 1 if a notebook failed. A claim that fails is a result, not an error."""
-    console = Console(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal and "COLUMNS" not in os.environ:
-        console.width = 160
+    console, start = open_console(), time.perf_counter()
     console.print(f"Label {plan.label}, {plan.profile} profile. {plan.hardware}.")
     outcomes = []
-    for number, job in enumerate(plan.jobs, start=1):
-        heading = f"[{number}/{len(plan.jobs)}] {job.name}"
-        columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-        if not console.is_terminal:
-            console.print(f"{heading}: started")
-        with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-            advance = partial(progress.advance, progress.add_task(heading, total=job.cells))
-            outcome = run_job(plan, job, resume=resume, on_cell=advance)
-        console.print(f"{heading}: {_ending(outcome)}", style="red" if outcome.error else None, soft_wrap=True)
-        outcomes.append(outcome)
+    with kernels_for(plan.project.root, [job.path for job in plan.jobs if will_run(plan, job, resume=resume)]) as pool:
+        for number, job in enumerate(plan.jobs, start=1):
+            work = partial(run_job, plan, job, resume=resume, kernels=pool)
+            outcomes.append(follow(console, f"[{number}/{len(plan.jobs)}] {job.name}", job.cells, work))
 
     ran = {outcome.notebook for outcome in outcomes if not outcome.skipped}
     claims, targets = scorecard.claims(plan.project, plan.label), scorecard.targets(plan.project, plan.label)
@@ -41,7 +36,30 @@ def run_all(plan: Plan, *, resume: bool) -> int:
     failed = [outcome.notebook for outcome in outcomes if outcome.error]
     if failed:
         console.print(f"{len(failed)} of {len(outcomes)} notebooks failed: {', '.join(failed)}", style="red")
+    print_total_time(console, start)
     return 1 if failed else 0
+
+
+def open_console() -> Console:
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal and "COLUMNS" not in os.environ:
+        console.width = 160
+    return console
+
+
+def follow(console: Console, heading: str, cells: int, work: Callable[..., Outcome]) -> Outcome:
+    """Show the progress of `work(on_cell=...)`, then how it ended."""
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    if not console.is_terminal:
+        console.print(f"{heading}: started", soft_wrap=True)
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        outcome = work(on_cell=partial(progress.advance, progress.add_task(heading, total=cells)))
+    console.print(f"{heading}: {_ending(outcome)}", style="red" if outcome.error else None, soft_wrap=True)
+    return outcome
+
+
+def print_total_time(console: Console, start: float) -> None:
+    console.print("Total time: {} min {} s".format(*divmod(round(time.perf_counter() - start), 60)))
 
 
 def _ending(outcome: Outcome) -> str:
