@@ -7,6 +7,7 @@ from importlib import import_module
 
 _COMMANDS = {
     "run": "run the notebooks and print the verdicts",
+    "sweep": "run one notebook over a grid of parameters, and gather a table and a figure",
     "tokenize": "turn text, JSON Lines and Parquet files into shards of ids",
     "doctor": "say what this environment has, and whether the GPU can be used",
 }

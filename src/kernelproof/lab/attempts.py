@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass
 from kernelproof.lab.project import Project
 from kernelproof.lab.results import Results
 
+INTERRUPTED = "it was interrupted"  # the error on record while a notebook runs
+
 
 @dataclass(frozen=True)
 class Attempt:

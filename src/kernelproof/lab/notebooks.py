@@ -15,6 +15,8 @@ from kernelproof.gpu.files import written_whole
 from kernelproof.lab.kernel import Kernel
 from kernelproof.lab.project import Project
 
+KERNEL_DIED = "the kernel died; it crashed, or was killed for lack of memory"
+
 
 def read(path: Path) -> NotebookNode:
     try:
@@ -60,7 +62,7 @@ def execute(
             logger.error("%s", error)
             return f"{error.ename}: {error.evalue}"
         except DeadKernelError:
-            return "the kernel died; it crashed, or was killed for lack of memory"
+            return KERNEL_DIED
         except RuntimeError as error:  # the kernel never came up
             return str(error)
         finally:

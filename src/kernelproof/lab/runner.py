@@ -11,7 +11,7 @@ from typing import Any
 
 from kernelproof.gpu.device import resolve_device
 from kernelproof.lab import notebooks, parameters, provenance
-from kernelproof.lab.attempts import Attempt, created, load_attempt, save_attempt
+from kernelproof.lab.attempts import INTERRUPTED, Attempt, created, load_attempt, save_attempt
 from kernelproof.lab.claims import load_register
 from kernelproof.lab.datasets import TEXT_PARAMETERS, load_corpus
 from kernelproof.lab.kernel_pool import KernelPool
@@ -59,17 +59,13 @@ def make_plan(
 ) -> Plan:
     load_register(project.claims)
     chosen = {path: notebooks.read(path) for path in _choose(project, only)}
-    defaults = {path.stem: _declared(path, notebook) for path, notebook in chosen.items()}
-    values = parameters.distribute(given, defaults)
+    read = {path.stem: read_parameters(path, notebook) for path, notebook in chosen.items()}
+    defaults, annotations = ({name: cell[part] for name, cell in read.items()} for part in (0, 1))
+    values = parameters.distribute(given, defaults, annotations)
     everything = {name: value for own in values.values() for name, value in own.items()}
-    for name in TEXT_PARAMETERS:
-        if everything.get(name) is not None:
-            load_corpus(everything[name], name)
-    for own in values.values():
-        if files := vector_files(own.get(VECTORS_PARAMETER)):
-            own[VECTORS_PARAMETER] = list(map(str, files))  # a list, so that each is known for a path
-            for file in files:
-                load_vectors(file, rows=1)
+    for name, value in everything.items():
+        if (resolved := checked(name, value)) is not value:
+            values = {stem: own | {name: resolved} if name in own else own for stem, own in values.items()}
 
     device = resolve_device(everything.get("device"))
     profile = resolve_profile(profile, device)
@@ -79,15 +75,53 @@ def make_plan(
     if label == REFERENCE and not only and "H100" not in hardware:
         raise ValueError(f"--label {REFERENCE} would replace the H100's results; name the notebooks with --only")
 
-    setting = [provenance.source_hash(), provenance.versions(), machine]
-    jobs = []
-    for path, notebook in chosen.items():
-        own = {"profile": profile, "label": label, **values[path.stem]}
-        stamps = [_stamp(file) for file in _paths(own)]
-        fingerprint = hashlib.sha256(repr([setting, notebooks.sources(notebook), own, stamps]).encode()).hexdigest()
-        cells = 1 + sum(cell.cell_type == "code" and bool(cell.source.strip()) for cell in notebook.cells)
-        jobs.append(Job(path, own, cells, fingerprint))
+    made_with = setting(machine)
+    jobs = [
+        make_job(path, notebook, {"profile": profile, "label": label, **values[path.stem]}, made_with)
+        for path, notebook in chosen.items()
+    ]
     return Plan(project, label, profile, hardware, jobs)
+
+
+def read_parameters(path: Path, notebook: Any) -> tuple[dict[str, Any], dict[str, parameters.Kinds]]:
+    """The defaults in a notebook's parameters cell, and its annotations."""
+    try:
+        return parameters.declared(notebook), parameters.annotated(notebook)
+    except (SyntaxError, ValueError) as error:
+        raise ValueError(f"{path.name}: {error}") from None
+
+
+def checked(name: str, value: Any) -> Any:
+    """The value to run with, once the text or vector files that it names have been opened."""
+    if name in TEXT_PARAMETERS and value is not None:
+        load_corpus(value, name)
+    if name == VECTORS_PARAMETER and (files := vector_files(value)):
+        for file in files:
+            load_vectors(file, rows=1)
+        return list(map(str, files))  # a list, so that each is known for a path
+    return value
+
+
+def setting(machine: dict[str, Any]) -> list[Any]:
+    """What results depend on besides their notebook, parameters and input files."""
+    return [provenance.source_hash(), provenance.versions(), machine]
+
+
+def make_job(path: Path, notebook: Any, values: dict[str, Any], made_with: list[Any]) -> Job:
+    stamps = [_stamp(file) for file in _paths(values)]
+    fingerprint = hashlib.sha256(repr([made_with, notebooks.sources(notebook), values, stamps]).encode()).hexdigest()
+    cells = 1 + sum(cell.cell_type == "code" and bool(cell.source.strip()) for cell in notebook.cells)
+    return Job(path, values, cells, fingerprint)
+
+
+def matching(pattern: str, paths: Sequence[Path]) -> list[Path]:
+    """The notebooks whose names contain `pattern`; at least one."""
+    wanted, stems = Path(pattern).stem, [path.stem for path in paths]
+    if matches := [path for path in paths if fnmatch.fnmatch(path.stem, f"*{wanted}*")]:
+        return matches
+    endings = {"_".join(stem.split("_")[start:]) for stem in stems for start in range(stem.count("_") + 1)}
+    hint = parameters.suggestion(wanted, sorted(endings))
+    raise ValueError(f"{pattern}: no notebook matches. {hint} ".rstrip() + f" There are: {', '.join(stems)}")
 
 
 def will_run(plan: Plan, job: Job, *, resume: bool) -> bool:
@@ -95,7 +129,8 @@ def will_run(plan: Plan, job: Job, *, resume: bool) -> bool:
     if not resume or job.name == SCORECARD:
         return True
     last = load_attempt(plan.project, plan.label, job.name)
-    return not (last and not last.error and last.fingerprint == job.fingerprint and last.explains(_results(plan, job)))
+    same = last and not last.error and last.fingerprint == job.fingerprint
+    return not (last and same and last.explains(stored_results(plan, job)))
 
 
 def run_job(
@@ -110,14 +145,14 @@ def run_job(
     if not will_run(plan, job, resume=resume):
         return Outcome(job.name, skipped=True)
 
-    project, label, before = plan.project, plan.label, _results(plan, job)
+    project, label, before = plan.project, plan.label, stored_results(plan, job)
     executed = project.runs(label) / job.path.name
     executed.parent.mkdir(parents=True, exist_ok=True)
     kernel = kernels.take(job.path) if kernels else None
-    save_attempt(project, label, job.name, Attempt(job.fingerprint, "it was interrupted", created(before)))
+    save_attempt(project, label, job.name, Attempt(job.fingerprint, INTERRUPTED, created(before)))
     start = time.perf_counter()
     error = notebooks.execute(project, job.path, executed, job.parameters, on_cell, kernel)
-    after = _results(plan, job)
+    after = stored_results(plan, job)
     if not error and created(after) in (None, created(before)):
         error = f"it saved no results as {label}/{job.name}: give Run that name and `label`, and end with run.save()"
     if not error and label == REFERENCE:
@@ -137,18 +172,11 @@ def _choose(project: Project, only: Sequence[str]) -> list[Path]:
         raise FileNotFoundError(f"there are no notebooks in {project.root / 'notebooks'}")
     chosen = {path for path in paths if not only or path.stem == SCORECARD}
     for pattern in only:
-        matches = [path for path in paths if fnmatch.fnmatch(path.stem, f"*{Path(pattern).stem}*")]
-        if not matches:
-            raise ValueError(f"--only {pattern}: no notebook matches. There are: {', '.join(p.stem for p in paths)}")
-        chosen.update(matches)
+        try:
+            chosen.update(matching(pattern, paths))
+        except ValueError as error:
+            raise ValueError(f"--only {error}") from None
     return sorted(chosen, key=lambda path: (path.stem == SCORECARD, path.name))
-
-
-def _declared(path: Path, notebook: Any) -> dict[str, Any]:
-    try:
-        return parameters.declared(notebook)
-    except (SyntaxError, ValueError) as error:
-        raise ValueError(f"{path.name}: {error}") from None
 
 
 def _paths(values: dict[str, Any]) -> list[Path]:
@@ -160,7 +188,7 @@ def _stamp(path: Path) -> tuple[int, int] | None:
     return (path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None
 
 
-def _results(plan: Plan, job: Job) -> Results | None:
+def stored_results(plan: Plan, job: Job) -> Results | None:
     try:
         return load_results(plan.project.results(plan.label) / job.name)
     except ValueError:  # running the notebook again is the cure for unreadable results

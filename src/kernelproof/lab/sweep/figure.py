@@ -1,0 +1,192 @@
+"""A sweep's figure, from its stored results alone: a panel for each case, and a line for each contender."""
+
+import itertools
+import math
+import textwrap
+from collections import Counter
+from typing import Any, NamedTuple
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import LogLocator, NullLocator
+
+from kernelproof.lab import style
+from kernelproof.lab.results import Results
+from kernelproof.lab.sweep.layout import NAME, OK, column_of
+
+MOST_PANELS, MOST_LINES = 12, 24
+_MOST_TICKS = 8
+_PANEL_INCHES = (4.0, 3.0)
+_DASHES = ("-", "--", ":", "-.")
+_MARKERS = "osD^vPXp"
+
+
+class _Across(NamedTuple):
+    """The parameter along the x axis."""
+
+    parameter: str
+    title: str
+    places: list[float]  # of its values, in the grid's order
+    numeric: bool
+
+
+def draw(results: Results) -> Figure | None:
+    """None if no point measured anything."""
+    sweep, table = results.manifest[NAME], results.tables[NAME]
+    across = _across(sweep["grid"])
+    values = list(dict.fromkeys(table[column_of(across.parameter)]))
+    others = [name for name, axis in sweep["grid"].items() if name != across.parameter and len(axis) > 1]
+    table = table.assign(**{
+        "\0x": table[column_of(across.parameter)].map(dict(zip(values, across.places, strict=True))),
+        "\0others": [", ".join(f"{name}={row[column_of(name)]}" for name in others) for _, row in table.iterrows()],
+    })  # fmt: skip
+    columns = ["point", "status", "case", "contender", "measure", "unit", "value", "low", "high", "\0x", "\0others"]
+    table = table[columns].rename(columns={"\0x": "x", "\0others": "others"})
+    rows = table[np.isfinite(table["value"].astype(float))]
+    if rows.empty:
+        return None
+    nameless = rows["contender"] == ""  # then the cases are the lines
+    rows = rows.assign(contender=rows["contender"].mask(nameless, rows["case"]), case=rows["case"].mask(nameless, ""))
+    rows = rows.assign(case=_joined_cases(rows))
+    looks = _looks(list(dict.fromkeys(rows["contender"]))[:MOST_LINES])
+    cases = rows[rows["contender"].isin(looks)].groupby(["case", "measure", "unit"], sort=False)
+    panels = [panel for _, case in cases for _, panel in case.groupby("others", sort=False)]
+    shown = panels[:MOST_PANELS]
+
+    width = len(shown) if len(shown) <= 3 else 2 if len(shown) == 4 else 3
+    height = math.ceil(len(shown) / width)
+    inches = max(6.0, _PANEL_INCHES[0] * width) + 2.8, max(4.5, _PANEL_INCHES[1] * height + 1, 0.22 * len(looks) + 1)
+    figure, axes = plt.subplots(height, width, figsize=inches, squeeze=False)
+    for ax in axes.flat[len(shown) :]:
+        ax.remove()
+    lost = table[table["status"] != OK].drop_duplicates("point")
+    for ax, panel in zip(axes.flat, shown, strict=False):
+        _panel(ax, panel, across, values, looks)
+        if (figure_published := sweep["published"].get(panel["case"].iloc[0])) is not None:
+            style.published(ax, f"{figure_published:g}", y=figure_published)
+        for point in lost[lost["others"] == panel["others"].iloc[0]].itertuples():
+            where = {"transform": ax.get_xaxis_transform(), "rotation": 90, "ha": "center", "va": "center"}
+            ax.text(point.x, 0.5, point.status, color=style.MUTED, fontsize="small", **where)
+
+    drawn = {name for panel in shown for name in panel["contender"]}
+    handles = [Line2D([], [], label=textwrap.fill(name, 36), **looks[name]) for name in looks if name and name in drawn]
+    if handles:
+        figure.legend(handles=handles, loc="outside right center", fontsize="small", handlelength=3)
+    figure.suptitle(f"{sweep['notebook']}: {', '.join(sweep['tables'])}", x=0.01, ha="left", fontweight="bold")
+    style.caption(
+        figure, _caption(results, rows, lost, len(panels) - len(shown), rows["contender"].nunique() - len(looks))
+    )
+    return figure
+
+
+def _joined_cases(rows: pd.DataFrame) -> pd.Series:
+    """Where each point has as many cases, all of its own, such as a tenth of a file and the whole, they pair up."""
+    by_point = [list(cases) for cases in rows.groupby("x", sort=True)["case"].unique()]
+    if len(by_point) < 2 or len(set(map(len, by_point))) > 1 or sum(map(len, by_point)) > rows["case"].nunique():
+        return rows["case"]
+    chains = zip(*by_point, strict=True)
+    return rows["case"].map({case: f"from {chain[0]} to {chain[-1]}" for chain in chains for case in chain})
+
+
+def _across(grid: dict[str, list[Any]]) -> _Across:
+    """The first parameter whose values are numbers, or lists that differ in one number; else the first that varies."""
+    varying = {name: axis for name, axis in grid.items() if len(axis) > 1} or grid
+    for name, axis in sorted(varying.items(), key=lambda item: item[0] == "seed"):
+        lists = [value if isinstance(value, list) else [value] for value in axis]
+        numeric = all(type(item) in (int, float) and math.isfinite(item) for items in lists for item in items)
+        if numeric and name != "seed" and len(set(map(len, lists))) == 1:
+            differing = [index for index, items in enumerate(zip(*lists, strict=True)) if len(set(items)) > 1]
+            if len(differing) == 1:
+                pattern = ", ".join("x" if index in differing else str(item) for index, item in enumerate(lists[0]))
+                title = f"x in {name} = [{pattern}]" if len(lists[0]) > 1 else name
+                return _Across(name, title, [items[differing[0]] for items in lists], True)
+    name = min(varying, key=lambda name: name == "seed")
+    return _Across(name, name, list(range(len(grid[name]))), False)
+
+
+def _looks(names: list[str]) -> dict[str, dict[str, Any]]:
+    """Contenders keep their colours, and dashes part those that share one. Without any, the lines take the palette."""
+    nobody = all(style.colour(name) == style.MUTED for name in names)
+    palette = itertools.cycle(plt.rcParams["axes.prop_cycle"].by_key()["color"])
+    looks, used = {}, Counter[str]()
+    for number, name in enumerate(names):
+        shade = next(palette) if nobody else style.colour(name)
+        earlier = used[shade]
+        own_marker = not nobody and shade != style.MUTED and earlier < len(_DASHES)
+        marker = style.marker(name) if own_marker else _MARKERS[(number if nobody else earlier) % len(_MARKERS)]
+        dashes = _DASHES[(earlier + earlier // len(_MARKERS)) % len(_DASHES)]
+        looks[name] = {"color": shade, "marker": marker, "linestyle": dashes, "markersize": 5}
+        looks[name]["markerfacecolor"] = "white" if earlier % 2 else shade
+        used[shade] += 1
+    return looks
+
+
+def _panel(ax: Axes, rows: pd.DataFrame, across: _Across, values: list[Any], looks: dict[str, dict[str, Any]]) -> None:
+    lines = rows.sort_values("x", kind="stable").groupby("contender", sort=False)
+    for name, line in lines:
+        look, x = looks[str(name)], line["x"].astype(float)
+        low, high = (line[end].where(np.isfinite(line[end]), line["value"]) for end in ("low", "high"))
+        if not across.numeric:  # side by side, and unjoined: nothing lies between two categories
+            present = [other for other in looks if other in lines.groups]
+            x = x + 0.5 * ((present.index(str(name)) + 0.5) / len(present) - 0.5)
+            look = look | {"linestyle": ""}
+        ax.plot(x, line["value"], **look)
+        ax.vlines(x, low, high, color=look["color"], linewidth=1.2)
+
+    first = rows.iloc[0]
+    ax.set_title(textwrap.fill("; ".join(filter(None, [first["case"], first["others"]])), 42), fontsize="small")
+    unit = first["unit"]
+    ax.set(xlabel=across.title, ylabel=textwrap.fill(f"{first['measure']} ({unit})" if unit else first["measure"], 30))
+    if _spans_decades(rows["value"]):
+        style.log_axis(ax, "y")
+        if rows["value"].max() < 100 * rows["value"].min():
+            ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    elif rows["value"].min() >= 0:
+        ax.update_datalim([(across.places[0], 0)])
+    _x_axis(ax, across, values)
+
+
+def _x_axis(ax: Axes, across: _Across, values: list[Any]) -> None:
+    """It spans the whole grid, so that a point without results leaves a gap."""
+    places = across.places
+    ax.update_datalim([(place, 1) for place in places], updatey=False)
+    if across.numeric and _spans_decades(pd.Series(places), 8):
+        style.log_axis(ax, "x")
+        ax.xaxis.set_minor_locator(NullLocator())
+    ax.autoscale_view()
+    if not across.numeric:
+        step = math.ceil(len(places) / (2 * _MOST_TICKS))
+        texts = [textwrap.shorten(str(value), 200)[-28:] for value in values[::step]]
+        slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if sum(map(len, texts)) > 30 else {}
+        ax.set_xticks(places[::step], texts, fontsize="small", **slant)
+        ax.set_xlim(-0.5, len(places) - 0.5)
+    elif len(places) <= _MOST_TICKS:
+        texts = [f"{place:,.10g}" for place in places]
+        ax.set_xticks(places, texts, rotation=30 if sum(map(len, texts)) > 30 else 0)
+
+
+def _spans_decades(values: pd.Series, ratio: float = 10) -> bool:
+    return bool(values.min() > 0 and values.max() >= ratio * values.min())
+
+
+def _caption(results: Results, rows: pd.DataFrame, lost: pd.DataFrame, more_panels: int, more_lines: int) -> str:
+    manifest = results.manifest
+    single = {name: axis[0] for name, axis in manifest[NAME]["grid"].items() if len(axis) == 1}
+    fixed = ", ".join(f"{name}={value}" for name, value in (manifest["parameters"] | single).items())
+    statuses = ", ".join(f"{count} {status}" for status, count in Counter(lost["status"]).items())
+    more = " and ".join(
+        f"{count} more {what}" for count, what in ((more_panels, "panel(s)"), (more_lines, "line(s)")) if count
+    )
+    sentences = [
+        " and ".join(manifest[NAME]["hardware"]),
+        f"{manifest['profile'].capitalize()} profile" + (f", {fixed}" if fixed else ""),
+        f"Data: {', '.join(manifest['data'])}" if manifest["data"] else "",
+        "Vertical bars are 95% intervals" if (rows["high"] > rows["low"]).any() else "",
+        f"Points without results: {statuses}" if statuses else "",
+        f"The table holds {more}" if more else "",
+    ]
+    return " ".join(f"{sentence}." for sentence in sentences if sentence)

@@ -1,0 +1,105 @@
+"""Gather whatever the workspace holds about a sweep's points into one `Results`."""
+
+import re
+from datetime import UTC, datetime
+from typing import Any
+
+import pandas as pd
+
+from kernelproof.lab import provenance, runner
+from kernelproof.lab.attempts import INTERRUPTED, load_attempt
+from kernelproof.lab.claims import load_register
+from kernelproof.lab.notebooks import KERNEL_DIED
+from kernelproof.lab.results import Results
+from kernelproof.lab.sweep import measurements
+from kernelproof.lab.sweep.layout import FAILED, KILLED, NAME, NOT_RUN, OK, OUT_OF_MEMORY, column_of
+from kernelproof.lab.sweep.plan import Point, Sweep, spelt
+
+_NO_MEMORY = re.compile(r"MemoryError|out of memory|(can't|cannot|unable to) allocate|bad_alloc", re.IGNORECASE)
+
+
+def gather(sweep: Sweep) -> Results:
+    """A point counts only if it ran with the present code, parameters, input files and machine."""
+    points = dict(enumerate(sweep.points, start=1))
+    found = {number: _results_or_error(point) for number, point in points.items()}
+    stored = {number: results for number, results in found.items() if isinstance(results, Results)}
+    available = measurements.available(stored)
+    tables = [sweep.table] if sweep.table in available else measurements.choose(stored)
+    register = load_register(sweep.project.claims)
+    measured = measurements.measurements(stored, tables, register)
+
+    rows, with_rows = [], set(measured["point"])
+    for number, point in points.items():
+        left_out = _left_out(stored[number]) if number in stored else ""
+        error = "" if number in stored else str(found[number])
+        if number not in with_rows and _NO_MEMORY.search(left_out):  # the notebook caught it, and went on
+            error = left_out
+        place = {column_of(name): _cell(value, sweep.grid[name]) for name, value in point.shown.items()}
+        rows.append({"point": number, **place, "status": _status(error), "error": error, "left_out": left_out})
+    table = pd.DataFrame(rows).merge(measured.astype({"point": int}), on="point", how="left")
+    table = table.astype({"value": float, "low": float, "high": float, "samples": "Int64"})
+    table["left_out"] = table.pop("left_out")
+
+    description = {
+        "notebook": sweep.notebook.stem,
+        "grid": sweep.grid,
+        "tables": tables,
+        "available_tables": available,
+        "published": {key: register.claims[key].published for key in measured["case"] if key in register.claims},
+        "hardware": list(dict.fromkeys(results.hardware for results in stored.values())),
+        "points": [point.plan.label for point in sweep.points],
+    }
+    return Results.from_files(Results(_manifest(sweep, stored) | {NAME: description}, {NAME: table}).to_files())
+
+
+def _results_or_error(point: Point) -> Results | str:
+    attempt = load_attempt(point.plan.project, point.plan.label, point.job.name)
+    if attempt is None or attempt.fingerprint != point.job.fingerprint:
+        return NOT_RUN
+    if attempt.error:
+        return attempt.error
+    results = runner.stored_results(point.plan, point.job)
+    return results if results and attempt.explains(results) else NOT_RUN
+
+
+def _status(error: str) -> str:
+    known = {"": OK, NOT_RUN: NOT_RUN, INTERRUPTED: NOT_RUN, KERNEL_DIED: KILLED}
+    return known.get(error) or (OUT_OF_MEMORY if _NO_MEMORY.search(error) else FAILED)
+
+
+def _left_out(results: Results) -> str:
+    rows = results.tables.get("left_out", pd.DataFrame()).itertuples(index=False)
+    return "; ".join(": ".join(str(cell) for cell in row if cell != "") for row in rows)
+
+
+def _cell(value: Any, axis: list[Any]) -> Any:
+    """A column keeps its type if all its values have one."""
+    kinds = set(map(type, axis))
+    return value if kinds <= {int, float} or kinds == {bool} else spelt(value)
+
+
+def _manifest(sweep: Sweep, stored: dict[int, Results]) -> dict[str, Any]:
+    def merged(field: str) -> dict[str, Any]:
+        return {key: value for results in stored.values() for key, value in results.manifest[field].items()}
+
+    seeds = {results.manifest["seed"] for results in stored.values()}
+    data: dict[str, Any] = {}
+    for number, results in stored.items():
+        for name, facts in results.manifest["data"].items():
+            if data.setdefault(name, facts) != facts and facts not in data.values():
+                data[f"{name} (point {number})"] = facts
+    return {
+        "notebook": sweep.folder,
+        "label": sweep.label,
+        "created": datetime.now(UTC).isoformat(timespec="milliseconds"),
+        "commit": provenance.commit(sweep.project.root),
+        "source_sha256": provenance.source_hash(),
+        "profile": sweep.profile,
+        "seed": seeds.pop() if len(seeds) == 1 else None,
+        "parameters": provenance.portable(sweep.fixed),
+        "data": data,
+        **sweep.machine,
+        "packages": provenance.versions() | merged("packages"),
+        "missing_peers": merged("missing_peers"),
+        "findings": {},  # verdicts come from ordinary runs alone
+    }

@@ -1,0 +1,164 @@
+"""Check a requested sweep against its notebook, and lay out its points. Nothing is started or written here."""
+
+import hashlib
+import itertools
+import json
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernelproof.gpu.device import resolve_device
+from kernelproof.lab import notebooks, parameters, provenance, runner
+from kernelproof.lab.claims import load_register
+from kernelproof.lab.project import REFERENCE, SCORECARD, Project, check_name, resolve_label, resolve_profile
+from kernelproof.lab.results import load_results
+from kernelproof.lab.sweep.layout import PREFIX
+from kernelproof.lab.sweep.measurements import FINDINGS
+from kernelproof.lab.sweep.request import MOST_POINTS, Request
+
+_LONGEST_NAME = 64 - len(PREFIX)
+
+
+@dataclass(frozen=True)
+class Point:
+    """An ordinary run of the one notebook, in the sweep's workspace, under a label that its parameters decide."""
+
+    shown: dict[str, Any]  # its place on the grid, as the results name it
+    plan: runner.Plan
+
+    @property
+    def job(self) -> runner.Job:
+        return self.plan.jobs[0]
+
+    def __str__(self) -> str:
+        return " ".join(f"{name}={spelt(value)}" for name, value in self.shown.items())
+
+
+@dataclass(frozen=True)
+class Sweep:
+    project: Project
+    workspace: Project  # a project of its own under runs/, so that no point can replace or pass for an ordinary run
+    notebook: Path
+    label: str
+    profile: str
+    folder: str
+    machine: dict[str, Any]
+    grid: dict[str, list[Any]]  # as the results name the values
+    fixed: dict[str, Any]
+    table: str | None
+    points: list[Point]
+
+
+def make_sweep(project: Project, request: Request) -> Sweep:
+    load_register(project.claims)
+    path = _find(project, request.notebook)
+    notebook = notebooks.read(path)
+    grid, fixed = _values(request, path, notebook)
+    _check_table(project, path, request.table)
+
+    devices = {asked: resolve_device(asked) for asked in grid.get("device", [fixed.get("device")])}
+    device = max(devices.values(), key=lambda device: device.type == "cuda")
+    profile = resolve_profile(request.profile, device)
+    if request.label == REFERENCE:
+        raise ValueError(f"label: {REFERENCE} is the recorded run, and holds no sweeps; choose another")
+    label = resolve_label(request.label, profile, device)
+    folder = PREFIX + _name(request.name, path, grid)
+    workspace = Project(project.runs(label) / folder)
+
+    machine = provenance.machine(device)
+    made_with, hardware = runner.setting(machine), provenance.describe(machine)
+    shown = {name: _shown(values) for name, values in grid.items()}
+    points = []
+    for place in itertools.product(*(range(len(values)) for values in grid.values())):
+        at = dict(zip(grid, place, strict=True))
+        values = dict(sorted({**fixed, "profile": profile, **{name: grid[name][i] for name, i in at.items()}}.items()))
+        own = hashlib.sha256(repr(values).encode()).hexdigest()[:12]
+        job = runner.make_job(workspace.root / "notebooks" / path.name, notebook, values | {"label": own}, made_with)
+        plan = runner.Plan(workspace, own, profile, hardware, [job])
+        points.append(Point({name: shown[name][i] for name, i in at.items()}, plan))
+    return Sweep(project, workspace, path, label, profile, folder, machine, shown, fixed, request.table, points)
+
+
+def spelt(value: Any) -> str:
+    """As it would be typed after `-p`."""
+    if isinstance(value, list):
+        return f"[{','.join(map(spelt, value))}]"
+    return "none" if value is None else json.dumps(value) if isinstance(value, bool) else str(value)
+
+
+def _find(project: Project, name: str) -> Path:
+    if name.endswith(".ipynb") and Path(name).is_file():
+        matches = [Path(name).absolute()]
+    else:
+        matches = runner.matching(name, project.notebooks())
+        matches = [path for path in matches if path.stem == Path(name).stem] or matches
+    if len(matches) > 1:
+        raise ValueError(f"{name}: a sweep takes one notebook, and these match: {', '.join(p.stem for p in matches)}")
+    if check_name("notebook", matches[0].stem) == SCORECARD:
+        raise ValueError(f"{SCORECARD} only sums up the other notebooks; sweep one of those")
+    return matches[0]
+
+
+def _values(request: Request, path: Path, notebook: Any) -> tuple[dict[str, list[Any]], dict[str, Any]]:
+    """The grid and the fixed parameters, typed and checked."""
+    defaults, annotations = runner.read_parameters(path, notebook)
+    known = [name for name in defaults if name not in ("label", "profile")]
+    for name in [*request.grid, *request.parameters]:
+        if name in ("label", "profile"):
+            raise ValueError(f"{name}: a sweep has one; set it with --{name}, or at the top of the file")
+        if name not in known:
+            hint = parameters.suggestion(name, known) or f"It has: {', '.join(known)}."
+            raise ValueError(f"{name}: {path.stem} has no such parameter. {hint}")
+        if name in request.grid and name in request.parameters:
+            raise ValueError(f"{name}: is both on the grid and fixed")
+        if request.grid.get(name) == []:
+            raise ValueError(f"{name}: has no values on the grid")
+    if not request.grid:
+        raise ValueError(f"there is no grid: add --grid NAME=A,B,C. {path.stem} has: {', '.join(known)}")
+    if (count := math.prod(map(len, request.grid.values()))) > MOST_POINTS:
+        raise ValueError(f"the grid has {count:,} points, and a sweep takes at most {MOST_POINTS:,}")
+
+    def typed(name: str, written: parameters.Written) -> Any:
+        try:
+            value = parameters.typed(name, written, defaults[name], annotations.get(name, ()))
+        except ValueError as error:
+            raise ValueError(str(error).removeprefix("-p ")) from None
+        return runner.checked(name, value)
+
+    grid = {name: [typed(name, written) for written in values] for name, values in request.grid.items()}
+    for name, values in grid.items():
+        texts = list(map(repr, values))
+        if repeated := [text for index, text in enumerate(texts) if text in texts[:index]]:
+            raise ValueError(f"{name}: {repeated[0]} is on the grid twice")
+    return grid, {name: typed(name, written) for name, written in request.parameters.items()}
+
+
+def _check_table(project: Project, path: Path, table: str | None) -> None:
+    """Only a run can say what tables a notebook stores, so this refuses just the near misses of known ones."""
+    if table is None:
+        return
+    recorded = load_results(project.results(REFERENCE) / path.stem)
+    known = [FINDINGS, *(recorded.tables if recorded else ())]
+    named = re.search(rf"\b{re.escape(table)}\\?[\"']", path.read_text(encoding="utf-8-sig"))
+    if table not in known and not named and (hint := parameters.suggestion(table, known)):
+        raise ValueError(f"table: {path.stem} stores no {table}. {hint}")
+
+
+def _name(given: str | None, path: Path, grid: dict[str, list[Any]]) -> str:
+    if given is None:
+        return re.sub(r"[^a-z0-9._-]", "_", "-".join([path.stem, *sorted(grid)]).lower())[:_LONGEST_NAME]
+    if len(check_name("name", given)) > _LONGEST_NAME:
+        raise ValueError(f"name: may have at most {_LONGEST_NAME} characters")
+    return given
+
+
+def _shown(values: list[Any]) -> list[Any]:
+    """Results name a file by its last part, so those that share it are numbered."""
+    short = provenance.portable(values)
+    texts = list(map(spelt, short))
+    return [
+        f"{text} ({texts[: index + 1].count(text)})" if texts.count(text) > 1 else value
+        for index, (value, text) in enumerate(zip(short, texts, strict=True))
+    ]

@@ -1,0 +1,114 @@
+"""Read a sweep from a YAML file.
+
+Only the file's structure is taken from YAML. Its own typing would make 1e6 text, `no` false and 010 eight, so each
+value stays as it was written, until the notebook says what type it has.
+"""
+
+import os
+from pathlib import Path
+
+import yaml
+
+from kernelproof.lab.parameters import Quoted, Written, suggestion
+from kernelproof.lab.sweep.request import MOST_POINTS, SETTINGS, Request, axis
+
+SUFFIXES = (".yaml", ".yml")
+_MOST_BYTES = 100_000
+_KEYS = (*SETTINGS, "grid", "parameters")
+_BACKSLASHES = "in double quotes a backslash starts an escape; put a Windows path in single quotes, or in none"
+
+
+def read_request(path: Path) -> Request:
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no file {path.absolute()}")
+    if path.stat().st_size > _MOST_BYTES:
+        raise ValueError(f"{path.name}: a sweep's file may have at most {_MOST_BYTES:,} bytes")
+    try:
+        return _File(path).request()
+    except yaml.reader.ReaderError as error:
+        raise ValueError(f"{path.name}: cannot be read as text ({error.reason}); save it as UTF-8") from None
+    except yaml.MarkedYAMLError as error:
+        problem = (
+            _BACKSLASHES if "escape" in str(error.problem) else ", ".join(filter(None, [error.context, error.problem]))
+        )
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ValueError(f"{path.name}, line {line}: {problem}") from None
+    except RecursionError:
+        raise ValueError(f"{path.name}: its lists are nested too deeply") from None
+
+
+class _File:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lists: dict[yaml.Node, list[Written]] = {}  # an alias repeats a node, so each is read once
+
+    def request(self) -> Request:
+        entries = self._mapping(yaml.compose(self._path.read_bytes(), yaml.SafeLoader))
+        for key, node in entries.items():
+            if key not in _KEYS:
+                hint = suggestion(key, _KEYS) or f"The keys are: {', '.join(_KEYS)}."
+                raise ValueError(f"{self._where(node)}: unknown key {key}. {hint}")
+        settings = {key: self._setting(key, entries[key]) for key in SETTINGS if key in entries}
+        if not (notebook := settings.pop("notebook", None)):
+            raise ValueError(f"{self._path.name}: say which notebook to run, as in `notebook: 21_kmeans_assign`")
+        grid = {name: self._axis(name, node) for name, node in self._mapping(entries.get("grid")).items()}
+        fixed = {name: self._value(node) for name, node in self._mapping(entries.get("parameters")).items()}
+        return Request(notebook, grid, fixed, **settings)
+
+    def _mapping(self, node: yaml.Node | None) -> dict[str, yaml.Node]:
+        if node is None or _is_null(node):
+            return {}
+        if not isinstance(node, yaml.MappingNode) or not all(isinstance(k, yaml.ScalarNode) for k, _ in node.value):
+            raise ValueError(f"{self._where(node)}: expected lines of `name: value`, with a space after the colon")
+        entries = {}
+        for key, value in node.value:
+            if key.value in entries:
+                raise ValueError(f"{self._where(key)}: {key.value} is given twice")
+            entries[key.value] = value
+        return entries
+
+    def _setting(self, key: str, node: yaml.Node) -> str | None:
+        if isinstance(value := self._value(node), list):
+            raise ValueError(f"{self._where(node)}: {key} takes one value, not a list")
+        return value and str(value)
+
+    def _axis(self, name: str, node: yaml.Node) -> list[Written]:
+        value = self._value(node)
+        if isinstance(value, str) and not isinstance(value, Quoted):
+            values = axis(f"{self._where(node)}: {name}", value)
+            return [type(item)(self._located(item)) if isinstance(item, str) else item for item in values]
+        return value if isinstance(value, list) else [] if value is None else [value]
+
+    def _value(self, node: yaml.Node) -> Written:
+        if isinstance(node, yaml.SequenceNode):
+            if len(node.value) > MOST_POINTS:
+                raise ValueError(f"{self._where(node)}: a list may have at most {MOST_POINTS:,} items")
+            if node not in self._lists:
+                inner = [item for row in node.value if isinstance(row, yaml.SequenceNode) for item in row.value]
+                if any(isinstance(item, yaml.SequenceNode) for item in inner):
+                    raise RecursionError
+                self._lists[node] = [self._value(item) for item in node.value]
+            return self._lists[node]
+        if not isinstance(node, yaml.ScalarNode):
+            raise ValueError(f"{self._where(node)}: expected a value or a list; put text that holds ': ' in quotes")
+        if node.style == '"' and not node.value.isprintable():
+            raise ValueError(f"{self._where(node)}: {_BACKSLASHES}")
+        if _is_null(node):
+            return None
+        return Quoted(self._located(node.value)) if node.style else self._located(node.value)
+
+    def _located(self, text: str) -> str:
+        """A path as this system spells it, from the working directory or else from the file's folder."""
+        if any(mark in text for mark in "./\\"):
+            for spelling in (text, text.replace("\\", "/")):
+                for candidate in (spelling, str(self._path.parent / spelling)):
+                    if os.path.exists(os.path.expanduser(candidate)):  # noqa: PTH110, PTH111 (any text)
+                        return candidate
+        return text
+
+    def _where(self, node: yaml.Node) -> str:
+        return f"{self._path.name}, line {node.start_mark.line + 1}"
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return node.tag == "tag:yaml.org,2002:null"
