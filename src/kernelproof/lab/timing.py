@@ -15,7 +15,8 @@ import torch
 Clock = Literal["host", "wall", "events", "queued"]
 Stopwatch = Callable[[Callable[..., object], tuple[Any, ...]], float]
 
-MIN_SAMPLES = 5  # taken even when the budget is spent: fewer give no usable interval
+MIN_SAMPLES = 5  # taken even when the budget is spent
+FEW_SAMPLES = 3  # for calls so long that their noise is small, or so far behind that it decides nothing
 FLUSH_BYTES = 256 << 20  # twice the largest L2 cache of any current card
 HOLD_TRIES = 4  # a call that outlasts this many ever longer holds in a row must be waiting for the GPU
 LONGEST_HOLD = 0.05  # seconds
@@ -46,6 +47,7 @@ def measure(
     samples: int = 30,
     warmup: int = 2,
     budget: float = 2.0,
+    at_least: int = MIN_SAMPLES,
     burst: int = 1,
     flush_l2: bool = False,
     **columns: object,
@@ -54,12 +56,14 @@ def measure(
 
     inputs: a contender's i-th call gets `inputs(i)`, or `inputs[i]` cyclically, as its last argument. Warm-up calls
         count, so they never see a sample's input unless the sequence wraps around.
-    budget: seconds per contender, set-up and warm-up included. A slow one stops early, after at least five samples.
+    budget: seconds per contender, set-up and warm-up included. A slow one stops early, after `at_least` samples.
     burst: samples in a row per turn. Raise it when a short call would otherwise always follow a very long one.
     flush_l2: evict the GPU's L2 cache before each call that is not on the host clock.
     """
     if not contenders:
         raise ValueError("contenders: there is nothing to time")
+    if at_least < 1:
+        raise ValueError(f"at_least: expected 1 or more, got {at_least}")
     if samples < 1 or burst < 1 or warmup < 0:
         raise ValueError(f"need samples >= 1, burst >= 1 and warmup >= 0, got {samples}, {burst} and {warmup}")
     if inputs is not None and not callable(inputs) and (isinstance(inputs, str | bytes) or len(inputs) == 0):
@@ -77,7 +81,7 @@ def measure(
 
         def finished(lane: _Lane) -> bool:
             taken = lane.calls - warmup
-            return taken >= samples or (taken >= MIN_SAMPLES and lane.spent >= budget)
+            return taken >= samples or (taken >= at_least and lane.spent >= budget)
 
         order = random.Random(0)
         while waiting:

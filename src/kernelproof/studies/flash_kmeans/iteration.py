@@ -9,6 +9,7 @@ import torch
 
 from kernelproof import kmeans
 from kernelproof.lab import measure, style
+from kernelproof.lab.timing import FEW_SAMPLES, MIN_SAMPLES
 from kernelproof.studies.flash_kmeans import oracle, workloads
 from kernelproof.studies.flash_kmeans.faiss_calls import iteration_times
 from kernelproof.studies.flash_kmeans.libraries import Fit, Lloyd
@@ -142,8 +143,9 @@ def _one_case(lineup: Lineup, case: Case, names: tuple[str, ...], judged: bool) 
 
     def time_alone(name: str) -> pd.DataFrame:
         if name not in lineup.faiss:
-            return slopes({name: checked(name)}, (1, 2) if run.on_gpu else lengths, run.device, warmup=0, budget=0.1)
-        count = 12 if case.shape.n <= 16 * KI else 5 if judged else 3
+            options: dict[str, Any] = {"warmup": 0, "budget": 0.1, "at_least": MIN_SAMPLES if judged else FEW_SAMPLES}
+            return slopes({name: checked(name)}, (1, 2) if run.on_gpu else lengths, run.device, **options)
+        count = MIN_SAMPLES if judged or case.shape.n <= 16 * KI else FEW_SAMPLES
         steps = iteration_times(checked(name)(count + 1))
         return steps.assign(contender=name, clock="own", sample=range(len(steps)))
 
@@ -152,9 +154,11 @@ def _one_case(lineup: Lineup, case: Case, names: tuple[str, ...], judged: bool) 
         for name in lineup.present(names)
         if name in FAST and (fit := lineup.attempt(name, case, checked, name))
     }
-    warmup = int(case.shape.operations <= LARGEST_FOR_LONG_RUNS)  # the check has already run each once
-    budget = run.pick(quick=0.3, full=1.2 if style.FLASHLIB in fits else 0.3)  # a close race needs more samples
-    parts = [slopes(fits, lengths, run.device, samples=15, warmup=warmup, budget=budget) if fits else None]
+    budget = run.pick(quick=0.3, full=0.6 if style.FLASHLIB in fits else 0.2)  # a close race needs more samples
+    options: dict[str, Any] = {"samples": 15, "warmup": 1, "budget": budget}
+    if case.shape.operations > LARGEST_FOR_LONG_RUNS:
+        options |= {"warmup": 0, "at_least": FEW_SAMPLES}  # the check has already run each once
+    parts = [slopes(fits, lengths, run.device, **options) if fits else None]
     # The baselines take turns of their own: they fill the card or the host's cores, which would slow their neighbours.
     for name in [name for name in lineup.present(names) if name not in FAST]:
         lineup.release()

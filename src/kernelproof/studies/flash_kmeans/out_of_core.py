@@ -47,7 +47,7 @@ class Study:
             raise ValueError(f"seconds: expected a positive number, got {seconds!r}")
         self.streamers, self.run = streamers, streamers.run
         self.sizes = ON_A_GPU if self.run.on_gpu else ON_A_CPU
-        self.seconds = seconds or streamers.choose(cpu=2, quick=15, full=60)
+        self.seconds = seconds or streamers.choose(cpu=2, quick=8, full=16)
         self._dtype = "fp16" if self.run.on_gpu else "fp32"
         self._row_bytes = self.case(1, 1).input_bytes
         # There are two more copies, and torch rounds pinned memory up to a power of two and keeps it when freed.
@@ -85,7 +85,7 @@ class Study:
     def overlap(self, pilot: pd.DataFrame) -> pd.DataFrame:
         """Our iteration from each kind of host memory, and its copy and its compute alone."""
         ours = pilot[(pilot["contender"] == style.OURS) & pilot["k"].isin(self.sizes.overlap_clusters)]
-        x, parts = self._data(self._affordable(ours, self.seconds / 6)), []
+        x, parts = self._data(self._affordable(ours, self.seconds / 3)), []
         with host_copies.as_mapped_file(x) as mapped:
             held = {PINNED: x, PAGEABLE: torch.empty(x.shape, dtype=x.dtype).copy_(x)} if self.run.on_gpu else {}
             held[MAPPED] = mapped

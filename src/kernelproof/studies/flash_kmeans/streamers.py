@@ -1,7 +1,7 @@
 """The libraries that fit data in host memory, each at its best settings. The data is [N, d], and no call changes it."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -30,6 +30,7 @@ class Streamers(Roster):
         super().__init__(run)
         self.libraries: dict[str, Callable[[Tensor, int], Lloyd]] = {style.OURS: self._ours}
         self._settings: dict[tuple[str, int], dict[str, Any]] = {}  # of fastkmeans, by its name and K
+        self._trials: dict[tuple[str, int], pd.DataFrame] = {}  # by its settings and K, since the names share some
         peers = [(DESIGN, "flash-kmeans", self._flash_kmeans), (style.FASTKMEANS, "fastkmeans", self._fastkmeans)]
         for name, package, adapter in peers:
             if name == DESIGN and not run.on_gpu:
@@ -44,8 +45,7 @@ class Streamers(Roster):
 
     def start(self, x: Tensor, k: int) -> Tensor:
         """fastkmeans takes no start, so the others are given the rows that it draws."""
-        order = torch.randperm(len(x), generator=torch.Generator().manual_seed(self.run.seed))
-        return x[order[:k]].to(self.run.device)
+        return x[_drawn_rows(len(x), k, self.run.seed)].to(self.run.device)
 
     def tuning(self) -> pd.DataFrame:
         rows = [(*key, str(settings)) for key, settings in self._settings.items()]
@@ -90,7 +90,15 @@ class Streamers(Roster):
 
         if (name, k) not in self._settings:
             options = {str(each): each for each in (_SETTINGS_ON_A_GPU[name] if run.on_gpu else _WITH_TORCH[:1])}
-            calls = {case: partial(fit, TUNING_ROWS, settings, 1) for case, settings in options.items()}
-            working = {case: call for case, call in calls.items() if self.attempt(name, case, call)}
-            self._settings[name, k] = options[fastest(measure(working, device=run.device, samples=1, warmup=0))]
+            for case, settings in options.items():
+                call = partial(fit, TUNING_ROWS, settings, 1)
+                if (case, k) not in self._trials and self.attempt(name, case, call):
+                    self._trials[case, k] = measure({case: call}, device=run.device, samples=1, warmup=0)
+            tried = pd.concat([self._trials[case, k] for case in options if (case, k) in self._trials])
+            self._settings[name, k] = options[fastest(tried)]
         return partial(fit, len(x), self._settings[name, k])
+
+
+@cache
+def _drawn_rows(n: int, k: int, seed: int) -> Tensor:
+    return torch.randperm(n, generator=torch.Generator().manual_seed(seed))[:k].clone()

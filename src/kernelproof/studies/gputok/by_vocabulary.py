@@ -1,6 +1,7 @@
 """Parity and speed for each vocabulary and kind of text."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -16,9 +17,11 @@ from matplotlib.figure import Figure
 from kernelproof.bpe import Tokenizer, reference
 from kernelproof.bpe.unicode import CODE_POINTS
 from kernelproof.lab import Estimate, Results, Run, display, measure, milliseconds, style, summarize
+from kernelproof.lab.processes import usable_cores
+from kernelproof.lab.timing import FEW_SAMPLES
 from kernelproof.studies.gputok import stress, workloads
 from kernelproof.studies.gputok.contenders import Entry, optional_peers, require
-from kernelproof.studies.gputok.vocabularies import Source
+from kernelproof.studies.gputok.vocabularies import Source, prepare
 
 ENGLISH, CODE, CHINESE, MIXED = "English", "code", "Chinese", "mixed scripts"
 STRESS = "stress strings"
@@ -60,6 +63,13 @@ class Field:
             return False
 
 
+def load_fields(run: Run, sources: Sequence[Source]) -> list[Field]:
+    """Side by side, since the slowest loader releases the GIL."""
+    prepare(sources, run.device)
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        return list(pool.map(partial(Field, run), sources))
+
+
 def stress_texts(run: Run) -> list[str]:
     step = run.pick(quick=997, full=37)
     strings = stress.random_strings(run.seed, run.pick(quick=300, full=3000))
@@ -84,6 +94,12 @@ def parity(field: Field, texts: Mapping[str, Sequence[str]]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["vocabulary", "text", "contender", "texts", "tokens", "wrong"])
 
 
+def parity_of_all(fields: Sequence[Field], texts: Mapping[str, Sequence[str]]) -> pd.DataFrame:
+    """Side by side: nothing is timed, and the slow libraries release the GIL."""
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        return pd.concat(pool.map(partial(parity, texts=texts), fields))
+
+
 def _ids_or_none(entry: Entry, text: str) -> list[int] | None:
     try:
         return entry.ids(text)
@@ -94,8 +110,11 @@ def _ids_or_none(entry: Entry, text: str) -> list[int] | None:
 def latency(run: Run, field: Field, kind: str, text: str, tokens: int) -> pd.DataFrame:
     window = field.windows(text, [tokens])[tokens]
     columns: dict[str, Any] = {"vocabulary": field.name, "text": kind, "tokens": tokens}
-    contenders = {name: entry.timed() for name, entry in field.entries.items()}
-    return measure(contenders, device=run.device, inputs=window, samples=32, warmup=16, burst=8, budget=0.1, **columns)
+    # Hugging Face is far behind everyone, and would take most of the notebook's time.
+    names = [name for name in field.entries if name != style.HUGGING_FACE or kind == ENGLISH]
+    options: dict[str, Any] = {"samples": 32, "warmup": 16, "burst": 8, "budget": 0.1, "at_least": FEW_SAMPLES}
+    contenders = {name: field.entries[name].timed() for name in names}
+    return measure(contenders, device=run.device, inputs=window, **options, **columns)
 
 
 def resident(run: Run, field: Field, kind: str, text: str, size: float) -> pd.DataFrame:
@@ -109,7 +128,7 @@ def resident(run: Run, field: Field, kind: str, text: str, size: float) -> pd.Da
     require(torch.equal(field.ours.encode_to_tensor(data), expected), f"{style.OURS} with {field.name}")
     call = {style.OURS: partial(field.ours.encode_to_tensor, data)}
     columns: dict[str, Any] = {"vocabulary": field.name, "text": kind, "bytes": len(data)}
-    return measure(call, device=run.device, samples=20, warmup=1, budget=0.2, flush_l2=True, **columns)
+    return measure(call, device=run.device, samples=20, warmup=1, budget=0.05, flush_l2=True, **columns)
 
 
 def wrong_texts(counts: pd.DataFrame) -> pd.DataFrame:

@@ -1,6 +1,5 @@
 """The time from Python strings to a model's `input_ids` and `attention_mask` on the device."""
 
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,7 +18,8 @@ from kernelproof.bpe import Tokenizer
 from kernelproof.gpu.arrays import as_tensor
 from kernelproof.lab import Contender, Results, Run, break_even, display, measure, milliseconds, speedup, style
 from kernelproof.lab.comparison import fastest
-from kernelproof.lab.processes import child_environment
+from kernelproof.lab.processes import outputs_in_turn
+from kernelproof.lab.timing import FEW_SAMPLES
 from kernelproof.studies.gputok.by_vocabulary import Field, dots
 from kernelproof.studies.gputok.contenders import HUGGING_FACE_BACKEND, require
 
@@ -32,6 +32,9 @@ GIGATOKEN_PADDED = f"{style.GIGATOKEN} (its own padding)"
 _SLOW_ABOVE_TOKENS = 131_072  # one call to Hugging Face then takes seconds
 _START = """
 import sys, time, torch
+print(flush=True)
+if not sys.stdin.readline():
+    sys.exit()
 began = time.perf_counter()
 from kernelproof import Tokenizer
 getattr(Tokenizer, sys.argv[1])(*sys.argv[2:])("hello", return_tensors="pt").input_ids.tolist()
@@ -136,9 +139,11 @@ def prompts(run: Run, field: Field, text: str, lengths: Sequence[int]) -> pd.Dat
     for tokens, window in field.windows(text, lengths).items():
         slow = [style.HUGGING_FACE, HUGGING_FACE_BACKEND] if tokens > _SLOW_ABOVE_TOKENS else []
         ways = {name: call for name, call in every_way.items() if name not in [*slow, GIGATOKEN_PADDED]}
-        options: dict[str, Any] = {"samples": 48, "warmup": 16, "burst": 8, "budget": 0.2, "vocabulary": field.name}
+        options: dict[str, Any] = {"samples": 48, "warmup": 16, "burst": 8, "budget": 0.2, "at_least": FEW_SAMPLES}
         contenders, inputs = _checked(run, field, ways, [window(0)]), lambda call, window=window: [window(call)]
-        parts.append(measure(contenders, device=run.device, inputs=inputs, tokens=tokens, **options))
+        parts.append(
+            measure(contenders, device=run.device, inputs=inputs, tokens=tokens, vocabulary=field.name, **options)
+        )
     return pd.concat(parts, ignore_index=True)
 
 
@@ -153,8 +158,8 @@ def batch(run: Run, field: Field, text: str, count: int, with_transformers: bool
         return [data.decode() for data in encoded]
 
     contenders = _checked(run, field, calls(run, field, with_transformers), texts(0))
-    columns: dict[str, Any] = {"vocabulary": field.name, "texts": count}
-    return measure(contenders, device=run.device, inputs=texts, samples=32, warmup=3, burst=8, budget=0.5, **columns)
+    options: dict[str, Any] = {"samples": 32, "warmup": 3, "burst": 8, "budget": 0.25, "at_least": FEW_SAMPLES}
+    return measure(contenders, device=run.device, inputs=texts, vocabulary=field.name, texts=count, **options)
 
 
 def leads(samples: pd.DataFrame) -> pd.DataFrame:
@@ -191,7 +196,7 @@ def second_start(run: Run, field: Field, samples: int) -> pd.DataFrame:
         load = ["from_tiktoken", source.name]
     getattr(Tokenizer, load[0])(load[1], run.device).encode("fills the caches")
     command = [sys.executable, "-c", _START, *load, str(run.device)]
-    seconds = [float(subprocess.check_output(command, env=child_environment())) for _ in range(samples)]
+    seconds = list(map(float, outputs_in_turn([command] * samples)))
     return pd.DataFrame({"vocabulary": field.name, "contender": style.OURS, "call": load[0], "seconds": seconds})
 
 

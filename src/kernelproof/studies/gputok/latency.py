@@ -10,6 +10,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from kernelproof.lab import Contender, Results, Run, measure, milliseconds, speedups, style
+from kernelproof.lab.timing import FEW_SAMPLES
 from kernelproof.studies.gputok.contenders import HUGGING_FACE_BACKEND, OURS_LIST, Entry, Lineup
 from kernelproof.studies.gputok.workloads import Windows
 
@@ -18,7 +19,8 @@ PAUSE_SECONDS = 0.05
 
 
 def default_lengths(run: Run) -> list[int]:
-    return run.pick(quick=[256, 2048, 16_384, PAPER_TOKENS], full=[*(2**n for n in range(6, 19)), 2**20])
+    few = [256, 2048, 16_384, PAPER_TOKENS] if run.on_gpu else [256, 2048, 16_384]
+    return run.pick(quick=few, full=[*(2**n for n in range(6, 19)), 2**20])
 
 
 def sweep(run: Run, lineup: Lineup, windows: Windows) -> pd.DataFrame:
@@ -29,7 +31,7 @@ def sweep(run: Run, lineup: Lineup, windows: Windows) -> pd.DataFrame:
         names = [name for name in lineup.entries if not name.startswith(style.HUGGING_FACE) or tokens <= PAPER_TOKENS]
         lineup.check(window(0), names)
         contenders = {name: lineup.entries[name].timed() for name in names}
-        options: dict[str, Any] = {"samples": 64, "warmup": 16, "burst": 8, "budget": run.pick(quick=0.3, full=0.6)}
+        options: dict[str, Any] = {"samples": 64, "warmup": 16, "burst": 8, "budget": run.pick(quick=0.1, full=0.3)}
         parts.append(measure(contenders, device=run.device, inputs=window, tokens=tokens, **options))
     return pd.concat(parts, ignore_index=True)
 
@@ -54,9 +56,8 @@ def cold(run: Run, lineup: Lineup, windows: Windows, tokens: int) -> pd.DataFram
         contenders[f"{style.OURS}, after a pause"] = Contender(
             lambda _, text: lineup.ours.encode_to_tensor(text), setup=lambda: time.sleep(PAUSE_SECONDS)
         )
-    return measure(
-        contenders, device=run.device, inputs=windows[tokens], samples=15, warmup=0, budget=5.0, tokens=tokens
-    )
+    options: dict[str, Any] = {"samples": 15, "warmup": 0, "budget": 1.5, "at_least": FEW_SAMPLES}
+    return measure(contenders, device=run.device, inputs=windows[tokens], tokens=tokens, **options)
 
 
 def table(samples: pd.DataFrame) -> pd.DataFrame:

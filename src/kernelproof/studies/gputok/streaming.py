@@ -6,6 +6,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -33,6 +35,7 @@ PLAIN, JSON_LINES, PARQUET = "plain text", "JSON Lines", "Parquet"
 _WHOLE_FILE = {style.OURS: streaming_process.ours, f"{style.GIGATOKEN}, whole file": streaming_process.gigatoken_whole}
 _IN_PARTS = {f"{style.GIGATOKEN}, in parts": streaming_process.gigatoken_in_parts}
 _ROW_GROUP_BYTES = 32 << 20
+_CHECKED_AT_ONCE = 8  # shards
 _ROOM = 3  # times the file's size: itself, and at worst two bytes of ids for each of its own
 
 
@@ -70,13 +73,16 @@ def measure(
 
 def repeats(shards: list[Path], ids: list[int], copies: int) -> bool:
     """Whether the shards hold exactly `copies` of `ids`."""
-    unit, seen = np.array(ids, np.uint16), 0
-    for shard in shards:
-        found = np.fromfile(shard, np.uint16)
-        if not np.array_equal(found, np.resize(np.roll(unit, -seen), len(found))):
-            return False
-        seen += len(found)
-    return seen == len(unit) * copies
+    unit = np.array(ids, np.uint16)
+    *starts, end = accumulate((shard.stat().st_size for shard in shards), initial=0)
+
+    def goes_on_from(start: int, shard: Path) -> bool:
+        found, period = np.fromfile(shard, np.uint16), np.roll(unit, -(start // unit.itemsize))
+        stretches = (found[first : first + len(unit)] for first in range(0, len(found), len(unit)))
+        return all(np.array_equal(stretch, period[: len(stretch)]) for stretch in stretches)
+
+    with ThreadPoolExecutor(_CHECKED_AT_ONCE) as pool:
+        return end == unit.nbytes * copies and all(pool.map(goes_on_from, starts, shards))
 
 
 def table(samples: pd.DataFrame) -> pd.DataFrame:

@@ -12,6 +12,7 @@ import torch
 from matplotlib.figure import Figure
 
 from kernelproof.lab import Contender, Results, Run, measure, milliseconds, style, summarize
+from kernelproof.lab.timing import FEW_SAMPLES
 from kernelproof.studies import hardware
 from kernelproof.studies.gputok import workloads
 from kernelproof.studies.gputok.contenders import HUGGING_FACE_BACKEND, Lineup, require
@@ -21,7 +22,8 @@ RESIDENT, HOST_BYTES = f"{style.OURS}, on the GPU", f"{style.OURS}, from host by
 HOST_STR = f"{style.OURS}, from a str"
 BYTES_LIST, STR_LIST = "from a list of bytes", "from a list of str"
 DOCUMENT_CHARACTERS = 65_536
-_SLOW_PEER_BYTES = {style.TIKTOKEN: 16e6, HUGGING_FACE_BACKEND: 4e6}  # the whole size would take them minutes
+# The whole size would take these seconds or minutes a call. There is still a document or more for each core.
+_SLOW_PEER_BYTES = {style.FASTOKENS: 64e6, style.TIKTOKEN: 16e6, HUGGING_FACE_BACKEND: 4e6}
 
 
 class Bulk:
@@ -84,7 +86,7 @@ def peers(run: Run, lineup: Lineup, kind: str, bulk: Bulk) -> pd.DataFrame:
             require(np.array_equal(entry.batch_to_array(encode(bulk.documents(form, 1))), bulk.document_ids), name)
             calls[f"{name}, {form}"] = Contender(encode, "host", partial(bulk.documents, form, copies))
             sizes[f"{name}, {form}"] = copies * bulk.unit_bytes
-    samples = measure(calls, device=run.device, samples=10, warmup=1, budget=1.0, text=kind)
+    samples = measure(calls, device=run.device, samples=10, warmup=1, budget=0.6, at_least=FEW_SAMPLES, text=kind)
     return samples.assign(bytes=samples["contender"].map(sizes))
 
 
@@ -101,10 +103,13 @@ def traffic(bulks: Mapping[str, Bulk]) -> pd.DataFrame:
 def long_pieces(run: Run, lineup: Lineup, sizes: list[int]) -> pd.DataFrame:
     parts = []
     for size in sizes:
-        for kind, piece in workloads.long_pieces(size, run.seed).items():
-            lineup.check(piece, [style.OURS])
+        pieces = workloads.long_pieces(size, run.seed)
+        expected = lineup.tiktoken.encode_ordinary_batch(list(pieces.values()))
+        for (kind, piece), ids in zip(pieces.items(), expected, strict=True):
+            require(lineup.entries[style.OURS].ids(piece) == ids, style.OURS)
             call = {style.OURS: partial(lineup.ours.encode_to_tensor, piece)}
-            parts.append(measure(call, device=run.device, samples=5, warmup=0, piece=kind, bytes=size))
+            options: dict[str, Any] = {"samples": 5, "warmup": 0, "budget": 0.2, "at_least": FEW_SAMPLES}
+            parts.append(measure(call, device=run.device, piece=kind, bytes=size, **options))
     return pd.concat(parts, ignore_index=True)
 
 

@@ -89,11 +89,15 @@ def windows(text: str, encoding: tiktoken.Encoding | Tokenizer, lengths: Sequenc
     if not lengths or not all(isinstance(length, int) and length > 0 for length in lengths):
         raise ValueError(f"lengths: expected a list of positive whole numbers, got {lengths!r}")
     ids = encoding.encode_ordinary(text + "\n")
+    distinct, places = np.unique(ids, return_inverse=True)
+    sizes = np.array(list(map(len, encoding.decode_tokens_bytes(distinct.tolist()))))[places]
+    data = encoding.decode_bytes(ids)
 
     def of_length(length: int) -> Callable[[int], str]:
-        pool = ids * ceil_div(length, len(ids))
-        starts = np.unique(np.linspace(0, len(pool) - length, WINDOWS).astype(int))
-        cuts = [encoding.decode(pool[start : start + length], errors="ignore").encode() for start in starts]
+        copies = ceil_div(length, len(ids))
+        pool, edges = data * copies, np.append(0, np.tile(sizes, copies).cumsum())
+        starts = np.unique(np.linspace(0, len(ids) * copies - length, WINDOWS).astype(int))
+        cuts = [pool[edges[start] : edges[start + length]].decode(errors="ignore").encode() for start in starts]
         return lambda call: cuts[call % len(cuts)].decode()
 
     return {length: of_length(length) for length in lengths}
