@@ -1,6 +1,7 @@
 import pytest
+from nbformat.v4 import new_code_cell, new_notebook
 
-from kernelproof.lab.parameters import distribute, typed
+from kernelproof.lab.parameters import annotated, declared, distribute, split, typed
 
 
 @pytest.mark.parametrize(
@@ -40,3 +41,55 @@ def test_a_file_whose_name_looks_like_a_number_stays_a_name(tmp_path, monkeypatc
 
 def test_only_the_notebooks_that_declare_a_parameter_get_it():
     assert distribute([("seed", "4")], {"a": {"seed": 0}, "b": {}}) == {"a": {"seed": 4}, "b": {}}
+
+
+def read_as(declaration, text):
+    notebook = new_notebook(cells=[new_code_cell(f"x{declaration}", metadata={"tags": ["parameters"]})])
+    return distribute([("x", text)], {"a": declared(notebook)}, {"a": annotated(notebook)})["a"]["x"]
+
+
+@pytest.mark.parametrize(
+    ("declaration", "text", "expected"),
+    [
+        (": int = None", "1e6", 1_000_000),
+        (": int = None", "none", None),
+        (": float | None = None", "2", 2.0),
+        (": int | float = 1", "2", 2),
+        (": bool = None", "no", False),
+        (": str = None", "007", "007"),
+        (": str = None", "no", "no"),
+        (": str = 'a'", "none", "none"),
+        (": 'Optional[str]' = 'a'", "none", None),
+        (": list[int] | None = None", "1e3, 8", [1000, 8]),
+        (": list[int] = None", "(1, 2,)", [1, 2]),
+        (": list[int] = None", "256", [256]),
+        (": list[str] = []", "1.10,it's,'a,b'", ["1.10", "it's", "a,b"]),
+        (": str | list[str] | None = None", "a.npy", "a.npy"),
+        (": str | list[str] | None = None", "[a.npy, b.npy]", ["a.npy", "b.npy"]),
+        (": int | list[int] = 1", "1,2", [1, 2]),
+        (": Path = None", "12", 12),
+    ],
+)
+def test_an_annotation_gives_the_type(declaration, text, expected):
+    assert repr(read_as(declaration, text)) == repr(expected)
+
+
+@pytest.mark.parametrize(
+    ("declaration", "text", "message"),
+    [
+        (": float = None", "abc", "a number, got 'abc'"),
+        (": int = 1", "none", "a whole number"),
+        (": int = None", "{[1]}", "a whole number"),
+        (": list[int] = None", "foo", "a list of whole numbers"),
+        (": list[int] = None", "[1,2", "a list of whole numbers"),
+        (": list[int] = None", "1,000,8", "a list of whole numbers"),
+        (": int | list[int] = 1", "1.5", "a whole number or a list of whole numbers"),
+    ],
+)
+def test_an_annotation_refuses_other_types(declaration, text, message):
+    with pytest.raises(ValueError, match=f"-p x: expected {message}"):
+        read_as(declaration, text)
+
+
+def test_commas_in_brackets_and_quotes_do_not_split():
+    assert split("""[1,2], [3, "]"],"a,b",C:\\it's""") == ["[1,2]", '[3, "]"]', "a,b", "C:\\it's"]

@@ -30,7 +30,9 @@ def kernels_import_this_checkout(monkeypatch):
 
 
 def write(project, name, *code):
-    return write_notebook(project, name, *code, parameters="corpus = None\nvectors = None\nmismatches = 0")
+    return write_notebook(
+        project, name, *code, parameters="corpus = None\nvectors = None\nmismatches = 0\nshape: list[int] = None"
+    )
 
 
 def run(*options):
@@ -46,6 +48,8 @@ def run(*options):
         (["-p", "corpus", "absent.txt"], "there is no file"),
         (["-p", "vectors", "absent.npy,other.fvecs"], "vectors: there is no file"),
         (["--only", "kmeans"], f"There are: {PARITY}"),
+        (["--only", "partiy"], "Did you mean parity?"),
+        (["-p", "shape", "foo"], "expected a list of whole numbers"),
         (["--label", "../up"], "label: "),
         (["--label", "reference-h100"], "would replace the H100's results"),
     ],

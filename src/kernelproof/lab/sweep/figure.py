@@ -16,11 +16,13 @@ from matplotlib.ticker import LogLocator, NullLocator
 
 from kernelproof.lab import style
 from kernelproof.lab.results import Results
-from kernelproof.lab.sweep.layout import NAME, OK, column_of
+from kernelproof.lab.sweep.layout import MEASUREMENT, NAME, OK, spelt
 
 MOST_PANELS, MOST_LINES = 12, 24
 _MOST_TICKS = 8
+_CHARACTERS_ACROSS = 32  # that fit under a panel
 _PANEL_INCHES = (4.0, 3.0)
+_LEGEND_WIDTH = 36
 _DASHES = ("-", "--", ":", "-.")
 _MARKERS = "osD^vPXp"
 
@@ -31,6 +33,7 @@ class _Across(NamedTuple):
     parameter: str
     title: str
     places: list[float]  # of its values, in the grid's order
+    texts: list[str]
     numeric: bool
 
 
@@ -38,14 +41,7 @@ def draw(results: Results) -> Figure | None:
     """None if no point measured anything."""
     sweep, table = results.manifest[NAME], results.tables[NAME]
     across = _across(sweep["grid"])
-    values = list(dict.fromkeys(table[column_of(across.parameter)]))
-    others = [name for name, axis in sweep["grid"].items() if name != across.parameter and len(axis) > 1]
-    table = table.assign(**{
-        "\0x": table[column_of(across.parameter)].map(dict(zip(values, across.places, strict=True))),
-        "\0others": [", ".join(f"{name}={row[column_of(name)]}" for name in others) for _, row in table.iterrows()],
-    })  # fmt: skip
-    columns = ["point", "status", "case", "contender", "measure", "unit", "value", "low", "high", "\0x", "\0others"]
-    table = table[columns].rename(columns={"\0x": "x", "\0others": "others"})
+    table = _placed(table, sweep["grid"], across)
     rows = table[np.isfinite(table["value"].astype(float))]
     if rows.empty:
         return None
@@ -59,21 +55,26 @@ def draw(results: Results) -> Figure | None:
 
     width = len(shown) if len(shown) <= 3 else 2 if len(shown) == 4 else 3
     height = math.ceil(len(shown) / width)
-    inches = max(6.0, _PANEL_INCHES[0] * width) + 2.8, max(4.5, _PANEL_INCHES[1] * height + 1, 0.22 * len(looks) + 1)
+    legend_lines = sum(len(textwrap.wrap(name, _LEGEND_WIDTH)) for name in looks)
+    inches = max(6.0, _PANEL_INCHES[0] * width) + 2.8, max(4.5, _PANEL_INCHES[1] * height + 1, 0.2 * legend_lines + 1.2)
     figure, axes = plt.subplots(height, width, figsize=inches, squeeze=False)
     for ax in axes.flat[len(shown) :]:
         ax.remove()
     lost = table[table["status"] != OK].drop_duplicates("point")
     for ax, panel in zip(axes.flat, shown, strict=False):
-        _panel(ax, panel, across, values, looks)
-        if (figure_published := sweep["published"].get(panel["case"].iloc[0])) is not None:
-            style.published(ax, f"{figure_published:g}", y=figure_published)
+        _panel(ax, panel, across, looks)
+        if (published := sweep["published"].get(panel["case"].iloc[0])) is not None:
+            style.published(ax, f"{published:g}", y=published)
         for point in lost[lost["others"] == panel["others"].iloc[0]].itertuples():
             where = {"transform": ax.get_xaxis_transform(), "rotation": 90, "ha": "center", "va": "center"}
             ax.text(point.x, 0.5, point.status, color=style.MUTED, fontsize="small", **where)
 
     drawn = {name for panel in shown for name in panel["contender"]}
-    handles = [Line2D([], [], label=textwrap.fill(name, 36), **looks[name]) for name in looks if name and name in drawn]
+    handles = [
+        Line2D([], [], label=textwrap.fill(name, _LEGEND_WIDTH), **looks[name])
+        for name in looks
+        if name and name in drawn
+    ]
     if handles:
         figure.legend(handles=handles, loc="outside right center", fontsize="small", handlelength=3)
     figure.suptitle(f"{sweep['notebook']}: {', '.join(sweep['tables'])}", x=0.01, ha="left", fontweight="bold")
@@ -81,6 +82,18 @@ def draw(results: Results) -> Figure | None:
         figure, _caption(results, rows, lost, len(panels) - len(shown), rows["contender"].nunique() - len(looks))
     )
     return figure
+
+
+def _placed(table: pd.DataFrame, grid: dict[str, list[Any]], across: _Across) -> pd.DataFrame:
+    """With each row's `x`, and the values of the `others` on the grid, in place of the grid's own columns."""
+    places = itertools.product(*(range(len(axis)) for axis in grid.values()))
+    points = [dict(zip(grid, place, strict=True)) for place in places]
+    others = [name for name, axis in grid.items() if name != across.parameter and len(axis) > 1]
+    at = [points[number - 1] for number in table["point"]]
+    return table[["point", "status", *MEASUREMENT]].assign(
+        x=[across.places[point[across.parameter]] for point in at],
+        others=[", ".join(f"{name}={spelt(grid[name][point[name]])}" for name in others) for point in at],
+    )
 
 
 def _joined_cases(rows: pd.DataFrame) -> pd.Series:
@@ -103,9 +116,9 @@ def _across(grid: dict[str, list[Any]]) -> _Across:
             if len(differing) == 1:
                 pattern = ", ".join("x" if index in differing else str(item) for index, item in enumerate(lists[0]))
                 title = f"x in {name} = [{pattern}]" if len(lists[0]) > 1 else name
-                return _Across(name, title, [items[differing[0]] for items in lists], True)
+                return _Across(name, title, [items[differing[0]] for items in lists], list(map(spelt, axis)), True)
     name = min(varying, key=lambda name: name == "seed")
-    return _Across(name, name, list(range(len(grid[name]))), False)
+    return _Across(name, name, list(range(len(grid[name]))), list(map(spelt, grid[name])), False)
 
 
 def _looks(names: list[str]) -> dict[str, dict[str, Any]]:
@@ -125,9 +138,10 @@ def _looks(names: list[str]) -> dict[str, dict[str, Any]]:
     return looks
 
 
-def _panel(ax: Axes, rows: pd.DataFrame, across: _Across, values: list[Any], looks: dict[str, dict[str, Any]]) -> None:
-    lines = rows.sort_values("x", kind="stable").groupby("contender", sort=False)
-    for name, line in lines:
+def _panel(ax: Axes, rows: pd.DataFrame, across: _Across, looks: dict[str, dict[str, Any]]) -> None:
+    lines = rows.groupby("contender", sort=False)
+    for name, measured in lines:
+        line = pd.DataFrame({"x": sorted(across.places)}).merge(measured, on="x", how="left")  # a gap breaks the line
         look, x = looks[str(name)], line["x"].astype(float)
         low, high = (line[end].where(np.isfinite(line[end]), line["value"]) for end in ("low", "high"))
         if not across.numeric:  # side by side, and unjoined: nothing lies between two categories
@@ -147,10 +161,10 @@ def _panel(ax: Axes, rows: pd.DataFrame, across: _Across, values: list[Any], loo
             ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     elif rows["value"].min() >= 0:
         ax.update_datalim([(across.places[0], 0)])
-    _x_axis(ax, across, values)
+    _x_axis(ax, across)
 
 
-def _x_axis(ax: Axes, across: _Across, values: list[Any]) -> None:
+def _x_axis(ax: Axes, across: _Across) -> None:
     """It spans the whole grid, so that a point without results leaves a gap."""
     places = across.places
     ax.update_datalim([(place, 1) for place in places], updatey=False)
@@ -160,13 +174,17 @@ def _x_axis(ax: Axes, across: _Across, values: list[Any]) -> None:
     ax.autoscale_view()
     if not across.numeric:
         step = math.ceil(len(places) / (2 * _MOST_TICKS))
-        texts = [textwrap.shorten(str(value), 200)[-28:] for value in values[::step]]
+        texts = [text if len(text) <= 28 else f"{text[:13]}…{text[-14:]}" for text in across.texts[::step]]
         slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if sum(map(len, texts)) > 30 else {}
         ax.set_xticks(places[::step], texts, fontsize="small", **slant)
         ax.set_xlim(-0.5, len(places) - 0.5)
     elif len(places) <= _MOST_TICKS:
-        texts = [f"{place:,.10g}" for place in places]
-        ax.set_xticks(places, texts, rotation=30 if sum(map(len, texts)) > 30 else 0)
+        texts = [f"{place:,.12g}" for place in places]
+        along = np.sort(np.log(places) if ax.get_xscale() == "log" else places)
+        room = np.diff(along).min() / np.ptp(along) * _CHARACTERS_ACROSS
+        if room >= 3:  # closer than that, the axis's own ticks read better
+            slant = {"rotation": 40, "ha": "right"} if max(map(len, texts)) >= room else {}
+            ax.set_xticks(places, texts, **slant)
 
 
 def _spans_decades(values: pd.Series, ratio: float = 10) -> bool:
@@ -176,7 +194,7 @@ def _spans_decades(values: pd.Series, ratio: float = 10) -> bool:
 def _caption(results: Results, rows: pd.DataFrame, lost: pd.DataFrame, more_panels: int, more_lines: int) -> str:
     manifest = results.manifest
     single = {name: axis[0] for name, axis in manifest[NAME]["grid"].items() if len(axis) == 1}
-    fixed = ", ".join(f"{name}={value}" for name, value in (manifest["parameters"] | single).items())
+    fixed = ", ".join(f"{name}={spelt(value)}" for name, value in (manifest["parameters"] | single).items())
     statuses = ", ".join(f"{count} {status}" for status, count in Counter(lost["status"]).items())
     more = " and ".join(
         f"{count} more {what}" for count, what in ((more_panels, "panel(s)"), (more_lines, "line(s)")) if count

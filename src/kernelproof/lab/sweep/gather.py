@@ -12,8 +12,8 @@ from kernelproof.lab.claims import load_register
 from kernelproof.lab.notebooks import KERNEL_DIED
 from kernelproof.lab.results import Results
 from kernelproof.lab.sweep import measurements
-from kernelproof.lab.sweep.layout import FAILED, KILLED, NAME, NOT_RUN, OK, OUT_OF_MEMORY, column_of
-from kernelproof.lab.sweep.plan import Point, Sweep, spelt
+from kernelproof.lab.sweep.layout import FAILED, KILLED, NAME, NOT_RUN, OK, OUT_OF_MEMORY, column_of, spelt
+from kernelproof.lab.sweep.plan import Point, Sweep
 
 _NO_MEMORY = re.compile(r"MemoryError|out of memory|(can't|cannot|unable to) allocate|bad_alloc", re.IGNORECASE)
 

@@ -1,5 +1,8 @@
 """The names in a stored sweep."""
 
+import json
+from typing import Any
+
 from kernelproof.lab.results import Results
 
 NAME = "sweep"  # of its table, its figure, and its entry in the manifest
@@ -7,9 +10,8 @@ PREFIX = "sweep-"  # of its folder. A notebook's starts with a digit
 
 OK, FAILED, OUT_OF_MEMORY, KILLED, NOT_RUN = "ok", "failed", "out of memory", "killed", "not run"
 
-OUTCOME = ["status", "error"]
 MEASUREMENT = ["case", "contender", "measure", "value", "low", "high", "unit", "samples", "details"]
-_TAKEN = {"point", *OUTCOME, *MEASUREMENT, "left_out"}
+_TAKEN = {"point", "status", "error", *MEASUREMENT, "left_out"}
 
 
 def is_sweep(results: Results) -> bool:
@@ -18,3 +20,10 @@ def is_sweep(results: Results) -> bool:
 
 def column_of(parameter: str) -> str:
     return f"grid_{parameter}" if parameter in _TAKEN else parameter
+
+
+def spelt(value: Any) -> str:
+    """As it would be typed after `-p`."""
+    if isinstance(value, list):
+        return f"[{','.join(map(spelt, value))}]"
+    return "none" if value is None else json.dumps(value) if isinstance(value, bool) else str(value)

@@ -91,7 +91,7 @@ def _timings(table: pd.DataFrame) -> tuple[pd.DataFrame, list[str], list[str]]:
     keys = [key for key in table if key not in (_POINT, "contender", "sample", "seconds", "value", "unit")]
     keys = [key for key in keys if not is_float_dtype(table[key]) or _precedes(table, key, "contender")]
     if {"value", "unit"} <= set(table):
-        return table.assign(rate=table["value"]), ["rate"], keys
+        return table.assign(measured=table["value"]), ["measured"], keys
     if "bytes" in table:
         return table.assign(throughput=table["bytes"] / table["seconds"] / 1e9, unit="GB/s"), ["throughput"], keys
     return table.assign(time=table["seconds"] * 1e3, unit="ms"), ["time"], keys

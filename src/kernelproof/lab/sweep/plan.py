@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import json
 import math
 import re
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from kernelproof.lab import notebooks, parameters, provenance, runner
 from kernelproof.lab.claims import load_register
 from kernelproof.lab.project import REFERENCE, SCORECARD, Project, check_name, resolve_label, resolve_profile
 from kernelproof.lab.results import load_results
-from kernelproof.lab.sweep.layout import PREFIX
+from kernelproof.lab.sweep.layout import PREFIX, spelt
 from kernelproof.lab.sweep.measurements import FINDINGS
 from kernelproof.lab.sweep.request import MOST_POINTS, Request
 
@@ -81,13 +80,6 @@ def make_sweep(project: Project, request: Request) -> Sweep:
     return Sweep(project, workspace, path, label, profile, folder, machine, shown, fixed, request.table, points)
 
 
-def spelt(value: Any) -> str:
-    """As it would be typed after `-p`."""
-    if isinstance(value, list):
-        return f"[{','.join(map(spelt, value))}]"
-    return "none" if value is None else json.dumps(value) if isinstance(value, bool) else str(value)
-
-
 def _find(project: Project, name: str) -> Path:
     if name.endswith(".ipynb") and Path(name).is_file():
         matches = [Path(name).absolute()]
@@ -125,6 +117,8 @@ def _values(request: Request, path: Path, notebook: Any) -> tuple[dict[str, list
             value = parameters.typed(name, written, defaults[name], annotations.get(name, ()))
         except ValueError as error:
             raise ValueError(str(error).removeprefix("-p ")) from None
+        if name.endswith("shape") and isinstance(value, list) and len(value) == 1 and "[" not in str(written):
+            raise ValueError(f"{name}: {written} is not a whole shape; put each in brackets, as in [1,2,3],[4,5,6]")
         return runner.checked(name, value)
 
     grid = {name: [typed(name, written) for written in values] for name, values in request.grid.items()}

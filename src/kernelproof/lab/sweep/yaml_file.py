@@ -43,11 +43,7 @@ class _File:
         self._lists: dict[yaml.Node, list[Written]] = {}  # an alias repeats a node, so each is read once
 
     def request(self) -> Request:
-        entries = self._mapping(yaml.compose(self._path.read_bytes(), yaml.SafeLoader))
-        for key, node in entries.items():
-            if key not in _KEYS:
-                hint = suggestion(key, _KEYS) or f"The keys are: {', '.join(_KEYS)}."
-                raise ValueError(f"{self._where(node)}: unknown key {key}. {hint}")
+        entries = self._mapping(yaml.compose(self._path.read_bytes(), yaml.SafeLoader), _KEYS)
         settings = {key: self._setting(key, entries[key]) for key in SETTINGS if key in entries}
         if not (notebook := settings.pop("notebook", None)):
             raise ValueError(f"{self._path.name}: say which notebook to run, as in `notebook: 21_kmeans_assign`")
@@ -55,13 +51,16 @@ class _File:
         fixed = {name: self._value(node) for name, node in self._mapping(entries.get("parameters")).items()}
         return Request(notebook, grid, fixed, **settings)
 
-    def _mapping(self, node: yaml.Node | None) -> dict[str, yaml.Node]:
+    def _mapping(self, node: yaml.Node | None, known: tuple[str, ...] = ()) -> dict[str, yaml.Node]:
         if node is None or _is_null(node):
             return {}
         if not isinstance(node, yaml.MappingNode) or not all(isinstance(k, yaml.ScalarNode) for k, _ in node.value):
             raise ValueError(f"{self._where(node)}: expected lines of `name: value`, with a space after the colon")
         entries = {}
         for key, value in node.value:
+            if known and key.value not in known:
+                hint = suggestion(key.value, known) or f"The keys are: {', '.join(known)}."
+                raise ValueError(f"{self._where(key)}: unknown key {key.value}. {hint}")
             if key.value in entries:
                 raise ValueError(f"{self._where(key)}: {key.value} is given twice")
             entries[key.value] = value
