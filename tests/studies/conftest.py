@@ -1,3 +1,4 @@
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +14,10 @@ NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 
 @pytest.fixture
 def run_cells(project, shown, monkeypatch):
-    """Runs a notebook's own cells on the CPU, and returns what it saved. In this process, which saves a kernel."""
+    """Runs a notebook's own cells on the CPU, and returns what it saved. In this process, which saves a kernel.
+
+    `order` turns the list of code cells into those to run. It may be a generator that looks around between them.
+    """
 
     def build_only(draw, results):
         plt.close(draw(results) or plt.figure())
@@ -22,13 +26,12 @@ def run_cells(project, shown, monkeypatch):
     monkeypatch.setattr(hardware, "memory", partial(hardware.memory, mebibytes=1))
     monkeypatch.setattr(hardware, "arithmetic", partial(hardware.arithmetic, side=32))
 
-    def run(name, **parameters):
-        namespace = {}
-        for cell in notebooks.read(NOTEBOOKS / f"{name}.ipynb").cells:
-            if cell.cell_type == "code":
-                exec(cell.source, namespace)
-                if "parameters" in cell.metadata.get("tags", ()):
-                    namespace |= {"device": "cpu", **parameters}
+    def run(name, order=iter, **parameters):
+        namespace, path = {}, Path(shutil.copy(NOTEBOOKS / f"{name}.ipynb", project.root / "notebooks"))
+        for cell in order([cell for cell in notebooks.read(path).cells if cell.cell_type == "code"]):
+            exec(cell.source, namespace)
+            if "parameters" in cell.metadata.get("tags", ()):
+                namespace |= {"device": "cpu", **parameters}
         return load_results(project.results(namespace["run"].label) / name)
 
     return run

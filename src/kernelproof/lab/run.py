@@ -1,6 +1,7 @@
 """What a notebook talks to: it gathers tables, findings and figures, shows them, and saves them together."""
 
 import hashlib
+import math
 import os
 from collections.abc import Iterable
 from datetime import UTC, datetime
@@ -11,16 +12,20 @@ import torch
 from numpy.typing import NDArray
 
 from kernelproof.gpu.device import resolve_device
-from kernelproof.lab import display, provenance, style
+from kernelproof.lab import display, notebook_parameters, provenance, style
 from kernelproof.lab.claims import Claim, Entry, Target, load_register
 from kernelproof.lab.datasets import Corpus, load_corpus
 from kernelproof.lab.findings import Finding, claim_row, target_row
 from kernelproof.lab.peers import Peer, load_peer
+from kernelproof.lab.pictures import Picture
 from kernelproof.lab.project import REFERENCE, SCORECARD, Project, check_name, resolve_label, resolve_profile
+from kernelproof.lab.reruns import Reruns, by_hand
 from kernelproof.lab.results import Results, load_results, read_folder, replace_folder
 from kernelproof.lab.stats import Estimate
 
 T = TypeVar("T")
+
+_KEEPS_THE_RECORD = f"{REFERENCE} is the recorded run, which only `kernelproof run` replaces. Choose another label"
 
 
 class Run:
@@ -41,7 +46,8 @@ class Run:
         self.device = resolve_device(device)
         self.on_gpu = self.device.type == "cuda"
         self.profile = resolve_profile(profile, self.device)
-        self.label = resolve_label(label, self.profile, self.device)
+        self._read_only = label == REFERENCE and by_hand()
+        self.label = REFERENCE if self._read_only else resolve_label(label, self.profile, self.device)
         self.seed = seed
         self.parameters = parameters
         self.claims, self.targets = load_register(self.project.claims)
@@ -52,14 +58,42 @@ class Run:
         self._arrays: dict[str, dict[str, Any]] = {}
         self._missing_peers: dict[str, str] = {}
         self._tables: dict[str, pd.DataFrame] = {}
+        self._stamps: dict[str, object] = {}  # a new one whenever a table is added
         self._findings: dict[str, Finding] = {}
-        self._draws: dict[str, style.Draw] = {}
+        self._pictures: dict[str, Picture] = {}
+        self._reruns: Reruns | None = None
+        if self._read_only:
+            display.note(f"Note: nothing will be saved. {_KEEPS_THE_RECORD} to save.")
+
+    @classmethod
+    def of_notebook(cls, notebook: str, namespace: dict[str, Any]) -> "Run":
+        """The run of one of the project's notebooks, with the parameters in its `globals()`.
+
+        Each gets the type that the parameters cell gives it, in `namespace` too. If one changes later, `save` refuses.
+        """
+        paths = {path.stem: path for path in Project.find().notebooks()}
+        if notebook not in paths:
+            raise ValueError(f"notebook: there is no notebooks/{notebook}.ipynb; elsewhere, use Run(name, ...)")
+        cells = notebook_parameters.code_cells(paths[notebook])
+        values = notebook_parameters.read(cells, namespace)
+        run = cls(notebook, **values)
+        run._reruns = Reruns(namespace, values, [cell["id"] for cell in cells if "id" in cell])
+        namespace.update(values)
+        return run
 
     def __repr__(self) -> str:
         return f"{self.notebook}: {self.profile} profile, label {self.label}. {provenance.describe(self.machine)}."
 
     def pick(self, *, quick: T, full: T) -> T:
         return quick if self.profile == "quick" else full
+
+    def require_positive(self, *names: str) -> None:
+        """For parameters that count something, and may be None or a list."""
+        for name in names:
+            given = self.parameters[name]
+            numbers = given if isinstance(given, list) else [given]
+            if given is not None and not (numbers and all(0 < number < math.inf for number in numbers)):
+                raise ValueError(f"{name}: must be above zero, got {given!r}")
 
     def corpus(self, corpus: str | os.PathLike[str] | None = None, *, role: str = "corpus") -> Corpus:
         """Load a text and record its hash. If the main one is not the paper's, every verdict here says so."""
@@ -87,7 +121,10 @@ class Run:
         """Keep a tidy table, and return it. The index is not stored."""
         if any(table.index.names) or table.columns.empty or not table.columns.is_unique:
             raise ValueError(f"table {name}: needs uniquely named columns and no named index; try reset_index()")
-        self._tables[check_name("table", name)] = table.copy()
+        stored = Results.from_files(Results({}, {check_name("table", name): table}).to_files())
+        self._tables[name], self._stamps[name] = stored.tables[name], object()
+        if self._reruns:
+            self._reruns.warn()
         return table
 
     def show_claims(self) -> None:
@@ -146,9 +183,10 @@ class Run:
 
         Without a GPU, the recorded H100 figure of the same name follows.
         """
-        self._draws[check_name("figure", name)] = draw
-        if png := style.render(draw, self.results()):
-            display.picture(png)
+        check_name("figure", name)
+        picture = self._pictures[name] = Picture(draw, self.results(), self._stamps)
+        if picture.png:
+            display.picture(picture.png)
         else:
             display.note("This machine measured nothing for this figure.")
         if not self.on_gpu and self.label != REFERENCE:
@@ -171,13 +209,24 @@ class Run:
             "missing_peers": self._missing_peers,
             "findings": {key: finding.to_json() for key, finding in self._all_findings().items()},
         }
-        return Results.from_files(Results(manifest, self._tables).to_files())
+        stored = Results.from_files(Results(manifest, {}).to_files())
+        return Results(stored.manifest, {name: table.copy() for name, table in self._tables.items()})
 
     def save(self) -> None:
-        """Replace this notebook's results and figures under this label."""
+        """Replace this notebook's results and figures under this label.
+
+        Results that mix two sets of parameters are refused: with a note in JupyterLab, and elsewhere with an error.
+        """
+        if refusal := _KEEPS_THE_RECORD if self._read_only else self._reruns and self._reruns.conflict():
+            if not by_hand():
+                raise RuntimeError(f"Not saved: {refusal}.")
+            display.note(f"Not saved: {refusal}.")
+            return
         results = self.results()
-        # Drawn again, and before anything is written: a table may have changed since its figure was shown.
-        pictures = {f"{name}.png": png for name, draw in self._draws.items() if (png := style.render(draw, results))}
+        for name, picture in self._pictures.items():  # before anything is written, since drawing may fail
+            if not picture.is_current(results.manifest, self._stamps):
+                self._pictures[name] = Picture(picture.draw, self.results(), self._stamps)
+        pictures = {f"{name}.png": picture.png for name, picture in self._pictures.items() if picture.png}
         replace_folder(self.project.results(self.label) / self.notebook, results.to_files())
         replace_folder(self.project.figures(self.label) / self.notebook, pictures)
         display.note(f"Saved in data/results/{self.label}/{self.notebook} and figures/{self.label}/{self.notebook}.")
