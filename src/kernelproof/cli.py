@@ -8,6 +8,7 @@ from importlib import import_module
 _COMMANDS = {
     "run": "run the notebooks and print the verdicts",
     "tokenize": "turn text, JSON Lines and Parquet files into shards of ids",
+    "lab": "open working copies of the notebooks in JupyterLab",
     "doctor": "say what this environment has, and whether the GPU can be used",
 }
 
