@@ -155,6 +155,30 @@ def test_a_figure_that_breaks_at_the_last_moment_damages_nothing(project):
     assert list(map(read_folder, folders)) == before
 
 
+def test_saving_draws_again_only_what_has_changed(project, monkeypatch):
+    monkeypatch.setattr(style, "render", lambda draw, results: drawn.append(draw(results)) or drawn[-1].encode())
+    drawn, run = [], Run(LATENCY, device="cpu")
+    run.add_table("summary", SUMMARY)
+    run.figure("rows", lambda results: f"{len(results.tables['summary'])} rows")
+    run.figure("optional", lambda results: f"extra: {'extra' in results.tables}")
+    run.figure("all", lambda results: ", ".join(results.tables))
+    run.figure("peers", lambda results: f"missing: {len(results.manifest['missing_peers'])}")
+
+    def redrawn():
+        drawn.clear()
+        run.save()
+        return drawn
+
+    run.judge("gputok.speedup_hf", 8.0)
+    assert redrawn() == []
+    run.add_table("extra", SUMMARY)
+    assert redrawn() == ["extra: True", "summary, extra"]
+    run.add_table("summary", SUMMARY[:1])
+    run.peer("absent_peer")
+    assert redrawn() == ["1 rows", "summary, extra", "missing: 1"]
+    assert read_folder(project.figures(run.label) / LATENCY)["rows.png"] == b"1 rows"
+
+
 def test_a_contender_keeps_its_colour():
     assert style.colour("gigatoken (repeated)") == style.colour(style.GIGATOKEN)
     assert style.colour(f"{style.DESIGN_POOLED} (kernel)") == style.colour(style.DESIGN_POOLED)
