@@ -63,6 +63,12 @@ def test_clean_lines_are_taken_whole(documents, end):
     assert texts_of(columns.from_json_lines(as_array(json_lines(documents, end=end).encode()), "text")) == documents
 
 
+@pytest.mark.parametrize("tail", [0, 1, 16_383, 16_384, 16_385, 100_000])
+@pytest.mark.parametrize("head", [b"", b"\n", b"a\n" * 8192, b"a\n" * 8192 + b"\n", b"a\n" * 30_000], ids=len)
+def test_json_lines_is_cut_after_its_last_line_end(head, tail):
+    assert JsonLinesReader("text").last_cut(as_array(head + b"x" * tail).data) == len(head)
+
+
 @pytest.mark.parametrize("texts", [["", ""], ["a", "", "水", "b"]])
 def test_columns_are_joined_from_where_their_slices_start(texts):
     column = pa.array(["skipped", *texts], pa.large_binary())[1:]

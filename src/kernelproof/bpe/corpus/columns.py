@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kernelproof.bpe.corpus import records
 from kernelproof.bpe.corpus.streams import import_arrow
@@ -40,8 +41,14 @@ def load_json_reader() -> bool:
     return int(arrow.__version__.partition(".")[0]) >= _OLDEST_ARROW
 
 
-def from_json_lines(data: Bytes, field: str) -> Packed | None:
-    if len(data) > records.MAX_RECORD_BYTES or not (count := _count_objects(data)):
+def find_line_ends(data: Bytes) -> NDArray[np.intp]:
+    return np.flatnonzero(data == ord("\n"))
+
+
+def from_json_lines(data: Bytes, field: str, line_ends: NDArray[np.intp] | None = None) -> Packed | None:
+    if len(data) > records.MAX_RECORD_BYTES:
+        return None
+    if not (count := _count_objects(data, find_line_ends(data) if line_ends is None else line_ends)):
         return None
     arrow, compute, json = map(import_arrow, _JSON_MODULES)
     buffer = arrow.allocate_buffer(len(data))  # its own, since its threads would need the GIL to let go of ours
@@ -62,13 +69,12 @@ def from_json_lines(data: Bytes, field: str) -> Packed | None:
     return from_columns(table.column(0).chunks) if table.num_rows == count else None
 
 
-def _count_objects(data: Bytes) -> int:
+def _count_objects(data: Bytes, breaks: NDArray[np.intp]) -> int:
     """The lines that are not empty, or 0 unless each runs from { to }.
 
     Arrow ignores line ends. JSON never has { straight after }, so no object spans such lines: if Arrow finds as many
     objects as there are lines, each line has one.
     """
-    breaks = np.flatnonzero(data == ord("\n"))
     starts, ends = np.append(0, breaks + 1), np.append(breaks, len(data))
     starts, ends = starts[ends > starts], ends[ends > starts]
     ends -= data[ends - 1] == ord("\r")

@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from kernelproof.bpe.corpus import records
-from kernelproof.bpe.corpus.columns import from_json_lines, load_json_reader
+from kernelproof.bpe.corpus.columns import find_line_ends, from_json_lines, load_json_reader
 from kernelproof.bpe.corpus.records import Batch, Block, BrokenRecordError, Fault, Part, Room
 from kernelproof.bpe.corpus.sources import Source
 from kernelproof.bpe.cuts import Cuts
@@ -18,6 +18,7 @@ from kernelproof.bpe.texts import Bytes
 
 _SEARCHED_BYTES = (4 << 10, 256 << 10, 16 << 20)  # for the end of a part; with none found, it runs on into the next
 _COUNTED_AT_ONCE = 16 << 20
+_COPIED_AT_ONCE = 16 << 10  # for `rfind`, which a view lacks. Other threads wait during the copy
 _MARK_BYTES = len(codecs.BOM_UTF8)
 _NOT_IN_ENCODING = "it has bytes that are not text in the file's encoding, which is UTF-8 unless another is named"
 _JSON_NAMES = {dict: "an object", list: "an array", str: "a string", bool: "true or false", type(None): "null"}
@@ -57,12 +58,12 @@ class _LineReader(ABC):
                 data = data[_MARK_BYTES * has_mark : len(rest) + got]
                 left, at_start = left - got, False
                 if got < wanted or not left:
-                    yield Block(data, len(data), line, _count_lines(data), part.size, part.end == part.source.size)
+                    yield self._block(data, line, part.size, part.end == part.source.size)
                     return
                 cut = self.last_cut(data.data)
                 rest, data = bytearray(data[cut:].data), data[:cut]
                 if cut:
-                    yield (block := Block(data, cut, line, _count_lines(data), file.tell() - part.start))
+                    yield (block := self._block(data, line, file.tell() - part.start, False))
                     line += block.lines
                 if len(rest) > records.MAX_RECORD_BYTES:
                     self.shorten(rest, part, line)
@@ -71,6 +72,9 @@ class _LineReader(ABC):
         with part.source.opened() as (file, _):
             steps = pairwise([*range(0, part.start, _COUNTED_AT_ONCE), part.start])
             return sum(_count_lines(file.read(end - start)) for start, end in steps)
+
+    def _block(self, data: Bytes, first_line: int, bytes_read: int, ends_file: bool) -> Block:
+        return Block(data, len(data), first_line, _count_lines(data), bytes_read, ends_file)
 
 
 class TextReader(_LineReader):
@@ -101,13 +105,16 @@ class JsonLinesReader(_LineReader):
         self._decode = json.JSONDecoder(parse_int=float).decode
 
     def last_cut(self, data: bytes | memoryview) -> int:
-        return bytes(data).rfind(b"\n") + 1
+        for start in reversed(range(0, len(data), _COPIED_AT_ONCE)):
+            if cut := bytes(data[start : start + _COPIED_AT_ONCE]).rfind(b"\n") + 1:
+                return start + cut
+        return 0
 
     def shorten(self, uncut: bytearray, part: Part, line: int) -> None:
         del uncut[records.MAX_RECORD_BYTES + 1 :]  # still too long, so `batch` reports it
 
     def batch(self, block: Block, check_utf8: bool) -> Batch:
-        if self._has_arrow and not check_utf8 and (packed := from_json_lines(block.data, self._field)):
+        if self._has_arrow and not check_utf8 and (packed := from_json_lines(block.data, self._field, block.line_ends)):
             return Batch(packed, [])
         texts, faults = [], []
         for number, line in enumerate(block.data.tobytes().split(b"\n"), block.first_line):
@@ -117,6 +124,10 @@ class JsonLinesReader(_LineReader):
             except ValueError as error:
                 faults.append(Fault(number, str(error)))
         return Batch(texts, faults)
+
+    def _block(self, data: Bytes, first_line: int, bytes_read: int, ends_file: bool) -> Block:
+        line_ends = find_line_ends(data)
+        return Block(data, len(data), first_line, len(line_ends), bytes_read, ends_file, line_ends)
 
     def _text(self, line: bytes) -> str | None:
         if len(line) > records.MAX_RECORD_BYTES:

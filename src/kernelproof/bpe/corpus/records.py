@@ -3,6 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kernelproof.bpe.corpus.sources import PARQUET, Source
 from kernelproof.bpe.texts import Bytes, Packed
 
@@ -27,6 +30,7 @@ class Block(NamedTuple):
     lines: int
     bytes_read: int  # of its part on disk, so far
     ends_file: bool = False
+    line_ends: NDArray[np.intp] | None = None  # if counting the lines has found them
 
 
 class Fault(NamedTuple):
