@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -28,14 +29,8 @@ def obstacle(user: Tensor, cand: Tensor, stream: Stream) -> str | None:
     if cand.shape[2] % 8:
         return "N is not a multiple of 8"
     for name, features in ("user", user), ("cand", cand):
-        items, k, n = features.shape
-        between_items, between_rows, between_columns = _strides(features)
-        if between_columns != 1 or not between_items or not between_rows:
-            return f"{name} is a transposed or expanded view"
-        if features.data_ptr() % 16 or between_items % 8 or between_rows % 8:
-            return f"the rows of {name} do not start at multiples of 16 bytes"
-        if max(items * (n // STRIP + 1), k, n) > MAX_COUNT:
-            return f"{name} is too large for the copy engine's 32-bit coordinates"
+        if reason := _why_unmappable(name, features.shape, features.stride(), features.data_ptr() % 16):
+            return reason
     error = stream.compile_error(TILING)
     return error and f"the Hopper kernels did not compile: {error}"
 
@@ -78,12 +73,26 @@ def compress(
     return out
 
 
+@lru_cache(maxsize=4096)  # every call asks, and a service has few shapes
+def _why_unmappable(name: str, shape: torch.Size, strides: tuple[int, ...], misalignment: int) -> str | None:
+    items, k, n = shape
+    between_items, between_rows, between_columns = _strides(shape, strides)
+    if between_columns != 1 or not between_items or not between_rows:
+        return f"{name} is a transposed or expanded view"
+    if misalignment or between_items % 8 or between_rows % 8:
+        return f"the rows of {name} do not start at multiples of 16 bytes"
+    if max(items * (n // STRIP + 1), k, n) > MAX_COUNT:
+        return f"{name} is too large for the copy engine's 32-bit coordinates"
+    return None
+
+
 def _map(tensor: Tensor, box_rows: int, stream: Stream) -> bytes:
-    return stream.tensor_map(tensor.data_ptr(), tensor.shape, _strides(tensor), box_rows)
+    shape = tensor.shape
+    return stream.tensor_map(tensor.data_ptr(), shape, _strides(shape, tensor.stride()), box_rows)
 
 
-def _strides(tensor: Tensor) -> tuple[int, int, int]:
+def _strides(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, int, int]:
     """torch leaves the stride of an axis of length 1 arbitrary, and the copy engine checks it all the same."""
-    (items, rows, columns), (between_items, between_rows, between_columns) = tensor.shape, tensor.stride()
+    (items, rows, columns), (between_items, between_rows, between_columns) = shape, strides
     between_rows = between_rows if rows > 1 else columns
     return between_items if items > 1 else rows * between_rows, between_rows, between_columns
