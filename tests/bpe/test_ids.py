@@ -7,6 +7,7 @@ import pytest
 from marks import thorough
 from samples import CORPORA, END, MANUAL, random_text
 
+from kernelproof.bpe import reference
 from kernelproof.bpe.vocabulary import Vocabulary
 
 
@@ -26,6 +27,12 @@ from kernelproof.bpe.vocabulary import Vocabulary
 )
 def test_known_ids(tok, text, ids):
     assert tok.encode(text) == ids
+
+
+def test_the_reference_alone_gives_tiktokens_ids(vocabulary, oracle):
+    text = f"I'M naïve{END} 水🙂  12345\n\nunmergeablexyzzy"
+    ids = reference.encode(text, vocabulary.ranks, vocabulary.special_tokens)
+    assert ids == oracle.encode(text, allowed_special="all")
 
 
 def test_one_huge_piece(tok):

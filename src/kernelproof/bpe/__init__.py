@@ -1,4 +1,4 @@
-"""Exact byte-level BPE for GPT-2, on the GPU."""
+"""Exact byte-level BPE on the GPU."""
 
 from kernelproof.bpe.tokenizer import Tokenizer
 

@@ -35,7 +35,7 @@ def constants(variant: Variant) -> dict[str, int]:
     }
 
 
-# GPT-2's, for callers that know no other.
+# GPT-2's. Nothing here reads them, but they are released names.
 CONSTANTS = constants(Variant())
 NO_TOKEN, WORD_BYTES, WORD_BITS, PAIR_BITS = Variant().no_token, Variant().word_bytes, *[Variant().hash_bits] * 2
 

@@ -17,9 +17,8 @@ if TYPE_CHECKING:
 
 Bytes: TypeAlias = NDArray[np.uint8]
 TextLike: TypeAlias = "str | bytes | bytearray | memoryview | Bytes | torch.Tensor | DeviceArray"
-Text: TypeAlias = (
-    str | bytes | bytearray | Bytes | torch.Tensor
-)  # a tensor is on a GPU; an array is flat and contiguous
+# A tensor is on a GPU; an array is flat and contiguous.
+Text: TypeAlias = str | bytes | bytearray | Bytes | torch.Tensor
 
 MAX_BYTES = 4_000_000_000  # in one call: the kernels count in 32 bits
 FEW_TEXTS, FEW_CHARACTERS = 16, 4096  # a batch within both is encoded sooner than NumPy could measure it

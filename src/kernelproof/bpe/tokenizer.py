@@ -21,6 +21,7 @@ from kernelproof.bpe.settings import Settings
 from kernelproof.bpe.spans import SpanFinder
 from kernelproof.bpe.texts import Text, TextLike, accept, accept_batch, accept_rows, on_host, refuse_any_of
 from kernelproof.bpe.vocabulary import Vocabulary
+from kernelproof.gpu.arrays import Device
 from kernelproof.gpu.device import resolve_device, start_early
 
 if TYPE_CHECKING:
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
 
 __all__ = ["Device", "Ids", "Specials", "Tokenizer"]
 
-Device: TypeAlias = str | int | torch.device | None
 Specials: TypeAlias = Literal["all"] | Collection[str] | None
 
 _NOTHING: frozenset[str] = frozenset()

@@ -1,1 +1,1 @@
-"""What the libraries share: choosing a device and compiling CUDA for it."""
+"""What the libraries share: devices, CUDA compilation and launches, arrays, argument checks, files and ranks."""

@@ -51,6 +51,14 @@ def as_tensor(array: Array, name: str) -> torch.Tensor:
     return tensor
 
 
+def add_in_order(target: torch.Tensor, index: torch.Tensor, source: torch.Tensor) -> None:
+    """`index_add_` with the same bits every time. On a GPU that uses atomics, and `index_put_` sorts."""
+    if target.is_cuda:
+        target.index_put_((index,), source, accumulate=True)
+    else:
+        target.index_add_(0, index, source)
+
+
 def _from_host(array: Array, name: str) -> torch.Tensor:
     if hasattr(type(array), "toarray"):
         raise TypeError(f"{name} must be dense, not sparse: convert it with toarray()")

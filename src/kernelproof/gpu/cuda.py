@@ -17,6 +17,7 @@ from kernelproof.gpu import driver, nvrtc
 
 COMPILE_OPTIONS = ("--std=c++17", "--generate-line-info")
 HOPPER_ONLY = "-arch=sm_90a"
+SHARED_LIMIT = 227 * 1024  # bytes for a block of such a program
 MAX_ARGUMENTS = 32
 _FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
 _LOCAL_INCLUDE = re.compile(r'#include "(.+)"')

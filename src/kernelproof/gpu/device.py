@@ -10,6 +10,9 @@ from pathlib import Path
 
 import torch
 
+from kernelproof.gpu.arrays import Device
+from kernelproof.gpu.driver import library
+
 _USE_THE_CPU = 'To use the CPU on purpose, pass device="cpu" or set CUDA_VISIBLE_DEVICES="".'
 
 
@@ -17,7 +20,7 @@ class GpuUnusableError(RuntimeError):
     """A GPU is present or was asked for, and this environment cannot drive it."""
 
 
-def resolve_device(device: str | int | torch.device | None = None) -> torch.device:
+def resolve_device(device: Device = None) -> torch.device:
     """Return the CPU, or a working CUDA device with its index. None means the current GPU if there is one."""
     if device is None:
         if not torch.cuda.is_available() and not _gpu_is_present():
@@ -35,7 +38,7 @@ def resolve_device(device: str | int | torch.device | None = None) -> torch.devi
     return torch.device("cuda", index)
 
 
-def start_early(device: str | int | torch.device | None) -> None:
+def start_early(device: Device) -> None:
     """Has the driver make the GPU's context on another thread, while this one imports CuPy and reads files.
 
     Whatever goes wrong here is left for `resolve_device` to explain.
@@ -51,7 +54,7 @@ def start_early(device: str | int | torch.device | None) -> None:
 
     def make_context() -> None:
         with suppress(OSError):
-            driver, card = _driver(), ctypes.c_int()
+            driver, card = library(), ctypes.c_int()
             if not driver.cuInit(0) and not driver.cuDeviceGet(ctypes.byref(card), chosen.index or 0):
                 driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), card)
 
@@ -151,16 +154,12 @@ def _cupy_cuda_major() -> int:
     return int(cupy.cuda.runtime.runtimeGetVersion()) // 1000
 
 
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
-
-
 @functools.cache
 def _driver_cuda() -> tuple[int, int] | None:
     """The newest CUDA version that the driver supports."""
     version = ctypes.c_int()
     try:
-        failed = _driver().cuDriverGetVersion(ctypes.byref(version))
+        failed = library().cuDriverGetVersion(ctypes.byref(version))
     except OSError:
         return None
     return None if failed else (version.value // 1000, version.value % 1000 // 10)

@@ -1,6 +1,7 @@
 """The calls of the CUDA driver that CuPy does not wrap: tensor maps, and launches that overlap the kernel before."""
 
 import ctypes
+import os
 import struct
 from functools import cache, lru_cache
 from typing import Any
@@ -15,8 +16,8 @@ _LAUNCH = struct.Struct("7IPPI4x")  # grid, block, shared bytes, stream, attribu
 
 
 @cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+def library() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
 
 
 @cache
@@ -28,7 +29,7 @@ def _can_overlap() -> bool:
 
 
 def _call(name: str, *arguments: Any) -> None:
-    function = getattr(_library(), name)
+    function = getattr(library(), name)
     if status := function(*arguments):
         from cupy.cuda import driver, runtime
 

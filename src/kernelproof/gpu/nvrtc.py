@@ -2,8 +2,9 @@
 
 import hashlib
 import os
-import tempfile
 from pathlib import Path
+
+from kernelproof.gpu.files import written_whole
 
 
 class CompileError(RuntimeError):
@@ -19,10 +20,9 @@ def cached_cubin(source: str, options: tuple[str, ...]) -> Path:
     cubin = folder / f"kernelproof-{key}.cubin"
     if not cubin.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            written = Path(scratch, cubin.name)
-            written.write_bytes(_compile(source, options))
-            written.replace(cubin)
+        binary = _compile(source, options)
+        with written_whole(cubin) as file:
+            file.write(binary)
     return cubin
 
 

@@ -8,11 +8,12 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from kernelproof.gpu.arguments import check_integer
+from kernelproof.gpu.arguments import check_flag, check_integer
+from kernelproof.gpu.arrays import Array, Device
 from kernelproof.gpu.files import absolute
 from kernelproof.gpu.ranks import Group, Ranks
 from kernelproof.kmeans import budget, measures, operations, pairwise
-from kernelproof.kmeans.arrays import Array, Device, Kind, accept_centroids, accept_weights, check_flag, working_device
+from kernelproof.kmeans.arrays import Kind, accept_centroids, accept_weights, working_device
 from kernelproof.kmeans.chunked import agreement
 from kernelproof.kmeans.chunked.checkpoint import Checkpoint
 from kernelproof.kmeans.chunked.checksum import checksum

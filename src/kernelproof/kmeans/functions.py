@@ -2,16 +2,10 @@
 
 import torch
 
+from kernelproof.gpu.arguments import check_flag
+from kernelproof.gpu.arrays import Array, Device
 from kernelproof.kmeans import operations
-from kernelproof.kmeans.arrays import (
-    Array,
-    Device,
-    accept_centroids,
-    accept_labels,
-    accept_values,
-    accept_weights,
-    check_flag,
-)
+from kernelproof.kmeans.arrays import accept_centroids, accept_labels, accept_values, accept_weights
 from kernelproof.kmeans.measures import inverse_norms, is_cosine
 from kernelproof.kmeans.points import Points
 

@@ -18,7 +18,7 @@ def squared_distances(
     arguments, vector = gpu_rows.describe(points)
     rows, dims = gpu_rows.tile(d, elements=2048, widest=128)
     with stream.selected():
-        own_distances[(batch * gpu_rows.ceil_div(n, rows),)](
+        own_distances[(batch * cuda.ceil_div(n, rows),)](
             *arguments, labels, centroids, out, n, centroids.shape[1], d, vector, rows, dims, points.cosine
         )
     return out.view(batch, n)

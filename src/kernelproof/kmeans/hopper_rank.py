@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 import torch
 
-from kernelproof.gpu.cuda import HOPPER_ONLY, Program, ceil_div
+from kernelproof.gpu.cuda import HOPPER_ONLY, SHARED_LIMIT, Program, ceil_div
 from kernelproof.kmeans.kernels.rows import CHUNK, FRAME_TAIL, GROUP_BITS
 
 MAX_DIMENSIONS = 1664  # beyond this, 64 points no longer fit on a multiprocessor
-SHARED_LIMIT = 227 * 1024
 SLICE = 32  # dimensions
 SLOT_BYTES = 128 * 128 + 512 + 16  # a chunk of a tile, its norms and two barriers
 MAX_SLOTS = 12

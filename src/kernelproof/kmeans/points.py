@@ -7,6 +7,7 @@ import torch
 MAX_DIMENSIONS = 4096
 MAX_ROWS = 2**31 - 2**16  # of one problem, so that a row's number fits 32 bits even when a tile overhangs
 MAX_CLUSTERS = 2**24
+MAX_POOL, MAX_TRIALS = 2048, 16  # of k-means++: the rows that it picks among, and its candidates for a centre
 
 
 def centre_dtype_of(dtype: torch.dtype) -> torch.dtype:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
-from kernelproof.kmeans.arrays import Array, Library, as_tensor, export, library_of
+from kernelproof.gpu.arrays import Array, Library, as_tensor, export, library_of
 
 _LIVE = "process_group"  # its connections cannot be copied: a clone shares it, and a pickle leaves it out
 

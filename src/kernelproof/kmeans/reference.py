@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from kernelproof.gpu.arrays import add_in_order
 from kernelproof.kmeans.points import Points
 
 BLOCK_ELEMENTS = 2**20  # of any temporary, unless one row needs more
@@ -39,8 +40,8 @@ def update(points: Points, labels: torch.Tensor, centroids: torch.Tensor) -> tup
         for block, rows in _blocks(points, problem, d):
             cluster = labels[problem, block].long() % (k + 1)
             weights = rows.new_ones(len(rows)) if points.weights is None else points.weights[problem, block]
-            _add_in_order(sums[problem], cluster, rows if points.weights is None else rows * weights[:, None])
-            _add_in_order(totals[problem], cluster, weights)
+            add_in_order(sums[problem], cluster, rows if points.weights is None else rows * weights[:, None])
+            add_in_order(totals[problem], cluster, weights)
     totals = totals[:, :k].contiguous()
     return rounded_means(sums[:, :k], totals, centroids), totals
 
@@ -127,11 +128,3 @@ def _nearest_candidate(rows: torch.Tensor, centres: torch.Tensor, candidates: to
 def _nearest_in_float32(rows: torch.Tensor, centres: torch.Tensor, _origin: torch.Tensor) -> torch.Tensor:
     x, c = rows.float(), centres.float()
     return torch.addmm(c.square().sum(1), x, c.T, alpha=-2).argmin(1)
-
-
-def _add_in_order(target: torch.Tensor, index: torch.Tensor, source: torch.Tensor) -> None:
-    """On a GPU `index_add_` uses atomics, whose order varies, and `index_put_` sorts."""
-    if target.is_cuda:
-        target.index_put_((index,), source, accumulate=True)
-    else:
-        target.index_add_(0, index, source)

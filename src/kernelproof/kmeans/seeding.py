@@ -15,11 +15,9 @@ from kernelproof.gpu.ranks import Ranks
 from kernelproof.kmeans import operations
 from kernelproof.kmeans.data import Data
 from kernelproof.kmeans.measures import blocks, one_cluster
-from kernelproof.kmeans.points import Points
+from kernelproof.kmeans.points import MAX_POOL, MAX_TRIALS, Points
 from kernelproof.kmeans.reference import unit_rows
 
-MAX_POOL = 2048
-MAX_TRIALS = 16
 POOL_ROWS_PER_CENTRE = 128
 POOL_COST = 2**30  # of a whole pool as a round begins, so that any sum fits int32
 FAIR_SAMPLE = 16  # with fewer pool rows than this to a centre, the pool alone cannot tell a good pick from a poor one

@@ -14,9 +14,8 @@ from kernelproof.lce.kernels.indices import flag_outsiders
 CHECKED_AT_ONCE = 1024
 
 _check = Launcher(flag_outsiders, CHECKED_AT_ONCE)
-_thread = (
-    threading.local()
-)  # a thread reads one verdict before it asks for the next, so one flag serves all its streams
+# A thread reads one verdict before it asks for the next, so one flag serves all its streams.
+_thread = threading.local()
 
 
 def start_check(indices: Tensor, users: int, stream: Stream) -> Callable[[], bool]:

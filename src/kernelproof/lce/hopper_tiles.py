@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 import torch
 
-from kernelproof.gpu.cuda import HOPPER_ONLY, Program, ceil_div
+from kernelproof.gpu.cuda import HOPPER_ONLY, SHARED_LIMIT, Program, ceil_div
 from kernelproof.gpu.driver import STRIP
 
 SOURCE = Path(__file__).parent / "kernels" / "hopper.cu"
-SHARED_LIMIT = 227 * 1024
 PART_ROWS = 32
 # A block of four warp groups starts with 128 registers a thread, and the assembler holds each instruction to that,
 # however many the thread is given later. So there a tile with more rows takes two instructions a step.

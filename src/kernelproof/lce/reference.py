@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from kernelproof.gpu.arrays import add_in_order
 from kernelproof.lce.groups import group_by_user, out_of_range
 
 CHUNK_ELEMENTS = 1 << 21  # of features or outputs that are widened at a time
@@ -55,10 +56,7 @@ def user_gradients(
     active, slots = _active_users(cand_to_user, len(user))
     sums = weights.new_zeros((len(active) + 1, *grad.shape[1:]))
     for span in _chunks(len(grad), weights, n):
-        if grad.is_cpu:  # each of the two calls adds in a fixed order on one kind of device only
-            sums.index_add_(0, slots[span], grad[span].to(sums.dtype))
-        else:
-            sums.index_put_((slots[span],), grad[span].to(sums.dtype), accumulate=True)
+        add_in_order(sums, slots[span], grad[span].to(sums.dtype))
     total = weights.new_zeros(weights.shape) if of_weights else None
     each = user.new_zeros(user.shape) if of_features else None
     for span in _chunks(len(active), weights, n):

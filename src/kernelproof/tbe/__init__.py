@@ -17,3 +17,7 @@ def __getattr__(name: str) -> Any:
     from kernelproof.tbe.sharded.module import ShardedEmbeddingBag
 
     return ShardedEmbeddingBag
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

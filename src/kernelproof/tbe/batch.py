@@ -80,6 +80,11 @@ def offsets_rise(batch: Batch) -> torch.Tensor:
     return (offsets[0] >= 0) & (offsets[-1] <= batch.indices.numel()) & (offsets[1:] >= offsets[:-1]).all()
 
 
+def impossible_bags(offsets: torch.Tensor, n: int) -> torch.Tensor:
+    """For each bag, whether its offsets are no range of the `n` indices."""
+    return (offsets[:-1] < 0) | (offsets[1:] < offsets[:-1]) | (offsets[1:] > n)
+
+
 def raise_first_fault(layout: Layout, batch: Batch) -> None:
     offsets, n = batch.offsets.long(), batch.indices.numel()
     if not batch.size:
@@ -89,7 +94,7 @@ def raise_first_fault(layout: Layout, batch: Batch) -> None:
         feature, sample = divmod(bag, batch.size)
         return f"table {layout.feature_tables[feature]} (feature {feature}, bag {sample})"
 
-    for bag in ((offsets[:-1] < 0) | (offsets[1:] < offsets[:-1]) | (offsets[1:] > n)).nonzero()[:1, 0].tolist():
+    for bag in impossible_bags(offsets, n).nonzero()[:1, 0].tolist():
         raise IndexError(
             f"offsets[{bag}] and offsets[{bag + 1}] are {int(offsets[bag])} and {int(offsets[bag + 1])}, "
             f"which is no range of the {n} indices, in {owner(bag)}"

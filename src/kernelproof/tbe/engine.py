@@ -150,7 +150,7 @@ class Engine:
         check_choice("the tables' dtype", dtype, DTYPES)
         for name, wanted_type in SCALARS.items():
             check_usable(f"state.{name}", getattr(self.state, name), (), wanted_type, device)
-        for table, shape in enumerate(zip(self.layout.rows, self.layout.widths, strict=True)):
+        for table, shape in enumerate(self.layout.shapes):
             check_usable(f"weights.{table}", weights[table], shape, dtype, device)
             for name, state in self.state.lists().items():
                 tensor, wanted = getattr(state, str(table)), self.optimizer.state_shape(*shape)

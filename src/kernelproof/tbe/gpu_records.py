@@ -66,7 +66,7 @@ def table_records(
         feature_counts[table] += 1
     bounds = list(accumulate(feature_counts, initial=0))
     records = []
-    for table, (rows, width) in enumerate(zip(layout.rows, layout.widths, strict=True)):
+    for table, (rows, width) in enumerate(layout.shapes):
         addresses = [tensor.data_ptr() for tensor in (weights[table], *states[table])]
         addresses += [0] * (3 - len(addresses))
         records.append([*addresses, rows, width, width_class(width), *bounds[table : table + 2]])

@@ -22,6 +22,10 @@ class Layout:
     pooling: str
 
     @property
+    def shapes(self) -> list[tuple[int, int]]:
+        return list(zip(self.rows, self.widths, strict=True))
+
+    @property
     def pooled(self) -> bool:
         return self.pooling != "none"
 

@@ -70,7 +70,7 @@ class TableBatchedEmbeddingBag(torch.nn.Module):
         seed = torch.initial_seed() % 2**63 if seed is None else seed
         check_integer("seed", seed, 0, 2**63 - 1)
 
-        shapes = list(zip(layout.rows, layout.widths, strict=True))
+        shapes = layout.shapes
         generator = torch.Generator(place).manual_seed(int(seed) ^ _OWN_STREAM)
         self.weights = TensorList((_initial(shape, dtype, generator) for shape in shapes), trainable=rule.name is None)
         states = {

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from kernelproof.tbe.batch import Batch, offsets_rise
+from kernelproof.tbe.batch import Batch, impossible_bags, offsets_rise
 from kernelproof.tbe.layout import Layout
 from kernelproof.tbe.optimizer import Optimizer, Schedule
 
@@ -103,7 +103,7 @@ class TorchTables:
 def bag_bounds(layout: Layout, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, int]:
     """Starts and ends as [feature, bag], and the faults: impossible bags, which are empty, and lookups in no bag."""
     offsets, n = batch.offsets.long(), batch.indices.numel()
-    broken = (offsets[:-1] < 0) | (offsets[1:] < offsets[:-1]) | (offsets[1:] > n)
+    broken = impossible_bags(offsets, n)
     starts, ends = offsets[:-1] * ~broken, offsets[1:] * ~broken
     faults = int(broken.sum() + starts[0] + (n - ends[-1]) * ~broken[-1])
     if not layout.pooled:  # only the features' bounds matter

@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 from kernelproof.bpe.corpus import BrokenRecordError, Shards, shards, tokenize_files
-from kernelproof.bpe.tokenizer import Device, Tokenizer
+from kernelproof.bpe.tokenizer import Tokenizer
+from kernelproof.gpu.arrays import Device
 from kernelproof.gpu.device import GpuUnusableError
 from kernelproof.gpu.ranks import Group, RankError
 

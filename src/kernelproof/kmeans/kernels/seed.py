@@ -4,25 +4,17 @@ import torch
 import triton
 import triton.language as tl
 
-from kernelproof.kmeans.seeding import MAX_POOL, MAX_TRIALS
+from kernelproof.kmeans.points import MAX_POOL, MAX_TRIALS
 
 WARPS = 16
 
 
 @triton.jit(do_not_specialize=["size", "steps", "trials", "shrink"])
-def pick_centres(  # type: ignore[no-untyped-def]
-    costs,  # [B, size]
-    offers,  # [B, size, size]
-    draws,  # [B, steps, trials]
-    picks,  # [B, steps]
-    counts,  # [B]
-    size,
-    steps,
-    trials,
-    shrink,
-    POOL: tl.constexpr,
-    TRIALS: tl.constexpr,
-):
+def pick_centres(
+    costs: tl.tensor, offers: tl.tensor, draws: tl.tensor, picks: tl.tensor, counts: tl.tensor,
+    size: tl.tensor, steps: tl.tensor, trials: tl.tensor, shrink: tl.tensor, POOL: tl.constexpr, TRIALS: tl.constexpr,
+) -> None:  # fmt: skip
+    """From costs [B, size], offers [B, size, size] and draws [B, steps, trials] to picks [B, steps] and counts [B]."""
     problem = tl.program_id(0).to(tl.int64)
     offers += problem * size * size
     draws += problem * steps * trials
@@ -59,17 +51,7 @@ def pick_in_pool(
     picks, counts = draws.new_zeros((batch, steps)), draws.new_empty(batch)
     with torch.cuda.device_of(costs):
         pick_centres[(batch,)](
-            costs,
-            offers,
-            draws,
-            picks,
-            counts,
-            costs.shape[1],
-            steps,
-            trials,
-            shrink,
-            MAX_POOL,
-            MAX_TRIALS,
+            costs, offers, draws, picks, counts, costs.shape[1], steps, trials, shrink, MAX_POOL, MAX_TRIALS,
             num_warps=WARPS,
-        )
+        )  # fmt: skip
     return picks, counts

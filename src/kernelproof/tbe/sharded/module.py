@@ -78,13 +78,12 @@ class ShardedEmbeddingBag(torch.nn.Module):
             own = placement.local_layouts[ranks.rank]
             # Not a submodule, or wrappers and checkpoints would take the ranks' shards for copies of each other.
             local = TableBatchedEmbeddingBag(
-                zip(own.rows, own.widths, strict=True), own.pooling, bounds_check="warn",
-                feature_table_map=own.feature_tables, seed=seed, **options,
-            )  # fmt: skip
+                own.shapes, own.pooling, bounds_check="warn", feature_table_map=own.feature_tables, seed=seed, **options
+            )
             router = Router(placement, local.state.steps.device)
         settings = {
             "the number of tables": len(layout.rows),
-            **{f"tables[{table}]": shape for table, shape in enumerate(zip(layout.rows, layout.widths, strict=True))},
+            **{f"tables[{table}]": shape for table, shape in enumerate(layout.shapes)},
             "feature_table_map": layout.feature_tables,
             "pooling": layout.pooling,
             "sharding": list(zip(placement.first_ranks, placement.blocks, strict=True)),

@@ -71,7 +71,7 @@ def accept_placement(layout: Layout, sharding: Any, size: int) -> Placement:
         else:
             check_integer(f"{name}, as a rank,", wish, 0, size - 1)
 
-    elements = [rows * width for rows, width in zip(layout.rows, layout.widths, strict=True)]
+    elements = [rows * width for rows, width in layout.shapes]
     largest_first = sorted(range(count), key=lambda table: -elements[table])
     while True:
         placement, loads = _deal(layout, wishes, largest_first, size)

@@ -32,7 +32,7 @@ class ShardedState:
         self._tables: dict[str, int] = {}  # by key
         self.shapes: dict[str, tuple[int, ...]] = {} if optimizer.name is None else {"anchor": (0,)}
         self.shapes |= dict.fromkeys(_SCALARS, ())
-        for table, shape in enumerate(zip(layout.rows, layout.widths, strict=True)):
+        for table, shape in enumerate(layout.shapes):
             states = {f"state.{name}.{table}": optimizer.state_shape(*shape) for name in STATE_NAMES[optimizer.name]}
             self.shapes |= {f"weights.{table}": shape, **states}
             self._tables |= dict.fromkeys([f"weights.{table}", *states], table)
