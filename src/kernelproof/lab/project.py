@@ -7,47 +7,104 @@ from pathlib import Path
 
 import torch
 
+from kernelproof.lab.claims import load_register
+
 REFERENCE = "reference-h100"
 PROFILES = ("quick", "full")
 SCORECARD = "00_scorecard"
+# Only in a wheel, where setup.py puts the notebooks, the claims and the recorded run, laid out as in a checkout.
+BUNDLE = Path(__file__).resolve().parents[1] / "bundle"
+
+_CLAIMS = Path("data", "claims.toml")
+_RESULTS = Path("data", "results")
+_NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,63}")
 
 
 @dataclass(frozen=True)
 class Project:
-    """A folder with `notebooks/` and `data/claims.toml`; results and figures are written into it."""
+    """The folder that results and figures are written into: a checkout or, with an installed package, any folder.
+
+    What such a folder lacks of the notebooks, the claims and the recorded run is read from the package.
+    """
 
     root: Path
 
     @classmethod
     def find(cls) -> "Project":
-        """KERNELPROOF_ROOT, else the project around the working directory, else the one around this package."""
-        chosen = os.environ.get("KERNELPROOF_ROOT")
-        candidates = [Path(chosen).resolve()] if chosen else [Path.cwd(), *Path.cwd().parents, *Path(__file__).parents]
-        for project in map(cls, candidates):
-            if project.claims.is_file():
-                return project
-        raise FileNotFoundError("data/claims.toml not found: work inside a checkout, or point KERNELPROOF_ROOT at one")
+        """KERNELPROOF_ROOT, else the project around the working directory, else `_default_root`."""
+        if chosen := os.environ.get("KERNELPROOF_ROOT"):
+            root = Path(chosen).expanduser().resolve()
+            if not root.is_dir():
+                raise FileNotFoundError(f"KERNELPROOF_ROOT: there is no folder {root}")
+        else:
+            around = (folder for folder in (Path.cwd(), *Path.cwd().parents) if (folder / _CLAIMS).is_file())
+            root = next(around, None) or _default_root()
+        if root.is_relative_to(BUNDLE.parent):
+            raise PermissionError(f"{root} is inside the kernelproof package: work in a folder of your own")
+        if not (project := cls(root)).claims.is_file():
+            raise FileNotFoundError(
+                "data/claims.toml not found: work inside a checkout, or point KERNELPROOF_ROOT at one"
+            )
+        return project
+
+    @property
+    def uses_bundle(self) -> bool:
+        return BUNDLE.is_dir() and not (self.root / "src" / "kernelproof").is_dir()
 
     @property
     def claims(self) -> Path:
-        return self.root / "data" / "claims.toml"
+        return self._home(_CLAIMS) / _CLAIMS
 
     def notebooks(self) -> list[Path]:
-        return sorted((self.root / "notebooks").glob("[0-9]*.ipynb"))
+        """The folder's own, and the package's but for those that it replaces by name or whose claims it drops."""
+        found = _notebooks_in(self.root)
+        if self.uses_bundle:
+            dropped = _judging_notebooks(BUNDLE / _CLAIMS) - _judging_notebooks(self.claims)
+            found = {name: path for name, path in _notebooks_in(BUNDLE).items() if name not in dropped} | found
+        return sorted(found.values(), key=lambda path: path.name)
+
+    def labels(self) -> list[str]:
+        """The labels that have results, in alphabetical order."""
+        names = {REFERENCE, *(path.name for path in (self.root / _RESULTS).glob("*") if _NAME.fullmatch(path.name))}
+        return sorted(name for name in names if any(self.results(name).glob("*/manifest.json")))
 
     def results(self, label: str) -> Path:
-        return self.root / "data" / "results" / check_name("label", label)
+        return self._home_of_run(label) / _RESULTS / label
 
-    def figures(self, label: str) -> Path:
-        return self.root / "figures" / check_name("label", label)
+    def figures(self, label: str, *, writing: bool = False) -> Path:
+        """The recorded run's may be in the package, so whoever draws them again passes `writing`."""
+        return (self.root if writing else self._home_of_run(label)) / "figures" / check_name("label", label)
 
     def runs(self, label: str) -> Path:
         return self.root / "runs" / check_name("label", label)
 
+    def _home(self, part: Path) -> Path:
+        return BUNDLE if self.uses_bundle and not (self.root / part).exists() else self.root
+
+    def _home_of_run(self, label: str) -> Path:
+        """Figures are read from the same place as the results that they show."""
+        return self._home(_RESULTS / REFERENCE) if check_name("label", label) == REFERENCE else self.root
+
+
+def _default_root() -> Path:
+    """The checkout that this package is part of, or for an installed package the working directory."""
+    if not BUNDLE.is_dir():
+        return BUNDLE.parents[2]
+    here = Path.cwd()
+    return here.parent if here.name == "notebooks" else here  # Jupyter starts a kernel beside its notebook
+
+
+def _notebooks_in(root: Path) -> dict[str, Path]:
+    return {path.stem: path for path in (root / "notebooks").glob("[0-9]*.ipynb")}
+
+
+def _judging_notebooks(claims: Path) -> set[str]:
+    return {entry.notebook for entries in load_register(claims) for entry in entries.values()}
+
 
 def check_name(what: str, name: str) -> str:
     """Labels, tables and figures become file names. Lower case only, since some file systems ignore case."""
-    if not isinstance(name, str) or not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,63}", name):
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise ValueError(
             f"{what}: {name!r} must be 1 to 64 lower-case letters, digits, '.', '_' or '-', "
             "starting with a letter or digit"
@@ -64,6 +121,9 @@ def resolve_profile(profile: str | None, device: torch.device) -> str:
 
 
 def resolve_label(label: str | None, profile: str, device: torch.device) -> str:
+    """The label that a run writes under."""
+    if label == REFERENCE and Project.find().uses_bundle:
+        raise ValueError(f"label: {REFERENCE} is the recorded run, which only a checkout can replace; choose another")
     if label is not None:
         return check_name("label", label)
     machine = card_nickname(torch.cuda.get_device_name(device)) if device.type == "cuda" else "cpu"
