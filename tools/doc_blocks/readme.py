@@ -1,0 +1,49 @@
+"""The README's picture and headline figures."""
+
+import pandas as pd
+
+from doc_blocks.record import Record
+from doc_blocks.verdicts import CLAIM_COLUMNS, TARGET_COLUMNS
+from kernelproof.lab.claims import FAILS, HOLDS, MET, MISSED, NOT_TESTED, WEAKER
+from kernelproof.lab.project import REFERENCE, SCORECARD
+from kernelproof.lab.tables import markdown
+
+# What each paper leads with, whatever the verdict.
+CLAIMS = (
+    *("gputok.parity", "gputok.speedup_tiktoken", "gputok.speedup_hf"),
+    *("flash_kmeans.lloyd", "flash_kmeans.speedup_baseline", "flash_kmeans.speedup_faiss"),
+    *("fbtriton.forward", "fbtriton.backward"),
+    *("tlx.total", "tlx.persistent"),
+)
+TARGETS = ("bpe.latency", "bpe.resident_english", "kmeans.assign_fp16", "tbe.family", "lce.time")
+
+
+def picture(record: Record) -> str:
+    """The compact figure, or the whole scorecard of a recording that has none."""
+    folder = record.project.figures(REFERENCE) / SCORECARD
+    path = folder / "overview.png" if (folder / "overview.png").exists() else folder / "scorecard.png"
+    return f"![The scorecard of the recorded run]({path.relative_to(record.project.root).as_posix()})"
+
+
+def claims(record: Record) -> str:
+    rows = record.claims.set_index("id").loc[list(CLAIMS)]
+    papers = record.claims.groupby(record.claims["claim"].str.partition(": ")[0], sort=False)["verdict"]
+    tallies = [f"- {paper}: {_tally(verdicts, HOLDS, WEAKER, FAILS, NOT_TESTED)}." for paper, verdicts in papers]
+    table = markdown(rows[list(CLAIM_COLUMNS)].rename(columns=CLAIM_COLUMNS))
+    return "\n".join([f"{_measured_on(rows)} Brackets give 95% intervals.\n", table, "Of all the claims:\n", *tallies])
+
+
+def targets(record: Record) -> str:
+    rows = record.targets.set_index("id").loc[list(TARGETS)]
+    rows["our target"] = rows.index.str.partition(".").get_level_values(0) + ": " + rows["our target"]
+    table = markdown(rows[list(TARGET_COLUMNS)].rename(columns=TARGET_COLUMNS))
+    return f"{table}\n{_measured_on(rows)} Of all the targets: {_tally(record.targets['verdict'], MET, MISSED, NOT_TESTED)}."
+
+
+def _measured_on(rows: pd.DataFrame) -> str:
+    return f"Measured on {' and '.join(filter(None, rows['hardware'].unique())) or 'no machine yet'}."
+
+
+def _tally(verdicts: pd.Series, *kinds: str) -> str:
+    counts = {kind: verdicts.str.startswith(kind).sum() for kind in kinds}
+    return ", ".join(f"{count} “{kind}”" for kind, count in counts.items() if count)

@@ -1,0 +1,69 @@
+"""The recorded run, and the table of medians that most blocks make of it."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from kernelproof.lab import scorecard
+from kernelproof.lab.claims import number
+from kernelproof.lab.project import REFERENCE, Project
+from kernelproof.lab.results import Results, load_results
+from kernelproof.lab.tables import markdown
+
+MISSING = "–"
+
+
+class Record:
+    """A notebook is named by its number."""
+
+    def __init__(self, project: Project) -> None:
+        self.project = project
+
+    @cached_property
+    def notebooks(self) -> dict[str, Results]:
+        folders = sorted(self.project.results(REFERENCE).glob("[0-9]*"))
+        return {folder.name[:2]: results for folder in folders if (results := load_results(folder))}
+
+    @cached_property
+    def claims(self) -> pd.DataFrame:
+        return scorecard.claims(self.project, REFERENCE)
+
+    @cached_property
+    def targets(self) -> pd.DataFrame:
+        return scorecard.targets(self.project, REFERENCE)
+
+    def table(self, notebook: int, name: str, **wanted: Any) -> pd.DataFrame:
+        """The rows that have the wanted value, or one of a list of them, in each named column. Adds `ms` to times."""
+        table = self.notebooks[f"{notebook:02}"].tables[name]
+        for column, values in wanted.items():
+            table = table[table[column].isin(values if isinstance(values, list) else [values])]
+        if table.empty:
+            raise ValueError(f"notebook {notebook} recorded nothing in {name} for {wanted}")
+        return table.assign(ms=table["seconds"] * 1e3) if "seconds" in table else table
+
+
+def medians(samples: pd.DataFrame, rows: str | Sequence[str], columns: str, of: str = "ms") -> pd.DataFrame:
+    """In the order of first appearance."""
+    return samples.pivot_table(of, rows, columns, aggfunc="median", sort=False)
+
+
+def shown(frame: pd.DataFrame, corner: str) -> str:
+    """With the index as the first column, headed by `corner`, which gives the unit."""
+    texts = frame.map(_text).rename(columns=_text)
+    texts.insert(0, corner, [_text(label) for label in frame.index])
+    return markdown(texts)
+
+
+def listed(figures: dict[str, Any], corner: str) -> str:
+    return shown(pd.Series(figures, dtype=object).to_frame("Measured"), corner)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, tuple):
+        return ", ".join(map(_text, value))
+    if isinstance(value, str):
+        return value
+    return MISSING if pd.isna(value) else "never" if math.isinf(value) else number(value)

@@ -1,0 +1,70 @@
+"""The tables of gputok.md and tokenizer-speed.md."""
+
+import pandas as pd
+
+from doc_blocks.record import Record, listed, medians, shown
+from kernelproof.lab.stats import break_even
+from kernelproof.lab.style import OURS
+
+_CPU_PEERS = ("fastokens", "gigatoken", "tiktoken")
+
+
+def released_rule(record: Record) -> str:
+    rules = ["paper's design", "no split", "no split, cut every 2,048 bytes", "the released code's rule"]
+    parity = record.table(10, "parity", text="corpus", contender=rules).set_index("contender")
+    wrong = parity["mismatches"] / parity["tiktoken's tokens"]
+    prompts = record.table(13, "prompts", contender="paper's design, released rule on the CPU").iloc[0]
+    changed = prompts["ids differ from tiktoken's"]
+    figures = {f"Wrong tokens in the corpus: {rule}": f"{share:.2%}" for rule, share in wrong.items()}
+    return listed(
+        figures | {"Prompts whose ids the released rule changes": f"{changed} of {prompts['prompts']}"}, "Ids"
+    )
+
+
+def one_call(record: Record) -> str:
+    samples = record.table(11, "samples", tokens=[256, 2048, 16_384, 131_072, 1_048_576])
+    return shown(medians(samples, "contender", "tokens"), "ms, by tokens")
+
+
+def other_conditions(record: Record) -> str:
+    samples = pd.concat([record.table(12, "ours"), record.table(11, "cold")])
+    return listed(samples.groupby("contender", sort=False)["ms"].median().to_dict(), "ms for 131,072 tokens")
+
+
+def bulk(record: Record) -> str:
+    samples = record.table(14, "samples")
+    rates = samples.assign(rate=samples["bytes"] / samples["seconds"] / 1e9)
+    return shown(medians(rates, "contender", "text", of="rate"), "GB/s")
+
+
+def ceilings(record: Record) -> str:
+    limits = record.table(14, "ceilings", contender=["host copy to pinned", "pinned to GPU", "memory copy"])
+    return listed(limits.set_index("contender")["median"].to_dict(), "Ceiling, GB/s")
+
+
+def break_evens(record: Record) -> str:
+    calls = {"GPT-2, ids alone": record.table(11, "samples"), "Llama 3, ids and mask": record.table(16, "prompts")}
+    tokens = {
+        call: {peer: break_even(samples, OURS, peer, "tokens").value for peer in _CPU_PEERS if peer in timed}
+        for call, samples in calls.items()
+        if (timed := set(samples["contender"]))
+    }
+    return shown(pd.DataFrame(tokens).T, "Tokens from which ours is quicker")
+
+
+def one_prompt(record: Record) -> str:
+    samples = record.table(16, "prompts", vocabulary="Llama 3", tokens=[64, 1024, 16_384, 131_072, 1_048_576])
+    return shown(medians(samples, "contender", "tokens"), "ms, by tokens")
+
+
+def batch(record: Record) -> str:
+    return shown(medians(record.table(16, "batch"), "vocabulary", "contender"), "ms")
+
+
+def parity(record: Record) -> str:
+    def differences(checks: pd.DataFrame) -> str:
+        wrong = checks[checks["wrong"] > 0].itertuples()
+        return "; ".join(f"{row.vocabulary}, {row.text}: {row.wrong:,} of {row.texts:,}" for row in wrong) or "None"
+
+    found = {name: differences(checks) for name, checks in record.table(15, "parity").groupby("contender", sort=False)}
+    return shown(pd.Series(found).to_frame("Texts with other ids"), "Library")

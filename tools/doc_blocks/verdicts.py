@@ -1,0 +1,76 @@
+"""The scorecard's rows for one paper or library, and the machines that they were measured on."""
+
+from collections import defaultdict
+from typing import Any
+
+import pandas as pd
+
+from doc_blocks.record import Record
+from kernelproof.lab.tables import markdown
+
+CLAIM_COLUMNS = {
+    "claim": "Claim",
+    "published": "Published",
+    "published design here": "Its design, measured",
+    "verdict": "Verdict",
+    "ours": "Ours",
+}
+TARGET_COLUMNS = {
+    "our target": "Work",
+    "goal": "Target",
+    "measured": "Measured",
+    "verdict": "Verdict",
+    "best peer": "Best peer",
+}
+_NOT_TIMED = ("numpy", "pandas", "papermill", "pyarrow", "seaborn")
+
+
+def claims(record: Record, paper: str) -> str:
+    rows = _of(record.claims, paper)
+    return _with_notes(rows.assign(claim=rows["claim"].str.partition(": ")[2]), CLAIM_COLUMNS)
+
+
+def targets(record: Record, library: str, *notebooks: str) -> str:
+    """All of a library's, or only those of the notebooks with these numbers."""
+    rows = _of(record.targets, library)
+    return _with_notes(rows[rows["notebook"].str.startswith(notebooks or "")], TARGET_COLUMNS)
+
+
+def machines(record: Record, *prefixes: str) -> str:
+    """A row for each machine behind the notebooks whose numbers start so, with the versions that ran on it."""
+    groups = defaultdict(list)
+    for number, results in record.notebooks.items():
+        if number.startswith(prefixes or ""):
+            gpu = results.manifest["gpu"]
+            driver = f"; driver {gpu['driver']}, CUDA {gpu['torch_cuda']}" if gpu else ""
+            groups[results.hardware + driver].append(results.manifest)
+    rows = [
+        (", ".join(manifest["notebook"][:2] for manifest in manifests), machine, _versions(manifests))
+        for machine, manifests in groups.items()
+    ]
+    return markdown(pd.DataFrame(rows, columns=["Notebooks", "Machine", "Versions"]))
+
+
+def _versions(manifests: list[dict[str, Any]]) -> str:
+    pairs = dict.fromkeys(pair for manifest in manifests for pair in manifest["packages"].items())
+    return ", ".join(f"{name} {version}" for name, version in pairs if name not in _NOT_TIMED)
+
+
+def _of(table: pd.DataFrame, group: str) -> pd.DataFrame:
+    return table[table["id"].str.startswith(f"{group}.")]
+
+
+def _with_notes(rows: pd.DataFrame, columns: dict[str, str]) -> str:
+    """Reasons and departures repeat from row to row, so they become numbered notes."""
+    if rows.empty:
+        raise ValueError("claims.toml has no such entries")
+    remarks = [list(filter(None, [row.reason, *row.departures.split("; ")])) for row in rows.itertuples()]
+    notes = list(dict.fromkeys(remark for own in remarks for remark in own))
+    table = rows[list(columns)].rename(columns=columns)
+    table["Notes"] = [", ".join(str(notes.index(remark) + 1) for remark in own) for own in remarks]
+    table["Notebook"] = [f"[{name[:2]}]" for name in rows["notebook"]]
+    links = "".join(f"[{name[:2]}]: ../notebooks/{name}.ipynb\n" for name in rows["notebook"].unique())
+    parts = [markdown(table.loc[:, (table != "").any()]), links]
+    if notes:
+        parts.append(markdown(pd.DataFrame(enumerate(notes, start=1), columns=["Note", "Departure or reason"])))
+    return "\n".join(parts)
