@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Finds or makes an environment, then runs the notebooks, the tests or JupyterLab in it.
+# Finds or makes an environment, then runs a kernelproof command or the tests in it.
 set -euo pipefail
 
 root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd -P)
@@ -11,12 +11,16 @@ usage() {
     cat <<'END'
 ./run_all.sh [--profile quick|full] [--only PATTERN] [--label LABEL] [-p NAME VALUE] [--resume]
                            run the notebooks and print the verdicts
-./run_all.sh test [ARGS]   run the tests; ARGS go to pytest
-./run_all.sh lab [ARGS]    open the notebooks; ARGS go to jupyter lab
+./run_all.sh lab [ARGS]    open working copies of the notebooks; ARGS go to JupyterLab
+./run_all.sh sweep ...     run one notebook over a grid of parameters
+./run_all.sh figures ...   redraw the figures and tables from stored results
+./run_all.sh report ...    write the results as one HTML page
 ./run_all.sh doctor        say what the environment has, and whether the GPU can be used
+./run_all.sh test [ARGS]   run the tests; ARGS go to pytest
+./run_all.sh docs          rewrite the generated parts of the README and docs/ from the recorded run
 ./run_all.sh setup         make .venv, even if the active environment would do
 
-docs/running.md explains the options.
+docs/running.md explains the options, as does --help after run, sweep, figures or report.
 END
 }
 
@@ -56,8 +60,8 @@ from importlib import metadata, util
 
 mode, flavour = sys.argv[1:]
 needed = "torch numpy tiktoken huggingface_hub transformers pandas pyarrow seaborn papermill ipykernel rich".split()
-needed += ["sklearn"]
-needed += {"test": ["pytest", "hypothesis", "cloudpickle"], "lab": ["jupyterlab"]}.get(mode, [])
+needed += ["sklearn", "psutil", "jinja2", "yaml"]
+needed += {"test": ["pytest", "hypothesis", "cloudpickle", "setuptools"], "lab": ["jupyterlab"]}.get(mode, [])
 if missing := [name for name in needed if not util.find_spec(name)]:
     print("It lacks", ", ".join(missing) + ".")
     sys.exit()
@@ -65,7 +69,7 @@ for name, oldest in ("torch", (2, 10)), ("transformers", (5, 0)):
     if tuple(map(int, metadata.version(name).split(".")[:2])) < oldest:
         print(f"Its {name} is too old.")
         sys.exit()
-if flavour != "cpu" and mode != "doctor":
+if flavour != "cpu" and mode not in ("doctor", "figures", "report", "docs"):
     from kernelproof.gpu.device import GpuUnusableError, resolve_device
 
     try:
@@ -108,7 +112,7 @@ install() (
 mode=run
 case ${1-} in
 -h | --help) usage && exit ;;
-run | test | lab | doctor | setup) mode=$1 && shift ;;
+run | lab | sweep | figures | report | doctor | test | docs | setup) mode=$1 && shift ;;
 -* | '') ;;
 *) usage >&2 && die "unknown command: $1" ;;
 esac
@@ -127,7 +131,8 @@ if [[ -n $lacking ]]; then
 fi
 
 case $mode in
-run | doctor) KERNELPROOF_ROOT=${KERNELPROOF_ROOT:-$root} exec "$python" -m kernelproof "$mode" "$@" ;;
+setup) ;;
 test) cd "$root" && exec "$python" -m pytest "$@" ;;
-lab) cd "$root" && PATH=$(dirname "$python"):$PATH exec "$python" -m jupyterlab "$@" ;;
+docs) exec "$python" "$root/tools/update_docs.py" "$@" ;;
+*) KERNELPROOF_ROOT=${KERNELPROOF_ROOT:-$root} exec "$python" -m kernelproof "$mode" "$@" ;;
 esac

@@ -31,7 +31,7 @@ def updated(text: str, record: Record) -> str:
         return f"{block[1]}\n\n{content.strip()}\n\n{END}"
 
     # Or a block without its end would swallow the prose up to the next block's.
-    if not text.count(START) == text.count(END) == len(BLOCK.findall(text)):
+    if len(re.findall(f"^(?:{START}|{END})", text, re.MULTILINE)) != 2 * len(BLOCK.findall(text)):
         raise ValueError(f"each `{START} … -->` needs an `{END}`, both on lines of their own")
     return BLOCK.sub(fill, text)
 

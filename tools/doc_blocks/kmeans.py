@@ -30,8 +30,8 @@ def iteration(record: Record) -> str:
 def short_fits(record: Record) -> str:
     samples = record.table(23, "samples", contender=[OURS, "flashlib"], k=1024, batch=1, data="Gaussian")
     fits = pd.concat(
-        samples.assign(ms=samples[f"seconds_{length}"] * 1e3, iterations=samples[length].astype(str) + " iterations")
-        for length in ("short", "long")
+        samples.assign(ms=samples[f"seconds_{fit}"] * 1e3, iterations=samples[fit].map("{:.0f} iterations".format))
+        for fit in ("short", "long")
     ).sort_values("n", kind="stable")
     return shown(medians(fits, ["case", "iterations"], "contender").dropna(), "ms a fit")
 

@@ -16,6 +16,7 @@ CLAIMS = (
     *("tlx.total", "tlx.persistent"),
 )
 TARGETS = ("bpe.latency", "bpe.resident_english", "kmeans.assign_fp16", "tbe.family", "lce.time")
+LIBRARIES = {"bpe": "Tokenizer", "kmeans": "K-means", "tbe": "Embedding bags", "lce": "Linear compression"}
 
 
 def picture(record: Record) -> str:
@@ -30,14 +31,17 @@ def claims(record: Record) -> str:
     papers = record.claims.groupby(record.claims["claim"].str.partition(": ")[0], sort=False)["verdict"]
     tallies = [f"- {paper}: {_tally(verdicts, HOLDS, WEAKER, FAILS, NOT_TESTED)}." for paper, verdicts in papers]
     table = markdown(rows[list(CLAIM_COLUMNS)].rename(columns=CLAIM_COLUMNS))
-    return "\n".join([f"{_measured_on(rows)} Brackets give 95% intervals.\n", table, "Of all the claims:\n", *tallies])
+    return "\n".join(
+        [f"{_measured_on(rows)} Brackets give 95% intervals.\n", table, "The verdicts on all the claims:\n", *tallies]
+    )
 
 
 def targets(record: Record) -> str:
     rows = record.targets.set_index("id").loc[list(TARGETS)]
-    rows["our target"] = rows.index.str.partition(".").get_level_values(0) + ": " + rows["our target"]
+    rows["our target"] = [f"{LIBRARIES[key.partition('.')[0]]}: {work}" for key, work in rows["our target"].items()]
     table = markdown(rows[list(TARGET_COLUMNS)].rename(columns=TARGET_COLUMNS))
-    return f"{table}\n{_measured_on(rows)} Of all the targets: {_tally(record.targets['verdict'], MET, MISSED, NOT_TESTED)}."
+    tally = _tally(record.targets["verdict"], MET, MISSED, NOT_TESTED)
+    return f"{table}\n{_measured_on(rows)} Of all the targets: {tally}."
 
 
 def _measured_on(rows: pd.DataFrame) -> str:
@@ -46,4 +50,4 @@ def _measured_on(rows: pd.DataFrame) -> str:
 
 def _tally(verdicts: pd.Series, *kinds: str) -> str:
     counts = {kind: verdicts.str.startswith(kind).sum() for kind in kinds}
-    return ", ".join(f"{count} “{kind}”" for kind, count in counts.items() if count)
+    return ", ".join(f"{kind} {count}" for kind, count in counts.items() if count)

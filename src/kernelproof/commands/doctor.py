@@ -4,6 +4,10 @@ import argparse
 import platform
 import sys
 from importlib import metadata
+from pathlib import Path
+
+from kernelproof import __version__
+from kernelproof.commands import lab_install_command
 
 _PACKAGES = {
     "libraries": ("torch", "numpy", "tiktoken", "huggingface_hub"),
@@ -25,8 +29,11 @@ def main(_: argparse.Namespace) -> int:
     from kernelproof.gpu.device import GpuUnusableError, gpu_facts, resolve_device
 
     print(f"{'python':<11}{platform.python_version()} at {sys.executable}")
+    print(f"{'package':<11}kernelproof {__version__} at {Path(__file__).parents[1]}")
     for group, packages in _PACKAGES.items():
         print(f"{group:<11}{', '.join(map(_installed, packages))}")
+    if any(_installed(package).startswith("no ") for package in _PACKAGES["notebooks"]):
+        print(f"{'':<11}For the notebooks, run: {lab_install_command()}")
     try:
         gpu = gpu_facts(resolve_device())
     except GpuUnusableError as error:

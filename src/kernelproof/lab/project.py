@@ -17,6 +17,7 @@ BUNDLE = Path(__file__).resolve().parents[1] / "bundle"
 
 _CLAIMS = Path("data", "claims.toml")
 _RESULTS = Path("data", "results")
+_NOTEBOOKS = "[0-9]*.ipynb"
 _NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,63}")
 
 
@@ -25,6 +26,7 @@ class Project:
     """The folder that results and figures are written into: a checkout or, with an installed package, any folder.
 
     What such a folder lacks of the notebooks, the claims and the recorded run is read from the package.
+    Nothing is written there, since `resolve_label` then refuses the recorded run's label.
     """
 
     root: Path
@@ -71,9 +73,8 @@ class Project:
     def results(self, label: str) -> Path:
         return self._home_of_run(label) / _RESULTS / label
 
-    def figures(self, label: str, *, writing: bool = False) -> Path:
-        """The recorded run's may be in the package, so whoever draws them again passes `writing`."""
-        return (self.root if writing else self._home_of_run(label)) / "figures" / check_name("label", label)
+    def figures(self, label: str) -> Path:
+        return self._home_of_run(label) / "figures" / label
 
     def runs(self, label: str) -> Path:
         return self.root / "runs" / check_name("label", label)
@@ -91,11 +92,12 @@ def _default_root() -> Path:
     if not BUNDLE.is_dir():
         return BUNDLE.parents[2]
     here = Path.cwd()
-    return here.parent if here.name == "notebooks" else here  # Jupyter starts a kernel beside its notebook
+    in_a_notebook = here.name in ("notebooks", "my-notebooks") and any(here.glob(_NOTEBOOKS))
+    return here.parent if in_a_notebook else here  # Jupyter starts a kernel beside its notebook
 
 
 def _notebooks_in(root: Path) -> dict[str, Path]:
-    return {path.stem: path for path in (root / "notebooks").glob("[0-9]*.ipynb")}
+    return {path.stem: path for path in (root / "notebooks").glob(_NOTEBOOKS)}
 
 
 def _judging_notebooks(claims: Path) -> set[str]:
