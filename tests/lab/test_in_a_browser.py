@@ -26,7 +26,7 @@ def test_exploring_never_touches_the_originals_or_the_recorded_run(project):
         return load_results(project.results("cpu-quick") / NAME).manifest["parameters"]
 
     with opened(project.root) as lab:
-        assert FOLDER in lab.page.inner_text(".jp-BreadCrumbs")
+        lab.page.wait_for_selector(f".jp-BreadCrumbs >> text={FOLDER}")
         lab.open(f"{FOLDER}/{NAME}.ipynb")
         lab.edit("device = None", 'device = "cpu"')
         lab.run_all()

@@ -1,5 +1,4 @@
 import shutil
-from functools import partial
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -23,8 +22,8 @@ def run_cells(project, shown, monkeypatch):
         plt.close(draw(results) or plt.figure())
 
     monkeypatch.setattr(style, "render", build_only)  # laying out and rasterising would take most of the time
-    monkeypatch.setattr(hardware, "memory", partial(hardware.memory, mebibytes=1))
-    monkeypatch.setattr(hardware, "arithmetic", partial(hardware.arithmetic, side=32))
+    monkeypatch.setattr(hardware, "memory", lambda run, _=None, real=hardware.memory: real(run, 1))
+    monkeypatch.setattr(hardware, "arithmetic", lambda run, _=None, real=hardware.arithmetic: real(run, 32))
 
     def run(name, order=iter, **parameters):
         namespace, path = {}, Path(shutil.copy(NOTEBOOKS / f"{name}.ipynb", project.root / "notebooks"))

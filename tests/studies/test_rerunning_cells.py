@@ -21,7 +21,6 @@ CHEAP = "41_lce_warp_specialization"
 SMALLEST = {
     "profile": "quick",
     "mebibytes": 1,
-    "side": 64,
     "lengths": [64, 256],
     "prompts": 2,
     "new_tokens": 2,
