@@ -67,13 +67,13 @@ def test_values_arrive_as_what_they_are(namespace, name, text, expected):
     ("name", "text", "message"),
     [
         ("autotun", "False", r"Did you mean autotune\?"),
-        ("autotune", "no", "expected true or false"),
+        ("autotune", "maybe", "expected true or false"),
         ("rows", "1.5", "expected a whole number"),
         ("rows", "True", "expected a whole number"),
-        ("shape", "1,x", "expected a whole number"),
+        ("shape", "1,x", "expected a list of whole numbers"),
         ("note", "1.10", "with -r"),
         ("rows", "0", "must be above zero"),
-        ("megabytes", "nan", "must be above zero"),
+        ("megabytes", "-1", "must be above zero"),
     ],
 )
 def test_mistakes_are_refused(namespace, name, text, message):
@@ -106,7 +106,7 @@ def test_the_recorded_run_is_not_replaced_by_hand(project, shown, monkeypatch, b
 def test_papermill_lists_every_parameter(path):
     """It skips a line with `|` in its annotation or a second `=`, and then calls that parameter unknown."""
     cells = notebook_parameters.code_cells(path)
-    exec("".join(cells[0]["source"]), names := {})
+    exec(cells[0].source, names := {})
     listed = inspect_notebook(str(path))
     assert list(listed) == list(notebook_parameters.read(cells, names)) == [n for n in names if n[0] != "_"]
     untyped = [

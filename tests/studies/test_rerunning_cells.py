@@ -104,7 +104,7 @@ def test_every_cell_twice_on_a_gpu(run_small, monkeypatch, name):
 @pytest.mark.parametrize("name", NOTEBOOKS)
 def test_going_back_to_a_cell_cannot_change_what_a_name_means(name):
     """Read from the code, so it covers the branches that need a GPU."""
-    cells = [ast.parse("".join(cell["source"])) for cell in notebook_parameters.code_cells(NOTEBOOKS[name])]
+    cells = [ast.parse(cell.source) for cell in notebook_parameters.code_cells(NOTEBOOKS[name])]
     assert not [node for cell in cells for node in ast.walk(cell) if isinstance(node, ast.Delete)]
     bound = [set(_assigned(cell)) for cell in cells]
     shared = bound[0] | {name for cell in cells for name in _inherited(cell)}

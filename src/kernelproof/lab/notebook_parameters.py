@@ -1,89 +1,73 @@
-"""A running notebook's parameters, checked against its parameters cell.
+"""A running notebook's parameters, held to its parameters cell as `kernelproof run` holds `-p`.
 
 Plain papermill hands over `false` and `1,2` as text and `1e6` as a float, and only warns about a misspelt name.
 """
 
 import ast
-import difflib
 import json
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-from kernelproof.lab.provenance import is_path
+from kernelproof.lab import parameters
 
 _INJECTED = "# Parameters\n"  # how papermill starts the cell that it adds
-_EXAMPLES = {"bool": False, "int": 0, "float": 0.0, "str": "", "list[int]": [0], "list[str]": [""]}
 
 
-def code_cells(path: Path) -> list[dict[str, Any]]:
-    """Read as plain JSON, since importing nbformat would cost every notebook seconds."""
-    return [cell for cell in json.loads(path.read_text(encoding="utf-8-sig"))["cells"] if cell["cell_type"] == "code"]
+def code_cells(path: Path) -> list[SimpleNamespace]:
+    """With nbformat's `id`, `source` and `metadata`. Importing nbformat itself would cost every notebook seconds."""
+    return [
+        SimpleNamespace(id=cell.get("id"), source="".join(cell["source"]), metadata=cell["metadata"])
+        for cell in json.loads(path.read_text(encoding="utf-8-sig"))["cells"]
+        if cell["cell_type"] == "code"
+    ]
 
 
-def read(cells: list[dict[str, Any]], namespace: Mapping[str, Any]) -> dict[str, Any]:
+def read(cells: list[SimpleNamespace], namespace: Mapping[str, Any]) -> dict[str, Any]:
     """The value of each name that the parameters cell assigns, as the type that it has there."""
-    source = "\n".join("".join(cell["source"]) for cell in cells if "parameters" in cell["metadata"].get("tags", ()))
-    declared = {name: (annotation, _literal(default)) for name, annotation, default in _assignments(source)}
-    if missing := [name for name in declared if name not in namespace]:
+    notebook: Any = SimpleNamespace(cells=cells)
+    defaults, kinds = parameters.declared(notebook), parameters.annotated(notebook)
+    if missing := [name for name in defaults if name not in namespace]:
         raise NameError(f"{', '.join(missing)}: not set. Run the parameters cell first, or add what it lacks")
-    _refuse_misspelt(namespace.get("In", ()), list(declared))
-    return {name: _typed(name, namespace[name], *declared[name]) for name in declared}
-
-
-def _assignments(source: str) -> Iterator[tuple[str, str, ast.expr]]:
-    with suppress(SyntaxError):  # a cell that failed stays in the kernel's history
-        for statement in ast.parse(source).body:
-            match statement:
-                case ast.Assign([ast.Name(name)], value):
-                    yield name, "", value
-                case ast.AnnAssign(ast.Name(name), annotation, ast.expr() as value):
-                    yield name, ast.unparse(annotation).removesuffix(" | None"), value
-
-
-def _literal(expression: ast.expr) -> Any:
-    with suppress(ValueError):  # such as 2**20
-        return ast.literal_eval(expression)
+    _refuse_misspelt(namespace.get("In", ()), list(defaults))
+    return {name: _typed(name, namespace[name], default, kinds.get(name, ())) for name, default in defaults.items()}
 
 
 def _refuse_misspelt(history: list[str], declared: list[str]) -> None:
     """A user's copy of the notebook may have more parameters, so whatever an earlier cell assigned is known too."""
-    known = list(declared)
+    earlier: set[str] = set()
     for source in history:
-        names = [name for name, _, _ in _assignments(source)]
-        injected = source.startswith(_INJECTED) and len(known) > len(declared)  # it never comes first
-        if injected and (unknown := [name for name in names if name not in known]):
-            nearest = difflib.get_close_matches(unknown[0], known, n=1)
-            hint = f"Did you mean {nearest[0]}?" if nearest else f"It has: {', '.join(declared)}."
+        names = _assigned(source)
+        injected = source.startswith(_INJECTED) and earlier.issuperset(declared)
+        if injected and (unknown := sorted(names - earlier)):
+            hint = parameters.suggestion(unknown[0], declared) or f"It has: {', '.join(declared)}."
             raise ValueError(f"{unknown[0]}: this notebook has no such parameter. {hint}")
-        known += names
+        earlier |= names
 
 
-def _typed(name: str, value: Any, annotation: str, default: Any) -> Any:
-    example = _EXAMPLES.get(annotation or type(default).__name__)
-    if isinstance(value, tuple | range):
-        value = list(value)
-    if example is None or _fits(value, example) or (value is None and not isinstance(default, int | float)):
+def _assigned(source: str) -> set[str]:
+    try:
+        nodes = ast.walk(ast.parse(source))
+    except SyntaxError:  # a cell that failed stays in the kernel's history
+        return set()
+    return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+
+
+def _typed(name: str, value: Any, default: Any, kinds: parameters.Kinds) -> Any:
+    if (default is None and not kinds) or (value is None and not isinstance(default, int | float)):
         return value
-    if example in ("", [""]) and not isinstance(value, str | os.PathLike):
+    wants_text = all(kind in (None, [""]) or isinstance(kind, str) for kind in kinds or [default])
+    if wants_text and isinstance(value, int | float):
         # The text cannot be had back: papermill has turned 007 into 7, and 1.10 into 1.1.
         raise TypeError(f"{name}: expected text, got {value!r}. Quote it, or give it to papermill with -r")
-    if example == [""] and is_path(os.fspath(value)):  # its name may hold a comma
-        return [os.fspath(value)]
-
-    from kernelproof.lab.parameters import typed  # not at the top: it is slow to import, and seldom needed
-
     try:
-        return None if default is None and typed(name, str(value), None) is None else typed(name, str(value), example)
+        return parameters.typed(name, _written(value), default, kinds)
     except ValueError as error:
         raise ValueError(str(error).removeprefix("-p ")) from None
 
 
-def _fits(value: Any, example: Any) -> bool:
-    if isinstance(example, list):
-        return isinstance(value, list) and all(_fits(item, example[0]) for item in value)
-    if isinstance(example, str):
-        return isinstance(value, str | os.PathLike)
-    return type(value) is type(example) or (type(value), type(example)) == (int, float)
+def _written(value: Any) -> parameters.Written:
+    if isinstance(value, list | tuple | range):
+        return list(map(_written, value))
+    return str(value)

@@ -77,7 +77,7 @@ class Run:
         cells = notebook_parameters.code_cells(paths[notebook])
         values = notebook_parameters.read(cells, namespace)
         run = cls(notebook, **values)
-        run._reruns = Reruns(namespace, values, [cell["id"] for cell in cells if "id" in cell])
+        run._reruns = Reruns(namespace, values, [cell.id for cell in cells])
         namespace.update(values)
         return run
 
