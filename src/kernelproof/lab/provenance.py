@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import os
 import platform
 import subprocess
@@ -49,15 +50,16 @@ def versions() -> dict[str, str]:
 
 
 def commit(root: Path) -> str | None:
-    """HEAD, marked "-dirty" if src/ differs from it. A copy without git can state it in KERNELPROOF_COMMIT."""
+    """HEAD if this code is `root`'s, marked "-dirty" if src/ differs. Else KERNELPROOF_COMMIT, or what pip cloned."""
 
     def git(*arguments: str) -> str:
         return subprocess.check_output(["git", *arguments], cwd=root, text=True, stderr=subprocess.DEVNULL).strip()
 
-    if (root / ".git").exists():  # otherwise git would answer for some enclosing repository
+    # Otherwise git would answer for an enclosing repository, or for the one that an installed package is run in.
+    if (root / ".git").exists() and Path(__file__).resolve().is_relative_to(root.resolve() / "src"):
         with contextlib.suppress(OSError, subprocess.CalledProcessError):
             return git("rev-parse", "HEAD") + ("-dirty" if git("status", "--porcelain", "--", "src") else "")
-    return os.environ.get("KERNELPROOF_COMMIT") or None
+    return os.environ.get("KERNELPROOF_COMMIT") or _installed_commit()
 
 
 def source_hash() -> str:
@@ -86,6 +88,12 @@ def is_path(text: str) -> bool:
         return bool(text) and (Path(text).is_absolute() or Path(text).expanduser().exists())
     except (OSError, RuntimeError):  # too long for a file name, or "~" with an unknown user
         return False
+
+
+def _installed_commit() -> str | None:
+    for package in metadata.distributions(name="kernelproof", path=[str(Path(__file__).parents[2])]):
+        return json.loads(package.read_text("direct_url.json") or "{}").get("vcs_info", {}).get("commit_id")
+    return None
 
 
 def _cpu_name() -> str:
