@@ -3,8 +3,18 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from kernelproof.lab.claims import NOT_TESTED, Claim, Target
+from kernelproof.lab.claims import FAILS, HOLDS, MET, MISSED, NOT_TESTED, WEAKER, Claim, Target
 from kernelproof.lab.stats import Estimate
+
+# Blue against orange and red-orange, which colour-blind readers can tell apart; the word is always there too.
+CHIPS = {
+    HOLDS: "#BFE0F5",
+    MET: "#BFE0F5",
+    WEAKER: "#FBE3A6",
+    FAILS: "#F5B99B",
+    MISSED: "#F5B99B",
+    NOT_TESTED: "#E8E8E8",
+}
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,11 @@ def target_row(target: Target, finding: Finding) -> dict[str, str]:
         "reason": finding.reason,
         "departures": "; ".join(finding.departures),
     }
+
+
+def plain_verdict(verdict: str) -> str:
+    """Without "(borderline)": a key of CHIPS."""
+    return verdict.removesuffix("(borderline)").strip()
 
 
 def _to_json(estimate: Estimate | None) -> dict[str, float | str] | None:

@@ -2,31 +2,36 @@
 
 import textwrap
 from collections.abc import Callable, Mapping
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from kernelproof.lab import style
+from kernelproof.lab import canvas, overview, style
 from kernelproof.lab.attempts import load_attempt
-from kernelproof.lab.claims import FAILS, HOLDS, MET, MISSED, NOT_TESTED, WEAKER, load_register
-from kernelproof.lab.findings import Finding, claim_row, target_row
+from kernelproof.lab.claims import load_register
+from kernelproof.lab.findings import CHIPS, Finding, claim_row, plain_verdict, target_row
 from kernelproof.lab.project import Project
 from kernelproof.lab.results import Results, load_results
 
-# Blue against orange and red-orange, which colour-blind readers can tell apart; the word is always there too.
-CHIPS = {
-    HOLDS: "#BFE0F5",
-    MET: "#BFE0F5",
-    WEAKER: "#FBE3A6",
-    FAILS: "#F5B99B",
-    MISSED: "#F5B99B",
-    NOT_TESTED: "#E8E8E8",
+_COLUMNS = {  # the share of the width that each takes
+    "claims": {"claim": 0.34, "published": 0.17, "published design here": 0.19, "verdict": 0.12, "ours": 0.18},
+    "targets": {"our target": 0.34, "goal": 0.17, "measured": 0.19, "verdict": 0.12, "best peer": 0.18},
 }
-_COLUMNS = ((0.0, 60), (0.35, 26), (0.51, 30), (0.7, 20), (0.82, 30))  # left edge, and width in characters
-_LINE_INCHES = 0.155
+_WIDTH, _LINE_INCHES, _CHARACTER_INCHES, _HEADING_LINES = 12, 0.155, 0.072, 1.6
+
+
+class _Row(NamedTuple):
+    table: str
+    heading: str
+    cells: dict[str, str]  # wrapped, by column
+
+    @property
+    def lines(self) -> float:
+        return max(cell.count("\n") for cell in self.cells.values()) + 1.8
 
 
 def claims(project: Project, label: str) -> pd.DataFrame:
@@ -42,78 +47,131 @@ def sources(*tables: pd.DataFrame) -> pd.DataFrame:
     return pd.concat(tables)[["notebook", "hardware", "date"]].drop_duplicates().sort_values("notebook")
 
 
+def current(project: Project, label: str, notebook: str) -> Results | str:
+    """A notebook's results, or why it has none that count."""
+    try:
+        results = load_results(project.results(label) / notebook)
+        if results:
+            _findings(results)
+    except ValueError as error:
+        return str(error)
+    except OSError as error:
+        return f"cannot read the results in {label}/{notebook}: {error.strerror}"
+    attempt = load_attempt(project, label, notebook)
+    if attempt and attempt.error and attempt.explains(results):
+        return f"{notebook} failed" + ("; its stored results are kept but not counted" if results else "")
+    return results or not_run(notebook)
+
+
+def not_run(notebook: str) -> str:
+    return f"{notebook} has not been run"
+
+
+def of_results(project: Project, label: str, stored: Mapping[str, Results | str]) -> Results:
+    """What the scorecard's figures are drawn from, given `current` of each notebook."""
+    register = load_register(project.claims)
+    tables = {
+        "claims": _judged(stored, register.claims, claim_row),
+        "targets": _judged(stored, register.targets, target_row),
+    }
+    return Results({"label": label}, tables)
+
+
 def draw(results: Results) -> Figure:
     """The tables "claims" and "targets" as one picture, grouped by paper and library, with a footnote per machine."""
-    claim_rows, target_rows = results.tables["claims"], results.tables["targets"]
-    machines = list(dict.fromkeys(filter(None, [*claim_rows["hardware"], *target_rows["hardware"]])))
+    machines = overview.machines(results)
+    width = canvas.room(_WIDTH)[0]
+    rows = [row for name in _COLUMNS for row in _rows(name, results.tables[name], width, machines)]
+    heights = [row.lines + _lines_above(row, before) for before, row in zip([None, *rows], rows, strict=False)]
+    rows = canvas.this_page(rows, [_LINE_INCHES * lines for lines in heights], margin=1)
     figure, ax = plt.subplots()
-    bottom = _draw_rows(ax, claim_rows, ["claim", "published", "published design here", "verdict", "ours"], 0, machines)
-    bottom = _draw_rows(
-        ax, target_rows, ["our target", "goal", "measured", "verdict", "best peer"], bottom + 1, machines
-    )
+    bottom = _draw_rows(ax, rows)
     ax.set(xlim=(0, 1), ylim=(bottom + 0.2, 0))
     ax.set_axis_off()
-    figure.set_size_inches(12, _LINE_INCHES * bottom + 0.4)
+    figure.set_size_inches(_WIDTH, _LINE_INCHES * bottom + 0.5)
     notes = [f"({number}) {machine}." for number, machine in enumerate(machines, start=1)]
     style.caption(figure, " ".join([f"Label {results.manifest['label']}. Brackets give 95% intervals.", *notes]))
     return figure
 
 
+def draw_overview(results: Results) -> Figure:
+    """The same tables at a glance: every claim's verdict, and the speed-ups as published, as measured, and ours."""
+    return overview.draw(results)
+
+
 def _table(
     project: Project, label: str, entries: Mapping[str, Any], row: Callable[..., dict[str, str]]
 ) -> pd.DataFrame:
-    stored = {name: _current(project, label, name) for name in {entry.notebook for entry in entries.values()}}
+    stored = {name: current(project, label, name) for name in {entry.notebook for entry in entries.values()}}
+    return _judged(stored, entries, row)
+
+
+def _judged(
+    stored: Mapping[str, Results | str], entries: Mapping[str, Any], row: Callable[..., dict[str, str]]
+) -> pd.DataFrame:
     rows = []
     for key, entry in entries.items():
-        results = stored[entry.notebook]
+        results = stored.get(entry.notebook, not_run(entry.notebook))
         finding, hardware, date = Finding(reason=f"{entry.notebook} was run before this was added"), "", ""
         if isinstance(results, str):
             finding = Finding(reason=results)
-        elif key in results.manifest["findings"]:
-            finding = Finding.from_json(results.manifest["findings"][key])
-            hardware, date = results.hardware, results.manifest["created"][:16].replace("T", " ") + " UTC"
+        elif key in (found := _findings(results)):
+            finding, hardware, date = found[key]
         rows.append({"id": key, **row(entry, finding), "notebook": entry.notebook, "hardware": hardware, "date": date})
     return pd.DataFrame(rows, columns=None if rows else ["id", "hardware"])
 
 
-def _current(project: Project, label: str, notebook: str) -> Results | str:
-    """A notebook's results, or why it has none that count."""
+def _findings(results: Results) -> dict[str, tuple[Finding, str, str]]:
+    """Each with its hardware and date."""
+    manifest = results.manifest
     try:
-        results = load_results(project.results(label) / notebook)
-    except ValueError as error:
-        return str(error)
-    attempt = load_attempt(project, label, notebook)
-    if attempt and attempt.error and attempt.explains(results):
-        return f"{notebook} failed" + ("; its stored results are kept but not counted" if results else "")
-    return results or f"{notebook} has not been run"
+        source = results.hardware, manifest["created"][:16].replace("T", " ") + " UTC"
+        return {key: (Finding.from_json(fields), *source) for key, fields in manifest["findings"].items()}
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise ValueError(f"cannot read the manifest of {manifest.get('notebook', 'a notebook')}: {cause}") from None
 
 
-def _draw_rows(ax: Axes, table: pd.DataFrame, columns: list[str], top: float, machines: list[str]) -> float:
-    """Returns where the table ends. The unit of y is a line of text, and a row is as tall as its longest cell."""
-    if table.empty:
-        return top
-    columns = [column for column in columns if column in table]  # older results have no best peer
-    look: dict[str, Any] = {"va": "center", "fontsize": 9, "color": style.INK, "parse_math": False}
-    for (x, _), column in zip(_COLUMNS, columns, strict=False):
-        ax.text(x, top + 1, column.capitalize(), fontweight="bold", **look)
-    y = top + 2
-    ax.axhline(y, color=style.INK, linewidth=1)
-    for key, rows in table.groupby(table["id"].str.partition(".")[0], sort=False):
-        heading = rows["claim"].iloc[0].partition(": ")[0] if "claim" in rows else f"kernelproof.{key}"
-        ax.axhspan(y, y + 1.6, color="#F2F2F2", linewidth=0)
-        ax.text(0, y + 0.85, heading, fontweight="bold", **look)
-        y += 1.6
-        for row in rows.to_dict("records"):
+def _rows(name: str, table: pd.DataFrame, inches: float, machines: list[str]) -> list[_Row]:
+    rows = []
+    for key, group in table.groupby(table["id"].astype(str).str.split(".").str[0], sort=False):
+        heading = group["claim"].iloc[0].partition(": ")[0] if "claim" in group else f"kernelproof.{key}"
+        for row in group.to_dict("records"):
+            texts = {column: row.get(column, "") for column in _COLUMNS[name]}  # older results have no best peer
             mark = f"\N{NO-BREAK SPACE}({machines.index(row['hardware']) + 1})" if row["hardware"] else ""
-            texts = [row[columns[0]].removeprefix(f"{heading}: ") + mark, *(row[column] for column in columns[1:])]
-            cells = [_wrap(text, width) for text, (_, width) in zip(texts, _COLUMNS, strict=False)]
-            height = max(cell.count("\n") for cell in cells) + 1.8
-            for (x, _), column, cell in zip(_COLUMNS, columns, cells, strict=False):
-                shade = CHIPS[cell.removesuffix(" (borderline)")] if column == "verdict" else None
-                chip = {"boxstyle": "round,pad=0.25", "color": shade} if shade else None
-                ax.text(x + (0.003 if chip else 0), y + height / 2, cell, bbox=chip, **look)
-            y += height
-            ax.axhline(y, color="#DDDDDD", linewidth=0.6)
+            first = next(iter(texts))
+            texts[first] = texts[first].removeprefix(f"{heading}: ") + mark
+            widths = {column: int(share * inches / _CHARACTER_INCHES) - 1 for column, share in _COLUMNS[name].items()}
+            rows.append(_Row(name, heading, {column: _wrap(text, widths[column]) for column, text in texts.items()}))
+    return rows
+
+
+def _lines_above(row: _Row, before: _Row | None) -> float:
+    if before is None or before.table != row.table:
+        return 2 + _HEADING_LINES
+    return _HEADING_LINES if before.heading != row.heading else 0
+
+
+def _draw_rows(ax: Axes, rows: list[_Row]) -> float:
+    """Returns where the table ends. The unit of y is a line of text, and a row is as tall as its longest cell."""
+    look: dict[str, Any] = {"va": "center", "fontsize": "small", "color": style.INK, "in_layout": False}
+    y, rules = 0.0, []
+    for before, row in zip([None, *rows], rows, strict=False):
+        edges = dict(zip(row.cells, accumulate(_COLUMNS[row.table].values(), initial=0.0), strict=False))
+        if (above := _lines_above(row, before)) > _HEADING_LINES:
+            for column, x in edges.items():
+                ax.text(x, y + 1.2, column.capitalize(), fontweight="bold", **look)
+            ax.axhline(y + 2, color=style.INK, linewidth=1)
+        y += above
+        if above:
+            ax.axhspan(y - _HEADING_LINES, y, color="#F2F2F2", linewidth=0)
+            ax.text(0, y - 0.75, row.heading, fontweight="bold", **look)
+        for column, cell in row.cells.items():
+            chip = {"boxstyle": "round,pad=0.25", "color": CHIPS[plain_verdict(cell)]} if column == "verdict" else None
+            ax.text(edges[column] + (0.003 if chip else 0), y + row.lines / 2, cell, bbox=chip, **look)
+        y += row.lines
+        rules.append(y)
+    ax.hlines(rules, 0, 1, color="#DDDDDD", linewidth=0.6)
     return y
 
 
@@ -121,4 +179,4 @@ def _wrap(text: str, width: int) -> str:
     """An interval stays in one piece."""
     if len(text) > width and " [" in text:
         return text.replace(" [", "\n[")
-    return textwrap.fill(text, width) or "–"
+    return textwrap.fill(text, width, break_long_words=False) or "–"

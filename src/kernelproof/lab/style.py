@@ -1,19 +1,22 @@
 """One look for every figure, and one colour for each contender wherever it appears."""
 
-import io
+import math
 import textwrap
-from collections.abc import Callable
-from typing import Any
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import matplotlib.pyplot as plt
 import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, NullLocator
 
+from kernelproof.lab import canvas, images
 from kernelproof.lab.results import Results
 
+T = TypeVar("T")
 Draw = Callable[[Results], Figure | None]
 
 OURS = "kernelproof"
@@ -30,7 +33,8 @@ BASELINE, TORCH, TORCH_COMPILE = "baseline", "torch", "torch.compile"
 OURS_INEXACT = f"{OURS}, exact=False"
 OURS_NO_PRODUCER = f"{OURS}, no producer"
 
-INK, MUTED = "#222222", "#777777"
+INK, MUTED, SMALL_PRINT = "#222222", "#777777", "#555555"
+CLEARED = {"facecolor": "white", "linewidth": 0, "pad": 0.6}  # behind text that a line may cross
 # Okabe and Ito's colour-blind safe set, plus three of Paul Tol's. Markers repeat the distinction without colour.
 _LOOKS = {
     OURS: ("#0072B2", "o"),
@@ -64,18 +68,26 @@ _LOOKS = {
 }
 _THEME = {
     **sns.axes_style("whitegrid"),
-    **sns.plotting_context("notebook", font_scale=0.9),
+    **images.SETTINGS,
     "axes.prop_cycle": plt.cycler(color=sns.color_palette("colorblind")),
     "axes.spines.right": False,
     "axes.spines.top": False,
     "axes.titlelocation": "left",
     "axes.titleweight": "bold",
+    "axes.titley": 1.0,  # or each title measures its whole panel at every drawing
     "figure.constrained_layout.use": True,
     "figure.figsize": (8, 4.5),
-    "font.sans-serif": ["DejaVu Sans"],  # ships with matplotlib, so figures match across machines
+    "font.sans-serif": [images.FONT],
     "grid.color": "#E6E6E6",
     "legend.frameon": False,
+    "text.hinting": "no_hinting",  # so that a layout made for one format suits the others
     "text.parse_math": False,  # titles and labels may hold users' file names
+}
+_NOTE: dict[str, Any] = {"textcoords": "offset points", "fontsize": "small"}
+_POINTS = {  # what a canvas scales
+    **{key: size for key, size in sns.plotting_context("notebook", 0.9).items() if not key.startswith("lines.")},
+    **{"axes.labelpad": 4, "axes.titlepad": 6, "xtick.major.pad": 1, "ytick.major.pad": 1},
+    **{"figure.constrained_layout.w_pad": 0.08, "figure.constrained_layout.h_pad": 0.05},
 }
 
 
@@ -101,11 +113,11 @@ def bars(ax: Axes, summary: pd.DataFrame, value: str = "median", text: str | Cal
     names, values = list(summary["contender"]), summary[value]
     spread = [values - summary["low"], summary["high"] - values]
     drawn = ax.barh(range(len(names)), values, xerr=spread, color=list(map(colour, names)), ecolor=INK, height=0.65)
-    ax.bar_label(drawn, list(map(text.format if isinstance(text, str) else text, values)), padding=4)
-    ax.set_yticks(range(len(names)), names)
+    ax.bar_label(drawn, list(map(text.format if isinstance(text, str) else text, values)), padding=4, bbox=CLEARED)
+    ax.set_yticks(range(len(names)), list(map(canvas.printable, names)))
     ax.yaxis.set_inverted(True)
     ax.grid(visible=False, axis="y")
-    ax.margins(x=0.18)
+    ax.margins(x=0.25)
 
 
 def log_axis(ax: Axes, which: str, base: int = 10) -> None:
@@ -113,7 +125,7 @@ def log_axis(ax: Axes, which: str, base: int = 10) -> None:
     (ax.set_xscale if which == "x" else ax.set_yscale)("log", base=base)
     axis = ax.xaxis if which == "x" else ax.yaxis
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
-    axis.set_minor_formatter(NullFormatter())
+    axis.set_minor_locator(NullLocator())  # the theme would not show them, and they are slow to make
 
 
 def published(ax: Axes, text: str, *, x: float | None = None, y: float | None = None) -> None:
@@ -122,7 +134,7 @@ def published(ax: Axes, text: str, *, x: float | None = None, y: float | None = 
         _rule(ax, f"published: {text}", x, y, INK, "--")
         return
     ax.plot(x, y, marker="*", markersize=14, color=INK, markeredgecolor="white", linestyle="", zorder=5)
-    ax.annotate(f"published: {text}", (x, y), (6, -13), textcoords="offset points", fontsize="small")
+    ax.annotate(f"published: {text}", (x, y), (0, -9), **_NOTE, ha="center", va="top", bbox=CLEARED)
 
 
 def ceiling(ax: Axes, text: str, *, x: float | None = None, y: float | None = None) -> None:
@@ -130,26 +142,55 @@ def ceiling(ax: Axes, text: str, *, x: float | None = None, y: float | None = No
     _rule(ax, text, x, y, MUTED, ":")
 
 
+def legend(figure: Figure, entries: Mapping[Any, Any] | None = None) -> None:
+    """Above the panels, in as many columns as fit. `entries` gives a handle for each label; by default, all drawn."""
+    if entries is None:
+        found = (zip(*ax.get_legend_handles_labels(), strict=True) for ax in figure.axes)
+        entries = {label: handle for of_panel in found for handle, label in of_panel}
+    labels, width = list(map(str, entries)), canvas.room(figure.get_figwidth())[0]
+    for rows in range(1, len(labels) + 1):
+        columns = [labels[first : first + rows] for first in range(0, len(labels), rows)]
+        if sum(0.55 + 0.068 * max(map(len, column)) for column in columns) <= width or len(columns) == 1:
+            look: dict[str, Any] = {"ncols": len(columns), "fontsize": "small", "columnspacing": 1.2}
+            figure.legend(list(entries.values()), labels, loc="outside upper left", **look)
+            return
+
+
 def caption(figure: Figure, text: str) -> None:
     """Small print under the figure. `render` adds the hardware and data unless the figure has a caption already."""
-    wrapped = textwrap.fill(text, int(figure.get_figwidth() * 16))
-    figure.supxlabel(wrapped, x=0.01, ha="left", fontsize=8, color=MUTED, parse_math=False)
+    wrapped = textwrap.fill(text, math.floor(canvas.room(figure.get_figwidth())[0] * 14))
+    figure.supxlabel(wrapped, x=0.01, ha="left", fontsize="small", color=SMALL_PRINT, parse_math=False)
+
+
+def provenance(results: Results) -> str:
+    """The hardware and the data, as a caption starts."""
+    data = ", ".join(results.manifest["data"])
+    return f"{results.hardware}." + (f" Data: {data}." if data else "")
 
 
 def render(draw: Draw, results: Results) -> bytes | None:
     """Draw in the house style and return a PNG, or None if `draw` found nothing to draw."""
+    return next(iter(pages(draw, results, canvas.NOTEBOOK, images.png)), None)
+
+
+def pages(draw: Draw, results: Results, on: canvas.Canvas, save: Callable[[Figure], T]) -> list[T]:
+    """`save(figure)` for each page that the drawing takes on this canvas: none, if there is nothing to draw."""
     plt.close(plt.figure())  # starts the backend, whose settings would be lost if it started inside the context
-    with plt.rc_context(_THEME):
-        figure = draw(results)
-        if figure is None:
-            return None
-        if not figure.get_supxlabel():
-            data = ", ".join(results.manifest["data"])
-            caption(figure, f"{results.hardware}." + (f" Data: {data}." if data else ""))
-        png = io.BytesIO()
-        figure.savefig(png, format="png", dpi=130, metadata={"Software": None})
-    plt.close(figure)
-    return png.getvalue()
+    theme = _THEME | {key: on.scale * points for key, points in _POINTS.items()}
+    page, saved, already_open = canvas.Page(on), [], set(plt.get_fignums())
+    with plt.rc_context(theme), canvas.drawing_on(page), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # users' text; it shows as a box
+        try:
+            while page.number < page.count and (figure := draw(results)) is not None:
+                if not figure.get_supxlabel():
+                    caption(figure, provenance(results))
+                canvas.fit(figure)
+                saved.append(save(figure))
+                page.number += 1
+        finally:
+            for number in set(plt.get_fignums()) - already_open:
+                plt.close(number)
+    return saved
 
 
 def _look(contender: str) -> tuple[str, str]:
@@ -158,7 +199,7 @@ def _look(contender: str) -> tuple[str, str]:
 
 
 def _rule(ax: Axes, text: str, x: float | None, y: float | None, shade: str, dashes: str) -> None:
-    note: dict[str, Any] = {"textcoords": "offset points", "color": shade, "fontsize": "small"}
+    note: dict[str, Any] = {**_NOTE, "color": SMALL_PRINT if shade == MUTED else shade, "bbox": CLEARED}
     if x is not None and y is None:
         ax.axvline(x, color=shade, linestyle=dashes, linewidth=1.2)
         ax.annotate(text, (x, 0), (-3, 3), ax.get_xaxis_transform(), rotation=90, ha="right", va="bottom", **note)

@@ -10,7 +10,7 @@ from matplotlib.patches import Rectangle
 from kernelproof.lab import style
 from kernelproof.lab.claims import NOT_TESTED
 from kernelproof.lab.comparison import bar_panels, losses, show_losses, times, wide
-from kernelproof.lab.scorecard import CHIPS
+from kernelproof.lab.findings import CHIPS
 
 __all__ = ["NO_TILE", "Tile", "accuracy", "bar_panels", "losses", "show_losses", "tiles", "times", "wide"]
 
@@ -35,7 +35,7 @@ def tiles(ax: Axes, rows: list[str], columns: list[str], tile: Callable[[int, in
         for x in range(len(columns)):
             text, shade = tile(y, x)
             ax.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, facecolor=shade, edgecolor="white", linewidth=2))
-            ink = "white" if sum(to_rgb(shade)) < 1.2 else style.INK  # type: ignore[arg-type]
+            ink = "white" if sum(to_rgb(shade)) < 1.1 else style.INK  # type: ignore[arg-type]
             ax.text(x, y, text, ha="center", va="center", color=ink, fontsize="small")
     ax.set(xlim=(-0.5, len(columns) - 0.5), ylim=(len(rows) - 0.5, -0.5))
     ax.set_xticks(range(len(columns)), columns)

@@ -39,7 +39,7 @@ def draw(results: Results) -> Figure:
     for ax, title in zip(axes.values(), titles, strict=True):
         ax.set_title(title)
         ax.set_axis_off()
-    style.caption(figure, CREDIT)
+    style.caption(figure, f"{results.hardware}. {CREDIT}")
     return figure
 
 

@@ -29,7 +29,7 @@ def draw_times(results: Results) -> Figure | None:
         if not rows.empty:
             ax.scatter(rows[column], rows["contender"].map(places) + offset, 30, edgecolor=style.INK, zorder=3, **look)
     ax.set(title=results.tables["samples"]["case"].iloc[0], xlabel="ms", ylim=(len(table) - 0.4, -0.8))
-    ax.legend(loc="lower right", fontsize="small")
+    style.legend(figure)
     return figure
 
 

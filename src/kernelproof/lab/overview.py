@@ -1,0 +1,137 @@
+"""The scorecard at a glance: a square for each claim's verdict, and a row for each speed-up."""
+
+import re
+from collections import Counter
+from typing import Any
+
+import matplotlib.pyplot as plt
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from kernelproof.lab import canvas, style
+from kernelproof.lab.claims import FAILS, HOLDS, MET, MISSED, NOT_TESTED, WEAKER, number
+from kernelproof.lab.findings import CHIPS, plain_verdict
+from kernelproof.lab.results import Results
+
+_SIGNS = {HOLDS: "✓", WEAKER: "~", FAILS: "✗", NOT_TESTED: "–"}
+_WIDTH, _ROW_INCHES = 12, 0.28
+# For each column of the table "claims": its heading, where its figures end, its colour and its mark.
+_SERIES = {
+    "published": ("published", 0.745, style.INK, "*"),
+    "published design here": ("published\ndesign here", 0.875, style.colour(style.DESIGN), style.marker(style.DESIGN)),
+    "ours": ("ours", 0.98, style.colour(style.OURS), style.marker(style.OURS)),
+}
+_TEXT: dict[str, Any] = {"va": "center", "in_layout": False}
+
+
+def machines(results: Results) -> list[str]:
+    """The hardware behind the verdicts, which need not be the one that drew up the scorecard."""
+    return list(
+        dict.fromkeys(
+            filter(None, (name for table in ("claims", "targets") for name in results.tables[table]["hardware"]))
+        )
+    )
+
+
+def draw(results: Results) -> Figure:
+    claims = results.tables["claims"]
+    papers = list(claims.groupby(claims["claim"].str.partition(": ")[0], sort=False)) if len(claims) else []
+    heights = [0.9 * _ROW_INCHES * (1.3 + len(_speedups(rows))) for _, rows in papers]
+    papers = canvas.this_page(papers, heights, margin=1.3)
+    figure, (table, plot) = plt.subplots(1, 2, width_ratios=(3.2, 1))
+    y = 0.0
+    for paper, rows in papers:
+        _draw_heading(table, str(paper), rows, y + 0.6)
+        for ax in table, plot:
+            ax.axhspan(y + 0.1, y + 1.1, color="#F2F2F2", linewidth=0, zorder=0)
+        y += 1.2
+        for row in _speedups(rows):
+            _draw_speedup(table, plot, row, y + 0.5)
+            y += 1
+    for heading, x, shade, _ in _SERIES.values():
+        table.text(
+            x,
+            1,
+            heading,
+            transform=table.transAxes,
+            ha="right",
+            va="bottom",
+            color=shade,
+            fontsize="small",
+            weight="bold",
+        )
+    title = "Do the published claims hold here?"
+    table.text(0, 1.01, title, transform=table.transAxes, va="bottom", fontsize="large", weight="bold")
+    table.set(xlim=(0, 1), ylim=(max(y, 1), 0))
+    table.set_axis_off()
+    plot.axvline(1, color=style.MUTED, linewidth=1)
+    style.log_axis(plot, "x")
+    plot.set(ylim=table.get_ylim(), yticks=[], xlabel="times faster")
+    plot.spines["left"].set_visible(False)
+    figure.set_size_inches(_WIDTH, _ROW_INCHES * y + 1.3)
+    signs = ", ".join(f"{sign} {verdict}" for verdict, sign in _SIGNS.items())
+    notes = [f"A square for each claim: {signs}; dashed if borderline.", _targets_met(results.tables["targets"])]
+    style.caption(
+        figure,
+        " ".join(
+            filter(None, [*notes, f"Label {results.manifest['label']}.", *(f"{name}." for name in machines(results))])
+        ),
+    )
+    return figure
+
+
+def _speedups(claims: pd.DataFrame) -> list[dict[Any, Any]]:
+    """Gains, which are judged in per cent, may quote a ratio too."""
+    return [row for row in claims.to_dict("records") if _ratios(row["published"]) and "%" not in row["published"]]
+
+
+def _ratios(text: str) -> list[float]:
+    """The value, then the ends of its interval, in a cell such as "2.98× [2.93×, 3.01×]"."""
+    return [float(found.replace(",", "")) for found in re.findall(r"(\d[\d,.]*(?:e[+-]\d+)?)×", text)]
+
+
+def _draw_heading(ax: Axes, paper: str, claims: pd.DataFrame, y: float) -> None:
+    ax.text(0.005, y, paper, weight="bold", **_TEXT)
+    verdicts = sorted(claims["verdict"], key=lambda verdict: (list(_SIGNS).index(plain_verdict(verdict)), verdict))
+    for place, verdict in enumerate(verdicts):
+        _draw_square(ax, 0.34 + min(0.036, 0.64 / len(verdicts)) * place, y, verdict)
+
+
+def _draw_square(ax: Axes, x: float, y: float, verdict: str) -> None:
+    plain = plain_verdict(verdict)
+    edge = {"edgecolor": style.MUTED} if plain == verdict else {"edgecolor": style.INK, "linestyle": (0, (2, 1.5))}
+    ax.bar(x, 0.74, 0.027, y - 0.37, color=CHIPS[plain], linewidth=0.7, **edge)
+    ax.text(x, y, _SIGNS[plain], ha="center", fontsize="small", **_TEXT)
+
+
+def _draw_speedup(table: Axes, plot: Axes, row: dict[str, str], y: float) -> None:
+    _draw_square(table, 0.02, y, row["verdict"])
+    table.text(
+        0.045,
+        y,
+        row["claim"].partition(": ")[2],
+        fontsize="medium" if canvas.room(_WIDTH)[0] >= _WIDTH else "small",
+        **_TEXT,
+    )
+    for column, (_, x, shade, mark) in _SERIES.items():
+        value, *interval = _ratios(row[column]) or [0.0]
+        table.text(x, y, f"{number(value)}×" if value else "–", ha="right", color=shade, **_TEXT)
+        if value:
+            plot.plot(interval, [y] * len(interval), color=shade)
+            plot.plot(
+                value,
+                y,
+                mark,
+                color=shade,
+                markersize=10 if mark == "*" else 7,
+                zorder=4 if mark == "*" else 3,
+                markeredgecolor="white",
+                markeredgewidth=0.4,
+            )
+
+
+def _targets_met(targets: pd.DataFrame) -> str:
+    counts = Counter(map(plain_verdict, targets.get("verdict", [])))
+    stated = [f"{counts[verdict]} {verdict}" for verdict in (MET, MISSED, NOT_TESTED) if counts[verdict]]
+    return f"Our own targets: {', '.join(stated)}." if stated else ""
