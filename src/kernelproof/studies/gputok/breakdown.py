@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 
 from kernelproof.bpe import reference
 from kernelproof.lab import Contender, Estimate, Results, Run, measure, median, milliseconds, ratio, style
+from kernelproof.lab.comparison import published_claim
 from kernelproof.studies.gputok.contenders import Lineup, require
 from kernelproof.studies.gputok.design import SEQUENCE_BYTES, Allocation, Kernel
 from kernelproof.studies.gputok.latency import Windows
@@ -106,7 +107,7 @@ def our_samples(run: Run, lineup: Lineup, window: Callable[[int], str]) -> pd.Da
 
 def draw_work(results: Results) -> Figure:
     table = results.tables["work"]
-    figure, _ = plt.subplots(1, 2, figsize=(9, 2.2), sharey=True)
+    figure, _ = plt.subplots(1, 2, figsize=(9, 2.3), sharey=True)
     for ax, column in zip(figure.axes, table.columns[1:], strict=True):
         style.bars(
             ax,
@@ -114,7 +115,7 @@ def draw_work(results: Results) -> Figure:
             column,
             text="{:,.0f}" if column == "rounds in sequence" else "{:.3g}",
         )
-        ax.set_title(f"{column.capitalize()}, estimated")
+        ax.set(title=f"{column.capitalize()}, estimated", xlabel=column)
     return figure
 
 
@@ -125,24 +126,32 @@ def draw_paper(results: Results) -> Figure | None:
     samples = samples[samples["tokens"] == samples["tokens"].max()]
     samples = samples.assign(host=samples["seconds"] * 1e3 - samples[API_PARTS].sum(axis=1))
     medians = samples.groupby("contender", sort=False)[[*API_PARTS, "host"]].median()
-    figure, (parts_ax, share_ax) = plt.subplots(1, 2, figsize=(11, 3.9), width_ratios=[1.2, 1])
-    medians.plot.barh(stacked=True, ax=parts_ax, color=["#444444", "#F0E442", "#999999", "#DDDDDD"], width=0.6)
+    figure, (parts_ax, share_ax) = plt.subplots(1, 2, figsize=(11, 4.2), width_ratios=[1.2, 1])
+    medians.plot.barh(
+        stacked=True, ax=parts_ax, legend=False, color=["#444444", "#F0E442", "#999999", "#DDDDDD"], width=0.6
+    )
+    totals = milliseconds(samples)
+    spread = [totals["median"] - totals["low"], totals["high"] - totals["median"]]
+    parts_ax.errorbar(totals["median"], range(len(totals)), xerr=spread, fmt="|", color=style.INK)
+    gain = published_claim("gputok.kernel_gain")
+    at = gain.published * medians.loc[style.DESIGN, "kernels"], medians.index.get_loc(style.DESIGN_BASELINE) - 0.38
+    parts_ax.plot(*at, "v", color=style.INK, label=f"published kernel gain: {gain.published_as}")
     parts_ax.set(title=f"One call, {samples['tokens'].max():,} tokens", xlabel="milliseconds", ylabel="")
     parts_ax.invert_yaxis()
     parts_ax.grid(visible=False, axis="y")
-    parts_ax.legend(ncols=4, loc="upper center", bbox_to_anchor=(0.4, -0.2), fontsize="small")
 
     setup = results.tables["setup"].iloc[0]
     calls = np.geomspace(1, 100_000, 60)
     for name in (style.DESIGN, style.DESIGN_POOLED):
         warm = medians.loc[name]
         share = (setup["ms"] + calls * warm["allocation"]) / (setup["ms"] + calls * warm[API_PARTS].sum())
-        share_ax.plot(calls, 100 * share, color=style.colour(name), label=name)
+        share_ax.plot(calls, 100 * share, color=style.colour(name), marker=style.marker(name), markevery=10, label=name)
     style.log_axis(share_ax, "x")
-    style.published(share_ax, f"from {setup['published share']:.0%}", y=100 * setup["published share"])
+    label = f"published: from {setup['published share']:.0%}"
+    share_ax.axhline(100 * setup["published share"], color=style.INK, linestyle="--", linewidth=1.2, label=label)
     share_ax.set(title="Allocation's share, set-up included", ylim=(0, 100), ylabel="% of CUDA API time")
     share_ax.set_xlabel("calls in the profile (computed from the medians)")
-    share_ax.legend(fontsize="small", loc="upper right")
+    style.legend(figure)
     return figure
 
 

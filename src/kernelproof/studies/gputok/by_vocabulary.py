@@ -171,16 +171,19 @@ def draw_latency(results: Results) -> Figure:
     for ax, (kind, rows) in zip(figure.axes, table.groupby("text", sort=False), strict=True):
         dots(ax, rows)
         ax.set(title=kind, xlabel=f"ms for {samples['tokens'].iloc[0]:,} tokens")
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=5)
+    style.legend(figure)
     return figure
 
 
 def draw_resident(results: Results) -> Figure | None:
     if "resident" not in results.tables:
         return None
-    table = rates(results.tables["resident"]).pivot_table("median", "vocabulary", "text", sort=False)
-    figure, ax = plt.subplots(figsize=(8, 1.5 + 0.35 * len(table)))
-    sns.heatmap(table, annot=True, fmt=".3g", cmap="Blues", vmin=0, cbar_kws={"label": "GB of text per second"}, ax=ax)
+    summary = rates(results.tables["resident"])
+    table, low, high = (summary.pivot_table(of, "vocabulary", "text", sort=False) for of in ("median", "low", "high"))
+    cells = table.map("{:.3g}".format) + low.map("  [{:.3g}, ".format) + high.map("{:.3g}]".format)
+    figure, ax = plt.subplots(figsize=(9.5, 1.5 + 0.35 * len(table)))
+    key = {"label": "GB of text per second"}
+    sns.heatmap(table, annot=cells, fmt="", annot_kws={"size": "small"}, cmap="Blues", vmin=0, cbar_kws=key, ax=ax)
     ax.set(title="Our tokenizer on text that is already on the GPU", xlabel="", ylabel="")
     ax.tick_params(axis="y", rotation=0)
     return figure

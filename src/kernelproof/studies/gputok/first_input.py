@@ -215,5 +215,5 @@ def draw_batch(results: Results) -> Figure:
     figure, ax = plt.subplots(figsize=(9, 2.2 + 0.3 * samples["vocabulary"].nunique()))
     dots(ax, milliseconds(samples, "vocabulary"))
     ax.set(title=f"{samples['texts'].iloc[0]:,} texts of 1 KB to padded tensors", xlabel="milliseconds")
-    figure.legend(loc="outside upper center", ncols=4, fontsize="small")
+    style.legend(figure)
     return figure

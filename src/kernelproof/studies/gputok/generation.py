@@ -129,8 +129,9 @@ def draw(results: Results) -> Figure | None:
                 100 * value, y, xerr=[[100 * (value - low)], [100 * (high - value)]], fmt="o", color=style.colour(name)
             )
         ax.set_yticks(range(len(rows)), rows["contender"])
-        style.published(ax, f"within {limit:g}", x=-limit)
-        style.published(ax, f"within {limit:g}", x=limit)
-        ax.set(title=kind.capitalize(), xlabel="points against tiktoken", ylim=(len(rows) - 0.5, -0.5))
+        for x in -limit, limit:
+            ax.axvline(x, color=style.INK, linestyle="--", linewidth=1.2, label=f"published: within {limit:g}")
+        ax.set(title=kind.capitalize(), xlabel="% points from tiktoken", ylim=(len(rows) - 0.5, -0.5))
         ax.margins(x=0.15)
+    style.legend(figure)
     return figure

@@ -10,6 +10,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from kernelproof.lab import Contender, Results, Run, measure, milliseconds, speedups, style
+from kernelproof.lab.comparison import mark_speedups
 from kernelproof.studies.gputok.contenders import HUGGING_FACE_BACKEND, OURS_LIST, Entry, Lineup
 from kernelproof.studies.gputok.workloads import Windows
 
@@ -82,9 +83,10 @@ def draw_sweep(results: Results) -> Figure:
     ratio_ax.set(title="Speed-up over tiktoken", ylabel="times faster")
     ratio_ax.axhline(1, color=style.colour(style.TIKTOKEN))
     published = results.tables["published"].set_index("claim")["figure"]
-    style.published(ratio_ax, f"{published['speedup_tiktoken']:g}×", x=PAPER_TOKENS, y=published["speedup_tiktoken"])
-    style.published(ratio_ax, "level", x=published["break_even"], y=1)
-    figure.legend(*time_ax.get_legend_handles_labels(), loc="outside upper center", ncols=4)
+    level, gain = published["break_even"], published["speedup_tiktoken"]
+    label = f"published: level, then {gain:g}×"
+    ratio_ax.plot([level, PAPER_TOKENS], [1, gain], "*", color=style.INK, markersize=12, label=label)
+    style.legend(figure)
     return figure
 
 
@@ -100,5 +102,8 @@ def draw_one_length(results: Results) -> Figure:
     figure, ax = plt.subplots(figsize=(8, 1.3 + 0.3 * len(rows)))
     style.bars(ax, rows)
     style.log_axis(ax, "x")
-    ax.set(title=f"{tokens:,} tokens from a Python string", xlabel="milliseconds")
+    ax.set(title=f"{tokens:,} tokens from a Python string", xlabel="milliseconds, log scale")
+    if tokens == PAPER_TOKENS:
+        claims = {style.TIKTOKEN: "gputok.speedup_tiktoken", style.HUGGING_FACE: "gputok.speedup_hf"}
+        mark_speedups(ax, rows, style.DESIGN, claims)
     return figure

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from kernelproof.bpe import reference
 from kernelproof.bpe.vocabulary import Vocabulary
 from kernelproof.lab import Results, style
+from kernelproof.lab.comparison import published_claim
 from kernelproof.studies.gputok.contenders import OURS_LIST, Lineup
 from kernelproof.studies.gputok.design import SEQUENCE_BYTES, encode_as_released, encode_unsplit
 
@@ -75,6 +76,8 @@ def draw(results: Results) -> Figure:
         style.bars(ax, rows, text="{:.2g}")
         ax.set(title=kind, xlabel="tokens that differ, %", xlim=(0, 1.3 * max(rows["median"].max(), 0.01)))
     figure.suptitle("Disagreement with tiktoken", x=0.01, ha="left", fontweight="bold")
+    published = f"Published for the paper's design: {published_claim('gputok.parity').published_as}."
+    style.caption(figure, f"{style.provenance(results)} {published}")
     return figure
 
 

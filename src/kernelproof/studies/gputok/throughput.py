@@ -119,10 +119,14 @@ def draw_rates(results: Results) -> Figure:
     for ax, (kind, rows) in zip(figure.axes, table.groupby("text", sort=False), strict=True):
         style.bars(ax, rows)
         style.log_axis(ax, "x")
-        style.ceiling(ax, "memory", x=ceilings[hardware.MEMORY_COPY] / traffic_of[kind])
+        memory = ceilings[hardware.MEMORY_COPY] / traffic_of[kind]
+        ax.axvline(memory, color=style.INK, linestyle=":", linewidth=1.2, label="the limit of memory")
         if hardware.PCIE_PINNED in ceilings:
-            style.ceiling(ax, "PCIe", x=ceilings[hardware.PCIE_PINNED])
-        ax.set(title=kind, xlabel="GB of text per second")
+            pcie = ceilings[hardware.PCIE_PINNED]
+            ax.axvline(pcie, color=style.MUTED, linestyle="-.", linewidth=1.2, label="the limit of PCIe")
+        ax.set(title=kind, xlabel="GB/s of text, log scale")
+    figure.axes[0].set_xlim(table["low"].min() / 3, 3 * max(ax.dataLim.x1 for ax in figure.axes))
+    style.legend(figure)
     return figure
 
 
