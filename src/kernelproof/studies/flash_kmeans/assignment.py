@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from kernelproof.kmeans.points import Points
 from kernelproof.lab import Contender, Estimate, Results, measure, milliseconds, ratio, speedup, style
+from kernelproof.lab.comparison import mark_speedups
 from kernelproof.studies import hardware
 from kernelproof.studies.flash_kmeans import figures, oracle, verdicts, workloads
 from kernelproof.studies.flash_kmeans.libraries import Call
@@ -138,7 +139,7 @@ def draw_memory(results: Results) -> Figure | None:
     style.log_axis(ax, "x")
     style.log_axis(ax, "y")
     title = f"Peak memory of one assignment: N = {workloads.short(table['n'].iloc[0])}, d = {table['d'].iloc[0]}, fp16"
-    ax.set(title=title, xlabel="K", ylabel="MB beyond the inputs")
+    ax.set(title=title, xlabel="K, clusters", ylabel="MB beyond the inputs")
     ax.legend()
     return figure
 
@@ -146,14 +147,17 @@ def draw_memory(results: Results) -> Figure | None:
 def _draw_times(results: Results, samples: pd.DataFrame) -> Figure | None:
     if samples.empty:
         return None
-    ceilings = hardware.stored_ceilings(results)
+    ceilings, summary = hardware.stored_ceilings(results), milliseconds(samples, "case")
 
     def mark(ax: Axes, case: str) -> None:
         row = verdicts.of_case(samples, case).iloc[0]
         floor = floor_ms(Shape(row["n"], row["k"], row["d"], row["batch"]), row["dtype"], ceilings)
         ax.axvline(floor, color=style.INK, linestyle=":", linewidth=1.2)
+        mark_speedups(ax, verdicts.of_case(summary, case), DESIGN, {style.MATERIALISED: "flash_kmeans.assign_speedup"})
 
-    return figures.bar_panels(milliseconds(samples, "case"), "ms (dotted: this machine's limit)", mark=mark)
+    figure = figures.bar_panels(summary, "ms", mark=mark)
+    style.caption(figure, f"{style.provenance(results)} Dotted: this machine's limit.")
+    return figure
 
 
 def _one_case(lineup: Lineup, case: Case, names: tuple[str, ...], *, timed: bool) -> Measured:

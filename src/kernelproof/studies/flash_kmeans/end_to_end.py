@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import matplotlib.pyplot as plt
 import pandas as pd
 import torch
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from kernelproof.lab import Results, measure, milliseconds, speedups, style
+from kernelproof.lab import Results, canvas, measure, milliseconds, speedups, style
 from kernelproof.lab.claims import RULES, number
-from kernelproof.lab.scorecard import CHIPS
+from kernelproof.lab.comparison import mark_speedups
+from kernelproof.lab.findings import CHIPS
 from kernelproof.studies.flash_kmeans import figures, iteration, oracle, verdicts, workloads
 from kernelproof.studies.flash_kmeans.lineup import CUTE, DESIGN, Lineup
 from kernelproof.studies.flash_kmeans.workloads import END_TO_END, Case
@@ -20,7 +22,7 @@ CLAIMS = {
     style.CUML: "flash_kmeans.speedup_cuml",
 }
 TRANSFER = "transfer beyond the search"  # FAISS overlaps the two
-FAISS_PARTS = {TRANSFER: "#E69F00", "search": style.colour(style.FAISS_GPU), "update": "#999999"}
+FAISS_PARTS = {TRANSFER: "#EBC9DC", "search": style.colour(style.FAISS_GPU), "update": "#7A4964"}
 _IN_FP32 = {
     style.FAISS_GPU: "FAISS works in fp32 from host memory, the others in fp16 on the GPU",
     style.CUML: "cuML works in fp32, the others in fp16",
@@ -91,7 +93,13 @@ def draw_times(results: Results) -> Figure | None:
         return None
     compared = samples.loc[samples["contender"] == style.FLASHLIB, "case"]
     shown = samples if compared.empty else samples[samples["case"].isin(compared)]
-    return figures.bar_panels(milliseconds(shown, "case"), "ms an iteration", log=True)
+    summary = milliseconds(shown, "case")
+
+    def mark(ax: Axes, case: str) -> None:
+        if case == str(Case(END_TO_END)):
+            mark_speedups(ax, verdicts.of_case(summary, case), DESIGN, CLAIMS)
+
+    return figures.bar_panels(summary, "ms an iteration", log=True, mark=mark)
 
 
 def draw_map(results: Results) -> Figure | None:
@@ -100,7 +108,9 @@ def draw_map(results: Results) -> Figure | None:
         return None
     ns, ks = sorted(gains["n"].unique()), sorted(gains["k"].unique(), reverse=True)
     baselines, names = list(gains["baseline"].unique()), [n for n in (DESIGN, style.OURS) if verdicts.has(gains, n)]
-    size = (max(8, len(names) * (1.6 + 0.95 * len(ns))), 0.6 + len(baselines) * (1.1 + 0.55 * len(ks)))
+    baselines = canvas.this_page(baselines, [1.1 + 0.6 * len(ks)] * len(baselines), margin=0.6)
+    gains = gains[gains["baseline"].isin(baselines)]
+    size = (max(8, len(names) * (1.6 + 0.95 * len(ns))), 0.6 + len(baselines) * (1.1 + 0.7 * len(ks)))
     figure, axes = plt.subplots(len(baselines), len(names), figsize=size, squeeze=False)
     for (baseline, name), rows in gains.groupby(["baseline", "contender"]):
         ax, cells = axes[baselines.index(baseline), names.index(str(name))], rows.set_index(["k", "n"])
@@ -108,17 +118,16 @@ def draw_map(results: Results) -> Figure | None:
         def tile(row: int, column: int, cells: pd.DataFrame = cells, name: object = name) -> figures.Tile:
             if (ks[row], ns[column]) not in cells.index:
                 return figures.NO_TILE
-            gain, published = cells.loc[(ks[row], ns[column]), ["speedup", "published"]]
-            verdict, text = RULES["speed-up"].grade(gain, published), f"{number(gain)}×"
+            gain, low, high, published = cells.loc[(ks[row], ns[column]), ["speedup", "low", "high", "published"]]
+            verdict, text = RULES["speed-up"].grade(gain, published), f"{number(gain)}×\n{number(low)}–{number(high)}"
             return (f"{text}\n{verdict}", CHIPS[verdict]) if name == DESIGN else (text, "#F6F6F6")
 
         figures.tiles(ax, [f"{k:,}" for k in ks], [workloads.short(n) for n in ns], tile)
         claimed = f" (published: {rows['published'].iloc[0]:g}×)" if name == DESIGN else ""
         ax.set_title(f"{name}\nover {baseline}{claimed}", fontsize="medium")
-        ax.set(xlabel="N", ylabel="K")
-    style.caption(
-        figure, f"{results.hardware}. Time of an iteration, fp16 Gaussian data, d = 128. A dash: not measured."
-    )
+        ax.set(xlabel="N, points", ylabel="K, clusters")
+    key = "Speed-up of an iteration and its 95% interval, fp16 Gaussian data, d = 128. A dash: not measured."
+    style.caption(figure, f"{results.hardware}. {key}")
     return figure
 
 
@@ -135,13 +144,13 @@ def draw_faiss(results: Results) -> Figure | None:
         label = f"{part}: {number(ms)} ms"
         last = ax.barh(faiss, ms, left=end - ms, height=0.6, color=FAISS_PARTS[part], label=label)
     ax.bar_label(last, [number(ends.iloc[-1])], padding=4)
-    bars = ax.barh(
-        others["contender"], others["median"], height=0.6, color=list(map(style.colour, others["contender"]))
-    )
+    spread = [others["median"] - others["low"], others["high"] - others["median"]]
+    shades = list(map(style.colour, others["contender"]))
+    bars = ax.barh(others["contender"], others["median"], 0.6, xerr=spread, color=shades, ecolor=style.INK)
     ax.bar_label(bars, list(map(number, others["median"])), padding=4)
     ax.yaxis.set_inverted(True)
     ax.grid(visible=False, axis="y")
     ax.set(title=f"Where FAISS's iteration goes: {case}", xlabel="ms")
     ax.set_xlim(0, 1.12 * max([ends.iloc[-1], *others["median"]]))
-    figure.legend(loc="outside upper center", ncols=3)
+    style.legend(figure)
     return figure

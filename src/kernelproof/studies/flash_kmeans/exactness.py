@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 
 from kernelproof.lab import Results, style
 from kernelproof.lab.claims import HOLDS, number
-from kernelproof.lab.scorecard import CHIPS
+from kernelproof.lab.comparison import published_claim
+from kernelproof.lab.findings import CHIPS
 from kernelproof.studies.flash_kmeans import figures, oracle
 from kernelproof.studies.flash_kmeans.lineup import DESIGN, Lineup
 from kernelproof.studies.flash_kmeans.vector_sets import PAPERS_DATA, VectorSet
@@ -94,10 +95,12 @@ def draw_labels(results: Results) -> Figure:
         return f"{wrong:,}\n{number(100 * wrong / n)}%", shade
 
     figure, ax = plt.subplots(figsize=(3.6 + 1.1 * len(names), 1.5 + 0.45 * len(cases)))
-    headings = [textwrap.fill(name.replace("_", " "), 14) for name in names]
-    figures.tiles(ax, [textwrap.fill(case, 40) for case in cases], headings, tile)
+    headings = [textwrap.fill(name.replace("_", " "), 12) for name in names]
+    figures.tiles(ax, [textwrap.fill(case, 25) for case in cases], headings, tile)
     ax.tick_params(labelsize="small")
     ax.set_title("Labels that are not float64's nearest centroid")
+    published = f"Published for the paper's design: {published_claim('flash_kmeans.lloyd').published_as}."
+    style.caption(figure, f"{results.hardware}. {published} A dash: not measured.")
     return figure
 
 
@@ -121,8 +124,7 @@ def draw_trajectories(results: Results) -> Figure | None:
     for ax in figure.axes[len(cases) :]:
         ax.set_axis_off()
     figure.supylabel("drift from float64's centres", fontsize="medium")
-    legend = {line.get_label(): line for ax in figure.axes for line in ax.lines}
-    figure.legend(legend.values(), map(str, legend), loc="outside upper center", ncols=5)
+    style.legend(figure)
     return figure
 
 

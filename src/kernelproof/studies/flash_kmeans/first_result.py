@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from kernelproof.lab import Contender, Estimate, Results, measure, speedup, style
+from kernelproof.lab.comparison import mark_speedups
 from kernelproof.lab.processes import child_environment
 from kernelproof.studies.flash_kmeans import figures, fresh_process, libraries, oracle, verdicts
 from kernelproof.studies.flash_kmeans.fresh_process import FIRST, Job
@@ -135,8 +137,15 @@ def draw(results: Results) -> Figure | None:
         return None
     seconds = steps["seconds"]
     summary = steps.assign(case=steps["step"].str.capitalize().replace(" n$", " N", regex=True))
-    figure = figures.bar_panels(summary.assign(median=seconds, low=seconds, high=seconds), "seconds", log=True)
-    style.caption(figure, f"{results.hardware}. {steps['case'].iloc[0]}. The steps follow each other in a process.")
+    summary = summary.assign(median=seconds, low=seconds, high=seconds)
+
+    def mark(ax: Axes, case: str) -> None:
+        if case == FIRST.capitalize():
+            mark_speedups(ax, verdicts.of_case(summary, case), DESIGN, {AUTOTUNED: "flash_kmeans.first_result"})
+
+    figure = figures.bar_panels(summary, "seconds", log=True, mark=mark)
+    notes = f"The steps follow each other in a process, and are timed once. The paper's shape is {PAPER}."
+    style.caption(figure, f"{results.hardware}. {steps['case'].iloc[0]}. {notes}")
     return figure
 
 

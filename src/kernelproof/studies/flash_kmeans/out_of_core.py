@@ -7,13 +7,15 @@ from typing import NamedTuple
 import pandas as pd
 import psutil
 import torch
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
 from kernelproof.lab import Estimate, Results, measure, milliseconds, ratio, style
-from kernelproof.lab.comparison import fastest, median_seconds
+from kernelproof.lab.comparison import fastest, mark_speedups, median_seconds
 from kernelproof.lab.roster import join
 from kernelproof.studies.flash_kmeans import figures, host_copies, iteration, libraries, verdicts, workloads
+from kernelproof.studies.flash_kmeans.lineup import DESIGN
 from kernelproof.studies.flash_kmeans.streamers import WITHOUT_TRITON, Streamers
 from kernelproof.studies.flash_kmeans.workloads import KI, MI, Case, Shape
 
@@ -178,4 +180,14 @@ def judge(study: Study, race: pd.DataFrame, overhead: pd.DataFrame) -> None:
 
 def draw(table: str, results: Results) -> Figure | None:
     samples = results.tables[table]
-    return None if samples.empty else figures.bar_panels(milliseconds(samples, "case"), "ms an iteration")
+    if samples.empty:
+        return None
+    summary = milliseconds(samples, "case")
+
+    def mark(ax: Axes, case: str) -> None:
+        k = verdicts.of_case(samples, case)["k"].iloc[0]
+        for claim, paper in CLAIMS.items():
+            if paper.k == k:
+                mark_speedups(ax, verdicts.of_case(summary, case), DESIGN, {style.FASTKMEANS: claim})
+
+    return figures.bar_panels(summary, "ms an iteration", mark=mark)

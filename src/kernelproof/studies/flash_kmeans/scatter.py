@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from kernelproof import kmeans
 from kernelproof.lab import Contender, Results, measure, median, style, summarize
+from kernelproof.lab.comparison import mark_speedups
 from kernelproof.studies import hardware
 from kernelproof.studies.flash_kmeans import figures, oracle, verdicts
 from kernelproof.studies.flash_kmeans.lineup import DESIGN, Lineup, join
@@ -95,9 +96,12 @@ def draw(results: Results) -> Figure | None:
     published = results.tables["published"]["gb_per_second"].iloc[0]
     limit = hardware.stored_ceilings(results)[hardware.MEMORY_READ]
 
-    def mark(ax: Axes, _: str) -> None:
+    def mark(ax: Axes, case: str) -> None:
         ax.axvline(limit, color=style.INK, linestyle=":", linewidth=1.2)
         ax.axvline(published, color=style.INK, linestyle="--", linewidth=1.2)
+        if case.endswith(NEAREST):
+            claims = {style.ATOMIC: "flash_kmeans.update_speedup"}
+            mark_speedups(ax, verdicts.of_case(summary, case), DESIGN, claims, rates=True)
 
     summary = summarize(results.tables["samples"], "case", of="gb_per_second")
     figure = figures.bar_panels(summary, "GB/s of points", mark=mark)
