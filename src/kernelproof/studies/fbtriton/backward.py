@@ -5,7 +5,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from kernelproof.lab import Estimate, Results, break_even, speedup, speedups, style, summarize
-from kernelproof.lab.comparison import has, of_case
+from kernelproof.lab.comparison import has, of_case, published_claim
 from kernelproof.lab.roster import join
 from kernelproof.lab.style import FBGEMM
 from kernelproof.studies import hardware
@@ -88,13 +88,17 @@ def draw(results: Results) -> Figure | None:
         style.lines(ax, table[table["contender"] == DESIGN_32], "run", column, linestyle="--", markerfacecolor="white")
         style.log_axis(ax, "x", base=4)
         ax.set_xlabel("lookups a run")
-    style.ceiling(counted, "copying memory", y=limit)
+    counted.axhline(limit, color=style.MUTED, linestyle=":", linewidth=1.2, label="copying memory")
     counted.margins(y=0.1)
     counted.set(title="As FBGEMM counts bytes", ylabel="GB/s", ylim=(0, None))
     needed.set(title="Bytes that must reach memory", ylabel="% of the speed of copying memory", ylim=(0, None))
     figures.speedup_axis(relative, over)
     relative.set_title("Speed-up")
-    figure.legend(*counted.get_legend_handles_labels(), loc="outside upper left", ncols=5, fontsize="small")
+    if over == FBGEMM:
+        gain, level = published_claim("fbtriton.backward").published, published_claim("fbtriton.short_runs").published
+        relative.axhline(gain, color=style.INK, linestyle="--", linewidth=1.2, label=f"published: {gain:g}×")
+        relative.plot(level, 1, "*", color=style.INK, markersize=12, label=f"published: level at {level:g}")
+    style.legend(figure)
     style.caption(figure, f"{results.hardware}. The whole backward pass: sort, sum and update.")
     return figure
 

@@ -79,7 +79,7 @@ def draw(results: Results) -> Figure | None:
             low, value, high = (100 * (gains[column].to_numpy(float) - 1) for column in ("low", "speedup", "high"))
             y = np.array([cases.index(case) for case in gains["case"]]) + 0.38 * (place - (len(pairs) - 1) / 2)
             bars = ax.barh(y, value, 0.36, xerr=[value - low, high - value], color=style.colour(name), ecolor=style.INK)
-            ax.bar_label(bars, [f"{gain:+.0f}%" for gain in value], padding=3, fontsize="small")
+            ax.bar_label(bars, [f"{gain:+.0f}%" for gain in value], padding=3, fontsize="small", bbox=style.CLEARED)
             legend[OURS if name.startswith(OURS) else DESIGN] = bars
         if work in claimed:
             ax.axvline(100 * (claimed[work] - 1), color=style.INK, linestyle="--", linewidth=1.2)
@@ -87,10 +87,10 @@ def draw(results: Results) -> Figure | None:
         ax.set(title=_TITLES[work], xlabel="gain in speed, %")
         ax.grid(visible=False, axis="y")
         ax.use_sticky_edges = False
-        ax.margins(x=0.2)
+        ax.margins(x=0.35)
     axes[0].set_yticks(range(len(cases)), cases)
     axes[0].set_ylim(len(cases) - 0.5, -0.5)
-    figure.legend(legend.values(), legend, loc="outside upper right", ncols=2, fontsize="small")
+    style.legend(figure, legend)
     style.caption(figure, f"{results.hardware}. Dashed: the published gain.")
     return figure
 

@@ -5,8 +5,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from kernelproof.lab import Estimate, Results, milliseconds, style
-from kernelproof.lab.comparison import bar_panels, has, of_case
+from kernelproof.lab import Estimate, Results, canvas, milliseconds, style
+from kernelproof.lab.comparison import bar_panels, has, of_case, published_claim
 from kernelproof.lab.roster import join
 from kernelproof.lab.stats import geometric_mean
 from kernelproof.lab.style import EMBEDDING_BAG, FBGEMM, OURS
@@ -103,7 +103,8 @@ def draw_family(results: Results) -> Figure | None:
     tables = {work: figures.family_speedups(results, work) for work in _TITLES}
     if not (tables := {work: found for work, found in tables.items() if not found[0].empty}):
         return None
-    size = (11, 0.3 + 3.8 * len(tables))
+    tables = dict(canvas.this_page(list(tables.items()), [3.2] * len(tables), margin=0.5))
+    size = (11, 0.5 + 3.8 * len(tables))
     figure, axes = plt.subplots(len(tables), 2, figsize=size, sharey="row", width_ratios=(3, 2), squeeze=False)
     for (left, right), (work, (table, over)) in zip(axes, tables.items(), strict=True):
         figures.distribution(left, table, over)
@@ -111,7 +112,8 @@ def draw_family(results: Results) -> Figure | None:
         right.axvline(4, color=style.MUTED, linestyle=":", linewidth=1.2)
         left.set_title(_TITLES[work])
         right.set_ylabel("")
-    style.caption(figure, f"{results.hardware}. Dotted: runs of 4, below which the post has CUDA win.")
+    published = f"Published: slower in {published_claim('fbtriton.cuda_wins').published_as}."
+    style.caption(figure, f"{results.hardware}. Dotted: runs of 4, below which the post has CUDA win. {published}")
     return figure
 
 

@@ -104,11 +104,12 @@ def draw(results: Results) -> Figure:
         loss.plot(losses[name], label=name, **look, **marks)
         gap.plot((losses[name] / losses[peer] - 1).abs().where(lambda distance: distance > 0), **look, **marks)
     loss.set(title="Loss", xlabel="step", ylabel="cross-entropy")
-    figure.legend(loc="outside upper left", ncols=6, fontsize="small")
+    style.legend(figure)
     gap.set(title=f"Distance from {peer}", xlabel="step", ylabel="share of its loss, where they differ", yscale="log")
     gap.yaxis.set_major_formatter("{x:.0e}")
     gap.minorticks_off()
     style.bars(time, milliseconds(results.tables["samples"]), text=number)
+    time.margins(x=0.5)
     time.set(title="A whole step", xlabel="ms, host included")
     return figure
 
