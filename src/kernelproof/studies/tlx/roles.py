@@ -134,7 +134,7 @@ def draw(results: Results) -> Figure | None:
         style.lines(ax, times, "slots")
         ax.set(title=f"Tile of {case}", xlabel="slots in the ring", xticks=range(1, MOST_SLOTS + 1))
     axes[0, 0].set(ylabel="ms for the whole call", ylim=(0, None))
-    axes[0, -1].legend(loc="upper right", fontsize="small")
+    style.legend(figure)
     return figure
 
 

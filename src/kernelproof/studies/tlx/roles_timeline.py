@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
 from kernelproof.gpu.cuda import ceil_div
-from kernelproof.lab import Results, style
+from kernelproof.lab import Results, canvas, style
 from kernelproof.lab.roster import join
 from kernelproof.lab.stats import milliseconds
 from kernelproof.studies.tlx import roles, roles_kernel
@@ -87,15 +87,18 @@ def summarize(timeline: pd.DataFrame, samples: pd.DataFrame) -> pd.DataFrame:
 def draw(results: Results) -> Figure | None:
     if (timeline := results.tables["timeline"]).empty:
         return None
-    cases = timeline.groupby("case", sort=False)
-    lanes = cases["lane"].nunique()
-    figure, axes = plt.subplots(len(cases), 1, figsize=(12, 9), sharex=True, height_ratios=lanes + 1, squeeze=False)
+    lanes = timeline.groupby("case", sort=False)["lane"].nunique()
+    lanes = lanes[canvas.this_page(list(lanes.index), list(0.2 * lanes + 0.4), margin=1)]
+    cases, size = (
+        timeline[timeline["case"].isin(lanes.index)].groupby("case", sort=False),
+        (12, 1 + 0.29 * sum(lanes + 1)),
+    )
+    figure, axes = plt.subplots(len(cases), 1, figsize=size, sharex=True, height_ratios=lanes + 1, squeeze=False)
     for ax, (case, of_case) in zip(axes[:, 0], cases, strict=True):
         _draw_lanes(ax, of_case)
         ax.set_title(str(case))
     axes[-1, 0].set(xlabel="cycles from the start of a tile", xlim=(-CYCLES_DRAWN / 2, CYCLES_DRAWN / 2))
-    legend = [Patch(color=shade, label=activity) for activity, shade in _SHADES.items()]
-    figure.legend(handles=legend, loc="outside upper center", ncols=len(legend))
+    style.legend(figure, {activity: Patch(color=shade) for activity, shade in _SHADES.items()})
     return figure
 
 

@@ -100,8 +100,8 @@ def draw(results: Results) -> Figure | None:
     label = f"yours: {number(yours['speedup'])}× on {yours['share']:.0%}"
     right.plot(100 * yours["share"], yours["gain"], "*", color=style.INK, markersize=12, label=label)
     right.set(title="Amdahl's law (lines), and measured requests (points)", xlim=(0, 100))
-    right.set(xlabel="the operation's share of a baseline request, copy included, %", ylabel="times faster a request")
-    right.set_ylim(bottom=0)
+    right.set(xlabel="the operation's % of a baseline request, copy included", ylabel="times faster a request")
+    right.set_ylim(0, 1.1 * right.get_ylim()[1])
     right.legend(loc="upper left", fontsize="small")
     return figure
 

@@ -109,12 +109,11 @@ def draw(results: Results) -> Figure | None:
         _lines(bottom, speedups(rows, BEST_TORCH, "size"), "speedup")
         bottom.axhline(1, color=style.colour(BEST_TORCH), linewidth=1.5)
         top.set(title=title, ylabel="ms")
-        bottom.set(xlabel=label, ylabel="times faster than torch's best form", ylim=(0, None))
+        bottom.set(xlabel=label, ylabel="times faster than\ntorch's best form", ylim=(0, None))
         style.log_axis(top, "x")
         style.log_axis(top, "y")
         top.sharey(axes[0, 0])
-    drawn = {line.get_label(): line for ax in axes[0] for line in ax.lines}
-    figure.legend(drawn.values(), drawn, loc="outside upper left", ncols=len(drawn), fontsize="small")
+    style.legend(figure)
     style.caption(figure, f"{results.hardware}. Both baselines get their broadcast copy for free.")
     return figure
 
