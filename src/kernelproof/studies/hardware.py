@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from matplotlib.figure import Figure
 
-from kernelproof.lab import Contender, Results, Run, measure, style, summarize
+from kernelproof.lab import Contender, Results, Run, canvas, measure, style, summarize
 from kernelproof.lab.results import load_results
 
 NOTEBOOK = "01_hardware_limits"
@@ -114,14 +114,16 @@ def stored_ceilings(results: Results) -> dict[str, float]:
 def draw_limits(results: Results) -> Figure:
     table = limits(results.tables["samples"])
     kinds = list(table["kind"].unique())
+    kinds = canvas.this_page(kinds, [0.3 * (table["kind"] == kind).sum() + 1 for kind in kinds], margin=0.3)
     heights = [(table["kind"] == kind).sum() + 0.3 for kind in kinds]
     figure, _ = plt.subplots(
-        len(kinds), figsize=(8, 0.3 * sum(heights) + 0.7 * len(kinds) + 0.3), height_ratios=heights
+        len(kinds), figsize=(8, 0.3 * sum(heights) + 0.9 * len(kinds) + 0.3), height_ratios=heights
     )
     for ax, kind in zip(figure.axes, kinds, strict=True):
         rows = table[table["kind"] == kind]
         style.bars(ax, rows, text="{:,.0f}" if rows["median"].max() >= 1000 else "{:.3g}")
-        ax.set_title(_PANELS[kind])
+        title, _, unit = _PANELS[kind].rpartition(", ")
+        ax.set(title=title, xlabel=unit)
     return figure
 
 

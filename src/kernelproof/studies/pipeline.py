@@ -2,9 +2,8 @@
 
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import torch
@@ -13,7 +12,8 @@ from numpy.typing import NDArray
 
 from kernelproof import KMeans, TableBatchedEmbeddingBag, Tokenizer
 from kernelproof.bpe.corpus import Shards
-from kernelproof.lab import Results, display, style
+from kernelproof.lab import Results, display
+from kernelproof.studies import pipeline_figures
 from kernelproof.studies.flash_kmeans.vector_sets import gpt2_embeddings
 
 RANDOM_WIDTH = 256
@@ -123,14 +123,7 @@ def describe(tokenizer: Tokenizer, bags: Bags, vectors: torch.Tensor, km: KMeans
 
 
 def draw_clusters(results: Results) -> Figure:
-    table: Any = results.tables["clusters"].head(30)
-    figure, ax = plt.subplots(figsize=(10, 1.4 + 0.3 * len(table)))
-    ax.bar_label(ax.barh(range(len(table)), table["documents"], color=style.colour(style.OURS)), padding=4)
-    ax.set_yticks(range(len(table)), table["words"].fillna("").astype(str))
-    ax.yaxis.set_inverted(True)
-    ax.grid(visible=False, axis="y")
-    ax.set(title="The largest clusters, by the words that set them apart", xlabel="documents")
-    return figure
+    return pipeline_figures.draw_clusters(results)
 
 
 def _tokens_by_document(bags: Bags, n_vocab: int) -> tuple[torch.Tensor, torch.Tensor]:
