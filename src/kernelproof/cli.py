@@ -7,6 +7,8 @@ from importlib import import_module
 
 _COMMANDS = {
     "run": "run the notebooks and print the verdicts",
+    "figures": "redraw the figures and write the tables, from stored results",
+    "report": "write one HTML page with the verdicts and figures of one or more labels",
     "tokenize": "turn text, JSON Lines and Parquet files into shards of ids",
     "doctor": "say what this environment has, and whether the GPU can be used",
 }

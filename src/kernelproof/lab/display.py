@@ -5,6 +5,8 @@ import html
 import pandas as pd
 from IPython.display import Image, display
 
+from kernelproof.lab.tables import readable
+
 
 def note(text: str) -> None:
     _show(f"<p><em>{html.escape(text)}</em></p>", text)
@@ -15,16 +17,12 @@ def table(frame: pd.DataFrame, *, drop_empty: bool = False) -> None:
     if drop_empty:
         frame = frame.loc[:, (frame != "").any()]
     with pd.option_context("display.max_colwidth", None):
-        markup = frame.to_html(index=False, escape=True, border=0, na_rep="", justify="left", float_format=_number)
-        _show(markup, frame.to_string(index=False, na_rep="", float_format=_number))
+        markup = frame.to_html(index=False, escape=True, border=0, na_rep="", justify="left", float_format=readable)
+        _show(markup, frame.to_string(index=False, na_rep="", float_format=readable))
 
 
 def picture(png: bytes) -> None:
     display(Image(data=png, format="png"))
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
 def _show(markup: str, plain: str) -> None:

@@ -1,0 +1,69 @@
+"""Redraw every figure from stored results, and write the tables. Needs no GPU."""
+
+import argparse
+import sys
+
+from kernelproof.commands import refuse, refuse_without_lab
+from kernelproof.gpu.files import absolute
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--label", help="whose results; default: your latest, or else reference-h100")
+    parser.add_argument(
+        "--only",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="the notebooks whose names contain PATTERN; repeatable, and * is a wildcard",
+    )
+    parser.add_argument(
+        "--format",
+        action="append",
+        metavar="LIST",
+        help="some of pdf,svg,png for the figures and md,csv,tex for the tables; default: all six",
+    )
+    parser.add_argument("--style", default="paper", metavar="paper|slides", help="default: paper")
+    parser.add_argument("--out", metavar="DIR", help="default: runs/LABEL/export")
+
+
+def main(options: argparse.Namespace) -> int:
+    try:
+        import matplotlib
+        from tqdm import tqdm
+
+        from kernelproof.lab import canvas, choices, export, scorecard
+        from kernelproof.lab.project import Project
+        from kernelproof.studies.gallery import GALLERY
+    except ModuleNotFoundError as error:
+        return refuse_without_lab(error)
+    matplotlib.use("agg")
+    try:
+        asked = ",".join(options.format or export.FORMATS).lower().split(",")
+        formats = list(dict.fromkeys(choices.one_of("--format", kind.strip(), export.FORMATS) for kind in asked))
+        look = choices.one_of("--style", options.style, canvas.STYLES)
+        project = Project.find()
+        known = choices.labels(project)
+        label = known[0] if options.label is None else choices.one_of("--label", options.label, known)
+        # Other folders of results join here: their `Results` in `stored`, and their `Exhibits` in the gallery.
+        stored = export.load(project, label, GALLERY)
+        stored = {name: stored[name] for name in choices.notebooks(options.only, list(stored))}
+        folder = absolute(options.out) if options.out else project.runs(label) / "export"
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, ValueError) as error:
+        return refuse(str(error))
+
+    absent = [name for name, results in stored.items() if results == scorecard.not_run(name)]
+    present = {name: results for name, results in stored.items() if name not in absent}
+    outcomes = list(tqdm(export.write(present, GALLERY, folder, look, formats), label, leave=False, disable=None))
+    problems = [outcome.problem for outcome in outcomes if outcome.problem]
+    for problem in problems:
+        print(f"Left out: {problem}", file=sys.stderr)
+    if absent:
+        print(f"Not run under {label}: {', '.join(absent)}")
+    for kind, part in ("Figures", look), ("Tables", "tables"):
+        if count := sum(any(file.parents[1].name == part for file in outcome.files) for outcome in outcomes):
+            print(f"{kind} of {label}: {count} in {folder / part}")
+    if not any(outcome.files for outcome in outcomes):
+        print(f"{label} has nothing to export for this choice.", file=sys.stderr)
+        return 1
+    return 1 if problems else 0

@@ -1,0 +1,61 @@
+"""Independent jobs on all cores. matplotlib draws on one, and is not safe in threads."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_inherited: Sequence[Callable[[], Any]] = ()  # in a worker
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: str
+
+
+def spread(jobs: Sequence[Callable[[], T]]) -> Iterator[T | Failure]:
+    """Each job's value, in order. Workers are forked, since a fresh one would spend longer importing than drawing."""
+    count = min(len(jobs), len(os.sched_getaffinity(0))) if sys.platform == "linux" else 1
+    if count < 2:
+        yield from map(_attempt, jobs)
+        return
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start, (jobs,))
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* is multi-threaded")  # the libraries' pools, which are idle
+            futures = [pool.submit(_work, index) for index in range(len(jobs))]
+        for future in futures:
+            try:
+                yield future.result()
+            except BrokenExecutor:
+                yield Failure("a worker process was killed")
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start(jobs: Sequence[Callable[[], Any]]) -> None:
+    global _inherited
+    _inherited = jobs
+    gc.freeze()  # or each collection would walk, and so copy, all that was imported
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C it finishes its job, and is given no other
+
+
+def _work(index: int) -> Any:
+    return _attempt(_inherited[index])
+
+
+def _attempt(job: Callable[[], T]) -> T | Failure:
+    try:
+        return job()
+    except KeyError as error:
+        return Failure(f"{error} is missing")
+    except Exception as error:  # stored results may be from any version, or edited
+        return Failure(f"{type(error).__name__}: {error}")
