@@ -7,14 +7,13 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import torch
-from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from kernelproof import KMeans, TableBatchedEmbeddingBag, Tokenizer
 from kernelproof.bpe.corpus import Shards
-from kernelproof.lab import Results, display
-from kernelproof.studies import pipeline_figures
+from kernelproof.lab import display
 from kernelproof.studies.flash_kmeans.vector_sets import gpt2_embeddings
+from kernelproof.studies.pipeline_figures import draw_clusters as draw_clusters
 
 RANDOM_WIDTH = 256
 SHORTEST_DOCUMENT = 200  # characters; shorter lines, such as headings, join the next
@@ -120,10 +119,6 @@ def describe(tokenizer: Tokenizer, bags: Bags, vectors: torch.Tensor, km: KMeans
         shown = ", ".join([*dict.fromkeys(filter(str.isalpha, words))][:_WORDS_SHOWN])
         rows.append((cluster, len(members), shown, int(bags.numbers[central]), " ".join(start.split())))
     return pd.DataFrame(rows, columns=["cluster", "documents", "words", "central document", "which begins"])
-
-
-def draw_clusters(results: Results) -> Figure:
-    return pipeline_figures.draw_clusters(results)
 
 
 def _tokens_by_document(bags: Bags, n_vocab: int) -> tuple[torch.Tensor, torch.Tensor]:
