@@ -14,13 +14,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="PATTERN",
-        help="the notebooks whose names contain PATTERN; repeatable, and * is a wildcard",
+        help="the notebooks and sweeps whose names contain PATTERN; repeatable, and * is a wildcard",
     )
     parser.add_argument(
         "--format",
         action="append",
         metavar="LIST",
-        help="some of pdf,svg,png for the figures and md,csv,tex for the tables; default: all six",
+        help="some of pdf,svg,png for the figures and md,csv,tex for the tables; default: pdf,md,csv,tex",
     )
     parser.add_argument("--style", default="paper", metavar="paper|slides", help="default: paper")
     parser.add_argument("--out", metavar="DIR", help="default: runs/LABEL/export")
@@ -38,13 +38,12 @@ def main(options: argparse.Namespace) -> int:
         return refuse_without_lab(error)
     matplotlib.use("agg")
     try:
-        asked = ",".join(options.format or export.FORMATS).lower().split(",")
+        asked = ",".join(options.format or ["pdf,md,csv,tex"]).lower().split(",")
         formats = list(dict.fromkeys(choices.one_of("--format", kind.strip(), export.FORMATS) for kind in asked))
         look = choices.one_of("--style", options.style, canvas.STYLES)
         project = Project.find()
         known = choices.labels(project)
         label = known[0] if options.label is None else choices.one_of("--label", options.label, known)
-        # Other folders of results join here: their `Results` in `stored`, and their `Exhibits` in the gallery.
         stored = export.load(project, label, GALLERY)
         stored = {name: stored[name] for name in choices.notebooks(options.only, list(stored))}
         folder = absolute(options.out) if options.out else project.runs(label) / "export"

@@ -19,13 +19,11 @@ def one_of(option: str, given: str, known: Collection[str]) -> str:
 
 def labels(project: Project) -> list[str]:
     """Those with results, the most recently written first and the recorded run last."""
-    written: dict[str, float] = {}
-    for manifest in (project.root / "data" / "results").glob(f"[a-z0-9]*/[!.]*/{MANIFEST}"):
-        label = manifest.parents[1].name
-        written[label] = max(written.get(label, 0), manifest.stat().st_mtime)
-    found = sorted(written.keys() - {REFERENCE}, key=lambda label: (-written[label], label))
-    if project.results(REFERENCE).is_dir():
-        found.append(REFERENCE)
+
+    def written(label: str) -> float:
+        return max(path.stat().st_mtime for path in project.results(label).glob(f"*/{MANIFEST}"))
+
+    found = sorted(project.labels(), key=lambda label: (label == REFERENCE, -written(label)))
     if not found:
         raise FileNotFoundError("there are no results yet: `kernelproof run` makes them")
     return found

@@ -14,6 +14,8 @@ from kernelproof.lab import canvas, images, overview, scorecard, style, tables
 from kernelproof.lab.digests import digest
 from kernelproof.lab.project import SCORECARD, Project
 from kernelproof.lab.results import Results
+from kernelproof.lab.sweep import figure as sweep_figure
+from kernelproof.lab.sweep import layout as sweep_layout
 from kernelproof.lab.workers import Failure, spread
 
 FORMATS = (*images.FORMATS, *tables.FORMATS)
@@ -35,9 +37,16 @@ class Outcome(NamedTuple):
     problem: str = ""
 
 
+def exhibits(gallery: Mapping[str, Exhibits], folder: str) -> Exhibits:
+    """A notebook of the user's own is not in the gallery, and has only tables."""
+    if folder.startswith(sweep_layout.PREFIX):
+        return Exhibits({sweep_layout.NAME: sweep_figure.draw})
+    return gallery.get(folder, Exhibits({}))
+
+
 def load(project: Project, label: str, gallery: Mapping[str, Exhibits]) -> dict[str, Results | str]:
-    """For each notebook, its results or why it has none. The scorecard is judged afresh from the others."""
-    folders = (path.name for path in project.results(label).glob("[0-9]*") if path.is_dir())
+    """For each notebook and sweep, its results or why it has none. The scorecard is judged afresh from the others."""
+    folders = (path.name for path in project.results(label).glob("[!.]*") if path.is_dir())
     names = sorted({*gallery, *folders} - {SCORECARD})
     stored = {name: scorecard.current(project, label, name) for name in names}
     return {SCORECARD: scorecard.of_results(project, label, stored), **stored}
@@ -57,12 +66,12 @@ def write(
         if isinstance(results, str):
             yield Outcome(notebook, problem=results)
             continue
-        exhibits = gallery.get(notebook, Exhibits({}))
-        for name, draw in exhibits.figures.items() if pictures else ():
+        shown = exhibits(gallery, notebook)
+        for name, draw in shown.figures.items() if pictures else ():
             job = partial(_write_figure, draw, results, canvas.STYLES[look], pictures, folder / look / notebook, name)
             jobs.append((f"{notebook}/{name}", job))
         for name in results.tables if texts else ():
-            if present := exhibits.tables.get(name, digest):
+            if present := shown.tables.get(name, digest):
                 job = partial(_write_table, present, results, notebook, texts, folder / "tables" / notebook, name)
                 jobs.append((f"{notebook}/{name}", job))
     for (name, _), done in zip(jobs, spread([job for _, job in jobs]), strict=True):
