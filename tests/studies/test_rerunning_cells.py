@@ -15,6 +15,7 @@ from kernelproof.lab.project import Project
 from kernelproof.studies.fbtriton import lineup as embedding_lineup
 from kernelproof.studies.fbtriton.workloads import Limits
 from kernelproof.studies.flash_kmeans import out_of_core
+from kernelproof.studies.gputok import workloads
 
 NOTEBOOKS = {path.stem: path for path in Project(Path(__file__).parents[2]).notebooks()}
 CHEAP = "41_lce_warp_specialization"
@@ -48,6 +49,7 @@ def run_small(run_cells, tmp_path, monkeypatch):
     for name, value in {"CPU_LIMITS": tiny, "QUICK_LIMITS": tiny, "QUICK_MEMBERS": 2}.items():
         monkeypatch.setattr(embedding_lineup, name, value)
     monkeypatch.setattr(out_of_core, "ON_A_GPU", out_of_core.ON_A_GPU._replace(pilot=1 << 18))
+    monkeypatch.setattr(workloads, "long_pieces", lambda _, seed, real=workloads.long_pieces: real(300, seed))
 
     def spent_already(lane, *arguments, start=timing._Lane.__init__):
         start(lane, *arguments)
