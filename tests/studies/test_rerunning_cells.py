@@ -15,13 +15,13 @@ from kernelproof.lab.project import Project
 from kernelproof.studies.fbtriton import lineup as embedding_lineup
 from kernelproof.studies.fbtriton.workloads import Limits
 from kernelproof.studies.flash_kmeans import out_of_core
+from kernelproof.studies.gputok import workloads
 
 NOTEBOOKS = {path.stem: path for path in Project(Path(__file__).parents[2]).notebooks()}
 CHEAP = "41_lce_warp_specialization"
 SMALLEST = {
     "profile": "quick",
     "mebibytes": 1,
-    "side": 64,
     "lengths": [64, 256],
     "prompts": 2,
     "new_tokens": 2,
@@ -49,6 +49,7 @@ def run_small(run_cells, tmp_path, monkeypatch):
     for name, value in {"CPU_LIMITS": tiny, "QUICK_LIMITS": tiny, "QUICK_MEMBERS": 2}.items():
         monkeypatch.setattr(embedding_lineup, name, value)
     monkeypatch.setattr(out_of_core, "ON_A_GPU", out_of_core.ON_A_GPU._replace(pilot=1 << 18))
+    monkeypatch.setattr(workloads, "long_pieces", lambda _, seed, real=workloads.long_pieces: real(300, seed))
 
     def spent_already(lane, *arguments, start=timing._Lane.__init__):
         start(lane, *arguments)
@@ -105,7 +106,7 @@ def test_every_cell_twice_on_a_gpu(run_small, monkeypatch, name):
 @pytest.mark.parametrize("name", NOTEBOOKS)
 def test_going_back_to_a_cell_cannot_change_what_a_name_means(name):
     """Read from the code, so it covers the branches that need a GPU."""
-    cells = [ast.parse("".join(cell["source"])) for cell in notebook_parameters.code_cells(NOTEBOOKS[name])]
+    cells = [ast.parse(cell.source) for cell in notebook_parameters.code_cells(NOTEBOOKS[name])]
     assert not [node for cell in cells for node in ast.walk(cell) if isinstance(node, ast.Delete)]
     bound = [set(_assigned(cell)) for cell in cells]
     shared = bound[0] | {name for cell in cells for name in _inherited(cell)}
