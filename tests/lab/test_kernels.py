@@ -78,7 +78,7 @@ def test_every_committed_notebook_is_preloaded():
 @pytest.mark.parametrize(("cores", "gibibytes", "expected"), [(2, 100, 2), (64, 500, 13), (16, 17, 4), (16, 1, 1)])
 def test_a_batch_fits_the_machine(monkeypatch, cores, gibibytes, expected):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores), raising=False)
-    monkeypatch.setattr(kernel_pool, "_free_bytes", lambda: gibibytes * 2**30)
+    monkeypatch.setattr(kernel_pool, "host_bytes", lambda: gibibytes * 2**30)
     assert batch_size() == expected
 
 

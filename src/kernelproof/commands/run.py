@@ -35,6 +35,7 @@ def main(options: argparse.Namespace) -> int:
         from kernelproof.lab.project import Project
         from kernelproof.lab.runner import make_plan
         from kernelproof.lab.terminal import run_all
+        from kernelproof.studies import rehearsals
     except ModuleNotFoundError as error:
         return refuse_without_lab(error)
     try:
@@ -43,4 +44,4 @@ def main(options: argparse.Namespace) -> int:
         )
     except (GpuUnusableError, OSError, TypeError, ValueError) as error:
         return refuse(str(error))
-    return run_all(plan, resume=options.resume)
+    return run_all(plan, resume=options.resume, rehearsals=rehearsals.for_notebooks)

@@ -10,17 +10,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
-import torch
-
-from kernelproof.lab import notebooks, provenance
+from kernelproof.lab import notebooks
 from kernelproof.lab.kernel import Kernel
+from kernelproof.lab.processes import host_bytes, usable_cores
 
 _LARGEST_BATCH = 13
 _BYTES_PER_KERNEL = 2**30  # with torch's CUDA build and transformers imported
 _SHARE_OF_MEMORY = 0.25  # the rest is for the notebook that runs
 _PRELOAD_SECONDS = 180
-_CGROUP = Path("/sys/fs/cgroup")
 # For a notebook that names the first: slow imports that it would make anyway, and that do not start CUDA.
 _PRELOADS = {
     "kernelproof.lab": ["kernelproof.lab"],
@@ -102,14 +99,4 @@ def preloads(notebook: Path) -> list[str]:
 
 
 def batch_size() -> int:
-    cores = provenance.machine(torch.device("cpu"))["cpu"]["cores"] or 1
-    return max(1, min(cores, _LARGEST_BATCH, int(_free_bytes() * _SHARE_OF_MEMORY / _BYTES_PER_KERNEL)))
-
-
-def _free_bytes() -> int:
-    """psutil sees the host's memory, of which a container may have only a part."""
-    free = int(psutil.virtual_memory().available)
-    for limit in (_CGROUP / "memory.max", _CGROUP / "memory" / "memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):  # absent, or "max"
-            free = min(free, int(limit.read_text()))
-    return free
+    return max(1, min(usable_cores(), _LARGEST_BATCH, int(host_bytes() * _SHARE_OF_MEMORY / _BYTES_PER_KERNEL)))

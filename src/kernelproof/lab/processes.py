@@ -1,18 +1,18 @@
-"""Fresh interpreters: for measurements that a warm process would spoil, and to fill caches on many cores."""
+"""Fresh interpreters: for measurements that a warm process would spoil, and for untimed work on many cores."""
 
 import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
 
 import psutil
 
-_FEWEST_WORTH_STARTING = 4
-_BYTES_A_PROCESS = 3 << 30
-_CALL = "import pickle, sys; pickle.load(sys.stdin.buffer)()"
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 def child_environment() -> dict[str, str]:
@@ -22,6 +22,15 @@ def child_environment() -> dict[str, str]:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def host_bytes() -> int:
+    """Free memory. psutil sees the host's, of which a container may have only a part."""
+    free = int(psutil.virtual_memory().available)
+    for limit in (_CGROUP / "memory.max", _CGROUP / "memory" / "memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):  # absent, or "max"
+            free = min(free, int(limit.read_text()) - psutil.Process().memory_info().rss)
+    return free
 
 
 def outputs_in_turn(commands: Sequence[Sequence[str]]) -> list[str]:
@@ -42,18 +51,27 @@ def outputs_in_turn(commands: Sequence[Sequence[str]]) -> list[str]:
     return outputs
 
 
-def fill_caches(calls: Sequence[Callable[[], object]]) -> None:
-    """Makes each call in a process of its own, for what it leaves on disk, unless the machine is too small to gain.
+@contextmanager
+def called_apart(call: Callable[[], object], *, background: bool = False) -> Iterator[Callable[..., Any]]:
+    """Starts `call` in a process that does not outlive the block, or this one. A `background` call yields its core.
 
-    A failure is ignored: the caller goes on to do the same work, and meets the error where it can be explained.
+    Gives a function that waits for the result, for at most its `seconds`. That is None if the call raised or is late.
     """
-    workers = min(usable_cores(), psutil.virtual_memory().available // _BYTES_A_PROCESS)
-    if workers < _FEWEST_WORTH_STARTING:
-        return
+    with tempfile.TemporaryDirectory() as folder:
+        request, answer = Path(folder, "call"), Path(folder, "result")
+        request.write_bytes(pickle.dumps(call))
+        script = Path(__file__).with_name("called_process.py")
+        command = [sys.executable, "-P", str(script), str(request), str(answer), str(10 * background)]
+        environment = child_environment() | {"OMP_WAIT_POLICY": "passive"}  # a spinning thread starves its neighbours
+        quiet = subprocess.DEVNULL
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, env=environment) as child:
 
-    def make(call: Callable[[], object]) -> None:
-        command = [sys.executable, "-c", _CALL]
-        subprocess.run(command, input=pickle.dumps(call), env=child_environment(), capture_output=True)
+            def result(seconds: float | None = None) -> Any:
+                with suppress(subprocess.TimeoutExpired):
+                    child.wait(seconds)
+                return pickle.loads(answer.read_bytes()) if child.returncode == 0 else None
 
-    with ThreadPoolExecutor(workers) as pool:
-        list(pool.map(make, calls))
+            try:
+                yield result
+            finally:
+                child.kill()

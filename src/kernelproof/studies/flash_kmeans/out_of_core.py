@@ -1,11 +1,8 @@
 """An iteration over data in host memory: against fastkmeans, and against its own copy and compute."""
 
-from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
-import psutil
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -13,6 +10,7 @@ from torch import Tensor
 
 from kernelproof.lab import Estimate, Results, measure, milliseconds, ratio, style
 from kernelproof.lab.comparison import fastest, mark_speedups, median_seconds
+from kernelproof.lab.processes import host_bytes
 from kernelproof.lab.roster import join
 from kernelproof.studies.flash_kmeans import figures, host_copies, iteration, libraries, verdicts, workloads
 from kernelproof.studies.flash_kmeans.lineup import DESIGN
@@ -146,14 +144,6 @@ class Study:
         if self.run.on_gpu:
             calls[LINK] = host_copies.direct(pinned, rows, device)
         return measure(calls, device=device, samples=5, warmup=1)
-
-
-def host_bytes() -> int:
-    """Free memory, or what a container's limit leaves."""
-    free = int(psutil.virtual_memory().available)
-    with suppress(OSError, ValueError):  # no container, or no limit
-        return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
-    return free
 
 
 def overheads(overlap: pd.DataFrame) -> pd.DataFrame:

@@ -20,6 +20,7 @@ from kernelproof.studies.flash_kmeans.workloads import KI, Case, Shape
 PAPERS_DATA = f"{workloads.GAUSSIAN}, fp16"
 GPT2 = "GPT-2's embeddings"
 POINTS_PER_CLUSTER = 32
+EMBEDDING_ROWS = 8 * KI  # they are six times as wide as the other sets, and float64 is slow
 _WEIGHTS, _EMBEDDINGS = "model.safetensors", ("wte.weight", "transformer.wte.weight")
 
 
@@ -44,7 +45,7 @@ def load(lineup: Lineup, vectors: Paths, model: str, rows: int | None = None) ->
     if not run.on_gpu or run.profile == "full":  # on a GPU, each new shape costs the peers a compilation
         pixels = photo().reshape(-1, 3)
         real["a photo's pixels"] = pixels[:: max(1, len(pixels) // rows)][:rows].astype(np.float32)
-        if isinstance(embeddings := gpt2_embeddings(model, rows), str):
+        if isinstance(embeddings := gpt2_embeddings(model, min(rows, EMBEDDING_ROWS)), str):
             lineup.leave_out(THE_DATA, GPT2, embeddings)
         else:
             real[GPT2] = embeddings

@@ -21,7 +21,7 @@ from kernelproof.lab.processes import usable_cores
 from kernelproof.lab.timing import FEW_SAMPLES
 from kernelproof.studies.gputok import stress, workloads
 from kernelproof.studies.gputok.contenders import Entry, optional_peers, require
-from kernelproof.studies.gputok.vocabularies import Source, prepare
+from kernelproof.studies.gputok.vocabularies import Source
 
 ENGLISH, CODE, CHINESE, MIXED = "English", "code", "Chinese", "mixed scripts"
 STRESS = "stress strings"
@@ -65,7 +65,6 @@ class Field:
 
 def load_fields(run: Run, sources: Sequence[Source]) -> list[Field]:
     """Side by side, since the slowest loader releases the GIL."""
-    prepare(sources, run.device)
     with ThreadPoolExecutor(usable_cores()) as pool:
         return list(pool.map(partial(Field, run), sources))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from difflib import SequenceMatcher
+from functools import cache
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -17,7 +18,7 @@ from kernelproof.studies.gputok.design import encode_as_released
 RELEASED_RULE = f"{style.DESIGN}, released rule on the CPU"
 PROMPT_CHARACTERS, CONTINUATION_CHARACTERS = 384, 200
 SCORES = ["word overlap", "character overlap", "sequence similarity"]
-_BATCH = 32
+_BATCH = 64
 
 Prompt = tuple[int, ...]
 
@@ -96,8 +97,9 @@ def similarity(written: str, truth: str) -> tuple[float, float, float]:
 def score(
     lineup: Lineup, ids: Mapping[str, list[Prompt]], written: Mapping[Prompt, list[int]], truths: Sequence[str]
 ) -> pd.DataFrame:
+    scores = cache(similarity)  # most tokenizers lead to the same text
     rows = [
-        (name, index, *similarity(lineup.ours.decode(written[prompt]), truth))
+        (name, index, *scores(lineup.ours.decode(written[prompt]), truth))
         for name, prompts in ids.items()
         for index, (prompt, truth) in enumerate(zip(prompts, truths, strict=True))
     ]

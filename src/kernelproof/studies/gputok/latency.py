@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from kernelproof.lab import Contender, Results, Run, measure, milliseconds, speedups, style
 from kernelproof.lab.comparison import mark_speedups
-from kernelproof.lab.timing import FEW_SAMPLES
+from kernelproof.lab.timing import FEW_SAMPLES, MIN_SAMPLES
 from kernelproof.studies.gputok.contenders import HUGGING_FACE_BACKEND, OURS_LIST, Entry, Lineup
 from kernelproof.studies.gputok.workloads import Windows
 
@@ -33,6 +33,7 @@ def sweep(run: Run, lineup: Lineup, windows: Windows) -> pd.DataFrame:
         lineup.check(window(0), names)
         contenders = {name: lineup.entries[name].timed() for name in names}
         options: dict[str, Any] = {"samples": 64, "warmup": 16, "burst": 8, "budget": run.pick(quick=0.1, full=0.3)}
+        options["at_least"] = MIN_SAMPLES if tokens == PAPER_TOKENS else FEW_SAMPLES
         parts.append(measure(contenders, device=run.device, inputs=window, tokens=tokens, **options))
     return pd.concat(parts, ignore_index=True)
 

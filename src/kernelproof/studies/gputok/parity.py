@@ -1,11 +1,13 @@
 """Do the tokenizers agree, and how far do the ids drift without GPT-2's split?"""
 
 from collections.abc import Mapping
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 import matplotlib.pyplot as plt
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
 
 from kernelproof.bpe import reference
 from kernelproof.bpe.vocabulary import Vocabulary
@@ -23,8 +25,8 @@ def mismatches(ids: list[int], expected: list[int], vocabulary: Vocabulary) -> i
     """Tokens that only one side has at that place in the text, counted on the side with more. 0 means equal."""
     if ids == expected:
         return 0
-    found, wanted = _placed(ids, vocabulary), _placed(expected, vocabulary)
-    return max(len(found - wanted), len(wanted - found))
+    shared = np.intersect1d(_placed(ids, vocabulary), _placed(expected, vocabulary), assume_unique=True)
+    return max(len(ids), len(expected)) - len(shared)
 
 
 def compare(lineup: Lineup, texts: Mapping[str, str]) -> pd.DataFrame:
@@ -81,5 +83,7 @@ def draw(results: Results) -> Figure:
     return figure
 
 
-def _placed(ids: list[int], vocabulary: Vocabulary) -> set[tuple[int, int]]:
-    return set(zip(accumulate(len(vocabulary.bytes_of[id_]) for id_ in ids), ids, strict=True))
+def _placed(ids: list[int], vocabulary: Vocabulary) -> NDArray[np.int64]:
+    """One number for each token: where it ends, and its id."""
+    ends = np.fromiter((len(vocabulary.bytes_of[id_]) for id_ in ids), np.int64, len(ids)).cumsum()
+    return ends << 32 | np.array(ids, np.int64)

@@ -70,7 +70,8 @@ def ours(run: Run, lineup: Lineup, kind: str, bulk: Bulk) -> pd.DataFrame:
         expected = torch.tensor(bulk.document_ids if isinstance(text, list) else bulk.ids, dtype=torch.int32)
         require(torch.equal(ids, expected.to(run.device).repeat(bulk.copies)), name)
     calls = {name: Contender(encode, setup=make) for name, make in inputs.items()}
-    samples = measure(calls, device=run.device, samples=20, burst=4, warmup=0, budget=0.5, flush_l2=True, text=kind)
+    options: dict[str, Any] = {"samples": 20, "burst": 4, "warmup": 0, "budget": 0.4, "at_least": FEW_SAMPLES}
+    samples = measure(calls, device=run.device, flush_l2=True, text=kind, **options)
     return samples.assign(bytes=bulk.size, working_memory=samples["contender"].map(memory) / bulk.size)
 
 

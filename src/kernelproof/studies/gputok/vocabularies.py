@@ -5,19 +5,17 @@ import json
 import os
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from operator import attrgetter
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import tiktoken
 import tokenizers
 
 from kernelproof.bpe import Tokenizer, loading, patterns, storage
 from kernelproof.bpe.tokenizer import Device
-from kernelproof.lab import display, style
-from kernelproof.lab.processes import fill_caches
+from kernelproof.lab import Run, display, style
 from kernelproof.studies.gputok.contenders import GPT2, tiktoken_encoding
 
 R50K, LLAMA, QWEN, ROBERTA, SMOLLM = "r50k_base", "Llama 3", "Qwen", "RoBERTa", "SmolLM2"
@@ -37,11 +35,6 @@ _RANK_FILES = {
     LLAMA: ("llama3.tiktoken", "llama3", _LLAMA_SPECIALS),
     QWEN: ("qwen.tiktoken", "qwen", ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]),
 }
-
-
-class _Conversion(NamedTuple):
-    path: Path
-    write: Callable[[Path], object]
 
 
 @dataclass
@@ -75,17 +68,9 @@ class Source:
     @cached_property
     def file(self) -> Path:
         """Its `tokenizer.json`."""
-        return _kept(*self._conversion) if self._conversion else loading.locate(self.pretrained or self.name)
-
-    @property
-    def awaits_conversion(self) -> bool:
-        return self._conversion is not None and not self._conversion.path.is_file()
-
-    @cached_property
-    def _conversion(self) -> _Conversion | None:
         if self.encoding is None or self.pretrained is not None:
-            return None
-        return _conversion(self.encoding, self.nfc, self.name in _RANK_FILES)
+            return loading.locate(self.pretrained or self.name)
+        return _converted(self.encoding, self.nfc, self.name in _RANK_FILES)
 
     @cached_property
     def plain_file(self) -> Path:
@@ -95,7 +80,11 @@ class Source:
         def write(path: Path) -> None:
             path.write_bytes(json.dumps(json.loads(data) | removed, ensure_ascii=False).encode())
 
-        return _kept(_path_for(repr(removed).encode() + data), write)
+        return _kept(repr(removed).encode() + data, write)
+
+
+def of_profile(run: Run) -> list[str]:
+    return run.pick(quick=[R50K, SMOLLM], full=ALL)
 
 
 def find(name: str, rank_files: str | os.PathLike[str] | None = None) -> Source:
@@ -134,18 +123,7 @@ def available(names: Sequence[str], rank_files: str | None) -> list[Source]:
     return sources
 
 
-def prepare(sources: Sequence[Source], device: Device) -> None:
-    """The first use of a large vocabulary takes seconds in Python, for the peers' file and again for our tables."""
-    new = [replace(source) for source in sources if source.awaits_conversion]  # copies, without what cannot be pickled
-    steps = partial(_build_tables, device=device), attrgetter("plain_file")
-    fill_caches([partial(step, source) for step in steps for source in new])
-
-
-def _build_tables(source: Source, device: Device) -> None:
-    source.load(device).encode("The first call builds them.")
-
-
-def _conversion(encoding: tiktoken.Encoding, nfc: bool, with_specials: bool) -> _Conversion:
+def _converted(encoding: tiktoken.Encoding, nfc: bool, with_specials: bool) -> Path:
     """By transformers' converter. Special tokens that lie among the ranks, as in p50k, are always kept."""
     ranks, pattern = encoding._mergeable_ranks, patterns.find(encoding._pat_str).name
     last_rank = max(ranks.values())
@@ -167,14 +145,11 @@ def _conversion(encoding: tiktoken.Encoding, nfc: bool, with_specials: bool) -> 
             backend.normalizer, backend.model.ignore_merges = tokenizers.normalizers.NFC(), False
         backend.save(str(path), pretty=False)
 
-    return _Conversion(_path_for(repr((ranks, pattern, specials, nfc)).encode()), write)
+    return _kept(repr((ranks, pattern, specials, nfc)).encode(), write)
 
 
-def _path_for(key: bytes) -> Path:
-    return storage.folder() / "converted" / f"{hashlib.sha256(key).hexdigest()}.json"
-
-
-def _kept(path: Path, write: Callable[[Path], object]) -> Path:
+def _kept(key: bytes, write: Callable[[Path], object]) -> Path:
+    path = storage.folder() / "converted" / f"{hashlib.sha256(key).hexdigest()}.json"
     if not path.is_file():
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:

@@ -24,12 +24,16 @@ SAMPLES = 9
 Gradients = Callable[[], Sequence[Tensor]]
 
 
-def measure(lineup: Lineup) -> pd.DataFrame:
-    """Each case changes one thing about the main shape."""
+def forward_cases(lineup: Lineup) -> dict[str, tuple[Shape, torch.dtype]]:
+    """Each changes one thing about the main shape."""
     main = lineup.shape
     changes = [("m", ceil_div(main.m, 4)), ("m", round_up(main.m, 256)), ("n", ceil_div(main.n, 16)), ("n", main.n | 1)]
     cases = {f"{size.upper()}={value}": (replace(main, **{size: value}), lineup.dtype) for size, value in changes}
-    cases[FP32] = main, torch.float32
+    return cases | {FP32: (main, torch.float32)}
+
+
+def measure(lineup: Lineup) -> pd.DataFrame:
+    cases = forward_cases(lineup)
     parts = [lineup.attempt(THE_DATA, case, _forward, lineup, case, *work) for case, work in cases.items()]
     parts.append(lineup.attempt(THE_DATA, BACKWARD, _backward, lineup))
     lineup.release()
