@@ -70,7 +70,7 @@ def test_an_axis_may_be_written_as_on_the_command_line(points):
         ("[1e6, null]", "{from: 1}", "line 5: expected a value or a list"),
         ("texts\\new.txt", '"texts\\new.txt"', "line 13: in double quotes a backslash"),
         ("texts\\new.txt", '"C:\\Users\\me.txt"', "line 13: in double quotes a backslash"),
-        ("  rows", "\trows", "line 5: "),
+        ("  rows", "\trows", "line 5: YAML is indented with spaces"),
         ("notebook: example", "", "say which notebook"),
         ("notebook: example", "notebook: [a, b]", "takes one value"),
         (FILE, "- a list", "expected lines of `name: value`"),

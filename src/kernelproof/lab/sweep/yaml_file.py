@@ -5,6 +5,7 @@ value stays as it was written, until the notebook says what type it has.
 """
 
 import os
+import re
 from pathlib import Path
 
 import yaml
@@ -15,6 +16,7 @@ from kernelproof.lab.sweep.request import MOST_POINTS, SETTINGS, Request, axis
 SUFFIXES = (".yaml", ".yml")
 _MOST_BYTES = 100_000
 _KEYS = (*SETTINGS, "grid", "parameters")
+_ESCAPED = re.compile("[\x00-\x1f\x85\u2028\u2029]")  # what \new, \texts or \Local turn into
 _BACKSLASHES = "in double quotes a backslash starts an escape; put a Windows path in single quotes, or in none"
 
 
@@ -28,9 +30,11 @@ def read_request(path: Path) -> Request:
     except yaml.reader.ReaderError as error:
         raise ValueError(f"{path.name}: cannot be read as text ({error.reason}); save it as UTF-8") from None
     except yaml.MarkedYAMLError as error:
-        problem = (
-            _BACKSLASHES if "escape" in str(error.problem) else ", ".join(filter(None, [error.context, error.problem]))
-        )
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        if "escape" in problem:
+            problem = _BACKSLASHES
+        elif "'\\t'" in problem:
+            problem = "YAML is indented with spaces, not tabs"
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise ValueError(f"{path.name}, line {line}: {problem}") from None
     except RecursionError:
@@ -90,7 +94,7 @@ class _File:
             return self._lists[node]
         if not isinstance(node, yaml.ScalarNode):
             raise ValueError(f"{self._where(node)}: expected a value or a list; put text that holds ': ' in quotes")
-        if node.style == '"' and not node.value.isprintable():
+        if node.style == '"' and _ESCAPED.search(node.value):
             raise ValueError(f"{self._where(node)}: {_BACKSLASHES}")
         if _is_null(node):
             return None
