@@ -2,19 +2,18 @@
 
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import torch
-from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from kernelproof import KMeans, TableBatchedEmbeddingBag, Tokenizer
 from kernelproof.bpe.corpus import Shards
-from kernelproof.lab import Results, display, style
+from kernelproof.lab import display
 from kernelproof.studies.flash_kmeans.vector_sets import gpt2_embeddings
+from kernelproof.studies.pipeline_figures import draw_clusters as draw_clusters
 
 RANDOM_WIDTH = 256
 SHORTEST_DOCUMENT = 200  # characters; shorter lines, such as headings, join the next
@@ -120,17 +119,6 @@ def describe(tokenizer: Tokenizer, bags: Bags, vectors: torch.Tensor, km: KMeans
         shown = ", ".join([*dict.fromkeys(filter(str.isalpha, words))][:_WORDS_SHOWN])
         rows.append((cluster, len(members), shown, int(bags.numbers[central]), " ".join(start.split())))
     return pd.DataFrame(rows, columns=["cluster", "documents", "words", "central document", "which begins"])
-
-
-def draw_clusters(results: Results) -> Figure:
-    table: Any = results.tables["clusters"].head(30)
-    figure, ax = plt.subplots(figsize=(10, 1.4 + 0.3 * len(table)))
-    ax.bar_label(ax.barh(range(len(table)), table["documents"], color=style.colour(style.OURS)), padding=4)
-    ax.set_yticks(range(len(table)), table["words"].fillna("").astype(str))
-    ax.yaxis.set_inverted(True)
-    ax.grid(visible=False, axis="y")
-    ax.set(title="The largest clusters, by the words that set them apart", xlabel="documents")
-    return figure
 
 
 def _tokens_by_document(bags: Bags, n_vocab: int) -> tuple[torch.Tensor, torch.Tensor]:
