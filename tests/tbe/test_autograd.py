@@ -1,5 +1,7 @@
 """When a step is taken, and when it is not."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -271,3 +273,12 @@ def test_inside_a_compiled_model(pair, path, device):
         oracle.step()
         oracle.check(module)
     assert_near(dense.grad, exact.grad)
+
+
+@pytest.mark.filterwarnings("error:Sparse invariant")
+def test_sparse_gradients_come_without_torchs_warning(request):
+    request.addfinalizer(partial(torch.set_warn_always, torch.is_warn_always_enabled()))
+    torch.set_warn_always(True)  # or an earlier test may have used it up
+    tbe = TableBatchedEmbeddingBag([(4, 2)], optimizer=None)
+    (gradient,) = torch.autograd.grad(tbe([3, 1, 3], [0, 3]).sum(), list(tbe.parameters()))
+    assert gradient.indices().tolist() == [[1, 3]] and gradient.values().tolist() == [[1, 1], [2, 2]]

@@ -128,9 +128,7 @@ class Engine:
         else:
             gradients = ((batch.indices.long(), table[:0]) for table in tables)
         return [
-            torch.sparse_coo_tensor(
-                rows[None], sums.to(table.dtype), table.shape, is_coalesced=True, check_invariants=False
-            )
+            _sparse(rows, sums.to(table.dtype), table.shape)
             for table, (rows, sums) in zip(tables, gradients, strict=True)
         ]
 
@@ -155,3 +153,14 @@ class Engine:
             for name, state in self.state.lists().items():
                 tensor, wanted = getattr(state, str(table)), self.optimizer.state_shape(*shape)
                 check_usable(f"state.{name}.{table}", tensor, wanted, torch.float32, device)
+
+
+def _sparse(rows: torch.Tensor, values: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """From distinct, rising rows, by the operator under `torch.sparse_coo_tensor`.
+
+    In torch 2.11 and 2.12 that function warns, whatever it is passed, unless a process-wide setting has been made.
+    """
+    return torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors(
+        1, 1, shape, rows[None], values, dtype=values.dtype, layout=torch.sparse_coo, device=values.device,
+        is_coalesced=True,
+    )  # fmt: skip
