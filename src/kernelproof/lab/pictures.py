@@ -46,7 +46,8 @@ class _Watched(dict[str, Any]):
         self.keys_read: set[str] = set()
         self.all_read = False
 
-    __getitem__, __contains__, get, pop = map(_reads_one, (dict.__getitem__, dict.__contains__, dict.get, dict.pop))
+    __getitem__, __contains__ = _reads_one(dict.__getitem__), _reads_one(dict.__contains__)
+    get, pop = _reads_one(dict.get), _reads_one(dict.pop)
     __iter__, __len__, __repr__ = map(_reads_all, (dict.__iter__, dict.__len__, dict.__repr__))
     keys, values, items = map(_reads_all, (dict.keys, dict.values, dict.items))
 
