@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from kernelproof.kmeans.points import Points
 from kernelproof.lab import Contender, Estimate, Results, measure, milliseconds, ratio, speedup, style
-from kernelproof.lab.comparison import mark_speedups
+from kernelproof.lab.comparison import mark_speedups, published_claim
 from kernelproof.studies import hardware
 from kernelproof.studies.flash_kmeans import figures, oracle, verdicts, workloads
 from kernelproof.studies.flash_kmeans.libraries import Call
@@ -141,6 +141,8 @@ def draw_memory(results: Results) -> Figure | None:
     title = f"Peak memory of one assignment: N = {workloads.short(table['n'].iloc[0])}, d = {table['d'].iloc[0]}, fp16"
     ax.set(title=title, xlabel="K, clusters", ylabel="MB beyond the inputs")
     ax.legend()
+    published = published_claim("flash_kmeans.no_matrix").published_as
+    style.caption(figure, f"{style.provenance(results)} Published for the paper's design: {published}.")
     return figure
 
 
