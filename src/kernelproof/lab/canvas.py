@@ -89,7 +89,7 @@ def fit(figure: Figure) -> None:
     _scale_marks(figure, canvas.scale)
     for text in figure.findobj(Text):
         text.set_text(printable(text.get_text()))
-    if engine := figure.get_layout_engine():
+    if figure.axes and (engine := figure.get_layout_engine()):
         engine.execute(figure)
         # A list, so that every panel is seen to.
         if any([_wrap_labels(ax) | _thin_ticks(ax) for ax in figure.axes if ax.axison]):  # noqa: C419

@@ -10,12 +10,11 @@ from typing import NamedTuple
 import pandas as pd
 
 from kernelproof.gpu.files import written_whole
-from kernelproof.lab import canvas, images, overview, scorecard, style, tables
+from kernelproof.lab import canvas, images, overview, scorecard, style, sweep, tables
 from kernelproof.lab.digests import digest
 from kernelproof.lab.project import SCORECARD, Project
 from kernelproof.lab.results import Results
-from kernelproof.lab.sweep import figure as sweep_figure
-from kernelproof.lab.sweep import layout as sweep_layout
+from kernelproof.lab.sweep.layout import PREFIX as SWEEP_PREFIX
 from kernelproof.lab.workers import Failure, spread
 
 FORMATS = (*images.FORMATS, *tables.FORMATS)
@@ -39,8 +38,8 @@ class Outcome(NamedTuple):
 
 def exhibits(gallery: Mapping[str, Exhibits], folder: str) -> Exhibits:
     """A notebook of the user's own is not in the gallery, and has only tables."""
-    if folder.startswith(sweep_layout.PREFIX):
-        return Exhibits({sweep_layout.NAME: sweep_figure.draw})
+    if folder.startswith(SWEEP_PREFIX):
+        return Exhibits({sweep.NAME: sweep.draw})
     return gallery.get(folder, Exhibits({}))
 
 

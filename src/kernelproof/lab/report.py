@@ -160,9 +160,10 @@ def _provenance(results: Results) -> dict[str, str]:
     data = manifest.get("data")
     if isinstance(data, dict):
         data = {name: f"({listed(facts)})" for name, facts in data.items()}
+    when = manifest["created"][:16].replace("T", " ")
     facts = {
         "Hardware": results.hardware,
-        "Run": f"{manifest['created'][:16].replace('T', ' ')} UTC, {manifest.get('profile')} profile, seed {manifest.get('seed')}",
+        "Run": f"{when} UTC, {manifest.get('profile')} profile, seed {manifest.get('seed')}",
         "Commit": manifest.get("commit") or "unknown",
         "Source SHA-256": manifest.get("source_sha256"),
         "Driver": {"version": gpu.get("driver"), "CUDA": gpu.get("driver_cuda"), "torch's CUDA": gpu.get("torch_cuda")},

@@ -1,0 +1,34 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from kernelproof.lab import export
+from kernelproof.lab.project import REFERENCE, Project
+from kernelproof.studies.gallery import GALLERY
+
+CHECKOUT = Project(Path(__file__).parents[2])
+
+
+@pytest.fixture(scope="session")
+def checkout():
+    return CHECKOUT
+
+
+@pytest.fixture(scope="session")
+def recorded():
+    return export.load(CHECKOUT, REFERENCE, GALLERY)
+
+
+@pytest.fixture
+def store(project):
+    """Copies one notebook of the recorded run to a label of `project`, with some fields of its manifest replaced."""
+
+    def copy(label, notebook, **fields):
+        folder = shutil.copytree(CHECKOUT.results(REFERENCE) / notebook, project.results(label) / notebook)
+        manifest = json.loads((folder / "manifest.json").read_bytes()) | {"label": label, **fields}
+        (folder / "manifest.json").write_text(json.dumps(manifest))
+        return folder
+
+    return copy

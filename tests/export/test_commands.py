@@ -1,0 +1,171 @@
+import base64
+import io
+import os
+import re
+import subprocess
+import sys
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+from fontTools.ttLib import TTFont
+from PIL import Image
+
+from kernelproof.cli import main
+from kernelproof.lab import choices, export, scorecard, workers
+from kernelproof.lab.attempts import Attempt, save_attempt
+from kernelproof.lab.claims import load_register
+from kernelproof.lab.project import REFERENCE, SCORECARD
+from kernelproof.studies.gallery import GALLERY
+
+CLUSTERS, PARITY = "50_pipeline", "10_bpe_parity"
+NAME = "<script>$a_b$ & é\x07.txt"
+DATA = {NAME: {"sha256": "0", "bytes": 1}}
+
+
+def files_in(folder):
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, text):
+        self.text += text
+
+    def values(self, attribute):
+        return [found[attribute] for _, found in self.tags if attribute in found]
+
+
+def test_figures_carry_their_fonts_and_keep_names_as_text(project, store):
+    store(REFERENCE, CLUSTERS, data=DATA)
+    assert main(["figures", "--only", "pipeline", "--format", "pdf, SVG,png", "--format", "md"]) == 0
+    out = project.runs(REFERENCE) / "export"
+    assert files_in(out / "paper") == [f"{CLUSTERS}/clusters.{kind}" for kind in ("pdf", "png", "svg")]
+    assert not (project.root / "figures").exists()
+    assert r"\<script\>\$a_b\$ \& é" in (out / "tables" / CLUSTERS / "clusters.md").read_text(encoding="utf-8")
+
+    pdf, _, svg = (path.read_bytes() for path in sorted((out / "paper" / CLUSTERS).iterdir()))
+    assert b"/FontFile2" in pdf and b"/Type3" not in pdf
+    assert float(re.search(rb"/MediaBox \[ 0 0 (\S+)", pdf)[1]) == 6.5 * 72
+    text = "".join("".join(node.itertext()) for node in ElementTree.fromstring(svg).findall(".//{*}text"))
+    assert NAME.replace("\x07", "\ufffd") in text
+    fonts = [TTFont(io.BytesIO(base64.b64decode(font))) for font in re.findall(rb"font/woff;base64,([^)]+)", svg)]
+    assert len(fonts) == 2 and all(set(map(ord, text)) <= set(font.getBestCmap()) for font in fonts)
+
+
+def test_an_earlier_exports_extra_pages_go_and_other_files_stay(project, store, tmp_path):
+    store("mine", CLUSTERS)
+    folder = tmp_path / "talk" / "slides" / CLUSTERS
+    for name in "clusters-7.png", "clusters-7.pdf", "notes.png":
+        export.save(folder / name, b"")
+    assert main(["figures", "--only", "50", "--format", "png", "--style", "slides", "--out", f"{tmp_path}/talk"]) == 0
+    assert files_in(folder) == ["clusters-7.pdf", "clusters.png", "notes.png"]
+    with Image.open(folder / "clusters.png") as image:
+        assert image.size == (1920, 1080)
+
+
+def test_the_default_label_is_the_latest_of_ones_own(project, store):
+    for when, label in enumerate(["older", "yours", REFERENCE]):
+        os.utime(store(label, CLUSTERS) / "manifest.json", (when, when))
+    assert choices.labels(project) == ["yours", "older", REFERENCE]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["figures", "--label", "refrence"], "Did you mean reference-h100?"),
+        (["figures", "--format", "pdf,sgv"], "Did you mean svg?"),
+        (["figures", "--style", "slide"], "Did you mean slides?"),
+        (["figures", "--only", "pipline"], "Did you mean 50_pipeline?"),
+        (["figures", "--out", "data/claims.toml"], "File exists"),
+        (["report", "--label", "../reference-h100"], "Did you mean reference-h100?"),
+        (["report", "--out", "data"], "is not a file"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(project, store, capsys, monkeypatch, arguments, message):
+    store(REFERENCE, CLUSTERS)
+    monkeypatch.chdir(project.root)
+    before = files_in(project.root)
+    assert main(arguments) == 2
+    assert message in capsys.readouterr().err
+    assert files_in(project.root) == before
+
+
+def test_without_results_the_way_to_get_them_is_given(project, capsys):
+    assert main(["report"]) == 2
+    assert "kernelproof run" in capsys.readouterr().err
+
+
+def spoil(project, store, label):
+    """One notebook with a cut table, one with a bare manifest, one that failed, and one whose table is gone."""
+    (store(label, "01_hardware_limits") / "samples.csv").write_text("kind\n")
+    store(label, "22_kmeans_update", cpu=None)
+    store(label, "17_bpe_corpus", tables={})
+    store(label, PARITY)
+    created = scorecard.current(project, label, PARITY).manifest["created"]
+    project.runs(label).mkdir(parents=True)
+    save_attempt(project, label, PARITY, Attempt("", "boom", created))
+    return [
+        f"cannot read the results in {label}/01_hardware_limits",
+        "manifest of 22_kmeans_update",
+        f"{PARITY} failed",
+    ]
+
+
+def test_bad_notebooks_are_reported_and_the_rest_exported(project, store, capsys):
+    reasons = spoil(project, store, "mine")
+    store("mine", CLUSTERS)
+    assert main(["figures", "--format", "csv"]) == 1
+    printed = capsys.readouterr()
+    assert all(reason in printed.err for reason in reasons)
+    assert "Not run under mine: 11_bpe_latency" in printed.out
+    out = project.runs("mine") / "export" / "tables"
+    assert {path.name for path in out.iterdir()} == {SCORECARD, CLUSTERS}
+    assert f"{PARITY} failed" in (out / SCORECARD / "claims.csv").read_text(encoding="utf-8")
+
+
+def test_the_report_sets_labels_side_by_side_and_says_what_is_missing(project, store):
+    reasons = spoil(project, store, "mine")
+    design = {"value": 4, "low": 4, "high": 4}
+    finding = {"design": design, "ours": None, "reason": "", "departures": ["<img src=x> of mine"]}
+    store(REFERENCE, "24_kmeans_first_result", findings={"flash_kmeans.first_result": finding}, tables={})
+    store("mine", CLUSTERS, data=DATA, parameters={"corpus": "{{ 1 + 1 }}</dd>"})
+    assert main(["report"]) == 1
+    path = project.runs("mine") / "report.html"
+    page = Page(path)
+    for text in (*reasons, "11_bpe_latency has not been run", "could not be drawn: 'samples' is missing"):
+        assert text in page.text
+    assert NAME in page.text and "corpus {{ 1 + 1 }}</dd>" in page.text
+    assert "script" not in dict(page.tags)
+    assert [source[:22] for source in page.values("src")] == ["data:image/png;base64,"] * 3
+    assert {link[1:] for link in page.values("href") if link != "data:,"} <= set(page.values("id"))
+    assert {f"claim-{key}" for key in load_register(project.claims).claims} <= set(page.values("id"))
+    claim = (
+        path.read_text(encoding="utf-8").partition('id="claim-flash_kmeans.first_result"')[2].partition("</article")[0]
+    )
+    assert re.search(rf"(?s)mine.*not tested.*{REFERENCE}.*weaker.*4×.*&lt;img src=x&gt; of mine", claim)
+
+
+@pytest.mark.parametrize("platform", ["linux", "darwin"])
+def test_jobs_come_back_in_order_with_their_failures(monkeypatch, platform):
+    monkeypatch.setattr(workers, "sys", type("sys", (), {"platform": platform}))
+    done = list(workers.spread([lambda: 1, lambda: 1 / 0, lambda: 3]))
+    assert done == [1, workers.Failure("ZeroDivisionError: division by zero"), 3]
+
+
+@pytest.mark.thorough
+def test_everything_is_redrawn_without_triton_cupy_or_a_peer(tmp_path, checkout):
+    absent = ["triton", "cupy", "faiss", "flashlib", "flash_kmeans", "fbgemm_gpu", "gigatoken", "fastokens"]
+    program = f"import sys; sys.modules.update(dict.fromkeys({absent})); from kernelproof.cli import main; exit(main())"
+    options = ["figures", "--label", REFERENCE, "--format", "pdf", "--out", tmp_path]
+    subprocess.run([sys.executable, "-c", program, *options], cwd=checkout.root / "src", check=True)
+    assert {f"paper/{n}/{name}.pdf" for n, shown in GALLERY.items() for name in shown.figures} <= set(
+        files_in(tmp_path)
+    )
