@@ -7,6 +7,7 @@ import sys
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
+import pandas as pd
 import pytest
 from fontTools.ttLib import TTFont
 from PIL import Image
@@ -16,6 +17,7 @@ from kernelproof.lab import choices, export, scorecard, workers
 from kernelproof.lab.attempts import Attempt, save_attempt
 from kernelproof.lab.claims import load_register
 from kernelproof.lab.project import REFERENCE, SCORECARD
+from kernelproof.lab.results import Results, replace_folder
 from kernelproof.studies.gallery import GALLERY
 
 CLUSTERS, PARITY = "50_pipeline", "10_bpe_parity"
@@ -69,6 +71,22 @@ def test_an_earlier_exports_extra_pages_go_and_other_files_stay(project, store, 
     assert files_in(folder) == ["clusters-7.pdf", "clusters.png", "notes.png"]
     with Image.open(folder / "clusters.png") as image:
         assert image.size == (1920, 1080)
+
+
+def test_a_sweep_is_exported_beside_the_notebooks(project, recorded):
+    point = {"status": "ok", "case": "", "contender": "kernelproof", "measure": "time", "unit": "ms", "samples": 3}
+    table = pd.DataFrame([{"point": n, "n": n, **point, "value": n, "low": n, "high": n + 1} for n in (1, 2)])
+    about = {
+        "notebook": CLUSTERS,
+        "grid": {"n": [1, 2]},
+        "tables": ["samples"],
+        "published": {},
+        "hardware": ["A card"],
+    }
+    results = Results(recorded[CLUSTERS].manifest | {"sweep": about}, {"sweep": table})
+    replace_folder(project.results("mine") / "sweep-sizes", results.to_files())
+    assert main(["figures", "--only", "sweep", "--format", "png,md"]) == 0
+    assert files_in(project.runs("mine") / "export") == ["paper/sweep-sizes/sweep.png", "tables/sweep-sizes/sweep.md"]
 
 
 def test_the_default_label_is_the_latest_of_ones_own(project, store):

@@ -84,7 +84,8 @@ def this_page(items: Sequence[T], heights: Sequence[float], margin: float) -> li
 def fit(figure: Figure) -> None:
     """Give the figure its final size and layout, so that saving it in each format only has to paint."""
     canvas = _PAGE.get(Page(NOTEBOOK)).canvas
-    figure.set_size_inches(*(canvas.scale * inches for inches in room(*figure.get_size_inches())))
+    width, height = room(*figure.get_size_inches())
+    figure.set_size_inches(canvas.scale * width, canvas.scale * height)
     figure.set_dpi(canvas.dpi)
     _scale_marks(figure, canvas.scale)
     for text in figure.findobj(Text):

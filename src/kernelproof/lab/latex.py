@@ -44,7 +44,7 @@ def table(rows: Sequence[Sequence[str]], numeric: Sequence[bool], caption: str) 
     header, *body = (" & ".join(map(_breakable if wraps else escape, row)) + r" \\" for row in rows)
     size, head = r"\footnotesize\setlength{\tabcolsep}{4pt}", [r"\toprule", header, r"\midrule"]
     title = rf"\caption{{{escape(caption)}}}" if caption else ""
-    height = sum(max(len(textwrap.wrap(*cell)) for cell in zip(row, widths, strict=True)) for row in rows)
+    height = sum(max(map(len, map(textwrap.wrap, row, widths))) for row in rows)
     if height > _PAGE_LINES:
         first = [title + r" \\", *head, r"\endfirsthead"] if title else []
         lines = ["{" + size, rf"\begin{{longtable}}{{{columns}}}", *first, *head, r"\endhead", *body]
