@@ -1,4 +1,4 @@
-"""The tables of flash-kmeans.md."""
+"""The tables of flash-kmeans.md and kmeans-at-scale.md."""
 
 import pandas as pd
 
@@ -57,3 +57,15 @@ def extrapolated(record: Record) -> str:
 def first_result(record: Record) -> str:
     steps = record.table(24, "steps", step=["first assignment", "assignment at another N", "first fit"])
     return shown(medians(steps, "contender", "step", of="seconds"), "Seconds, one sample each")
+
+
+def overlap(record: Record) -> str:
+    samples = record.table(25, "overlap")
+    fits = samples.assign(ms=samples["seconds_short"] * 1e3).dropna(subset="ms")
+    overheads = medians(record.table(25, "overheads"), "memory", "case", of="times that")
+    tables = [
+        shown(medians(samples, "contender", "case"), "ms an iteration"),
+        shown(overheads, "Times the slower of copy and compute"),
+        shown(medians(fits, "contender", "case"), "ms for the shorter fit"),
+    ]
+    return "\n".join(tables)

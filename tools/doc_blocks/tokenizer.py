@@ -1,4 +1,4 @@
-"""The tables of gputok.md and tokenizer-speed.md."""
+"""The tables of gputok.md, tokenizer-speed.md and corpus.md."""
 
 import pandas as pd
 
@@ -68,3 +68,15 @@ def parity(record: Record) -> str:
 
     found = {name: differences(checks) for name, checks in record.table(15, "parity").groupby("contender", sort=False)}
     return shown(pd.Series(found).to_frame("Texts with other ids"), "Library")
+
+
+def corpus(record: Record) -> str:
+    runs = pd.concat([record.table(17, "samples"), record.table(17, "records")], ignore_index=True)
+    gigabytes = runs["bytes"] / 1e9
+    figures = {
+        "GB/s after the imports": gigabytes / runs["seconds"],
+        "GB/s for the whole process": gigabytes / runs["process_seconds"],
+        "Peak host memory, GB": runs["peak_bytes"] / 1e9,
+    }
+    cases = [runs["file"], gigabytes.map("{:.1f} GB".format), runs["contender"]]
+    return shown(pd.DataFrame(figures).groupby(cases, sort=False).median(), "File and library")
