@@ -118,7 +118,8 @@ def _torch_problem() -> str | None:
         return "An NVIDIA GPU is present but its driver does not load. Reinstall the driver, then check `nvidia-smi`."
     if driver[0] < 12:
         return f"The NVIDIA driver supports only CUDA {driver[0]}.{driver[1]}. Update it to release 525 or later."
-    install = f'run `pip uninstall torch`, then `pip install ".[cuda{min(driver[0], 13)}]"` in the checkout'
+    extra = f"cuda{min(driver[0], 13)}"
+    install = f'run `pip uninstall torch`, then install kernelproof again with its extra: `pip install ".[{extra}]"`'
     if torch.version.cuda is None:
         return f"An NVIDIA GPU is present but torch {torch.__version__} is built without CUDA: {install}."
     if _major(torch.version.cuda) > driver[0]:

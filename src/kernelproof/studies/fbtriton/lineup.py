@@ -61,7 +61,7 @@ class Lineup(Roster):
         self.tokens: Tensor | None = None
         self.workloads: dict[str, dict[str, Any]] = {}  # rows of the tables of the same names
         self.checks: dict[tuple[str, str], dict[str, Any]] = {}
-        self.unqueued: dict[str, set[str]] = {}  # by contender, the cases in which it waited for the GPU
+        self.waited: dict[tuple[str, str, str], bool] = {}  # for the GPU, by contender, case and work
         self._tables: Tables = ()
         self._layers: dict[Builder, Layer] = {}
         self._memory = run.machine["gpu"]["memory_bytes"] if run.on_gpu else 0
@@ -87,6 +87,14 @@ class Lineup(Roster):
         members = self.choose(cpu=QUICK_MEMBERS, quick=QUICK_MEMBERS, full=catalogue.SEEDED)
         whole = catalogue.family(self.run.seed)
         return self.fit(whole[:members] + whole[catalogue.SEEDED :])
+
+    @property
+    def unqueued(self) -> dict[str, set[str]]:
+        """By contender, the cases in which it waited for the GPU when they were last measured."""
+        cases: dict[str, set[str]] = {}
+        for name, case, _ in filter(self.waited.get, self.waited):
+            cases.setdefault(name, set()).add(case)
+        return cases
 
     def caveats(self, *names: str) -> list[str]:
         """What a reader of these contenders' times should know."""

@@ -102,8 +102,8 @@ class Trial:
     ) -> pd.DataFrame:
         samples = samples if self.run.on_gpu else min(samples, FEW_SAMPLES)
         found = measure(contenders, device=self.run.device, samples=samples, warmup=warmup, flush_l2=True, **options)
-        for name in found.loc[found["clock"] == "events", "contender"]:
-            self.lineup.unqueued.setdefault(name, set()).add(self.workload.name)
+        for name, clocks in found.groupby("contender")["clock"]:
+            self.lineup.waited[str(name), self.workload.name, options.get("work", "")] = "events" in set(clocks)
         return found
 
     def _enter(self, name: str, oracle: Oracle) -> Entrant:
