@@ -20,7 +20,7 @@ _SPELLINGS = {
     **{"‘": "{`}", "’": "{'}", "“": "{``}", "”": "{''}"},
 }
 _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))
-_LINE_CHARACTERS = 100  # at \footnotesize on a line of 6.5 inches
+_LINE_CHARACTERS = 96  # at \footnotesize on a line of 6.5 inches
 _GAP_CHARACTERS, _LONGEST_WORD, _PAGE_LINES = 2, 20, 45
 
 
@@ -42,7 +42,9 @@ def table(rows: Sequence[Sequence[str]], numeric: Sequence[bool], caption: str) 
     else:
         columns = "".join("r" if right else "l" for right in numeric)
     header, *body = (" & ".join(map(_breakable if wraps else escape, row)) + r" \\" for row in rows)
-    size, head = r"\footnotesize\setlength{\tabcolsep}{4pt}", [r"\toprule", header, r"\midrule"]
+    crowded = sum(widths) + _GAP_CHARACTERS * len(widths) > _LINE_CHARACTERS  # even with a word to a line
+    size = r"\tiny\setlength{\tabcolsep}{2pt}" if crowded else r"\footnotesize\setlength{\tabcolsep}{4pt}"
+    head = [r"\toprule", header, r"\midrule"]
     title = rf"\caption{{{escape(caption)}}}" if caption else ""
     height = sum(max(map(len, map(textwrap.wrap, row, widths))) for row in rows)
     if height > _PAGE_LINES:
