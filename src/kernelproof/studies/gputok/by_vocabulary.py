@@ -95,6 +95,8 @@ def parity(field: Field, texts: Mapping[str, Sequence[str]]) -> pd.DataFrame:
 
 def parity_of_all(fields: Sequence[Field], texts: Mapping[str, Sequence[str]]) -> pd.DataFrame:
     """Side by side: nothing is timed, and the slow libraries release the GIL."""
+    for field in fields:  # or threads that share a program would each load it, and drop a copy that is running
+        field.ours.encode_ordinary("loads the kernels")
     with ThreadPoolExecutor(usable_cores()) as pool:
         return pd.concat(pool.map(partial(parity, texts=texts), fields))
 
