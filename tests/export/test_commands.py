@@ -101,7 +101,7 @@ def test_the_default_label_is_the_latest_of_ones_own(project, store):
         (["figures", "--label", "refrence"], "Did you mean reference-h100?"),
         (["figures", "--format", "pdf,sgv"], "Did you mean svg?"),
         (["figures", "--style", "slide"], "Did you mean slides?"),
-        (["figures", "--only", "pipline"], "Did you mean 50_pipeline?"),
+        (["figures", "--only", "pipline"], "Did you mean pipeline?"),
         (["figures", "--out", "data/claims.toml"], "File exists"),
         (["report", "--label", "../reference-h100"], "Did you mean reference-h100?"),
         (["report", "--out", "data"], "is not a file"),

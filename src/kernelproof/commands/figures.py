@@ -31,7 +31,7 @@ def main(options: argparse.Namespace) -> int:
         import matplotlib
         from tqdm import tqdm
 
-        from kernelproof.lab import canvas, choices, export, scorecard
+        from kernelproof.lab import canvas, choices, export, names, scorecard
         from kernelproof.lab.project import Project
         from kernelproof.studies.gallery import GALLERY
     except ModuleNotFoundError as error:
@@ -45,7 +45,7 @@ def main(options: argparse.Namespace) -> int:
         known = choices.labels(project)
         label = known[0] if options.label is None else choices.one_of("--label", options.label, known)
         stored = export.load(project, label, GALLERY)
-        stored = {name: stored[name] for name in choices.notebooks(options.only, list(stored))}
+        stored = {name: stored[name] for name in names.only(options.only, list(stored))}
         folder = absolute(options.out) if options.out else project.runs(label) / "export"
         folder.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:

@@ -11,7 +11,8 @@ from typing import Any
 
 from kernelproof.gpu.device import resolve_device
 from kernelproof.lab import notebooks, provenance
-from kernelproof.lab.processes import called_apart, host_bytes
+from kernelproof.lab.host import host_bytes
+from kernelproof.lab.processes import called_apart
 from kernelproof.lab.runner import Job, Outcome, Plan, run_job
 
 Rehearsal = Callable[[], object]

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from kernelproof.lab import parameters
+from kernelproof.lab.names import suggestion
 
 _INJECTED = "# Parameters\n"  # how papermill starts the cell that it adds
 
@@ -41,7 +42,7 @@ def _refuse_misspelt(history: list[str], declared: list[str]) -> None:
         names = _assigned(source)
         injected = source.startswith(_INJECTED) and earlier.issuperset(declared)
         if injected and (unknown := sorted(names - earlier)):
-            hint = parameters.suggestion(unknown[0], declared) or f"It has: {', '.join(declared)}."
+            hint = suggestion(unknown[0], declared) or f"It has: {', '.join(declared)}."
             raise ValueError(f"{unknown[0]}: this notebook has no such parameter. {hint}")
         earlier |= names
 

@@ -4,13 +4,13 @@ papermill alone would pass "false" and "[1,2]" on as text, and only warn about a
 """
 
 import ast
-import difflib
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from kernelproof.lab.names import suggestion
 from kernelproof.lab.provenance import is_path
 
 if TYPE_CHECKING:
@@ -64,12 +64,6 @@ def distribute(
                 kinds = (annotations or {}).get(notebook, {}).get(name, ())
                 values[notebook][name] = typed(name, text, names[name], kinds)
     return values
-
-
-def suggestion(name: str, known: Iterable[str]) -> str:
-    """A question that offers the nearest known name, or nothing if none is near."""
-    nearest = difflib.get_close_matches(name.lower(), list(known), n=1)
-    return f"Did you mean {nearest[0]}?" if nearest else ""
 
 
 def typed(name: str, text: Written, default: Any, kinds: Kinds = ()) -> Any:

@@ -10,27 +10,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-_CGROUP = Path("/sys/fs/cgroup")
-
 
 def child_environment() -> dict[str, str]:
     """A child imports what this process can: neither this package nor a peer need be installed."""
     return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def host_bytes() -> int:
-    """Free memory. psutil sees the host's, of which a container may have only a part."""
-    free = int(psutil.virtual_memory().available)
-    for limit in (_CGROUP / "memory.max", _CGROUP / "memory" / "memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):  # absent, or "max"
-            free = min(free, int(limit.read_text()) - psutil.Process().memory_info().rss)
-    return free
 
 
 def outputs_in_turn(commands: Sequence[Sequence[str]]) -> list[str]:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from kernelproof.gpu.device import gpu_facts
+from kernelproof.lab.host import usable_cores
 
 PACKAGES = (
     *("torch", "triton", "cupy-cuda12x", "cupy-cuda13x", "numpy", "pandas", "pyarrow", "seaborn", "papermill"),
@@ -22,11 +23,10 @@ THREAD_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS", "T
 
 
 def machine(device: torch.device) -> dict[str, Any]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     settings = {name: os.environ[name] for name in THREAD_SETTINGS if name in os.environ}
     return {
         "gpu": gpu_facts(device),
-        "cpu": {"name": _cpu_name(), "cores": cores},
+        "cpu": {"name": _cpu_name(), "cores": usable_cores()},
         "threads": {"torch": torch.get_num_threads(), **settings},
         "system": f"{platform.system()} {platform.machine()}",
     }

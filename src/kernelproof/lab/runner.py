@@ -1,6 +1,5 @@
 """Plan a run, refusing bad options before anything starts; then take the notebooks one at a time."""
 
-import fnmatch
 import hashlib
 import sys
 import time
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelproof.gpu.device import resolve_device
-from kernelproof.lab import notebooks, parameters, provenance
+from kernelproof.lab import names, notebooks, parameters, provenance
 from kernelproof.lab.attempts import INTERRUPTED, Attempt, created, load_attempt, save_attempt
 from kernelproof.lab.claims import load_register
 from kernelproof.lab.datasets import TEXT_PARAMETERS, load_corpus
@@ -114,16 +113,6 @@ def make_job(path: Path, notebook: Any, values: dict[str, Any], made_with: list[
     return Job(path, values, cells, fingerprint)
 
 
-def matching(pattern: str, paths: Sequence[Path]) -> list[Path]:
-    """The notebooks whose names contain `pattern`; at least one."""
-    wanted, stems = Path(pattern).stem, [path.stem for path in paths]
-    if matches := [path for path in paths if fnmatch.fnmatch(path.stem, f"*{wanted}*")]:
-        return matches
-    endings = {"_".join(stem.split("_")[start:]) for stem in stems for start in range(stem.count("_") + 1)}
-    hint = parameters.suggestion(wanted, sorted(endings))
-    raise ValueError(f"{pattern}: no notebook matches. {hint} ".rstrip() + f" There are: {', '.join(stems)}")
-
-
 def will_run(plan: Plan, job: Job, *, resume: bool) -> bool:
     """False if `resume` finds the job's results current. The scorecard always runs."""
     if not resume or job.name == SCORECARD:
@@ -170,12 +159,8 @@ def _choose(project: Project, only: Sequence[str]) -> list[Path]:
     paths = project.notebooks()
     if not paths:
         raise FileNotFoundError(f"there are no notebooks in {project.root / 'notebooks'}")
-    chosen = {path for path in paths if not only or path.stem == SCORECARD}
-    for pattern in only:
-        try:
-            chosen.update(matching(pattern, paths))
-        except ValueError as error:
-            raise ValueError(f"--only {error}") from None
+    stems = {SCORECARD, *names.only(only, [path.stem for path in paths])}
+    chosen = [path for path in paths if path.stem in stems]
     return sorted(chosen, key=lambda path: (path.stem == SCORECARD, path.name))
 
 

@@ -2,7 +2,6 @@
 
 import gc
 import multiprocessing
-import os
 import signal
 import sys
 import warnings
@@ -10,6 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
+
+from kernelproof.lab.host import usable_cores
 
 T = TypeVar("T")
 
@@ -23,7 +24,7 @@ class Failure:
 
 def spread(jobs: Sequence[Callable[[], T]]) -> Iterator[T | Failure]:
     """Each job's value, in order. Workers are forked, since a fresh one would spend longer importing than drawing."""
-    count = min(len(jobs), len(os.sched_getaffinity(0))) if sys.platform == "linux" else 1
+    count = min(len(jobs), usable_cores()) if sys.platform == "linux" else 1
     if count < 2:
         yield from map(_attempt, jobs)
         return

@@ -14,7 +14,7 @@ from rich.table import Table
 
 from kernelproof.lab import provenance, style, terminal
 from kernelproof.lab.kernel_pool import kernels_for
-from kernelproof.lab.parameters import suggestion
+from kernelproof.lab.names import suggestion
 from kernelproof.lab.project import REFERENCE
 from kernelproof.lab.results import Results, read_folder, replace_folder
 from kernelproof.lab.runner import run_job, will_run

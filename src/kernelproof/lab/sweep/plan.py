@@ -11,6 +11,7 @@ from typing import Any
 from kernelproof.gpu.device import resolve_device
 from kernelproof.lab import notebooks, parameters, provenance, runner
 from kernelproof.lab.claims import load_register
+from kernelproof.lab.names import matching, suggestion
 from kernelproof.lab.project import REFERENCE, SCORECARD, Project, check_name, resolve_label, resolve_profile
 from kernelproof.lab.results import load_results
 from kernelproof.lab.sweep.layout import PREFIX, spelt
@@ -84,7 +85,8 @@ def _find(project: Project, name: str) -> Path:
     if name.endswith(".ipynb") and Path(name).is_file():
         matches = [Path(name).absolute()]
     else:
-        matches = runner.matching(name, project.notebooks())
+        paths = {path.stem: path for path in project.notebooks()}
+        matches = [paths[stem] for stem in matching(name, list(paths))]
         matches = [path for path in matches if path.stem == Path(name).stem] or matches
     if len(matches) > 1:
         raise ValueError(f"{name}: a sweep takes one notebook, and these match: {', '.join(p.stem for p in matches)}")
@@ -101,7 +103,7 @@ def _values(request: Request, path: Path, notebook: Any) -> tuple[dict[str, list
         if name in ("label", "profile"):
             raise ValueError(f"{name}: a sweep has one; set it with --{name}, or at the top of the file")
         if name not in known:
-            hint = parameters.suggestion(name, known) or f"It has: {', '.join(known)}."
+            hint = suggestion(name, known) or f"It has: {', '.join(known)}."
             raise ValueError(f"{name}: {path.stem} has no such parameter. {hint}")
         if name in request.grid and name in request.parameters:
             raise ValueError(f"{name}: is both on the grid and fixed")
@@ -136,7 +138,7 @@ def _check_table(project: Project, path: Path, table: str | None) -> None:
     recorded = load_results(project.results(REFERENCE) / path.stem)
     known = [FINDINGS, *(recorded.tables if recorded else ())]
     named = re.search(rf"\b{re.escape(table)}\\?[\"']", path.read_text(encoding="utf-8-sig"))
-    if table not in known and not named and (hint := parameters.suggestion(table, known)):
+    if table not in known and not named and (hint := suggestion(table, known)):
         raise ValueError(f"table: {path.stem} stores no {table}. {hint}")
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import yaml
 
-from kernelproof.lab.parameters import Quoted, Written, suggestion
+from kernelproof.lab.names import suggestion
+from kernelproof.lab.parameters import Quoted, Written
 from kernelproof.lab.sweep.request import MOST_POINTS, SETTINGS, Request, axis
 
 SUFFIXES = (".yaml", ".yml")

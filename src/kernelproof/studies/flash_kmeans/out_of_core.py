@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kernelproof.lab import Estimate, Results, measure, milliseconds, ratio, style
 from kernelproof.lab.comparison import fastest, mark_speedups, median_seconds
-from kernelproof.lab.processes import host_bytes
+from kernelproof.lab.host import host_bytes
 from kernelproof.lab.roster import join
 from kernelproof.studies.flash_kmeans import figures, host_copies, iteration, libraries, verdicts, workloads
 from kernelproof.studies.flash_kmeans.lineup import DESIGN
