@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelproof.lab import export
+from kernelproof.lab.export import exhibits
 from kernelproof.lab.project import REFERENCE, Project
 from kernelproof.studies.gallery import GALLERY
 
@@ -18,7 +18,7 @@ def checkout():
 
 @pytest.fixture(scope="session")
 def recorded():
-    return export.load(CHECKOUT, REFERENCE, GALLERY)
+    return exhibits.load(CHECKOUT, REFERENCE, GALLERY)
 
 
 @pytest.fixture

@@ -13,9 +13,11 @@ from fontTools.ttLib import TTFont
 from PIL import Image
 
 from kernelproof.cli import main
-from kernelproof.lab import choices, export, scorecard, workers
+from kernelproof.lab import scorecard
 from kernelproof.lab.attempts import Attempt, save_attempt
 from kernelproof.lab.claims import load_register
+from kernelproof.lab.export import choices, workers
+from kernelproof.lab.export.files import save
 from kernelproof.lab.project import REFERENCE, SCORECARD
 from kernelproof.lab.results import Results, replace_folder
 from kernelproof.studies.gallery import GALLERY
@@ -66,7 +68,7 @@ def test_an_earlier_exports_extra_pages_go_and_other_files_stay(project, store, 
     store("mine", CLUSTERS)
     folder = tmp_path / "talk" / "slides" / CLUSTERS
     for name in "clusters-7.png", "clusters-7.pdf", "notes.png":
-        export.save(folder / name, b"")
+        save(folder / name, b"")
     assert main(["figures", "--only", "50", "--format", "png", "--style", "slides", "--out", f"{tmp_path}/talk"]) == 0
     assert files_in(folder) == ["clusters-7.pdf", "clusters.png", "notes.png"]
     with Image.open(folder / "clusters.png") as image:

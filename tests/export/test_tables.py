@@ -9,7 +9,9 @@ import pandas as pd
 import pytest
 from markdown_it import MarkdownIt
 
-from kernelproof.lab import digests, export, latex, tables
+from kernelproof.lab import latex, tables
+from kernelproof.lab.export import digests
+from kernelproof.lab.export.files import write
 from kernelproof.studies.gallery import GALLERY
 
 AWKWARD = [
@@ -75,7 +77,7 @@ def test_awkward_text_compiles_in_short_wide_and_long_tables(tmp_path):
 @needs_latex
 @pytest.mark.thorough
 def test_every_recorded_table_compiles_and_fits(recorded, tmp_path):
-    outcomes = list(export.write(recorded, GALLERY, tmp_path, "paper", ["tex"]))
+    outcomes = list(write(recorded, GALLERY, tmp_path, "paper", ["tex"]))
     assert [outcome.problem for outcome in outcomes if outcome.problem] == []
     log = compiled(tmp_path, [file.read_text() for outcome in outcomes for file in outcome.files])
     assert re.findall(r"Overfull.*|Float too large.*", log) == []

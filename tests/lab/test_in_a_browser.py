@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from kernelproof.lab.explore.working_copies import FOLDER
 from kernelproof.lab.results import load_results
-from kernelproof.lab.working_copies import FOLDER
 
 NAME = "41_lce_warp_specialization"  # quick without a GPU
 

@@ -13,7 +13,8 @@ from papermill import inspect_notebook
 from papermill.cli import _resolve_type
 from papermill.translators import PythonTranslator
 
-from kernelproof.lab import Run, notebook_parameters, reruns
+from kernelproof.lab import Run, notebook_parameters
+from kernelproof.lab.explore import reruns
 from kernelproof.lab.project import Project
 from kernelproof.lab.results import load_results
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from kernelproof.cli import main
-from kernelproof.lab import working_copies
+from kernelproof.lab.explore import working_copies
 
 
 def write(path, *sources, metadata=None):
@@ -51,6 +51,6 @@ def test_edits_are_never_lost(project, pair):
 
 def test_the_arguments_are_jupyterlabs(project, pair, monkeypatch):
     served = []
-    monkeypatch.setattr("kernelproof.lab.jupyter.serve", lambda *given: served.append(given))
+    monkeypatch.setattr("kernelproof.lab.explore.jupyter.serve", lambda *given: served.append(given))
     assert main(["lab", "--port", "9000", "--no-browser", "-y"]) == 0
     assert served == [(project, ["--port", "9000", "--no-browser", "-y"])]

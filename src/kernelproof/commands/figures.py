@@ -31,7 +31,8 @@ def main(options: argparse.Namespace) -> int:
         import matplotlib
         from tqdm import tqdm
 
-        from kernelproof.lab import canvas, choices, export, names, scorecard
+        from kernelproof.lab import canvas, names, scorecard
+        from kernelproof.lab.export import choices, exhibits, files
         from kernelproof.lab.project import Project
         from kernelproof.studies.gallery import GALLERY
     except ModuleNotFoundError as error:
@@ -39,12 +40,12 @@ def main(options: argparse.Namespace) -> int:
     matplotlib.use("agg")
     try:
         asked = ",".join(options.format or ["pdf,md,csv,tex"]).lower().split(",")
-        formats = list(dict.fromkeys(choices.one_of("--format", kind.strip(), export.FORMATS) for kind in asked))
+        formats = list(dict.fromkeys(choices.one_of("--format", kind.strip(), files.FORMATS) for kind in asked))
         look = choices.one_of("--style", options.style, canvas.STYLES)
         project = Project.find()
         known = choices.labels(project)
         label = known[0] if options.label is None else choices.one_of("--label", options.label, known)
-        stored = export.load(project, label, GALLERY)
+        stored = exhibits.load(project, label, GALLERY)
         stored = {name: stored[name] for name in names.only(options.only, list(stored))}
         folder = absolute(options.out) if options.out else project.runs(label) / "export"
         folder.mkdir(parents=True, exist_ok=True)
@@ -53,7 +54,7 @@ def main(options: argparse.Namespace) -> int:
 
     absent = [name for name, results in stored.items() if results == scorecard.not_run(name)]
     present = {name: results for name, results in stored.items() if name not in absent}
-    outcomes = list(tqdm(export.write(present, GALLERY, folder, look, formats), label, leave=False, disable=None))
+    outcomes = list(tqdm(files.write(present, GALLERY, folder, look, formats), label, leave=False, disable=None))
     problems = [outcome.problem for outcome in outcomes if outcome.problem]
     for problem in problems:
         print(f"Left out: {problem}", file=sys.stderr)

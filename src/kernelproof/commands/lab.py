@@ -13,7 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     try:
-        from kernelproof.lab import jupyter, working_copies
+        from kernelproof.lab.explore import jupyter, working_copies
         from kernelproof.lab.project import Project
     except ModuleNotFoundError as error:
         return refuse_without_lab(error)

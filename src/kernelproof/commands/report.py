@@ -23,7 +23,7 @@ def main(options: argparse.Namespace) -> int:
     try:
         import matplotlib
 
-        from kernelproof.lab import choices, export, report
+        from kernelproof.lab.export import choices, files, report
         from kernelproof.lab.project import REFERENCE, Project
         from kernelproof.studies.gallery import GALLERY
     except ModuleNotFoundError as error:
@@ -41,7 +41,7 @@ def main(options: argparse.Namespace) -> int:
             raise ValueError(f"--out: {path} is not a file; give a name such as report.html")
         path.parent.mkdir(parents=True, exist_ok=True)
         page, problems = report.build(project, labels, GALLERY)
-        export.save(path, page.encode(errors="replace"))
+        files.save(path, page.encode(errors="replace"))
     except (OSError, ValueError) as error:
         return refuse(str(error))
     for problem in problems:

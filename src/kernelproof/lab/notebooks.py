@@ -12,7 +12,7 @@ from nbclient.exceptions import DeadKernelError
 from nbformat import NotebookNode
 
 from kernelproof.gpu.files import written_whole
-from kernelproof.lab.kernel import Kernel
+from kernelproof.lab.ipykernels.kernel import Kernel
 from kernelproof.lab.project import Project
 
 KERNEL_DIED = "the kernel died; it crashed, or was killed for lack of memory"

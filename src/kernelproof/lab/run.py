@@ -15,11 +15,11 @@ from kernelproof.gpu.device import resolve_device
 from kernelproof.lab import display, notebook_parameters, provenance, style
 from kernelproof.lab.claims import Claim, Entry, Target, load_register
 from kernelproof.lab.datasets import Corpus, load_corpus
+from kernelproof.lab.explore.reruns import Reruns, by_hand
 from kernelproof.lab.findings import Finding, claim_row, target_row
 from kernelproof.lab.peers import Peer, load_peer
 from kernelproof.lab.pictures import Picture
 from kernelproof.lab.project import REFERENCE, SCORECARD, Project, check_name, resolve_label, resolve_profile
-from kernelproof.lab.reruns import Reruns, by_hand
 from kernelproof.lab.results import Results, load_results, read_folder, replace_folder
 from kernelproof.lab.stats import Estimate
 

@@ -13,7 +13,7 @@ from kernelproof.lab import names, notebooks, parameters, provenance
 from kernelproof.lab.attempts import INTERRUPTED, Attempt, created, load_attempt, save_attempt
 from kernelproof.lab.claims import load_register
 from kernelproof.lab.datasets import TEXT_PARAMETERS, load_corpus
-from kernelproof.lab.kernel_pool import KernelPool
+from kernelproof.lab.ipykernels.kernel_pool import KernelPool
 from kernelproof.lab.project import REFERENCE, SCORECARD, Project, resolve_label, resolve_profile
 from kernelproof.lab.results import Results, load_results
 from kernelproof.lab.vectors import VECTORS_PARAMETER, load_vectors, vector_files

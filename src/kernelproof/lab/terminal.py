@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from kernelproof.lab import head_start, scorecard
-from kernelproof.lab.kernel_pool import kernels_for
+from kernelproof.lab.ipykernels.kernel_pool import kernels_for
 from kernelproof.lab.runner import Job, Outcome, Plan, run_job, will_run
 
 

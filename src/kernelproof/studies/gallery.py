@@ -8,8 +8,8 @@ from functools import partial
 import pandas as pd
 
 from kernelproof.lab import scorecard
-from kernelproof.lab.digests import without_empty_columns
-from kernelproof.lab.export import Exhibits
+from kernelproof.lab.export.digests import without_empty_columns
+from kernelproof.lab.export.exhibits import Exhibits
 from kernelproof.studies import hardware, pipeline_figures
 from kernelproof.studies.fbtriton import backward, forward, overheads, steps, training
 from kernelproof.studies.flash_kmeans import (

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 from kernelproof.lab import provenance, style, terminal
-from kernelproof.lab.kernel_pool import kernels_for
+from kernelproof.lab.ipykernels.kernel_pool import kernels_for
 from kernelproof.lab.names import suggestion
 from kernelproof.lab.project import REFERENCE
 from kernelproof.lab.results import Results, read_folder, replace_folder

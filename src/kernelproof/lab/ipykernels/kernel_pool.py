@@ -12,7 +12,7 @@ from typing import Any
 
 from kernelproof.lab import notebooks
 from kernelproof.lab.host import host_bytes, usable_cores
-from kernelproof.lab.kernel import Kernel
+from kernelproof.lab.ipykernels.kernel import Kernel
 
 _LARGEST_BATCH = 13
 _BYTES_PER_KERNEL = 2**30  # with torch's CUDA build and transformers imported

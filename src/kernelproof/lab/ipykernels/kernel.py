@@ -19,7 +19,7 @@ from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 from jupyter_core.utils import run_sync
 
-from kernelproof.lab import kernel_process
+from kernelproof.lab.ipykernels import kernel_process
 
 _PRELOAD = """
 import importlib, sys

@@ -12,12 +12,13 @@ import jinja2
 from matplotlib.figure import Figure
 from PIL import Image
 
-from kernelproof.lab import canvas, export, images, scorecard, style
+from kernelproof.lab import canvas, images, scorecard, style
 from kernelproof.lab.claims import Claim, Target, load_register
+from kernelproof.lab.export.exhibits import Exhibits, exhibits_of, load
+from kernelproof.lab.export.workers import Failure, spread
 from kernelproof.lab.findings import CHIPS, plain_verdict
 from kernelproof.lab.project import SCORECARD, Project
 from kernelproof.lab.results import Results
-from kernelproof.lab.workers import Failure, spread
 
 _CANVAS = replace(canvas.STYLES["paper"], dpi=170, height=float("inf"))  # its type reads well at half a screen
 _OVERVIEW = "overview"  # the scorecard's other figure is a table, which the page has as text
@@ -47,10 +48,10 @@ class Section:
     provenance: dict[str, dict[str, str]]  # by label
 
 
-def build(project: Project, labels: Sequence[str], gallery: Mapping[str, export.Exhibits]) -> tuple[str, list[str]]:
+def build(project: Project, labels: Sequence[str], gallery: Mapping[str, Exhibits]) -> tuple[str, list[str]]:
     """The page, and what it had to leave out because it failed or could not be read."""
     claims, targets = load_register(project.claims)
-    stored = {label: export.load(project, label, gallery) for label in labels}
+    stored = {label: load(project, label, gallery) for label in labels}
     rows = {
         label: {row["id"]: row for table in card.tables.values() for row in table.to_dict("records")}
         for label in labels
@@ -64,7 +65,7 @@ def build(project: Project, labels: Sequence[str], gallery: Mapping[str, export.
         found = {label: stored[label].get(notebook, scorecard.not_run(notebook)) for label in labels}
         absent = {label: reason for label, reason in found.items() if isinstance(reason, str)}
         problems += [f"{label}: {why}" for label, why in absent.items() if why != scorecard.not_run(notebook)]
-        shown = export.exhibits(gallery, notebook)
+        shown = exhibits_of(gallery, notebook)
         own = [claim for claim in claims.values() if claim.notebook == notebook]
         names = list(shown.figures) or [""]
         exhibits = [
@@ -84,7 +85,7 @@ def build(project: Project, labels: Sequence[str], gallery: Mapping[str, export.
             )
         )
     pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("kernelproof.lab", ""),
+        loader=jinja2.PackageLoader("kernelproof.lab.export", ""),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -107,14 +108,14 @@ def build(project: Project, labels: Sequence[str], gallery: Mapping[str, export.
 
 
 def _draw(
-    stored: Mapping[str, Mapping[str, Results | str]], gallery: Mapping[str, export.Exhibits]
+    stored: Mapping[str, Mapping[str, Results | str]], gallery: Mapping[str, Exhibits]
 ) -> tuple[dict[tuple[str, str], dict[str, Picture | str]], list[str]]:
     """By notebook and figure, then by label; and the failures."""
     jobs = {
         (label, notebook, name): partial(style.pages, draw, results, _CANVAS, _picture)
         for label, notebooks in stored.items()
         for notebook, results in notebooks.items()
-        for name, draw in export.exhibits(gallery, notebook).figures.items()
+        for name, draw in exhibits_of(gallery, notebook).figures.items()
         if isinstance(results, Results) and (notebook != SCORECARD or name == _OVERVIEW)
     }
     pictures: dict[tuple[str, str], dict[str, Picture | str]] = {}

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -10,45 +9,20 @@ from typing import NamedTuple
 import pandas as pd
 
 from kernelproof.gpu.files import written_whole
-from kernelproof.lab import canvas, images, overview, scorecard, style, sweep, tables
-from kernelproof.lab.digests import digest
-from kernelproof.lab.project import SCORECARD, Project
+from kernelproof.lab import canvas, images, overview, style, tables
+from kernelproof.lab.export.digests import digest
+from kernelproof.lab.export.exhibits import Exhibits, exhibits_of
+from kernelproof.lab.export.workers import Failure, spread
+from kernelproof.lab.project import SCORECARD
 from kernelproof.lab.results import Results
-from kernelproof.lab.sweep.layout import PREFIX as SWEEP_PREFIX
-from kernelproof.lab.workers import Failure, spread
 
 FORMATS = (*images.FORMATS, *tables.FORMATS)
-
-
-@dataclass(frozen=True)
-class Exhibits:
-    """What is shown of one folder of results."""
-
-    figures: Mapping[str, style.Draw]
-    claims: Mapping[str, str] = field(default_factory=dict)  # the figure of each claim that the first does not show
-    tables: Mapping[str, Callable[[pd.DataFrame], pd.DataFrame] | None] = field(default_factory=dict)
-    """In place of `digest`. None leaves out a table that only feeds a figure."""
 
 
 class Outcome(NamedTuple):
     name: str  # NOTEBOOK, NOTEBOOK/FIGURE or NOTEBOOK/TABLE
     files: Sequence[Path] = ()
     problem: str = ""
-
-
-def exhibits(gallery: Mapping[str, Exhibits], folder: str) -> Exhibits:
-    """A notebook of the user's own is not in the gallery, and has only tables."""
-    if folder.startswith(SWEEP_PREFIX):
-        return Exhibits({sweep.NAME: sweep.draw})
-    return gallery.get(folder, Exhibits({}))
-
-
-def load(project: Project, label: str, gallery: Mapping[str, Exhibits]) -> dict[str, Results | str]:
-    """For each notebook and sweep, its results or why it has none. The scorecard is judged afresh from the others."""
-    folders = (path.name for path in project.results(label).glob("[!.]*") if path.is_dir())
-    names = sorted({*gallery, *folders} - {SCORECARD})
-    stored = {name: scorecard.current(project, label, name) for name in names}
-    return {SCORECARD: scorecard.of_results(project, label, stored), **stored}
 
 
 def write(
@@ -65,7 +39,7 @@ def write(
         if isinstance(results, str):
             yield Outcome(notebook, problem=results)
             continue
-        shown = exhibits(gallery, notebook)
+        shown = exhibits_of(gallery, notebook)
         for name, draw in shown.figures.items() if pictures else ():
             job = partial(_write_figure, draw, results, canvas.STYLES[look], pictures, folder / look / notebook, name)
             jobs.append((f"{notebook}/{name}", job))

@@ -11,8 +11,8 @@ from jupyter_server.services.contents.largefilemanager import AsyncLargeFileMana
 from jupyterlab.labapp import LabApp
 from tornado.web import HTTPError
 
+from kernelproof.lab.explore.working_copies import FOLDER
 from kernelproof.lab.project import Project
-from kernelproof.lab.working_copies import FOLDER
 
 _NO_WIDGETS = "ignore:IProgress not found"  # or tqdm would greet each notebook with a warning
 

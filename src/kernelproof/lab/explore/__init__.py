@@ -1,0 +1,1 @@
+"""Notebooks run by hand: JupyterLab, the copies that it edits, and cells that are run again."""

@@ -1,0 +1,36 @@
+"""What a label has to show: its stored results, and the figures and tables of each."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import pandas as pd
+
+from kernelproof.lab import scorecard, style, sweep
+from kernelproof.lab.project import SCORECARD, Project
+from kernelproof.lab.results import Results
+from kernelproof.lab.sweep.layout import PREFIX as SWEEP_PREFIX
+
+
+@dataclass(frozen=True)
+class Exhibits:
+    """What is shown of one folder of results."""
+
+    figures: Mapping[str, style.Draw]
+    claims: Mapping[str, str] = field(default_factory=dict)  # the figure of each claim that the first does not show
+    tables: Mapping[str, Callable[[pd.DataFrame], pd.DataFrame] | None] = field(default_factory=dict)
+    """In place of `digest`. None leaves out a table that only feeds a figure."""
+
+
+def exhibits_of(gallery: Mapping[str, Exhibits], folder: str) -> Exhibits:
+    """A notebook of the user's own is not in the gallery, and has only tables."""
+    if folder.startswith(SWEEP_PREFIX):
+        return Exhibits({sweep.NAME: sweep.draw})
+    return gallery.get(folder, Exhibits({}))
+
+
+def load(project: Project, label: str, gallery: Mapping[str, Exhibits]) -> dict[str, Results | str]:
+    """For each notebook and sweep, its results or why it has none. The scorecard is judged afresh from the others."""
+    folders = (path.name for path in project.results(label).glob("[!.]*") if path.is_dir())
+    names = sorted({*gallery, *folders} - {SCORECARD})
+    stored = {name: scorecard.current(project, label, name) for name in names}
+    return {SCORECARD: scorecard.of_results(project, label, stored), **stored}
