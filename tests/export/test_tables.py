@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from markdown_it import MarkdownIt
 
-from kernelproof.lab import latex, tables
+from kernelproof.lab import latex, stats, tables
 from kernelproof.lab.export import digests
 from kernelproof.lab.export.files import write
 from kernelproof.studies.gallery import GALLERY
@@ -96,7 +96,7 @@ def test_timings_become_medians_with_intervals():
 
 def test_no_recorded_summary_pools_different_workloads(recorded):
     timed = {
-        (n, name): t for n, results in recorded.items() for name, t in results.tables.items() if digests.is_timings(t)
+        (n, name): t for n, results in recorded.items() for name, t in results.tables.items() if stats.is_timings(t)
     }
     assert len(timed) > 20
     keys = {place: [*digests.workload_columns(table), "contender", "sample"] for place, table in timed.items()}

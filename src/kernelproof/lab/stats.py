@@ -48,6 +48,11 @@ def geometric_mean(groups: Sequence[ArrayLike]) -> Estimate:
     return _estimate(float(np.exp(np.log(medians).mean())), np.exp(np.log(resampled).mean(axis=0)))
 
 
+def is_timings(table: pd.DataFrame) -> bool:
+    """Whether it holds samples as `measure` returns them."""
+    return {"contender", "sample", "seconds"} <= set(table)
+
+
 def summarize(samples: pd.DataFrame, by: str | Sequence[str] = (), of: str = "seconds") -> pd.DataFrame:
     """A row per contender and group: median, low, high and the number of samples."""
     keys = [*([by] if isinstance(by, str) else by), "contender"]

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from kernelproof.lab.stats import milliseconds
+from kernelproof.lab.stats import is_timings, milliseconds
 
 _PARTS_OF_A_CASE = ["n", "k", "d", "batch", "dtype", "data"]  # its name spells them out
 _ALSO_SET = ("case", "work", "sweep", "size", "slots", "bytes", "clock")  # may follow the contender
@@ -13,10 +13,6 @@ def digest(table: pd.DataFrame) -> pd.DataFrame:
     if "case" in table and set(_PARTS_OF_A_CASE) <= set(table):
         table = table.drop(columns=_PARTS_OF_A_CASE)
     return without_empty_columns(timings(table) if is_timings(table) else table)
-
-
-def is_timings(table: pd.DataFrame) -> bool:
-    return {"contender", "sample", "seconds"} <= set(table)
 
 
 def workload_columns(samples: pd.DataFrame) -> list[str]:

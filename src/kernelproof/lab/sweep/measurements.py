@@ -11,7 +11,7 @@ from kernelproof.lab import style
 from kernelproof.lab.claims import Claim, Register
 from kernelproof.lab.findings import Finding
 from kernelproof.lab.results import Results
-from kernelproof.lab.stats import median
+from kernelproof.lab.stats import is_timings, median
 from kernelproof.lab.sweep.layout import MEASUREMENT
 
 FINDINGS = "findings"
@@ -33,7 +33,7 @@ def available(stored: Mapping[int, Results]) -> list[str]:
 def choose(stored: Mapping[int, Results]) -> list[str]:
     """`samples`, or else the first table of timing samples, or else the findings, or else all tables with numbers."""
     names = [name for name in available(stored) if name not in _CONTEXT]
-    timings = [name for name in names if name != FINDINGS and _is_timing(_stacked(stored, name))]
+    timings = [name for name in names if name != FINDINGS and is_timings(_stacked(stored, name))]
     if timings:
         return ["samples" if "samples" in timings else timings[0]]
     return [FINDINGS] if FINDINGS in names else names
@@ -63,7 +63,7 @@ def _findings(stored: Mapping[int, Results], register: Register) -> Iterator[Row
 
 
 def _summaries(table: pd.DataFrame) -> Iterator[Row]:
-    table, measures, keys = _timings(table) if _is_timing(table) else _numbers(table)
+    table, measures, keys = _timings(table) if is_timings(table) else _numbers(table)
     if "contender" not in table:
         table = table.assign(contender="")
     case = _case_columns(table, keys)
@@ -150,10 +150,6 @@ def _stacked(stored: Mapping[int, Results], name: str) -> pd.DataFrame:
     return pd.concat(
         [table.assign(**{_POINT: point}) for point, table in tables.items() if len(table)], ignore_index=True
     )
-
-
-def _is_timing(table: pd.DataFrame) -> bool:
-    return {"contender", "sample", "seconds"} <= set(table)
 
 
 def _numeric(table: pd.DataFrame) -> list[str]:
