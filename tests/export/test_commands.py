@@ -77,7 +77,9 @@ def test_an_earlier_exports_extra_pages_go_and_other_files_stay(project, store, 
 
 def test_a_sweep_is_exported_beside_the_notebooks(project, recorded):
     point = {"status": "ok", "case": "", "contender": "kernelproof", "measure": "time", "unit": "ms", "samples": 3}
-    table = pd.DataFrame([{"point": n, "n": n, **point, "value": n, "low": n, "high": n + 1} for n in (1, 2)])
+    table = pd.DataFrame(
+        [{"point": n, "n": n, **point, "value": n, "low": n, "high": n + 1, "details": ""} for n in (1, 2)]
+    )
     about = {
         "notebook": CLUSTERS,
         "grid": {"n": [1, 2]},

@@ -62,7 +62,7 @@ def _spell(character: str) -> str:
         return _SPELLINGS[character]
     if " " <= character <= "~":
         return character
-    base, *marks = unicodedata.normalize("NFD", character)
+    base, *marks = list(unicodedata.normalize("NFD", character))
     if base.isascii() and len(marks) == 1 and marks[0] in _ACCENTS:
         return f"\\{_ACCENTS[marks[0]]}{{{base}}}"
     return rf"\textless{{}}U+{ord(character):04X}\textgreater{{}}"

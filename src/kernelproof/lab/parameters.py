@@ -38,7 +38,7 @@ def declared(notebook: "NotebookNode") -> dict[str, Any]:
 
 def annotated(notebook: "NotebookNode") -> dict[str, Kinds]:
     """What each annotation in that cell allows. A default of None allows None, and unknown types are left out."""
-    found = {}
+    found: dict[str, Kinds] = {}
     for name, annotation, value in _assignments(notebook):
         if annotation and (kinds := _kinds(annotation)):
             found[name] = [*kinds, None] if ast.unparse(value) == "None" and None not in kinds else kinds

@@ -76,9 +76,13 @@ def kernels_for(root: Path, upcoming: Iterable[Path]) -> Iterator[KernelPool]:
             received.append(number)
             raise KeyboardInterrupt
 
+    def pass_on() -> None:
+        if received:
+            signal.raise_signal(received[0])
+
     pool = KernelPool(root, upcoming)
     with ExitStack() as stack:
-        stack.callback(lambda: received and signal.raise_signal(received[0]))
+        stack.callback(pass_on)
         if threading.current_thread() is threading.main_thread():
             for number in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)):
                 if signal.getsignal(number) == signal.SIG_DFL:  # nohup's choice stands

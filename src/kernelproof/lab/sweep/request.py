@@ -31,7 +31,7 @@ class Request:
             if name in axes:
                 raise ValueError(f"--grid {name}: given twice; list all its values once")
             axes[name] = axis(f"--grid {name}", text)
-        fixed = dict(given)
+        fixed: dict[str, Written] = dict(given)
         return replace(
             self,
             grid={name: values for name, values in self.grid.items() if name not in fixed} | axes,

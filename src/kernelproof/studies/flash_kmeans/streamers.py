@@ -92,7 +92,7 @@ class Streamers(Roster):
             options = {str(each): each for each in (_SETTINGS_ON_A_GPU[name] if run.on_gpu else _WITH_TORCH[:1])}
             for case, settings in options.items():
                 call = partial(fit, TUNING_ROWS, settings, 1)
-                if (case, k) not in self._trials and self.attempt(name, case, call):
+                if (case, k) not in self._trials and self.attempt(name, case, call) is not None:
                     self._trials[case, k] = measure({case: call}, device=run.device, samples=1, warmup=0)
             tried = pd.concat([self._trials[case, k] for case in options if (case, k) in self._trials])
             self._settings[name, k] = options[fastest(tried)]
