@@ -13,9 +13,11 @@ from fontTools.ttLib import TTFont
 from PIL import Image
 
 from kernelproof.cli import main
-from kernelproof.lab import choices, export, scorecard, workers
+from kernelproof.lab import scorecard
 from kernelproof.lab.attempts import Attempt, save_attempt
 from kernelproof.lab.claims import load_register
+from kernelproof.lab.export import choices, workers
+from kernelproof.lab.export.files import save
 from kernelproof.lab.project import REFERENCE, SCORECARD
 from kernelproof.lab.results import Results, replace_folder
 from kernelproof.studies.gallery import GALLERY
@@ -66,7 +68,7 @@ def test_an_earlier_exports_extra_pages_go_and_other_files_stay(project, store, 
     store("mine", CLUSTERS)
     folder = tmp_path / "talk" / "slides" / CLUSTERS
     for name in "clusters-7.png", "clusters-7.pdf", "notes.png":
-        export.save(folder / name, b"")
+        save(folder / name, b"")
     assert main(["figures", "--only", "50", "--format", "png", "--style", "slides", "--out", f"{tmp_path}/talk"]) == 0
     assert files_in(folder) == ["clusters-7.pdf", "clusters.png", "notes.png"]
     with Image.open(folder / "clusters.png") as image:
@@ -75,7 +77,9 @@ def test_an_earlier_exports_extra_pages_go_and_other_files_stay(project, store, 
 
 def test_a_sweep_is_exported_beside_the_notebooks(project, recorded):
     point = {"status": "ok", "case": "", "contender": "kernelproof", "measure": "time", "unit": "ms", "samples": 3}
-    table = pd.DataFrame([{"point": n, "n": n, **point, "value": n, "low": n, "high": n + 1} for n in (1, 2)])
+    table = pd.DataFrame(
+        [{"point": n, "n": n, **point, "value": n, "low": n, "high": n + 1, "details": ""} for n in (1, 2)]
+    )
     about = {
         "notebook": CLUSTERS,
         "grid": {"n": [1, 2]},
@@ -101,7 +105,7 @@ def test_the_default_label_is_the_latest_of_ones_own(project, store):
         (["figures", "--label", "refrence"], "Did you mean reference-h100?"),
         (["figures", "--format", "pdf,sgv"], "Did you mean svg?"),
         (["figures", "--style", "slide"], "Did you mean slides?"),
-        (["figures", "--only", "pipline"], "Did you mean 50_pipeline?"),
+        (["figures", "--only", "pipline"], "Did you mean pipeline?"),
         (["figures", "--out", "data/claims.toml"], "File exists"),
         (["report", "--label", "../reference-h100"], "Did you mean reference-h100?"),
         (["report", "--out", "data"], "is not a file"),

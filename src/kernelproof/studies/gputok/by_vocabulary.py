@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from kernelproof.bpe import Tokenizer, reference
 from kernelproof.bpe.unicode import CODE_POINTS
 from kernelproof.lab import Estimate, Results, Run, display, measure, milliseconds, style, summarize
-from kernelproof.lab.processes import usable_cores
+from kernelproof.lab.host import usable_cores
 from kernelproof.lab.timing import FEW_SAMPLES
 from kernelproof.studies.gputok import stress, workloads
 from kernelproof.studies.gputok.contenders import Entry, optional_peers, require
@@ -95,6 +95,8 @@ def parity(field: Field, texts: Mapping[str, Sequence[str]]) -> pd.DataFrame:
 
 def parity_of_all(fields: Sequence[Field], texts: Mapping[str, Sequence[str]]) -> pd.DataFrame:
     """Side by side: nothing is timed, and the slow libraries release the GIL."""
+    for field in fields:  # or threads that share a program would each load it, and drop a copy that is running
+        field.ours.encode_ordinary("loads the kernels")
     with ThreadPoolExecutor(usable_cores()) as pool:
         return pd.concat(pool.map(partial(parity, texts=texts), fields))
 

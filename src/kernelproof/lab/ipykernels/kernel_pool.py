@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from kernelproof.lab import notebooks
-from kernelproof.lab.kernel import Kernel
-from kernelproof.lab.processes import host_bytes, usable_cores
+from kernelproof.lab.host import host_bytes, usable_cores
+from kernelproof.lab.ipykernels.kernel import Kernel
 
 _LARGEST_BATCH = 13
 _BYTES_PER_KERNEL = 2**30  # with torch's CUDA build and transformers imported
@@ -76,9 +76,13 @@ def kernels_for(root: Path, upcoming: Iterable[Path]) -> Iterator[KernelPool]:
             received.append(number)
             raise KeyboardInterrupt
 
+    def pass_on() -> None:
+        if received:
+            signal.raise_signal(received[0])
+
     pool = KernelPool(root, upcoming)
     with ExitStack() as stack:
-        stack.callback(lambda: received and signal.raise_signal(received[0]))
+        stack.callback(pass_on)
         if threading.current_thread() is threading.main_thread():
             for number in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)):
                 if signal.getsignal(number) == signal.SIG_DFL:  # nohup's choice stands

@@ -1,0 +1,26 @@
+"""What an export is asked for: labels, formats, styles. A name that does not exist is refused with the nearest."""
+
+from collections.abc import Collection
+
+from kernelproof.lab.names import suggestion
+from kernelproof.lab.project import REFERENCE, Project
+from kernelproof.lab.results import MANIFEST
+
+
+def one_of(option: str, given: str, known: Collection[str]) -> str:
+    if given in known:
+        return given
+    refusal = f"{option}: there is no {given!r}. {suggestion(given, known)}".rstrip()
+    raise ValueError(f"{refusal} There are: {', '.join(known)}.")
+
+
+def labels(project: Project) -> list[str]:
+    """Those with results, the most recently written first and the recorded run last."""
+
+    def written(label: str) -> float:
+        return max(path.stat().st_mtime for path in project.results(label).glob(f"*/{MANIFEST}"))
+
+    found = sorted(project.labels(), key=lambda label: (label == REFERENCE, -written(label)))
+    if not found:
+        raise FileNotFoundError("there are no results yet: `kernelproof run` makes them")
+    return found
