@@ -64,6 +64,13 @@ def test_figures_carry_their_fonts_and_keep_names_as_text(project, store):
     assert len(fonts) == 2 and all(set(map(ord, text)) <= set(font.getBestCmap()) for font in fonts)
 
 
+def test_a_papers_numbers_are_not_exported_under_our_hardware(project, store):
+    store(REFERENCE, "22_kmeans_update")
+    assert main(["figures", "--only", "update", "--format", "md"]) == 0
+    written = files_in(project.runs(REFERENCE) / "export" / "tables" / "22_kmeans_update")
+    assert "samples.md" in written and "published.md" not in written
+
+
 def test_an_earlier_exports_extra_pages_go_and_other_files_stay(project, store, tmp_path):
     store("mine", CLUSTERS)
     folder = tmp_path / "talk" / "slides" / CLUSTERS

@@ -124,7 +124,11 @@ def test_the_real_hardware_notebook_then_the_scorecard(project, capsys):
         shutil.copy(CHECKOUT.root / "notebooks" / f"{name}.ipynb", project.root / "notebooks")
     assert run("--only", "notebooks/01_hardware_limits.ipynb", "-p", "mebibytes", "8", "-p", "side", "128") == 0
     assert "[2/2] 00_scorecard: done" in capsys.readouterr().out
-    assert {path.name for path in project.figures("cpu-quick").rglob("*.png")} == {"limits.png", "scorecard.png"}
+    assert {path.name for path in project.figures("cpu-quick").rglob("*.png")} == {
+        "limits.png",
+        "overview.png",
+        "scorecard.png",
+    }
 
 
 @pytest.mark.parametrize("path", CHECKOUT.notebooks(), ids=lambda path: path.stem)

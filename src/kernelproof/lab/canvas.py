@@ -143,6 +143,7 @@ def _thin_ticks(ax: Axes) -> bool:
     ticks = [(x, label) for x, label in zip(ax.get_xticks(), ax.get_xticklabels(), strict=False) if low <= x <= high]
     if not ticks or not all(re.fullmatch(r"[−\d.,]+", label.get_text()) for _, label in ticks):
         return False
+    ticks.sort(key=lambda tick: tick[0])  # a sweep sets them in its grid's order
     boxes = [label.get_window_extent() for _, label in ticks]
     for step in range(1, len(ticks)):
         if all(after.x0 - before.x1 > 0.4 * before.height for before, after in pairwise(boxes[::step])):

@@ -18,7 +18,7 @@ _SIGNS = {HOLDS: "✓", WEAKER: "~", FAILS: "✗", NOT_TESTED: "–"}
 _WIDTH, _ROW_INCHES = 12, 0.28
 # For each column of the table "claims": its heading, where its figures end, its colour and its mark.
 _SERIES = {
-    "published": ("published", 0.745, style.INK, "*"),
+    "published": ("published", 0.725, style.INK, "*"),
     "published design here": ("published\ndesign here", 0.875, style.colour(style.DESIGN), style.marker(style.DESIGN)),
     "ours": ("ours", 0.98, style.colour(style.OURS), style.marker(style.OURS)),
 }
@@ -66,12 +66,15 @@ def draw(results: Results) -> Figure:
     table.set(xlim=(0, 1), ylim=(max(y, 1), 0))
     table.set_axis_off()
     plot.axvline(1, color=style.MUTED, linewidth=1)
+    every = [ratio for row in _speedups(claims) for column in _SERIES for ratio in _ratios(row[column]) if ratio]
+    plot.update_datalim([(ratio, 0) for ratio in [1, *every]])  # so that all pages have one scale
     style.log_axis(plot, "x")
     plot.set(ylim=table.get_ylim(), yticks=[], xlabel="times faster")
     plot.spines["left"].set_visible(False)
     figure.set_size_inches(_WIDTH, _ROW_INCHES * y + 1.3)
     signs = ", ".join(f"{sign} {verdict}" for verdict, sign in _SIGNS.items())
-    notes = [f"A square for each claim: {signs}; dashed if borderline.", _targets_met(results.tables["targets"])]
+    key = f"A square for each claim: {signs}; dashed if borderline. Marks: ★ published, ■ design, ● ours."
+    notes = [key, _targets_met(results.tables["targets"])]
     style.caption(
         figure,
         " ".join(

@@ -17,6 +17,7 @@ from kernelproof.lab.project import SCORECARD
 from kernelproof.lab.results import Results
 
 FORMATS = (*images.FORMATS, *tables.FORMATS)
+_PUBLISHED = "published"  # a paper's numbers, kept for a figure; under our caption they would pass for measurements
 
 
 class Outcome(NamedTuple):
@@ -44,7 +45,7 @@ def write(
             job = partial(_write_figure, draw, results, canvas.STYLES[look], pictures, folder / look / notebook, name)
             jobs.append((f"{notebook}/{name}", job))
         for name in results.tables if texts else ():
-            if present := shown.tables.get(name, digest):
+            if present := shown.tables.get(name, None if name == _PUBLISHED else digest):
                 job = partial(_write_table, present, results, notebook, texts, folder / "tables" / notebook, name)
                 jobs.append((f"{notebook}/{name}", job))
     for (name, _), done in zip(jobs, spread([job for _, job in jobs]), strict=True):
