@@ -17,6 +17,7 @@ from kernelproof.studies.gputok.design import encode_as_released
 
 RELEASED_RULE = f"{style.DESIGN}, released rule on the CPU"
 PROMPT_CHARACTERS, CONTINUATION_CHARACTERS = 384, 200
+FEWEST_PROMPTS = 100  # for a verdict: with fewer, one changed continuation can move a mean by the claimed limit
 SCORES = ["word overlap", "character overlap", "sequence similarity"]
 _BATCH = 64
 
