@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import pandas as pd
 
 from kernelproof.lab import scorecard, style, sweep
+from kernelproof.lab.export.digests import without_empty_columns
 from kernelproof.lab.project import SCORECARD, Project
 from kernelproof.lab.results import Results
 from kernelproof.lab.sweep.layout import PREFIX as SWEEP_PREFIX
@@ -24,7 +25,7 @@ class Exhibits:
 def exhibits_of(gallery: Mapping[str, Exhibits], folder: str) -> Exhibits:
     """A notebook of the user's own is not in the gallery, and has only tables."""
     if folder.startswith(SWEEP_PREFIX):
-        return Exhibits({sweep.NAME: sweep.draw})
+        return Exhibits({sweep.NAME: sweep.draw}, tables={sweep.NAME: _without_remarks})
     return gallery.get(folder, Exhibits({}))
 
 
@@ -34,3 +35,8 @@ def load(project: Project, label: str, gallery: Mapping[str, Exhibits]) -> dict[
     names = sorted({*gallery, *folders} - {SCORECARD})
     stored = {name: scorecard.current(project, label, name) for name in names}
     return {SCORECARD: scorecard.of_results(project, label, stored), **stored}
+
+
+def _without_remarks(points: pd.DataFrame) -> pd.DataFrame:
+    """A sweep repeats who was left out in every row, and that would fill the page."""
+    return without_empty_columns(points.drop(columns="left_out", errors="ignore"))

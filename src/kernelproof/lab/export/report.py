@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jinja2
 from matplotlib.figure import Figure
 from PIL import Image
+from tqdm import tqdm
 
 from kernelproof.lab import canvas, images, scorecard, style
 from kernelproof.lab.claims import Claim, Target, load_register
@@ -120,7 +121,8 @@ def _draw(
     }
     pictures: dict[tuple[str, str], dict[str, Picture | str]] = {}
     problems = []
-    for (label, notebook, name), drawn in zip(jobs, spread(list(jobs.values())), strict=True):
+    progress = tqdm(spread(list(jobs.values())), "figures", len(jobs), leave=False, disable=None)
+    for (label, notebook, name), drawn in zip(jobs, progress, strict=True):
         by_label = pictures.setdefault((notebook, name), {})
         if isinstance(drawn, Failure):
             by_label[label] = f"This figure could not be drawn: {drawn.cause}"
