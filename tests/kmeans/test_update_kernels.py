@@ -5,6 +5,7 @@ import torch
 
 pytest.importorskip("triton")
 
+from kernelproof.gpu import cuda
 from kernelproof.kmeans import gpu_distances, gpu_update, lloyd
 from kernelproof.kmeans.gpu_sort import Sorter
 from kernelproof.kmeans.gpu_steps import GraphedSteps
@@ -30,7 +31,8 @@ def skewed_labels(batch, n, k):
 def test_the_sort_is_stable(kernel_device, batch, n, k):
     labels = skewed_labels(batch, n, k)
     sorter = Sorter(labels.to(kernel_device), k)
-    sorter.run()
+    with cuda.current_stream(kernel_device).selected():
+        sorter.run()
     keys, order = labels.where(labels >= 0, k).sort(stable=True)
     assert torch.equal(sorter.order.cpu().view(batch, n).long(), order)
     starts = torch.searchsorted(keys, torch.arange(k + 1).expand(batch, -1).contiguous())

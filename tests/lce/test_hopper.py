@@ -43,8 +43,8 @@ def problem_of(device, dtype=torch.float16, **sizes):
 
 def compress(problem, plan=None):
     stream = cuda.current_stream(problem.cand.device)
-    assert hopper.obstacle(problem.user, problem.cand, stream) is None
     with stream.selected():
+        assert hopper.obstacle(problem.user, problem.cand, stream) is None
         return hopper.compress(*problem, stream, plan)
 
 

@@ -9,8 +9,9 @@ import re
 import struct
 import subprocess
 import tempfile
+import threading
 import weakref
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -75,13 +76,24 @@ class HostStream:
 
     def __init__(self):
         self._guarded = weakref.WeakKeyDictionary()
+        self._selected_by = []
 
+    @contextmanager
     def selected(self):
+        self._selected_by.append(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._selected_by.remove(threading.get_ident())
+
+    def _require_selected(self, name):
+        assert threading.get_ident() in self._selected_by, f"{name}: outside selected(), a thread may have no context"
+
+    def as_current(self):
         return nullcontext()
 
-    as_current = selected
-
     def launch(self, program, name, blocks, threads, *arguments, shared_bytes=0):
+        self._require_selected(name)
         entry = getattr(build(program), f"launch_{name}")
         entry.restype = ctypes.c_char_p
         problem = entry(blocks, threads, shared_bytes, (ctypes.c_int64 * len(arguments))(*arguments), len(arguments))
@@ -95,11 +107,13 @@ class HostStream:
 
     def tensor_map(self, address, shape, strides, box_rows):
         """As tma_on_host.h reads it. The assertions are the driver's own conditions."""
+        self._require_selected("tensor_map")
         assert address % 16 == 0 and strides[2] == 1 and all(stride % 8 == 0 for stride in strides[:2])
         assert min(shape) >= 1 and 1 <= box_rows <= 256
         return struct.pack("7q72x", address, *shape, *strides[:2], box_rows)
 
     def compile_error(self, program):
+        self._require_selected(program.path.name)
         return None
 
     def capture(self, work):

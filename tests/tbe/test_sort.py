@@ -21,11 +21,12 @@ def sort(device, layout, bags, threshold):
     stream, count = cuda.current_stream(device), len(layout.rows)
     plan = gpu_sort.Plan(layout, table_records(layout, [torch.empty(0, device=device)] * count, [()] * count))
     batch = accept_batch(layout, device, *bags)
-    sorter = gpu_sort.Sorter(stream, plan, batch, threshold)
-    sorter.gather(stream, stream.empty(1, torch.int32))
-    sorter.sort(stream)
-    keys = [part.cpu().long() for part in sorter.sorted_keys()]
-    sorter.encode(stream)
+    with stream.selected():
+        sorter = gpu_sort.Sorter(stream, plan, batch, threshold)
+        sorter.gather(stream, stream.empty(1, torch.int32))
+        sorter.sort(stream)
+        keys = [part.cpu().long() for part in sorter.sorted_keys()]
+        sorter.encode(stream)
     return keys, gpu_sort.Runs(*(part.cpu() if torch.is_tensor(part) else part for part in sorter.runs))
 
 

@@ -107,7 +107,11 @@ class _Arguments(threading.local):
         self.address = ctypes.addressof(self.pointers)
 
 
-_arguments = _Arguments()
+class _Thread(threading.local):
+    has_context = False
+
+
+_arguments, _thread = _Arguments(), _Thread()
 
 
 class Stream:
@@ -132,7 +136,14 @@ class Stream:
 
     def selected(self) -> AbstractContextManager[Any]:
         """A context in which this stream's GPU is the calling thread's current one, as the other methods need."""
-        return nullcontext() if torch._C._cuda_getDevice() == self._index else torch.cuda.device(self._index)
+        if torch._C._cuda_getDevice() != self._index:
+            return torch.cuda.device(self._index)
+        # A new thread, such as autograd's, names the first GPU but has no CUDA context until it needs the runtime.
+        # Memory from torch's cache does not need it, and the driver's calls fail without one.
+        if not _thread.has_context:
+            self._runtime.setDevice(self._index)
+            _thread.has_context = True
+        return nullcontext()
 
     def as_current(self) -> AbstractContextManager[Any]:
         """A context in which torch and Triton launch on this stream."""

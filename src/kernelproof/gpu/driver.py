@@ -9,7 +9,6 @@ from typing import Any
 TENSOR_MAP_BYTES = 128
 STRIP = 64  # columns of a box: one row of a matrix operand in shared memory
 
-_INVALID_CONTEXT = 201
 _UINT16, _NOT_INTERLEAVED, _SWIZZLE_128, _PROMOTE_128, _FILL_ZEROS = 1, 0, 3, 2, 0
 _OVERLAP = ctypes.create_string_buffer(struct.pack("qi", 6, 1), 72)  # programmatic stream serialization: allowed
 _LAUNCH = struct.Struct("7IPPI4x")  # grid, block, shared bytes, stream, attributes and their count
@@ -29,15 +28,10 @@ def _can_overlap() -> bool:
 
 
 def _call(name: str, *arguments: Any) -> None:
-    function = getattr(library(), name)
-    if status := function(*arguments):
-        from cupy.cuda import driver, runtime
+    if status := getattr(library(), name)(*arguments):
+        from cupy.cuda.driver import CUDADriverError
 
-        if status == _INVALID_CONTEXT:  # a new thread has none until it first needs the runtime
-            runtime.free(0)
-            status = function(*arguments)
-        if status:
-            raise driver.CUDADriverError(status)
+        raise CUDADriverError(status)
 
 
 @lru_cache(maxsize=1024)  # torch's allocator hands out the same few addresses again

@@ -69,7 +69,8 @@ def prepare(lineup: Lineup) -> tuple[Inputs, Oracle] | None:
     if lineup.run.on_gpu and (stream := cuda.current_stream(lineup.run.device)).capability == (9, 0):
         if (inputs := lineup.attempt(THE_DATA, "", lineup.generate, lineup.shape)) is None:
             return None
-        reason = hopper.obstacle(inputs.user, inputs.cand, stream)
+        with stream.selected():
+            reason = hopper.obstacle(inputs.user, inputs.cand, stream)
         if reason is None:
             oracle = lineup.attempt(THE_DATA, "", Oracle, inputs)
             return None if oracle is None else (inputs, oracle)
