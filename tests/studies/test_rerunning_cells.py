@@ -48,7 +48,8 @@ def run_small(run_cells, tmp_path, monkeypatch):
     tiny = Limits(1 << 18, 1 << 17, tables=3)
     for name, value in {"CPU_LIMITS": tiny, "QUICK_LIMITS": tiny, "QUICK_MEMBERS": 2}.items():
         monkeypatch.setattr(embedding_lineup, name, value)
-    monkeypatch.setattr(out_of_core, "ON_A_GPU", out_of_core.ON_A_GPU._replace(pilot=1 << 18))
+    # The pilot's size is also its memory limit, which must have room for the centres.
+    monkeypatch.setattr(out_of_core, "ON_A_GPU", out_of_core.ON_A_GPU._replace(pilot=1 << 21))
     monkeypatch.setattr(workloads, "long_pieces", lambda _, seed, real=workloads.long_pieces: real(300, seed))
 
     def spent_already(lane, *arguments, start=timing._Lane.__init__):
