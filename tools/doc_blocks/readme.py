@@ -20,9 +20,7 @@ LIBRARIES = {"bpe": "Tokenizer", "kmeans": "K-means", "tbe": "Embedding bags", "
 
 
 def picture(record: Record) -> str:
-    """The compact figure, or the whole scorecard of a recording that has none."""
-    folder = record.project.figures(REFERENCE) / SCORECARD
-    path = folder / "overview.png" if (folder / "overview.png").exists() else folder / "scorecard.png"
+    path = record.project.figures(REFERENCE) / SCORECARD / "overview.png"
     return f"![The scorecard of the recorded run]({path.relative_to(record.project.root).as_posix()})"
 
 

@@ -22,6 +22,7 @@ from kernelproof.lab.processes import outputs_in_turn
 from kernelproof.lab.timing import FEW_SAMPLES
 from kernelproof.studies.gputok.by_vocabulary import Field, dots
 from kernelproof.studies.gputok.contenders import HUGGING_FACE_BACKEND, require
+from kernelproof.studies.gputok.vocabularies import Source
 
 Inputs: TypeAlias = tuple[torch.Tensor, torch.Tensor]
 Flat: TypeAlias = tuple[NDArray[Any], NDArray[Any]]  # ids end to end, and the number for each text
@@ -188,16 +189,22 @@ def level_from(samples: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["peer", "tokens", "low", "high"])
 
 
-def second_start(run: Run, field: Field, samples: int) -> pd.DataFrame:
-    """In new processes that have imported torch, up to the first result. It is loaded by name if it has one."""
-    source = field.source
-    load = ["from_pretrained", source.pretrained or str(source.file)]
+def second_start(run: Run, field: Field | Sequence[Field], samples: int) -> pd.DataFrame:
+    """In new processes, up to the first result. They all import torch at once, untimed, and then take turns."""
+    rows, commands = [], []
+    for each in field if isinstance(field, Sequence) else [field]:
+        call, name = _way_to_load(each.source)
+        getattr(Tokenizer, call)(name, run.device).encode("fills the caches")
+        rows += [{"vocabulary": each.name, "contender": style.OURS, "call": call}] * samples
+        commands += [[sys.executable, "-c", _START, call, name, str(run.device)]] * samples
+    return pd.DataFrame(rows).assign(seconds=list(map(float, outputs_in_turn(commands))))
+
+
+def _way_to_load(source: Source) -> tuple[str, str]:
+    """Tokenizer's method and its argument: the vocabulary's name, if it has one."""
     if source.pretrained is None and source.name in tiktoken.list_encoding_names():
-        load = ["from_tiktoken", source.name]
-    getattr(Tokenizer, load[0])(load[1], run.device).encode("fills the caches")
-    command = [sys.executable, "-c", _START, *load, str(run.device)]
-    seconds = list(map(float, outputs_in_turn([command] * samples)))
-    return pd.DataFrame({"vocabulary": field.name, "contender": style.OURS, "call": load[0], "seconds": seconds})
+        return "from_tiktoken", source.name
+    return "from_pretrained", source.pretrained or str(source.file)
 
 
 def draw_prompts(results: Results) -> Figure:
