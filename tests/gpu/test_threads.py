@@ -18,7 +18,9 @@ pytestmark = pytest.mark.gpu
 FIRST_BACKWARD_IN_AUTOGRADS_THREAD = """
 import torch
 from kernelproof import TableBatchedEmbeddingBag
+from kernelproof.tbe import autograd
 
+autograd.CPU_LEAF = torch.empty(0)  # with the real one, autograd's thread steps only when it wins a race
 module = TableBatchedEmbeddingBag([(9, 8)], optimizer="sgd", lr=1.0, sort_in_forward=False, device="cuda")
 bags, grad = (torch.tensor([3], device="cuda"), torch.tensor([0, 1], device="cuda")), torch.ones(1, 8, device="cuda")
 before = module.tables()[0][3].clone()

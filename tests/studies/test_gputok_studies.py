@@ -76,6 +76,17 @@ def test_the_first_input_notebook(execute):
     assert set(tables["prompts"]["tokens"]) == {16, 64}
 
 
+@pytest.mark.thorough
+def test_each_second_start_is_given_to_its_vocabulary(project, rank_files):
+    run = Run("16_bpe_first_input", device="cpu")
+    fields = by_vocabulary.load_fields(run, vocabularies.available([vocabularies.R50K, "p50k_base"], None))
+    starts = first_input.second_start(run, fields, samples=2)
+    assert starts["vocabulary"].tolist() == [vocabularies.R50K] * 2 + ["p50k_base"] * 2
+    assert starts["call"].tolist() == ["from_pretrained"] * 2 + ["from_tiktoken"] * 2
+    assert (starts["seconds"] > 0).all()
+    assert first_input.second_start(run, fields[1], samples=1)["vocabulary"].tolist() == ["p50k_base"]
+
+
 def test_wrong_ids_are_counted_for_a_peer_and_fatal_for_ours(project, shown):
     run = Run("15_bpe_vocabularies", device="cpu")
     field = by_vocabulary.Field(run, vocabularies.find(vocabularies.R50K))
