@@ -109,7 +109,7 @@ def long_pieces(run: Run, lineup: Lineup, sizes: list[int]) -> pd.DataFrame:
         for (kind, piece), ids in zip(pieces.items(), expected, strict=True):
             require(lineup.entries[style.OURS].ids(piece) == ids, style.OURS)
             call = {style.OURS: partial(lineup.ours.encode_to_tensor, piece)}
-            options: dict[str, Any] = {"samples": 5, "warmup": 0, "budget": 0.2, "at_least": FEW_SAMPLES}
+            options: dict[str, Any] = {"samples": 5, "warmup": 1, "budget": 0.2, "at_least": FEW_SAMPLES}
             parts.append(measure(call, device=run.device, piece=kind, bytes=size, **options))
     return pd.concat(parts, ignore_index=True)
 
