@@ -1,6 +1,6 @@
-"""Users' files: their paths and byte-order marks, and writing one whole or not at all."""
+"""Users' files: their paths and encodings, and writing one whole or not at all."""
 
-import codecs
+import json
 import os
 import secrets
 from collections.abc import Iterator
@@ -8,20 +8,19 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-_MARKS = {  # UTF-32 first: its little-endian mark starts with UTF-16's
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    "utf-8": (codecs.BOM_UTF8,),
-}
-
 
 def absolute(path: str | os.PathLike[str]) -> Path:
     """With `~` and links followed. Unlike `Path`'s methods, it takes a name such as `~$draft.txt`, or a loop."""
     return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111
 
 
-def marked_encoding(head: bytes) -> str | None:
-    return next((encoding for encoding, marks in _MARKS.items() if head.startswith(marks)), None)
+def encoding_of(head: bytes, unmarked: str | None = "utf-8") -> str:
+    """The codec for a file that starts with `head`, as in `data.decode(encoding_of(data))`. It drops a byte-order mark.
+
+    A file without a mark is in `unmarked`. None is for JSON, whose first characters are ASCII and so show it.
+    """
+    found = json.detect_encoding(head)
+    return found if found in ("utf-8-sig", "utf-16", "utf-32") else unmarked or found  # its names for a mark
 
 
 @contextmanager

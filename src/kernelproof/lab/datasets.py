@@ -8,7 +8,7 @@ from pathlib import Path
 import huggingface_hub as hub
 import pandas as pd
 
-from kernelproof.gpu.files import marked_encoding
+from kernelproof.gpu.files import encoding_of
 
 TEXT_PARAMETERS = ("corpus", "multilingual", "chinese")  # the notebook parameters that name a text file
 WIKITEXT = "WikiText-103 test"
@@ -59,12 +59,11 @@ def _read_text(path: Path, parameter: str) -> str:
     if not path.exists():
         raise FileNotFoundError(f"{parameter}: there is no file {path.absolute()}")
     raw = path.read_bytes()
-    encoding = marked_encoding(raw) or "utf-8"
     try:
-        text = raw.decode(encoding).removeprefix("\ufeff")
+        text = raw.decode(encoding_of(raw))
     except UnicodeDecodeError as error:
         raise ValueError(
-            f"{parameter}: {path.name} is not {encoding.upper()} text ({error.reason} at byte {error.start}); "
+            f"{parameter}: {path.name} is not {error.encoding.upper()} text ({error.reason} at byte {error.start}); "
             "save it as UTF-8"
         ) from None
     if "\0" in text:

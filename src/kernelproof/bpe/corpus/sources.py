@@ -1,7 +1,6 @@
 """Finds out what a file is: its compression, format and encoding."""
 
 import codecs
-import json
 import lzma
 import os
 import re
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from kernelproof.bpe.corpus import streams
-from kernelproof.gpu.files import absolute, marked_encoding
+from kernelproof.gpu.files import absolute, encoding_of
 
 TEXT, JSON_LINES, PARQUET = FORMATS = "text", "jsonl", "parquet"
 
@@ -96,7 +95,13 @@ def inspect(name: str | os.PathLike[str], format: str | None, encoding: str | No
         raise ValueError(f"{name} is not compressed as its name says. If it is whole, rename it")
     format = format or _format(name, head, field)
     if format != PARQUET:
-        return replace(source, format=format, encoding=_encoding(name, head, format, encoding))
+        found = encoding_of(head, encoding or (None if format == JSON_LINES else "utf-8"))
+        if format == TEXT and not encoding and "\0" in head.decode(found, "replace"):
+            raise ValueError(
+                f"{name} holds NUL bytes, so it is binary, or UTF-16 without a byte-order mark. "
+                "If it is text, name its encoding, such as utf-16-le or utf-8"
+            )
+        return replace(source, format=format, encoding=found.removesuffix("-sig"))
     if compression:
         raise ValueError(f"{name} is Parquet inside {compression}, which cannot be read in parts: unpack it first")
     return replace(source, format=format)
@@ -124,22 +129,9 @@ def _format(name: str, head: bytes, field: str) -> str:
         return PARQUET
     path = Path(name.lower())
     format = _FORMAT_OF_SUFFIX.get((path.with_suffix("") if path.suffix in _PACKED_SUFFIXES else path).suffix, TEXT)
-    start = head.decode(json.detect_encoding(head), "replace").lstrip()
+    start = head.decode(encoding_of(head, None), "replace").lstrip()
     if format == TEXT and re.match(rf'\{{.*"{re.escape(field)}"\s*:', start):
         raise ValueError(f"{name} looks like JSON Lines, but is not named so: give its format, jsonl or text")
     if format == JSON_LINES and start.startswith("["):
         raise ValueError(f"{name} is a JSON array, and JSON Lines has one object a line: `jq -c '.[]'` converts it")
     return format
-
-
-def _encoding(name: str, head: bytes, format: str, given: str | None) -> str:
-    if found := marked_encoding(head) or given:
-        return found
-    if format == JSON_LINES:
-        return json.detect_encoding(head)
-    if b"\0" in head:
-        raise ValueError(
-            f"{name} holds NUL bytes, so it is binary, or UTF-16 without a byte-order mark. "
-            "If it is text, name its encoding, such as utf-16-le or utf-8"
-        )
-    return "utf-8"
