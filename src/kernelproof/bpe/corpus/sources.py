@@ -96,7 +96,7 @@ def inspect(name: str | os.PathLike[str], format: str | None, encoding: str | No
     format = format or _format(name, head, field)
     if format != PARQUET:
         found = encoding_of(head, encoding or (None if format == JSON_LINES else "utf-8"))
-        if format == TEXT and not encoding and "\0" in head.decode(found, "replace"):
+        if format == TEXT and not encoding and found == "utf-8" and b"\0" in head:
             raise ValueError(
                 f"{name} holds NUL bytes, so it is binary, or UTF-16 without a byte-order mark. "
                 "If it is text, name its encoding, such as utf-16-le or utf-8"
