@@ -12,8 +12,7 @@ from kernelproof.gpu.files import encoding_of
 
 TEXT_PARAMETERS = ("corpus", "multilingual", "chinese")  # the notebook parameters that name a text file
 WIKITEXT = "WikiText-103 test"
-_WIKITEXT_REPO = "Salesforce/wikitext"
-_WIKITEXT_FILE = "wikitext-103-raw-v1/test-00000-of-00001.parquet"
+WIKITEXT_ON_HUB = ("Salesforce/wikitext", "wikitext-103-raw-v1/test-00000-of-00001.parquet", "dataset")
 _WIKITEXT_SHA256 = "1001a65b51e1c1ca3d04f9c0a09691d80812d448dc59c5ccc265d5453ce968a8"  # of `Corpus.text`
 
 
@@ -34,7 +33,7 @@ def load_corpus(corpus: str | os.PathLike[str] | None = None, parameter: str = "
         return _corpus(
             path.name, _read_text(path, parameter), f"the text is {path.name}, not WikiText-103's test split", parameter
         )
-    if parquet := fetch_from_hub(_WIKITEXT_REPO, _WIKITEXT_FILE, "dataset"):
+    if parquet := fetch_from_hub(*WIKITEXT_ON_HUB):
         return _corpus(WIKITEXT, "\n".join(pd.read_parquet(parquet)["text"]), "")
 
     from pydoc_data.topics import topics
