@@ -3,6 +3,8 @@
 import os
 import pickle
 import signal
+import sys
+import warnings
 from contextlib import nullcontext
 
 import kmeans_oracles as oracles
@@ -85,6 +87,28 @@ def test_a_model_of_a_group():
     assert first.cluster_centers_.dtype == np.float32 and first.process_group is None
     assert first.cluster_centers_.tolist() == second.cluster_centers_.tolist()  # without a seed
     assert first.predict(X).tolist() == oracles.nearest(X, first.cluster_centers_)
+
+
+def test_weights_and_clusters_are_judged_over_all_ranks():
+    options = {"n_clusters": 3, "max_iter": 2, "random_state": 0, "device": "cpu"}
+
+    def work(group, x):
+        def fit(rows, weight=None):
+            return KMeans(**options, process_group=group).fit(rows, sample_weight=weight)
+
+        sys.modules["sklearn.exceptions"] = None  # slow to import
+        own = np.array_split(x, 2)[group.rank()]
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            fit(np.array([[0], [1]]) + group.rank())  # three different rows, but only two on each rank
+            fit(np.array([[0], [0]]) + group.rank())
+        return fit(own), fit(own, 0.5), fit(own, 1 + group.rank()), [str(each.message)[:31] for each in caught]
+
+    expected = KMeans(**options).fit(X, sample_weight=np.repeat([1, 2], 300))
+    for plain, equal, unequal, messages in results(2, work, X):
+        assert (equal.cluster_centers_ == plain.cluster_centers_).all() and equal.inertia_ == plain.inertia_ / 2
+        np.testing.assert_allclose(unequal.cluster_centers_, expected.cluster_centers_, rtol=1e-12)
+        assert messages == ["Number of distinct clusters (2)"]
 
 
 def test_one_rank_s_mistake_is_raised_on_all(tmp_path):

@@ -1,3 +1,6 @@
+from collections import deque
+from functools import partial
+
 import kmeans_oracles as oracles
 import numpy as np
 import pandas as pd
@@ -6,7 +9,7 @@ import scipy.sparse
 import torch
 from kmeans_oracles import gaussian
 
-from kernelproof.kmeans import KMeans, assign, update
+from kernelproof.kmeans import KMeans, assign, source, update
 from kernelproof.kmeans.arrays import accept_values
 from kernelproof.kmeans.points import MAX_CLUSTERS, MAX_DIMENSIONS, MAX_ROWS
 
@@ -118,6 +121,44 @@ def test_bfloat16_centres_reach_numpy_as_float32(device):
 def test_bad_data_is_refused_by_name(x, error, message):
     with pytest.raises(error, match=message):
         assign(x, CENTRES)
+
+
+def calls_with(x, device="cpu"):
+    model = KMeans(5, CENTRES, max_iter=1, device=device).fit(X)
+    yield from (partial(call, x) for call in (model.fit, model.predict, model.transform, model.score))
+    yield partial(assign, x, CENTRES, device=device)
+    yield partial(update, x, np.zeros(40, int), CENTRES, device=device)
+
+
+@pytest.mark.parametrize(
+    "shards",
+    [[X, X], (X, X[:9]), [X], [torch.tensor(X).bfloat16()] * 2, [pd.DataFrame(X)] * 2, [X.tolist(), X], deque([X, X])],
+    ids=["equal", "uneven", "one", "tensors", "frames", "mixed", "deque"],
+)
+def test_a_list_of_arrays_is_not_taken_for_a_batch(shards):
+    for call in calls_with(shards):
+        with pytest.raises(ValueError, match=r"np\.concatenate.*np\.stack"):
+            call()
+
+
+def test_lists_of_rows_and_nested_lists_are_arrays():
+    expected = oracles.nearest(X, CENTRES)
+    for rows in (list(X), tuple(torch.tensor(X))):
+        assert KMeans(3, random_state=0).fit(rows).inertia_ == KMeans(3, random_state=0).fit(X).inertia_
+        assert assign(rows, CENTRES).tolist() == expected
+    assert assign([X.tolist()] * 2, [CENTRES, CENTRES]).tolist() == [expected] * 2
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("i8", 2**53 + 1), (">i8", -(2**53) - 1), ("u8", 2**64 - 1)])
+def test_integers_that_float64_would_round_are_refused(device, monkeypatch, dtype, value):
+    monkeypatch.setattr(source, "BLOCK_ELEMENTS", 60)
+    x = X.astype(dtype)
+    x[0, 0], x[33, 2] = 2**53, value
+    for call in calls_with(x, device):
+        with pytest.raises(ValueError, match=r"x has an integer beyond 2⁵³.* in row 33\. Subtract an offset"):
+            call()
+    with pytest.raises(ValueError, match="centroids has an integer beyond"):
+        assign(X, x, device=device)
 
 
 @pytest.mark.parametrize("shape", [(6,), (5, 7), (0, 6), (1, 5, 6), (MAX_CLUSTERS + 1, 6)])

@@ -70,6 +70,15 @@ def test_near_ties_at_any_scale_and_offset(device, scale, offset):
     assert torch.equal(labels_of(x, centroids, device), nearest(x, centroids))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("offset", [0, 100])
+def test_half_precision_points_tell_centroids_apart_that_only_float32_does(device, dtype, offset):
+    centroids = (gaussian(1, 8, 40).repeat(1, 3, 1) + 1e-4 * gaussian(1, 24, 40, seed=1) + offset).float()
+    x = (gaussian(1, 24, 40, seed=2) + offset).to(dtype)
+    assert not torch.equal(nearest(x, centroids.half()), nearest(x, centroids))
+    assert torch.equal(labels_of(x, centroids, device), nearest(x, centroids))
+
+
 def test_without_the_bound_near_ties_go_wrong(device):
     x, centroids = (part.float() for part in near_ties(48, 150, 40, 1e-5))
     assert not torch.equal(labels_of(x, centroids, device, exact=False), nearest(x, centroids))

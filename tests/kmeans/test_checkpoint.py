@@ -155,8 +155,8 @@ def test_damage_is_reported_or_harmless(path):
 
 
 def test_a_later_format_and_a_pickle_are_refused(path):
-    later = json.dumps({"format": "kernelproof.kmeans checkpoint", "version": 2}).encode()
-    for header, message in ((np.frombuffer(later, "u1"), "format version 2"), (np.array([{}]), "allow_pickle")):
+    later = json.dumps({"format": "kernelproof.kmeans checkpoint", "version": 3}).encode()
+    for header, message in ((np.frombuffer(later, "u1"), "format version 3"), (np.array([{}]), "allow_pickle")):
         with path.open("wb") as file:
             np.savez(file, header=header)
         with pytest.raises(ValueError, match=message):

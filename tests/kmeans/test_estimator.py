@@ -1,13 +1,16 @@
 import pickle
 import random
+from contextlib import nullcontext
 
 import kmeans_oracles as oracles
 import numpy as np
 import pytest
 import sklearn.cluster
 import torch
+from kmeans_fits import chunks_of, few_rows
 from kmeans_oracles import blobs, gaussian
 from sklearn.base import clone
+from sklearn.exceptions import ConvergenceWarning
 
 from kernelproof import KMeans
 from kernelproof.kmeans import measures
@@ -40,6 +43,18 @@ def test_a_variance_outside_float64_does_not_end_the_fit(device, scale):
     assert KMeans(7, init=X[:7] * scale, device=device).fit(X * scale).labels_.tolist() == plain.labels_.tolist()
 
 
+@pytest.mark.parametrize("scale", [2.0**-600, 2.0**600])
+@pytest.mark.parametrize("options", [{}, {"init": "random", "n_init": 2}], ids=str)
+def test_starts_are_not_chosen_by_squares_outside_float64(device, scale, options):
+    with pytest.raises(ValueError, match="float64 cannot hold the square of that: scale x"):
+        KMeans(7, random_state=0, device=device, **options).fit(X * scale)
+
+
+def test_close_starts_among_ordinary_rows_are_no_fault(device):
+    x = np.append(np.arange(30) * 1e-200, 1)[:, None]
+    assert KMeans(2, "random", 3, random_state=0, device=device).fit(x).inertia_ == 0
+
+
 @pytest.mark.parametrize("cosine", [False, True])
 def test_mean_variance(device, cosine):
     x = (gaussian(2, 300, 16) + torch.tensor([1, 1000])[:, None, None]).to(device)
@@ -54,7 +69,7 @@ def test_results_belong_to_the_final_centres(device, dtype):
     before = x.clone()
     model = KMeans(9, max_iter=3, random_state=0, device=device)
     labels = model.fit_predict(x)
-    assert model.cluster_centers_.dtype == (dtype if dtype.is_floating_point else torch.float64)
+    assert model.cluster_centers_.dtype == (torch.float32 if dtype.is_floating_point else torch.float64)
     assert labels.tolist() == model.predict(x).tolist() == oracles.nearest(x, model.cluster_centers_)
     assert model.inertia_ == pytest.approx(oracles.inertia(x, model.cluster_centers_), rel=1e-12)
     assert torch.equal(x, before)
@@ -72,12 +87,36 @@ def test_an_empty_cluster_is_relocated(device):
     assert model.cluster_centers_.tolist() == [[0.5], [10.5], [30]]
 
 
+@pytest.mark.parametrize("init", ["k-means++", "random", X[:8]], ids=["k-means++", "random", "given"])
+@pytest.mark.parametrize("rows", [None, 7], ids=["whole", "chunks"])
+def test_too_few_different_rows_get_scikit_learn_s_warning(device, init, rows):
+    x = X[:3].repeat(8, 0)
+    with pytest.warns(ConvergenceWarning) as theirs:
+        sklearn.cluster.KMeans(8, random_state=0).fit(x)
+    with pytest.warns(ConvergenceWarning) as ours, chunks_of(rows) if rows else nullcontext():
+        KMeans(8, init, random_state=0, device=device).fit(x)
+    assert [(str(found.message), found.filename) for found in ours] == [(str(theirs[0].message), __file__)]
+
+
+@pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
+def test_every_label_of_every_problem_counts_towards_the_warning(device, monkeypatch):
+    monkeypatch.setattr(measures, "LABELS_AT_ONCE", 10)
+    x = np.zeros((2, 23, 1))
+    x[0, -1] = 1
+    model = KMeans(2, random_state=0, device=device)
+    with pytest.raises(ConvergenceWarning, match=r"clusters \(1\) .* Problem 1 has the fewest"):
+        model.fit(x)
+    assert not hasattr(model, "labels_") and model.fit(x[0]).inertia_ == 0
+
+
+@few_rows
 def test_more_clusters_than_different_rows(device):
     model = KMeans(5, device=device).fit(X[:2].repeat(8, 0))
     assert (model.inertia_, len(set(model.labels_.tolist()))) == (pytest.approx(0), 2)
     assert np.isfinite(model.cluster_centers_).all()
 
 
+@few_rows
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 @pytest.mark.parametrize("dtype", [np.float16, np.float64])
 @pytest.mark.parametrize("different", [1, 3])
@@ -86,7 +125,7 @@ def test_repeated_rows_do_not_keep_a_fit_running(device, metric, dtype, differen
     assert KMeans(5, tol=0, metric=metric, random_state=0, device=device).fit(x).n_iter_ <= 6
 
 
-@pytest.mark.parametrize(("value", "weight"), [(1e306, None), (1, 1e307)])
+@pytest.mark.parametrize(("value", "weight"), [(1e306, None), (1e290, np.linspace(1e19, 1e20, 1000))])
 def test_a_sum_beyond_float64_is_refused(device, value, weight):
     with pytest.raises(ValueError, match="overflows float64"):
         KMeans(1, max_iter=3, device=device).fit(np.full((1000, 1), float(value)), sample_weight=weight)
@@ -151,7 +190,7 @@ def test_transform_is_accurate_far_from_the_origin(device, monkeypatch, dtype, g
         ({"init": "kmeans"}, ValueError, "init must be"),
         ({"init": X[:3]}, ValueError, "init has 3 centres"),
         ({"init": X[:2, :5]}, ValueError, r"init must be \[K, 16\]"),
-        ({"init": X[:2] * [[1], [1e9]]}, ValueError, "init, as torch.float16, has NaN or infinity in row 1"),
+        ({"init": X[:2] * [[1], [1e40]]}, ValueError, "init, as torch.float32, has NaN or infinity in row 1"),
         ({"init": X[:2] * [[1], [0]], "metric": "cosine"}, ValueError, "init is zero in row 1"),
         ({"n_init": 0}, ValueError, "n_init must be at least 1"),
         ({"max_iter": True}, TypeError, "max_iter must be an integer"),

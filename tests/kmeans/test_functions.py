@@ -61,6 +61,15 @@ def test_cosine_ignores_length(device, dtype, scale):
     torch.testing.assert_close(moved, oracles.unit(oracles.means(oracles.unit(x), labels, centres)).to(dtype))
 
 
+@pytest.mark.parametrize("value", [0, np.nan, np.inf])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_row_without_a_direction_does_not_hold_its_centroid_still(device, dtype, value):
+    x = np.array([[0, 2], [value, 0]], dtype)
+    with pytest.raises(ValueError, match="x is zero, NaN or infinite in row 1"):
+        update(x, [0, 0], [[1, 0]], metric="cosine", device=device)
+    assert update(x, [0, -1], [[1, 0]], metric="cosine", device=device).tolist() == [[0, 1]]
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_rows_without_a_label_are_left_out(device, dtype):
     x = torch.tensor([[0, 2], [torch.nan, 0], [4, 0], [1, torch.inf], [0, 0]], dtype=dtype)

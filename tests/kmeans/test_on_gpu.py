@@ -56,6 +56,17 @@ def test_every_label_of_many_blocks(n, k, d, dtype):
 
 
 @pytest.mark.usefixtures("any_ranking")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("offset", [0, 100])
+def test_a_half_precision_fit_of_many_blocks_is_float32_s(dtype, offset):
+    x = (gaussian(100_001, 128) + offset).to(dtype)
+    half, single = (KMeans(700, x[:700], max_iter=6, tol=None).fit(rows) for rows in (x, x.float()))
+    assert torch.equal(half.cluster_centers_, single.cluster_centers_)
+    assert torch.equal(half.labels_, single.labels_)
+    assert torch.equal(half.labels_.long(), nearest(x, half.cluster_centers_)[1])
+
+
+@pytest.mark.usefixtures("any_ranking")
 @pytest.mark.parametrize("d", [129, 450])
 @pytest.mark.parametrize("dtype", hopper_rank.DTYPES, ids=str)
 def test_every_dtype_on_rows_that_are_read_in_parts(dtype, d):
@@ -71,10 +82,10 @@ def test_more_than_two_to_the_31_elements():
     start = x[[0, -1]] * 0.75
     labels = assign(x, start)
     assert labels.nonzero().tolist() == [[2**24]]
-    assert torch.equal(update(x, labels, start), x[[0, -1]])
+    assert torch.equal(update(x, labels, start), x[[0, -1]].float())
     model = KMeans(2, random_state=0).fit(x)
     assert model.inertia_ == 0
-    assert torch.equal(model.cluster_centers_[model.labels_[[0, -1]]], x[[0, -1]])
+    assert torch.equal(model.cluster_centers_[model.labels_[[0, -1]]], x[[0, -1]].float())
 
 
 @pytest.mark.parametrize("k", [2, 4096, 70_000])

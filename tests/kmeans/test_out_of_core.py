@@ -9,7 +9,7 @@ import kmeans_oracles as oracles
 import numpy as np
 import pytest
 import torch
-from kmeans_fits import assert_same_fit, chunks_of, whole_numbers
+from kmeans_fits import assert_same_fit, chunks_of, few_rows, whole_numbers
 from kmeans_oracles import blobs, gaussian
 from marks import thorough
 from sklearn import cluster
@@ -112,6 +112,7 @@ def test_equally_far_rows_on_a_grid():
     assert_same_fit(*both(x, 110, "cpu", n_clusters=30, init="random", max_iter=3), bits=True)
 
 
+@few_rows
 def test_fewer_different_rows_than_clusters(device):
     chunked, _ = both(np.tile([[0.1, 3], [0.7, 1]], (20, 1)), 7, device, n_clusters=4)
     assert chunked.n_iter_ == 1 and chunked.inertia_ < 1e-28

@@ -99,9 +99,13 @@ sys.modules["sklearn"] = None
 try:
     KMeans().predict([[0]])
 except ValueError as error:
-    print(type(error).__name__)"""
+    print(type(error).__name__)
+import warnings
+with warnings.catch_warnings(record=True) as caught:
+    KMeans(2, device="cpu").fit([[0], [0]])
+print(caught[0].category.__name__)"""
     printed = set(run_python(code).split())
-    assert {"torch", "NotFittedError"} <= printed
+    assert {"torch", "NotFittedError", "ConvergenceWarning"} <= printed
     heavy = {
         "pandas",
         "sklearn",

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from marks import thorough
 
 pytest.importorskip("triton")
 
@@ -81,13 +82,15 @@ def test_a_label_out_of_range_is_reported_and_touches_nothing(kernel_device, lab
     assert means.flatten().tolist() == [0, 1, 3]
 
 
-def test_graphed_steps_follow_the_plain_ones(kernel_device):
+@pytest.mark.parametrize("dtype", [torch.float32, thorough(torch.bfloat16)], ids=str)
+def test_graphed_steps_follow_the_plain_ones(kernel_device, dtype):
     x = torch.randn(2, 90, 40, generator=seeded(3))
     x[1] += 6 * torch.arange(90)[:, None].remainder(4)  # settles first, and is then frozen
-    start = x[:, :4].clone()
+    x = x.to(dtype)
+    start = x[:, :4].float().clone()
     start[0, 2] = 50  # no point is near it
     options = {"max_iter": 6, "tolerance": torch.zeros(2, dtype=torch.float64)}
-    expected = lloyd.lloyd(Steps(Points(x), start, True), **options)
+    expected = lloyd.lloyd(Steps(Points(x.float()), start, True), **options)
     steps = GraphedSteps(Points(x.to(kernel_device)), start.to(kernel_device), True)
     steps.assigns_in_background = True  # as on a GPU
     found = lloyd.lloyd(steps, **options)

@@ -38,6 +38,15 @@ def test_wrong_means_are_noticed():
     assert check.error(torch.tensor([[[torch.nan], [0.0], [8.0]]])) > 1
 
 
+def test_our_means_of_fp16_data_are_held_to_fp32(monkeypatch):
+    x, start = generate(TINY._replace(dtype="fp16"), CPU, seed=0)
+    fit = lineup_of("23_kmeans_end_to_end", style.OURS).libraries[style.OURS].lloyd(x, start)(1)
+    assert iteration.FitCheck(x, start).first_iteration(fit) == {"checked": 600, "wrong": 0, "drift": 0}
+    monkeypatch.setattr(iteration.kmeans, "update", lambda *_, device: fit.centres.half())
+    with pytest.raises(AssertionError, match="roundings off"):
+        iteration.FitCheck(x, start)
+
+
 def test_the_oracles_path_ends_at_an_empty_cluster():
     x = torch.tensor([[0.0], [1.0], [10.0], [11.0]])
     assert [c.flatten().tolist() for c in oracle.lloyd(x, x[:2], 2)] == [[0, pytest.approx(22 / 3)], [0.5, 10.5]]

@@ -15,7 +15,7 @@ card = compile_only.pretend(architecture)
 
 def kernels_after(batch, n, k):
     x = torch.empty(batch, n, d, dtype=dtype)
-    steps = GraphedSteps(Points(x), x[:, :k], exact=True)
+    steps = GraphedSteps(Points(x), x[:, :k].to(Points(x).centre_dtype), exact=True)
     steps.assign()
     steps.update()
     steps.squared_distances()

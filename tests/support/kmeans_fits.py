@@ -5,9 +5,12 @@ from unittest import mock
 
 import kmeans_oracles as oracles
 import numpy as np
+import pytest
 import torch
 
 from kernelproof.kmeans import budget
+
+few_rows = pytest.mark.filterwarnings("ignore:Number of distinct clusters")
 
 
 @contextmanager

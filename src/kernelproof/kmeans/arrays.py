@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 
-from kernelproof.gpu.arguments import check_flag as check_flag  # a released name
 from kernelproof.gpu.arrays import Array, Device, Library, as_tensor, export, library_of
 from kernelproof.gpu.device import resolve_device
 from kernelproof.kmeans.points import MAX_CLUSTERS, MAX_DIMENSIONS, MAX_ROWS
@@ -13,6 +12,7 @@ from kernelproof.kmeans.points import MAX_CLUSTERS, MAX_DIMENSIONS, MAX_ROWS
 _FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 _READ_IN_PLACE = _FLOATS | {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _WIDER = {torch.bool: torch.uint8, torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.float64}
+WIDE_INTEGERS = frozenset({torch.int64, torch.uint64})
 
 
 class Kind(NamedTuple):
@@ -30,11 +30,22 @@ class Kind(NamedTuple):
 
 def accept_values(x: Array, device: Device) -> tuple[torch.Tensor, Kind]:
     """[B, N, d] with a last stride of 1, on the device that will do the work."""
-    values = as_tensor(x, "x")
+    values = as_points(x)
     check_shape(values.shape)
     kind = Kind(library_of(x), values.device, batched=values.dim() == 3)
-    values = readable(values.to(working_device(device, kind)))
-    return values if kind.batched else values.unsqueeze(0), kind
+    values = values if kind.batched else values.unsqueeze(0)
+    refuse_wide_integers(values, kind, "x")
+    return readable(values.to(working_device(device, kind))), kind
+
+
+def as_points(x: Array) -> torch.Tensor:
+    """NumPy would stack a list of shards into a batch, and each would get a model of its own."""
+    if isinstance(x, Sequence) and any(len(getattr(item, "shape", ())) > 1 for item in x):
+        raise ValueError(
+            f"x is a {type(x).__name__} of arrays, which has two readings. Pass np.concatenate(x) to cluster all their "
+            "rows together, or np.stack(x) to cluster each array apart (for tensors, torch.cat or torch.stack)"
+        )
+    return as_tensor(x, "x")
 
 
 def working_device(device: Device, kind: Kind) -> torch.device:
@@ -72,6 +83,8 @@ def accept_centroids(centroids: Array, values: torch.Tensor, kind: Kind, name: s
         raise ValueError(f"{name} must be {expected} to match x, not {list(shape)}")
     if not 1 <= shape[-2] <= MAX_CLUSTERS:
         raise ValueError(f"{name} must have 1 to {MAX_CLUSTERS:,} rows, not {shape[-2]:,}")
+    if tensor.dtype in WIDE_INTEGERS:
+        refuse_wide_integers(tensor.expand(batch, -1, -1), kind, name)
     if tensor.device != values.device:
         tensor = tensor.to(values.device)
     if tensor.dtype not in _FLOATS:
@@ -107,8 +120,18 @@ def accept_weights(sample_weight: Array, values: torch.Tensor, kind: Kind) -> to
     return weights
 
 
-def refuse_rows(bad: torch.Tensor, kind: Kind, fault: str) -> None:
+def refuse_wide_integers(values: torch.Tensor, kind: Kind, name: str) -> None:
+    """Distances are float64's, in which different integers beyond 2⁵³ can be equal."""
+    if values.dtype in WIDE_INTEGERS and values.numel():
+        signed = values.view(torch.int64)  # torch cannot reduce uint64
+        bad = (signed.amax(2) > 2**53) | (signed.amin(2) < (-(2**53) if values.dtype.is_signed else 0))
+        advice = ". Subtract an offset, or convert it to float64 to accept the rounding"
+        refuse_rows(bad, kind, f"{name} has an integer beyond 2⁵³, which float64 would round,", advice)
+
+
+def refuse_rows(bad: torch.Tensor, kind: Kind, fault: str, advice: str = "") -> None:
     """Names the first row that the [B, N] mask marks, if there is one."""
     if bad.any():
         problem, row = divmod(int(bad.flatten().view(torch.uint8).argmax()), bad.shape[1])
-        raise ValueError(f"{fault} in row {kind.first_row + row}" + (f" of problem {problem}" if kind.batched else ""))
+        place = f"row {kind.first_row + row}" + (f" of problem {problem}" if kind.batched else "")
+        raise ValueError(f"{fault} in {place}{advice}")

@@ -11,7 +11,6 @@ from kernelproof.gpu.cuda import ceil_div
 from kernelproof.kmeans import seeding
 from kernelproof.kmeans.chunked.pipeline import SLOTS
 from kernelproof.kmeans.measures import BLOCK_ELEMENTS
-from kernelproof.kmeans.pairwise import distance_dtype
 from kernelproof.kmeans.points import centre_dtype_of
 from kernelproof.kmeans.source import Source
 
@@ -117,7 +116,7 @@ class _Needs:
 
     def for_rows(self, rows: int, copies: int, working: int) -> int:
         work = self._work
-        result = work.distances * work.k * distance_dtype(centre_dtype_of(self._source.dtype)).itemsize
+        result = work.distances * work.k * centre_dtype_of(self._source.dtype).itemsize
         per_point = working + 8 * work.weighted + 8 * work.cosine + result
         return rows * (copies * self._source.row_bytes + self._batch * per_point)
 

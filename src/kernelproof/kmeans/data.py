@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import TypeAlias
 
 import torch
@@ -36,6 +37,26 @@ class Data(ABC):
 
     def ready_for_many_passes(self) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def normalise_weights(self) -> torch.Tensor | float:
+        """Returns the factor [B] that it takes out of each problem's weights, by which an inertia must be multiplied.
+
+        Equal weights are dropped, so that they draw the starts and give the bits of a fit without weights. Extreme
+        ones are scaled, since their sums could overflow or their products underflow.
+        """
+        if self.weights is None:
+            return 1.0
+        largest = self.largest(self.weights)
+        if not self.largest((self.weights != largest).view(torch.uint8)).any():
+            self.set_weights(None)
+        elif largest.log2().abs().max() > 100:
+            self.set_weights(self.weights / largest)
+        else:
+            return 1.0
+        return largest[:, 0].to(self.device)
+
+    def set_weights(self, weights: torch.Tensor | None) -> None:
+        self.weights = weights
 
     @abstractmethod
     def problems(self, span: slice) -> "Data": ...
@@ -86,6 +107,9 @@ class InMemory(Data):
         self.shape, self.ranks = (batch, self.own_rows, d), Ranks()
         self.device = self.home = points.values.device
         self.weights, self.cosine, self.centre_dtype = points.weights, points.cosine, points.centre_dtype
+
+    def set_weights(self, weights: torch.Tensor | None) -> None:
+        self.weights, self._points = weights, replace(self._points, weights=weights)
 
     def problems(self, span: slice) -> Data:
         per_row = (None if part is None else part[span] for part in (self.weights, self._points.inverse_norms))

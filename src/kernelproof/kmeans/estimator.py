@@ -20,7 +20,7 @@ from kernelproof.kmeans.chunked.checksum import checksum
 from kernelproof.kmeans.chunked.share import Share
 from kernelproof.kmeans.data import Data, InMemory
 from kernelproof.kmeans.points import MAX_CLUSTERS, Points
-from kernelproof.kmeans.protocol import Clusterer, column_names
+from kernelproof.kmeans.protocol import Clusterer, column_names, warn_of_unused_clusters
 from kernelproof.kmeans.restarts import Restarts
 from kernelproof.kmeans.source import Source
 from kernelproof.kmeans.starts import METHODS, Seed, Starts
@@ -38,7 +38,8 @@ class KMeans(Clusterer):
     on its share of the rows; the other methods need no other rank.
 
     `fit` sets `cluster_centers_`, `labels_`, `inertia_` and `n_iter_`, in the data's kind of array. The last two are
-    plain numbers unless the data is batched.
+    plain numbers unless the data is batched. Centres are float32 for data of that width or less, and float64 for
+    float64 and integers.
     """
 
     # For pickles from before these options.
@@ -99,12 +100,17 @@ class KMeans(Clusterer):
         tol = None if self.tol is None else float(self.tol)
         settings = int(self.max_iter), tol, bool(self.exact), bool(self.progress)
         with data.ready_for_many_passes():
-            best = Restarts(data, starts, *settings, self._checkpoint(data, options)).best_fit()
+            checkpoint = self._checkpoint(data, options)  # which knows the weights as they were given
+            weight_factor = data.normalise_weights()
+            best = Restarts(data, starts, *settings, checkpoint).best_fit()
         if not best.centroids.isfinite().all():
             raise ValueError("a cluster's weighted sum overflows float64: scale x or sample_weight down")
+        k = int(self.n_clusters)
+        used = ranks.sum(measures.clusters_used(best.labels, k).int())
+        warn_of_unused_clusters(used.count_nonzero(1).tolist(), k, kind.batched)
 
         centres, labels = kind.result(best.centroids), kind.result(best.labels)
-        inertia = _per_problem(best.inertia, kind)
+        inertia = _per_problem(best.inertia * weight_factor, kind)
         n_iter = kind.result(torch.tensor(best.n_iter, device="cpu")) if kind.batched else best.n_iter[0]
         self.cluster_centers_, self.labels_, self.inertia_, self.n_iter_ = centres, labels, inertia, n_iter
         self._remember_features(x, data.shape[2])
@@ -125,7 +131,7 @@ class KMeans(Clusterer):
     def transform(self, x: Array) -> Array:
         """Each row's distance to each centre: [N, K] or [B, N, K]. The cosine metric measures between unit vectors."""
         data, centres, kind = self._accept(x, distances=True)
-        dtype, k = pairwise.distance_dtype(data.centre_dtype), centres.shape[1]
+        dtype, k = data.centre_dtype, centres.shape[1]
         (distances,) = data.per_row(lambda points: (pairwise.distances(points, centres),), dtype, tail=(k,))
         return kind.result(distances)
 
@@ -166,6 +172,7 @@ class KMeans(Clusterer):
         """On the device in one piece if it fits, and otherwise where it lies."""
         if self.memory_limit is not None:
             check_integer("memory_limit", self.memory_limit, 1)
+        source.check_integers()
         limit = None if self.memory_limit is None else int(self.memory_limit)
         kind, device, cosine = source.kind, working_device(self.device, source.kind), measures.is_cosine(self.metric)
         plan = budget.plan(source, device, limit, work._replace(weighted=sample_weight is not None, cosine=cosine))

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 
-from kernelproof.gpu.cuda import ceil_div as ceil_div  # a released name
 from kernelproof.kmeans.points import Points
 
 

@@ -10,6 +10,7 @@ from kernelproof.kmeans.arrays import Kind, refuse_rows
 from kernelproof.kmeans.points import Points
 
 BLOCK_ELEMENTS = 2**21  # of any temporary, unless one row needs more
+LABELS_AT_ONCE = 2**19
 
 
 def blocks(batch: int, n: int, width: int, elements: int | None = None) -> Iterator[tuple[slice, slice]]:
@@ -33,7 +34,7 @@ def checked_points(values: torch.Tensor, kind: Kind, cosine: bool, weights: torc
     if not cosine:
         return Points(values, weights)
     inverse = inverse_norms(values)
-    refuse_rows(inverse.isinf(), kind, "the cosine metric needs a direction, but x is zero")
+    refuse_rows(inverse.isinf(), kind, "the cosine metric needs a length above 1e-308, but x is zero")
     return Points(values, weights, inverse)
 
 
@@ -80,6 +81,15 @@ def variance_of(spread: torch.Tensor, d: int, cosine: bool) -> torch.Tensor:
     if cosine:  # measured from the mean's direction, spread is 2 - 2|mean|; the variance is 1 - |mean|²
         spread = spread * (1 - spread / 4)
     return spread / d
+
+
+def clusters_used(labels: torch.Tensor, k: int) -> torch.Tensor:
+    """bool [B, K]: which clusters have a row. As a rule the first block of labels shows that all do."""
+    used = labels.new_zeros((len(labels), k), dtype=torch.bool)
+    for block in labels.split(max(1, LABELS_AT_ONCE // len(labels)), 1):
+        if used.scatter_(1, block.long(), True).all():
+            break
+    return used
 
 
 def one_cluster(values: torch.Tensor) -> torch.Tensor:

@@ -7,16 +7,11 @@ from kernelproof.kmeans.points import Points
 from kernelproof.kmeans.reference import unit_rows
 
 
-def distance_dtype(centre_dtype: torch.dtype) -> torch.dtype:
-    """float32 for data of that width or less, and otherwise float64."""
-    return torch.promote_types(centre_dtype, torch.float32)
-
-
 def distances(points: Points, centroids: torch.Tensor) -> torch.Tensor:
     """[B, N, K]."""
     batch, n, d = points.values.shape
     k = centroids.shape[1]
-    dtype = distance_dtype(points.centre_dtype)
+    dtype = points.centre_dtype
     result = points.values.new_empty((batch, n, k), dtype=dtype)
     centres = unit_rows(centroids) if points.cosine else centroids.double()
     origin = centres.div(k).sum(1, keepdim=True)

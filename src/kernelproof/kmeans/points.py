@@ -11,7 +11,8 @@ MAX_POOL, MAX_TRIALS = 2048, 16  # of k-means++: the rows that it picks among, a
 
 
 def centre_dtype_of(dtype: torch.dtype) -> torch.dtype:
-    return dtype if dtype.is_floating_point else torch.float64
+    """Never half precision, which would round a centre's small moves away and end the fit early."""
+    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.float64
 
 
 @dataclass(frozen=True)

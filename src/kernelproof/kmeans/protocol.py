@@ -5,6 +5,7 @@ Inheriting from scikit-learn's base class would import SciPy and pandas, which t
 
 import copy
 import inspect
+import warnings
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -17,6 +18,10 @@ _LIVE = "process_group"  # its connections cannot be copied: a clone shares it, 
 
 class NotFittedError(ValueError, AttributeError):
     """Stands in for scikit-learn's error of this name where that is not installed."""
+
+
+class ConvergenceWarning(UserWarning):
+    """Stands in for scikit-learn's warning of this name where that is not installed."""
 
 
 class _GpuArray(NamedTuple):
@@ -111,6 +116,21 @@ class Clusterer:
         for given, fitted in zip(column_names(x), getattr(self, "feature_names_in_", ()), strict=False):
             if given != fitted:
                 raise ValueError(f"x has the column {given!r} where the fitted data had {fitted!r}")
+
+
+def warn_of_unused_clusters(counts: list[int], k: int, batched: bool) -> None:
+    """scikit-learn's warning, from the line that called `fit`. `counts` are each problem's clusters with a row."""
+    if (fewest := min(counts)) == k:
+        return
+    try:
+        from sklearn.exceptions import ConvergenceWarning as category
+    except ImportError:
+        category = ConvergenceWarning
+    message = (
+        f"Number of distinct clusters ({fewest}) found smaller than n_clusters ({k}). "
+        "Possibly due to duplicate points in X."
+    )
+    warnings.warn(message + (f" Problem {counts.index(fewest)} has the fewest." if batched else ""), category, 3)
 
 
 def column_names(x: Array) -> list[str]:

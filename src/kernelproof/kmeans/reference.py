@@ -47,11 +47,8 @@ def update(points: Points, labels: torch.Tensor, centroids: torch.Tensor) -> tup
 
 
 def rounded_means(sums: torch.Tensor, totals: torch.Tensor, centroids: torch.Tensor) -> torch.Tensor:
-    """In the centroids' dtype, rounded as the kernels round. A cluster without weight keeps its centre."""
-    means = sums / totals[..., None]
-    if centroids.element_size() == 2:
-        means = means.float()
-    return means.to(centroids.dtype).where(totals[..., None] > 0, centroids)
+    """In the centroids' dtype. A cluster without weight keeps its centre."""
+    return (sums / totals[..., None]).to(centroids.dtype).where(totals[..., None] > 0, centroids)
 
 
 def squared_distances(points: Points, labels: torch.Tensor, centroids: torch.Tensor) -> torch.Tensor:

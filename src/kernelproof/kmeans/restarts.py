@@ -37,9 +37,12 @@ class Restarts:
         """Finishes the run that was cut short. The earlier ones' labels were not stored, and take one pass to find."""
         data, best = self.data, None
         self.starts.rng.bit_generator.state = saved.generator
-        if saved.best_centres is not None and saved.best_n_iter is not None:
+        if saved.best_centres is not None:
             centres = saved.best_centres.to(data.device, data.centre_dtype)
-            best = Fit(centres, *data.steps(centres, self.exact).outcome(), saved.best_n_iter)
+            if saved.best_n_iter is None:
+                best = lloyd(data.steps(centres, self.exact), max_iter=self.max_iter, tolerance=tolerance)
+            else:
+                best = Fit(centres, *data.steps(centres, self.exact).outcome(), saved.best_n_iter)
         start = saved.centres.to(data.device, data.centre_dtype)
         return _better(best, self._run(saved.run, start, saved.progress, best, tolerance))
 

@@ -32,6 +32,8 @@ def random_rows(data: Data, k: int, rng: np.random.Generator) -> torch.Tensor:
         rows = [rng.choice(n, k, replace=False) for _ in range(batch)]
     else:  # the first K to arrive, when each row comes at a rate equal to its weight
         rates = data.joined(data.weights).cpu().numpy()
+        if (fewest := np.count_nonzero(rates, axis=1).min()) < k:
+            raise ValueError(f'init="random" needs n_clusters={k} rows with weight, but sample_weight leaves {fewest}')
         rows = [np.argpartition(-rate / rng.standard_exponential(n), k - 1)[:k] for rate in rates]
     return _as_centres(data, data.ranks.broadcast(torch.from_numpy(np.stack(rows)).to(data.home)))
 

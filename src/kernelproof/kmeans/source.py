@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from kernelproof.gpu.arrays import Array, as_tensor, library_of
-from kernelproof.kmeans.arrays import Kind, check_shape, readable
+from kernelproof.kmeans.arrays import WIDE_INTEGERS, Kind, as_points, check_shape, readable, refuse_wide_integers
+from kernelproof.kmeans.measures import BLOCK_ELEMENTS
 
 
 class Source:
@@ -18,7 +19,7 @@ class Source:
         self.mapped = isinstance(x, np.memmap)
         self.locked = False  # pinned where it lies, by this call
         in_parts = isinstance(x, np.ndarray) and x.ndim in (2, 3) and not hasattr(x, "mask")
-        array = np.asarray(x) if in_parts else as_tensor(x, "x")
+        array = np.asarray(x) if in_parts else as_points(x)
         check_shape(array.shape)
         self._array = array if array.ndim == 3 else array[None]
         device = torch.device("cpu") if isinstance(array, np.ndarray) else array.device
@@ -43,6 +44,14 @@ class Source:
     def row_bytes(self) -> int:
         """Of one row of every problem."""
         return self.shape[0] * self.shape[2] * self.dtype.itemsize
+
+    def check_integers(self) -> None:
+        """Before any conversion, which would hide the rounding."""
+        batch, n, d = self.shape
+        if self.part(slice(0)).dtype in WIDE_INTEGERS:
+            step = max(1, BLOCK_ELEMENTS // max(1, batch * d))
+            for first in range(0, n, step):
+                refuse_wide_integers(self.part(slice(first, first + step)), self.kind._replace(first_row=first), "x")
 
     def whole_allocation(self) -> torch.Tensor | None:
         """All of it, if it needs no conversion, is contiguous, and is not a slice of a larger array."""

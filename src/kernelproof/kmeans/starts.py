@@ -37,7 +37,10 @@ class Starts:
         """The next start, [B, K, d]."""
         data, kind, init = self._data, self._kind, self._init
         if isinstance(init, str):
-            return METHODS[init](data, self._k, self.rng)
+            start = METHODS[init](data, self._k, self.rng)
+            if start.dtype == torch.float64 and not data.cosine and (init == "k-means++" or self.count > 1):
+                _require_squares_in_range(data, start)
+            return start
         if data.cosine:
             refuse_rows((init == 0).all(2), kind, "the cosine metric needs a direction, but init is zero")
             init = reference.unit_rows(init)
@@ -53,6 +56,17 @@ class Starts:
         if isinstance(self._seed, np.random.Generator | np.random.RandomState):
             seed = f"a generator in state {_digest(as_json(self.rng.bit_generator.state).encode())}"
         return {"n_clusters": self._k, "init": init, "n_init": self.count, "random_state": seed}
+
+
+def _require_squares_in_range(data: Data, start: torch.Tensor) -> None:
+    """k-means++ and the choice among starts compare squared distances, and would otherwise be left to chance."""
+    for problem, spread in enumerate((start - start[:, :1]).abs_().amax((1, 2)).tolist()):
+        # A few close rows may have been drawn from ordinary data, which its variance shows.
+        if spread > 1e150 or (0 < spread < 1e-150 and data.mean_variance()[problem] < 1e-300):
+            raise ValueError(
+                f"x has rows about {spread:.0e} apart, and float64 cannot hold the square of that: "
+                "scale x so that its distances lie between 1e-150 and 1e150"
+            )
 
 
 def _digest(content: bytes) -> str:

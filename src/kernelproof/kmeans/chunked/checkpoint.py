@@ -3,6 +3,7 @@
 import json
 import tempfile
 import time
+import warnings
 import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from kernelproof.gpu.files import written_whole
 from kernelproof.gpu.ranks import Ranks
 from kernelproof.kmeans.lloyd import Progress
 
-FORMAT, VERSION = "kernelproof.kmeans checkpoint", 1
+FORMAT, VERSION = "kernelproof.kmeans checkpoint", 2
 
 
 class State(NamedTuple):
@@ -23,7 +24,7 @@ class State(NamedTuple):
     progress: Progress
     centres: torch.Tensor
     best_centres: torch.Tensor | None  # of the earlier runs
-    best_n_iter: list[int] | None
+    best_n_iter: list[int] | None  # None beside `best_centres` if those have yet to converge
 
 
 class Checkpoint:
@@ -78,16 +79,27 @@ class Checkpoint:
                 header = json.loads(arrays["header"].tobytes())
                 if header["format"] != FORMAT:
                     raise ValueError("it has another format")
-                if (version := header["version"]) == VERSION:
+                if (version := header["version"]) in (1, VERSION):
                     identity, state = dict(header["identity"]), _state(header["state"], arrays)
             except Exception as error:  # a damaged archive can raise nearly anything
                 raise self._refusal(f"is damaged, or is not a k-means checkpoint ({error})") from error
-        if version != VERSION:
-            raise self._refusal(f"has format version {version}, and this release reads version {VERSION}")
+        if version not in (1, VERSION):
+            raise self._refusal(f"has format version {version}, and this release reads versions 1 and {VERSION}")
         for name, value in self._identity.items():
             if identity.get(name) != value:
                 raise self._refusal(f"is from another fit: {name} was {identity.get(name)}, and is now {value}")
-        return state
+        return self._from_version_1(state) if version == 1 else state
+
+    def _from_version_1(self, state: State) -> State:
+        """It rounded centres to the data's dtype. In half precision that stalls a run, so they serve as a start."""
+        if self._identity["the dtype of x"] not in ("torch.float16", "torch.bfloat16"):
+            return state
+        warnings.warn(
+            f"checkpoint {self._path} has centres that were rounded to half precision, which stalls a fit. "
+            "This one goes on from them in float32, and counts its iterations from 0",
+            stacklevel=1,
+        )
+        return state._replace(progress=Progress(0, [0] * len(state.centres)), best_n_iter=None)
 
     def _refusal(self, reason: str) -> ValueError:
         return ValueError(f"checkpoint {self._path} {reason}. To start afresh, delete it or give another path")

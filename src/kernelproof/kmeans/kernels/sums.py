@@ -151,8 +151,6 @@ def finish_means(
     weight = tl.sum(totals) if WEIGHTED else (end - begin).to(tl.float64)
     moves = weight > 0
     mean = tl.sum(sums, 0) / tl.where(moves, weight, 1.0)
-    if old.dtype != tl.float64:
-        mean = mean.to(tl.float32)
     if ITERATING:
         moves &= tl.load(frozen + problem) == 0
     new = tl.where(moves, mean.to(old.dtype), old)

@@ -106,7 +106,8 @@ class FitCheck:
         self._x, self._start_labels = x, oracle.LabelCheck(x, start)
         labels = kmeans.assign(x, start, device=x.device)
         self._centres = kmeans.update(x, labels, start, device=x.device)
-        wrong, error = self._start_labels.wrong(labels), oracle.MeanCheck(x, labels).error(self._centres)
+        wrong = self._start_labels.wrong(labels)
+        error = oracle.MeanCheck(x, labels).error(self._centres, oracle.OUR_CENTRES)
         if wrong or error > 1:
             raise AssertionError(f"our first iteration has {wrong} wrong labels, and means {error:.3g} roundings off")
 
@@ -135,7 +136,7 @@ def _one_case(lineup: Lineup, case: Case, names: tuple[str, ...], judged: bool) 
         row = check.first_iteration(first)
         row["peak_bytes"] = peak if library.torch_memory else None
         if name == style.OURS:
-            if row["wrong"] or not row["drift"] <= torch.finfo(x.dtype).eps:
+            if row["wrong"] or not row["drift"] <= torch.finfo(oracle.OUR_CENTRES).eps:
                 raise AssertionError(f"our fit differs from our assignment and update at {case}: {row}")
             require_exact(x, *fit(lengths[1])[:2], case)
         rows.append({**case.columns(), "contender": name, **row})

@@ -3,6 +3,7 @@
 import torch
 
 CHECKED_CLUSTERS = 16
+OUR_CENTRES = torch.float32  # the precision that ours are held to, for fp16 data too
 
 
 def nearest(x: torch.Tensor, centroids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -46,17 +47,18 @@ class MeanCheck:
         self._clusters = torch.cat([used[:: max(1, len(used) // CHECKED_CLUSTERS)], used[sizes.argmax()][None]]).long()
         members = ((labels[-1] == cluster).nonzero()[:, 0] for cluster in self._clusters.tolist())
         self._means = torch.stack([_mean(x[-1], rows) for rows in members])
-        self._precision = torch.finfo(x.dtype)
+        self._dtype = x.dtype
 
-    def error(self, centroids: torch.Tensor) -> float:
-        """In units of the data's precision times a centre's largest coordinate. Rounding alone gives up to 0.5."""
+    def error(self, centroids: torch.Tensor, dtype: torch.dtype | None = None) -> float:
+        """In units of `dtype`'s precision, or the data's, times a centre's largest coordinate. Rounding gives 0.5."""
+        precision = torch.finfo(dtype or self._dtype)
         errors = (centroids[-1].to(self._means)[self._clusters] - self._means).abs().nan_to_num(torch.inf, torch.inf)
-        scale = self._means.abs().amax(1).clamp(min=self._precision.tiny) * self._precision.eps
+        scale = self._means.abs().amax(1).clamp(min=precision.tiny) * precision.eps
         return float((errors.amax(1) / scale).max())
 
 
 def lloyd(x: torch.Tensor, start: torch.Tensor, iterations: int) -> list[torch.Tensor]:
-    """The centres [K, d] after each iteration, stored in the data's dtype as every library stores them.
+    """The centres [K, d] after each iteration, stored in the data's dtype, which every library can take.
 
     It ends early at an empty cluster, for which Lloyd's algorithm has no rule and each library has its own.
     """

@@ -12,7 +12,7 @@ from kernelproof.lab import Estimate, Results, measure, milliseconds, ratio, sty
 from kernelproof.lab.comparison import fastest, mark_speedups, median_seconds
 from kernelproof.lab.host import host_bytes
 from kernelproof.lab.roster import join
-from kernelproof.studies.flash_kmeans import figures, host_copies, iteration, libraries, verdicts, workloads
+from kernelproof.studies.flash_kmeans import figures, host_copies, iteration, libraries, oracle, verdicts, workloads
 from kernelproof.studies.flash_kmeans.lineup import DESIGN
 from kernelproof.studies.flash_kmeans.streamers import WITHOUT_TRITON, Streamers
 from kernelproof.studies.flash_kmeans.workloads import KI, MI, Case, Shape
@@ -113,7 +113,7 @@ class Study:
     def _checked(self, name: str, x: Tensor, k: int, check: iteration.FitCheck) -> dict[str, float]:
         fit = self.streamers.libraries[name](x, k)
         row = check.first_iteration(fit(1))
-        if name == style.OURS and (row["wrong"] or not row["drift"] <= torch.finfo(x.dtype).eps):
+        if name == style.OURS and (row["wrong"] or not row["drift"] <= torch.finfo(oracle.OUR_CENTRES).eps):
             raise AssertionError(f"our streamed fit differs from our assignment and update in memory: {row}")
         timed = iteration.slopes({name: fit}, LENGTHS, self.run.device, samples=1, warmup=0)
         return {**row, **timed[["seconds_short", "seconds_long", "seconds"]].iloc[0]}
