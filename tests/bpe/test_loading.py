@@ -47,6 +47,7 @@ def test_folders_and_files_as_editors_save_them(tmp_path, description, encoding)
         (lambda d: d["pre_tokenizer"].update(add_prefix_space=True), "add_prefix_space"),
         (lambda d: d["model"].update(type="WordPiece"), "model WordPiece"),
         (lambda d: d["model"].update(dropout=0.1), "dropout"),
+        (lambda d: d.update(decoder={"type": "WordPiece"}), "decoder WordPiece"),
         (lambda d: d["added_tokens"][0].update(rstrip=True), "rstrip"),
         (lambda d: d.update(model={"type": "Unigram", "vocab": []}), "model Unigram"),
         (lambda d: d.update(post_processor={"type": "Other"}), "post-processor Other"),
@@ -79,6 +80,13 @@ def test_missing_and_broken_files(tmp_path):
         Tokenizer.from_pretrained(tmp_path)
 
 
+def test_a_broken_link_is_not_a_missing_file(tmp_path, description):
+    (tmp_path / "tokenizer.json").write_text(json.dumps(description))
+    (tmp_path / "tokenizer_config.json").symlink_to("../../blobs/gone")
+    with pytest.raises(ValueError, match=r"tokenizer_config\.json is a broken link"):
+        Tokenizer.from_pretrained(tmp_path, device="cpu")
+
+
 def test_the_hubs_options(tmp_path):
     assert Tokenizer.from_pretrained(GPT2, "cpu", revision="main", local_files_only=True).encode("hello") == [31373]
     with pytest.raises(ValueError, match="the hub gave no tokenizer"):
@@ -87,7 +95,17 @@ def test_the_hubs_options(tmp_path):
 
 @pytest.mark.parametrize(
     ("config", "message"),
-    [({"pad_token": "[PAD]"}, "PAD.* has no id"), ({"model_max_length": "x"}, "model_max_length"), ([], "JSON object")],
+    [
+        ({"pad_token": "[PAD]"}, "PAD.* has no id"),
+        ({"image_token": "<image>"}, "<image>.* has no id"),
+        ({"additional_special_tokens": "<x>"}, "additional_special_tokens must be a list"),
+        ({"add_prefix_space": True}, "add_prefix_space"),
+        ({"fix_mistral_regex": True}, "fix_mistral_regex"),
+        ({"fast_tokenizer_files": ["tokenizer.4.0.0.json"]}, "fast_tokenizer_files"),
+        ({"clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output": True}, "clean_up_tokenization"),
+        ({"auto_map": {"AutoTokenizer": [None, "own.Tokenizer"]}}, "auto_map"),
+        ([], "JSON object"),
+    ],
 )
 def test_settings_that_cannot_be_followed(tmp_path, description, config, message):
     (tmp_path / "tokenizer.json").write_text(json.dumps(description))

@@ -8,7 +8,7 @@ import pytest
 from rank_files import as_rank_file
 
 from kernelproof import Tokenizer
-from kernelproof.bpe import storage, tables, vocabulary
+from kernelproof.bpe import pickles, storage, tables, vocabulary
 from kernelproof.bpe.gpu_encoder import GpuEncoder
 
 BYTES = {bytes([byte]): byte for byte in range(256)}
@@ -69,3 +69,35 @@ def test_a_pickle_without_a_format_number_opens():
     tok = pickle.loads((Path(__file__).parent / "released" / "tokenizer.pickle").read_bytes())
     assert tok.encode("abcab<end>", allowed_special="all") == [257, 256, 258]
     assert tok("ab<end>").input_ids == [256, 258]
+
+
+@pytest.mark.parametrize(
+    ("origin", "expected"),
+    [
+        ("template", [257, 256, 257, 257]),
+        ("listed merges", [256, 257]),
+        ("whole pieces from the hub", [256, 257]),
+        ("whole pieces from a file", [256, 257]),
+        ("encoding", None),
+        ("rank file", None),
+    ],
+)
+def test_a_first_format_pickle_follows_the_library_that_it_came_from(origin, expected):
+    """Written by 7891c6b. Each has the tokens "ab" and "<end>", and settings that its user made."""
+    first = pickle.loads((Path(__file__).parent / "released" / "tokenizers.pickle").read_bytes())[origin]
+    for tok in (first, pickle.loads(pickle.dumps(first))):
+        assert (tok.pad_token_id, tok.padding_side, tok.model_max_length) == (257, "left", 9)
+        assert tok.encode_ordinary("ab") == [256]
+        if expected:
+            assert tok.encode("ab<end>") == expected
+        else:
+            with pytest.raises(ValueError, match="disallowed special token"):
+                tok.encode("ab<end>")
+
+
+def test_a_pickle_of_a_later_format_is_refused(tmp_path, monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr(pickles, "FORMAT", pickles.FORMAT + 1)
+        data = pickle.dumps(load(tmp_path))
+    with pytest.raises(ValueError, match="later release"):
+        pickle.loads(data)

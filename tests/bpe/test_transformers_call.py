@@ -16,6 +16,8 @@ from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel, PreTrainedT
 
 from kernelproof import Tokenizer
 from kernelproof.bpe import loading
+from kernelproof.bpe.added_tokens import AddedToken
+from kernelproof.bpe.vocabulary import Vocabulary
 from kernelproof.studies.gputok import stress, vocabularies
 
 ROBERTA, SMOLLM = "FacebookAI/roberta-base", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -75,7 +77,7 @@ def as_lists(result):
 
 
 def without_dropped_bytes(tok, texts):
-    """In a piece that loses a byte, both libraries' offsets slip, and not alike."""
+    """In a piece that loses a byte, Hugging Face's offsets slip."""
     dropped = set(tok.vocabulary.dropped_bytes)
     return ["".join(char for char in text if dropped.isdisjoint(char.encode())) for text in texts]
 
@@ -105,7 +107,7 @@ def test_random_calls(make_tokenizer, folders, model):
     tok, expected = ours(make_tokenizer, folders(model)), theirs(folders(model))
     if tok.pad_token is None:
         tok.pad_token = expected.pad_token = tok.eos_token
-    for role in ("eos", "pad", "mask"):
+    for role in ("bos", "eos", "pad", "unk", "mask"):
         assert getattr(tok, f"{role}_token_id") == getattr(expected, f"{role}_token_id")
     added = [token.content for token in tok.vocabulary.added]
     rng = random.Random(0)
@@ -121,6 +123,7 @@ def test_random_calls(make_tokenizer, folders, model):
         assert as_lists(result) == as_lists(expected(*arguments, **options)), (seed, options)
         if options.get("return_tensors") == "pt":
             assert {(value.device, value.dtype) for value in result.values()} == {(tok.device, torch.int64)}
+    assert tok.encode_batch(texts) == list(map(expected.encode, texts))
     ids = tok(texts, padding=True, return_tensors="pt").input_ids
     for skip in (False, True):
         assert tok.batch_decode(ids, skip_special_tokens=skip) == expected.batch_decode(ids, skip_special_tokens=skip)
@@ -135,10 +138,25 @@ def test_offsets_across_tiles(make_tokenizer, folders, model):
     assert tok(texts, **EXTRAS) == dict(theirs(folders(model))(texts, verbose=False, **EXTRAS))
 
 
-def test_a_dropped_byte_moves_offsets_only_within_its_piece(make_tokenizer):
-    result = ours(make_tokenizer, SMOLLM)("a \x04\x04!水! b", return_offsets_mapping=True)
-    assert result.input_ids == theirs(SMOLLM)("a \x04\x04!水! b").input_ids
-    assert result.offset_mapping == [(0, 1), (1, 3), (5, 6), (5, 6), (5, 6), (6, 7), (7, 9)]
+def test_offsets_stay_on_their_characters_past_a_dropped_byte(make_tokenizer):
+    tok, rng = ours(make_tokenizer, SMOLLM), random.Random(0)
+    result = tok("a \x04\x04!水! b", return_offsets_mapping=True)
+    assert result.offset_mapping == [(0, 1), (1, 5), (5, 6), (5, 6), (5, 6), (6, 7), (7, 9)]
+    units = [*"\x04\x06\x04 !?.ab7\n", "<|im_end|>", "-" * 40]
+    texts = ["".join(rng.choices(units, k=size)) for size in [*range(40), 3000]]
+    result = tok(texts, return_offsets_mapping=True)
+    assert result.input_ids == theirs(SMOLLM)(texts, verbose=False).input_ids
+    for text, ids, spans in zip(texts, result.input_ids, result.offset_mapping, strict=True):
+        found = [text[start:end] for start, end in spans]
+        assert [part.encode().translate(None, b"\x04\x06") for part in found] == tok.decode_tokens_bytes(ids)
+        assert found == [part.strip("\x04\x06") for part in found]
+
+
+def test_an_added_token_keeps_the_bytes_that_other_text_drops(make_tokenizer):
+    added = [AddedToken("\x01", 300), AddedToken("<\x02>", 301)]
+    tok = make_tokenizer(Vocabulary({bytes([byte]): byte for byte in range(3, 256)}, {}, pairs=[], added=added))
+    result = tok("\x02!\x01<\x02>\x02!", return_offsets_mapping=True)
+    assert (result.input_ids, result.offset_mapping) == ([33, 300, 301, 33], [(1, 2), (2, 3), (3, 6), (7, 8)])
 
 
 @pytest.mark.parametrize("strategy", ["longest_first", "only_first", "only_second"])
@@ -197,6 +215,9 @@ def test_empty_inputs(make_tokenizer):
         ({"max_length": 2.5}, TypeError, "max_length must be an integer"),
         ({"padding": True, "truncation": True, "max_length": 9, "pad_to_multiple_of": 8}, ValueError, "multiple"),
         ({"text_pair": ["c"]}, ValueError, "2 and 1 texts"),
+        ({"add_special_tokens": "no"}, TypeError, "add_special_tokens must be True or False"),
+        ({"split_special_tokens": "false"}, TypeError, "split_special_tokens must be True or False"),
+        ({"return_offsets_mapping": "no"}, TypeError, "return_offsets_mapping must be True or False"),
         ({"return_overflowing_tokens": True}, TypeError, "return_overflowing_tokens"),
     ],
 )
@@ -222,6 +243,7 @@ def test_settings():
 
 
 X = {"content": "<x>", "special": True, **dict.fromkeys(["lstrip", "rstrip", "single_word", "normalized"], False)}
+PADDING = {"strategy": "BatchLongest", "direction": "Left", "pad_id": 0, "pad_type_id": 1, "pad_token": "!"}
 
 
 @pytest.mark.parametrize(
@@ -236,6 +258,10 @@ X = {"content": "<x>", "special": True, **dict.fromkeys(["lstrip", "rstrip", "si
             "tokenizer_config": {"added_tokens_decoder": {"50257": X | {"lstrip": True}}},
         },
         {"tokenizer": {"post_processor": {"type": "BertProcessing", "cls": ["a", 64], "sep": ["b", 65]}}},
+        {"tokenizer_config": {"image_token": "!", "max_len": 7}},
+        {"tokenizer_config": {"add_bos_token": True, "add_eos_token": True, "bos_token": "!", "eos_token": "!"}},
+        {"tokenizer_config": {"backend": "tokenizers"}, "special_tokens_map": {"pad_token": "!"}},
+        {"tokenizer": {"padding": PADDING}},
     ],
 )
 def test_what_other_files_add(tmp_path, files):
@@ -247,7 +273,9 @@ def test_what_other_files_add(tmp_path, files):
     for pair in (None, "", "b"):
         result = tok("wow!!! <x> ok", pair, **EXTRAS)
         assert result == dict(expected("wow!!! <x> ok", pair, **EXTRAS))
-    assert tok.pad_token_id == expected.pad_token_id
+    for setting in ("pad_token_id", "padding_side"):
+        assert getattr(tok, setting) == getattr(expected, setting)
+    assert tok.model_max_length == min(expected.model_max_length, int(1e30))
     for ids in ([[*result.input_ids, 60_000]], result.input_ids):
         assert tok.batch_decode(ids, skip_special_tokens=True) == expected.batch_decode(ids, skip_special_tokens=True)
 
@@ -260,5 +288,3 @@ def test_transformers_other_methods():
     names = expected.convert_ids_to_tokens(ids)
     assert (tok.convert_ids_to_tokens(ids), tok.convert_tokens_to_ids(names)) == (names, ids)
     assert (len(tok), tok.sep_token_id, tok.convert_tokens_to_ids("<mask>")) == (len(expected), 2, 50264)
-    with pytest.raises(TypeError, match="do not go with"):
-        tok.encode("a", allowed_special="all", truncation=True)

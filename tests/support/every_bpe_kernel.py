@@ -28,7 +28,7 @@ for text in [*strings, resident, resident[3:-1], *strings]:
 assert gpu.encode_batch(batch, allowed_special="all") == cpu.encode_batch(batch, allowed_special="all")
 for faulty in (rng.randbytes(3 * TILE), b"\xff" * TILE, b"a\xf0\x9f", "".join(batch)):
     with contextlib.suppress(ValueError):
-        gpu.encode(faulty)
+        gpu.encode(faulty, disallowed_special="all")
         raise SystemExit("a faulty text was accepted")
 
 gpu_input.SHORT_BYTES = 1 << 20

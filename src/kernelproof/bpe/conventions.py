@@ -2,9 +2,12 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from kernelproof.bpe.vocabulary import Vocabulary
+from kernelproof.gpu.arguments import check_choice, check_flag
 
 UNLIMITED = int(1e30)  # transformers' value for a model without a longest input
 
@@ -18,6 +21,10 @@ _USUAL_NAMES = {
     "sep_token": ("</s>",),
     "mask_token": ("<mask>",),
 }
+_ROLES = tuple(_USUAL_NAMES)
+_SIDES = ("padding_side", "truncation_side")
+CALL_SETTINGS = (*_SIDES, "model_max_length", "model_input_names", "split_special_tokens")
+_PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")  # they add nothing to the files
 
 
 class Part(NamedTuple):
@@ -46,6 +53,7 @@ class Conventions:
     truncation_side: str = "right"
     split_special_tokens: bool = False
     model_input_names: list[str] = field(default_factory=lambda: ["input_ids", "attention_mask"])
+    library: Literal["tiktoken", "transformers"] = "tiktoken"  # whose `encode` and `decode` the tokenizer has
 
     def template(self, has_pairs: bool, with_tokens: bool) -> list[Part]:
         if has_pairs and _texts(self.pair) != [0, 1]:
@@ -60,12 +68,38 @@ def usual(special_tokens: Collection[str]) -> Conventions:
     return conventions
 
 
+def checked(name: str, value: Any) -> Any:
+    """A setting's value as it is kept, whether it comes from a file, a keyword or an attribute."""
+    if name in _ROLES:
+        if not isinstance(value, str | None):
+            raise TypeError(f"{name} must be a str or None, not {value!r}")
+    elif name in _SIDES:
+        check_choice(name, value, ("left", "right"))
+    elif name == "split_special_tokens":
+        check_flag(name, value)
+    elif name == "model_input_names":
+        if not isinstance(value, list | tuple) or not all(isinstance(each, str) for each in value):
+            raise TypeError(f"{name} must be a list of names, not {value!r}")
+        return list(value)
+    elif name == "model_max_length":
+        if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating | None):
+            raise TypeError(f"{name} must be a number of tokens, or None for no limit, not {value!r}")
+        if value is None or value >= UNLIMITED:
+            return UNLIMITED
+        if value < 1 or not float(value).is_integer():
+            raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
+        return int(value)
+    return value
+
+
 def named_tokens(config: Mapping[str, Any]) -> Iterator[str]:
-    """Those that `tokenizer_config.json` gives a role, which makes them special."""
-    named = [config.get(role) for role in _USUAL_NAMES]
-    for key in ("additional_special_tokens", "extra_special_tokens"):
-        more = config.get(key) or []
+    """Those that `tokenizer_config.json` gives a role, such as `eos_token` or `image_token`: they are special."""
+    named = [checked(role, _content(config.get(role))) for role in _ROLES]
+    for key in ("additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens"):
+        if not isinstance(more := config.get(key) or [], list | dict):
+            raise TypeError(f"{key} must be a list of tokens, not {more!r}")
         named += more.values() if isinstance(more, dict) else more
+    named += [value for key, value in config.items() if key.endswith("_token") and isinstance(value, str | dict)]
     return filter(None, map(_content, named))
 
 
@@ -77,30 +111,47 @@ def _texts(template: list[Part]) -> list[int]:
     return sorted(part.text for part in template if part.text is not None)
 
 
+def with_defaults(pipeline: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+    """`config`, which is `tokenizer_config.json`, over the settings that `pipeline` has from `tokenizer.json`."""
+    defaults = {"model_max_length": config.get("max_len")}
+    if padding := pipeline.get("padding"):
+        defaults |= {"pad_token": padding["pad_token"], "padding_side": padding["direction"].lower()}
+    if truncation := pipeline.get("truncation"):
+        defaults["truncation_side"] = truncation.get("direction", "Right").lower()
+    return defaults | dict(config)
+
+
 def from_files(vocabulary: Vocabulary, pipeline: Mapping[str, Any], config: Mapping[str, Any]) -> Conventions:
-    """`pipeline` is from `tokenizer.json`, and `config` is `tokenizer_config.json`."""
-    special_tokens, kind = vocabulary.special_tokens, str(config.get("tokenizer_class"))
-    conventions = usual(special_tokens.keys() & {"<|endoftext|>"} if kind.startswith("GPT2") else special_tokens)
-    _apply_post_processor(conventions, pipeline.get("post_processor"))
+    config, kind = with_defaults(pipeline, config), str(config.get("tokenizer_class"))
+    conventions = _of_class(kind, vocabulary.special_tokens)
+    conventions.library = "transformers"
+    for name in (*_ROLES, *CALL_SETTINGS):
+        if name in config and (name in _ROLES or config[name] is not None):
+            setattr(conventions, name, checked(name, _content(config[name]) if name in _ROLES else config[name]))
+
+    step = pipeline.get("post_processor")
+    first, last = (vocabulary.special_tokens.get(str(name)) for name in (conventions.cls_token, conventions.sep_token))
+    if kind.startswith(("Roberta", "Bart")) and None not in (first, last):  # these classes replace the file's
+        step = {"type": "RobertaProcessing", "cls": ("", first), "sep": ("", last), "add_prefix_space": False}
+    if step and step["type"] == "RobertaProcessing" and "trim_offsets" in config and kind not in _PLAIN_CLASSES:
+        check_flag("trim_offsets", config["trim_offsets"])
+        step = {**step, "trim_offsets": config["trim_offsets"]}
+    _apply_post_processor(conventions, step)
     if _texts(conventions.single) != [0]:
         raise ValueError("its template does not hold the text once")
     for part in (*conventions.single, *conventions.pair):
         if type(part.token) is not int or type(part.type_id) is not int or not 0 <= part.token <= vocabulary.max_id:
             raise ValueError(f"its template has the id {part.token!r}, which is not a token")
-    if padding := pipeline.get("padding"):
-        conventions.pad_token, conventions.padding_side = padding["pad_token"], padding["direction"].lower()
-    if truncation := pipeline.get("truncation"):
-        conventions.truncation_side = truncation.get("direction", "Right").lower()
+    return conventions
+
+
+def _of_class(kind: str, special_tokens: Collection[str]) -> Conventions:
+    """The roles that a class of transformers' fills in when the files do not."""
+    if kind in _PLAIN_CLASSES:
+        return Conventions()
+    conventions = usual({"<|endoftext|>"}.intersection(special_tokens) if kind.startswith("GPT2") else special_tokens)
     if kind.startswith("Qwen2") and "<|endoftext|>" in special_tokens:
         conventions.bos_token, conventions.pad_token = None, conventions.pad_token or "<|endoftext|>"
-    for role in _USUAL_NAMES.keys() & config.keys():
-        setattr(conventions, role, _content(config[role]))
-    for name in ("padding_side", "truncation_side", "split_special_tokens", "model_input_names"):
-        if config.get(name) is not None:
-            setattr(conventions, name, config[name])
-    if not isinstance(longest := config.get("model_max_length") or UNLIMITED, int | float):
-        raise ValueError(f"model_max_length is {longest!r}, which is not a number")
-    conventions.model_max_length = int(min(longest, UNLIMITED))
     return conventions
 
 

@@ -55,7 +55,8 @@ class CpuEncoder:
         origins = [first + origin for row, first in zip(rows, first_characters, strict=False) for origin in row.origins]
         text = torch.from_numpy(np.frombuffer("".join(row.text for row in rows).encode(), np.uint8).copy())
         characters = _tensor(origins)[character_of_each_byte(text)]
-        return Trace(*_flat([row.ids for row in rows]), _tensor(byte_starts), characters, _tensor(first_characters))
+        ids, id_starts = _flat([row.ids for row in rows])
+        return Trace(ids, id_starts, _tensor(byte_starts), characters, _tensor(first_characters), text)
 
     def lay_out(
         self, layout: Layout, ids: torch.Tensor, spans: torch.Tensor | None, names: Sequence[str]

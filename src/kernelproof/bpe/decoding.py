@@ -9,9 +9,11 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from kernelproof.bpe.conventions import Conventions
 from kernelproof.bpe.texts import utf8
 from kernelproof.bpe.tokenizer_json import name_of, spelling_of
 from kernelproof.bpe.vocabulary import Vocabulary
+from kernelproof.gpu.arguments import check_flag
 
 Ids: TypeAlias = Iterable[int] | torch.Tensor
 
@@ -24,6 +26,7 @@ class UnknownTokenError(KeyError, ValueError):
 
 class Decoder:
     vocabulary: Vocabulary
+    conventions: Conventions
 
     def decode_tokens_bytes(self, tokens: Ids) -> list[bytes]:
         try:
@@ -43,26 +46,32 @@ class Decoder:
     def decode(
         self,
         ids: Ids | int,
-        errors: str = "replace",
+        errors: str | bool = "replace",
         *,
-        skip_special_tokens: bool | None = None,
+        skip_special_tokens: bool = False,
         clean_up_tokenization_spaces: bool | None = None,
-    ) -> str:
-        """A token can be part of a character: `errors` says what becomes of those, as in `bytes.decode`.
+    ) -> Any:
+        """The text. A token can be part of a character: `errors` says what becomes of those, as in `bytes.decode`.
 
-        Given `skip_special_tokens`, this is transformers' method, which also skips ids past the vocabulary: many models
-        have spare rows for such ids. As there, `clean_up_tokenization_spaces` leaves byte-level text alone.
+        An id past the vocabulary raises in a tokenizer from tiktoken. One from transformers' files skips it, since many
+        models have spare rows, and makes a list of texts from rows of ids. As there, `skip_special_tokens` can come
+        second, and `clean_up_tokenization_spaces` leaves byte-level text alone.
         """
-        kept = _integers([ids] if _is_one_id(ids) else ids)
-        if skip_special_tokens is not None:
-            known, skipped = self.vocabulary.bytes_of, self._special_ids if skip_special_tokens else ()
-            kept = [id_ for id_ in kept if (id_ in known or id_ < 0) and id_ not in skipped]
-        return self.decode_bytes(kept).decode("utf-8", errors)
+        if isinstance(errors, bool):
+            skip_special_tokens |= errors
+            errors = "replace"
+        is_lenient = self.conventions.library == "transformers"
+        items = _items(ids)
+        if items and _is_row(items[0]):
+            if not is_lenient:
+                raise ValueError("ids must have one dimension: see decode_batch")
+            return [self._text(row, errors, skip_special_tokens, True) for row in items]
+        return self._text(items, errors, skip_special_tokens, is_lenient)
 
     def decode_batch(
         self, batch: Iterable[Ids], *, errors: str = "replace", num_threads: int | None = None
     ) -> list[str]:
-        return [self.decode(ids, errors) for ids in _rows(batch)]
+        return [self._text(ids, errors, False, self.conventions.library == "transformers") for ids in _rows(batch)]
 
     def batch_decode(
         self,
@@ -70,10 +79,19 @@ class Decoder:
         skip_special_tokens: bool = False,
         clean_up_tokenization_spaces: bool | None = None,
     ) -> list[str]:
-        """transformers' method, in which a flat list of ids is one row."""
+        """transformers' method, which skips ids past the vocabulary, and in which a flat list of ids is one row."""
         rows = list(_rows(sequences))
         rows = [rows] if rows and _is_one_id(rows[0]) else rows
-        return [self.decode(ids, skip_special_tokens=skip_special_tokens) for ids in rows]
+        return [self._text(ids, "replace", skip_special_tokens, True) for ids in rows]
+
+    def _text(self, ids: Ids | int, errors: str, skip_special_tokens: bool, skips_unknown: bool) -> str:
+        check_flag("skip_special_tokens", skip_special_tokens)
+        kept, known = _integers([ids] if _is_one_id(ids) else ids), self.vocabulary.bytes_of
+        if skip_special_tokens:
+            kept = [id_ for id_ in kept if id_ not in self._special_ids]
+        if skips_unknown:
+            kept = [id_ for id_ in kept if id_ in known or id_ < 0]
+        return self.decode_bytes(kept).decode("utf-8", errors)
 
     def decode_with_offsets(self, tokens: Ids) -> tuple[str, list[int]]:
         """The text, and the index of the character in which each token starts. The bytes must be UTF-8."""
@@ -116,6 +134,18 @@ class Decoder:
 
 def _is_one_id(ids: object) -> bool:
     return type(ids) is int or getattr(ids, "ndim", None) == 0
+
+
+def _is_row(item: object) -> bool:
+    return isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0
+
+
+def _items(ids: Any) -> list[Any]:
+    if _is_one_id(ids):
+        return [ids]
+    if not isinstance(ids, Iterable):
+        raise TypeError(f"ids must be a sequence of integers, not {type(ids).__name__}")
+    return ids.tolist() if isinstance(ids, torch.Tensor | np.ndarray) else list(ids)
 
 
 def _rows(batch: Any) -> Iterable[Any]:

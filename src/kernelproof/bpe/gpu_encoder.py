@@ -41,6 +41,7 @@ class _Encoded(NamedTuple):
     total: int
     byte_starts: torch.Tensor | None = None
     origins: torch.Tensor | None = None  # of each byte, if the text was rewritten
+    text: torch.Tensor | None = None  # the bytes that were split
 
 
 class GpuEncoder:
@@ -107,11 +108,11 @@ class GpuEncoder:
             rules = self._rules(stream, allowed, disallowed)
             offsets = stream.empty(len(batch) + 1, torch.int64)
             text = self._uploader.batch(stream, batch)
-            ids, _, byte_starts, origins = self._run(stream, text, rules, offsets.data_ptr(), None)
-        assert byte_starts is not None
+            ids, _, byte_starts, origins, split = self._run(stream, text, rules, offsets.data_ptr(), None)
+        assert byte_starts is not None and split is not None
         characters = character_of_each_byte(torch.nn.functional.pad(text.memory, (0, 1)))  # the last text's end too
         by_byte = characters[:-1] if origins is None else characters[origins]
-        return Trace(ids, offsets, byte_starts, by_byte, characters[text.starts])
+        return Trace(ids, offsets, byte_starts, by_byte, characters[text.starts], split)
 
     def lay_out(
         self, layout: Layout, ids: torch.Tensor, spans: torch.Tensor | None, names: Sequence[str]
@@ -193,7 +194,7 @@ class GpuEncoder:
         ids, byte_starts = stream.empty(total, torch.int32), stream.empty(total, torch.int64) if traced else None
         tiled.gather(ids, id_starts, 0 if byte_starts is None else byte_starts.data_ptr())
         stream.keep(self._tables)
-        return _Encoded(ids, total, byte_starts)
+        return _Encoded(ids, total, byte_starts, text=text.memory if traced else None)
 
     def _first_fault(self, found: Findings, text: DeviceText) -> texts.TextError:
         """The earliest text's fault, and within a text bad UTF-8 first: the order in which the CPU finds them."""

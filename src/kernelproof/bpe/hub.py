@@ -1,9 +1,12 @@
 """Finds a tokenizer's files, on disk or on the Hugging Face hub."""
 
+import json
 import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from kernelproof.gpu.arguments import check_flag
 
 FILE_NAME = "tokenizer.json"
 OPTIONS = ("revision", "token", "cache_dir", "local_files_only")  # for the hub's client
@@ -11,44 +14,111 @@ OPTIONS = ("revision", "token", "cache_dir", "local_files_only")  # for the hub'
 
 def locate(name: str | os.PathLike[str], **options: Any) -> Path:
     """The `tokenizer.json` of a hub name, a folder or the file itself."""
+    return find(name, **options).tokenizer
+
+
+def find(name: str | os.PathLike[str], **options: Any) -> "Local | Revision":
+    _check_options(options)
+    if not isinstance(name, str | os.PathLike):
+        raise TypeError(f"name must be a name on the hub or a path, not {name!r}")
     path = Path(name).expanduser()
-    if path.is_dir():
-        path /= FILE_NAME
-        if not path.is_file():
-            raise ValueError(f"the folder {path.parent} holds no {FILE_NAME}")
-    if path.is_file():
-        return path
-    if (found := _fetch(os.fspath(name), FILE_NAME, options)) is None:
-        raise ValueError(f"name {os.fspath(name)!r} is no file or folder, and the hub has no {FILE_NAME} for it")
-    return found
+    return Local(path) if path.exists() else Revision(os.fspath(name), options)
 
 
-def locate_beside(name: str | os.PathLike[str], file: str, **options: Any) -> Path | None:
-    """Another file of that hub name or folder, if it has one. A `tokenizer.json` that is named stands alone."""
-    if (path := Path(name).expanduser()).exists():
-        return path / file if (path / file).is_file() else None
-    return _fetch(os.fspath(name), file, options)
+class Local:
+    """A folder, or a `tokenizer.json` that stands alone."""
 
+    def __init__(self, path: Path) -> None:
+        self._path, self.tokenizer = path, path / FILE_NAME if path.is_dir() else path
+        if not self.tokenizer.is_file():
+            raise ValueError(f"the folder {self.tokenizer.parent} holds no {FILE_NAME}")
 
-def _fetch(name: str, file: str, options: dict[str, Any]) -> Path | None:
-    """Looks in the hub's cache first, since importing its client and asking it take longer than all the rest."""
-    from huggingface_hub.constants import HF_HUB_CACHE, HF_HUB_OFFLINE
-
-    repository = Path(options.get("cache_dir") or HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
-    with suppress(OSError, ValueError):
-        commit = (repository / "refs" / (options.get("revision") or "main")).read_text()
-        if (path := repository / "snapshots" / commit / file).is_file():
-            return path
-        if file != FILE_NAME and (HF_HUB_OFFLINE or (repository / ".no_exist" / commit / file).exists()):
+    def beside(self, file: str) -> Path | None:
+        """Another of its files, or None if it has none of that name."""
+        if not os.path.lexists(path := self._path / file):
             return None
+        if not path.is_file():
+            raise ValueError(f"{path} is a broken link, or is not a file")
+        return path
 
-    from huggingface_hub import errors, hf_hub_download
 
-    try:
-        return Path(hf_hub_download(name, file, **options))
-    except errors.RemoteEntryNotFoundError:
-        return None
-    except (OSError, ValueError) as error:
-        if file != FILE_NAME and isinstance(error, errors.LocalEntryNotFoundError):
-            return None  # no network, and only the vocabulary has been downloaded
-        raise ValueError(f"name {name!r} is no file or folder, and the hub gave no {file} for it: {error}") from error
+class Revision:
+    """One commit of a model on the hub: the newest, or the cached one if the hub cannot be asked, as in transformers.
+
+    The cache is read here, because importing the hub's client takes longer than all the rest of a start.
+    """
+
+    def __init__(self, name: str, options: dict[str, Any]) -> None:
+        from huggingface_hub import constants
+
+        self._name, self._options = name, options
+        self._is_offline = bool(options.get("local_files_only") or constants.HF_HUB_OFFLINE)
+        cache = Path(options.get("cache_dir") or constants.HF_HUB_CACHE).expanduser()
+        self._repository = cache / "--".join(["models", *name.split("/")])
+        if (path := (self._cached_tokenizer() if self._is_offline else None) or self._download(FILE_NAME)) is None:
+            raise ValueError(f"name {name!r} is no file or folder, and the hub has no {FILE_NAME} for it")
+        self.tokenizer = path
+
+    def beside(self, file: str) -> Path | None:
+        """Another file of that commit. None only if the hub has said, now or earlier, that there is none."""
+        snapshot = self.tokenizer.parent
+        if (snapshot / file).is_file():
+            return snapshot / file
+        marker = self._repository / ".no_exist" / snapshot.name / file
+        if marker.exists() or self._is_unlisted(file):
+            return None
+        if (path := self._download(file)) is None:
+            with suppress(OSError):  # the client leaves this marker only for a 404 that names the commit
+                marker.parent.mkdir(parents=True, exist_ok=True)
+                marker.touch()
+        elif path.parent.name != snapshot.name:
+            raise ValueError(f"{self._name} changed on the hub while it was being loaded: load it again")
+        return path
+
+    def _cached_tokenizer(self) -> Path | None:
+        commit = self._options.get("revision") or "main"
+        with suppress(OSError, ValueError):
+            commit = (self._repository / "refs" / commit).read_text()
+        path = self._repository / "snapshots" / commit / FILE_NAME
+        return path if os.path.isfile(path) else None  # noqa: PTH113 (a name may be too long for a file's)
+
+    def _is_unlisted(self, file: str) -> bool:
+        """`hf download` leaves no markers, but a list of the commit's files."""
+        with suppress(OSError, ValueError, KeyError):
+            listing = json.loads((self._repository / "trees" / f"{self.tokenizer.parent.name}.json").read_bytes())
+            return FILE_NAME in listing["files"] and file not in listing["files"]
+        return False
+
+    def _download(self, file: str) -> Path | None:
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self._name, file, **self._options))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except Exception as error:  # the client passes on those of its HTTP library
+            cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+            if type(cause) is errors.HfHubHTTPError and cause.response.status_code == 404:
+                return None  # from a mirror, which leaves out the hub's error code
+            is_unreachable = not isinstance(error, OSError | ValueError)
+            if file == FILE_NAME and is_unreachable and (cached := self._cached_tokenizer()):
+                return cached
+            if file != FILE_NAME and self._is_offline:
+                raise ValueError(
+                    f"the hub's cache holds only part of {self._name}: it has no {file}, and no record that the model "
+                    "has none. Load it once with the hub in reach"
+                ) from error
+            raise ValueError(
+                f"name {self._name!r} is no file or folder, and the hub gave no {file} for it: {cause or error}"
+            ) from error
+
+
+def _check_options(options: dict[str, Any]) -> None:
+    check_flag("local_files_only", options.get("local_files_only", False))
+    for option, kinds, words in (
+        ("revision", str, "a str"),
+        ("token", str | bool, "a str, True or False"),
+        ("cache_dir", str | os.PathLike, "a path"),
+    ):
+        if (value := options.get(option)) is not None and not isinstance(value, kinds):
+            raise TypeError(f"{option} must be {words}, not {type(value).__name__}")

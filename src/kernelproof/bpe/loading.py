@@ -14,6 +14,8 @@ from kernelproof.bpe import conventions, hub, storage, tokenizer_json
 from kernelproof.bpe.conventions import Conventions
 from kernelproof.bpe.hub import locate
 from kernelproof.bpe.vocabulary import Vocabulary
+from kernelproof.gpu.arguments import check_flag
+from kernelproof.gpu.files import encoding_of
 
 if TYPE_CHECKING:
     import tiktoken
@@ -52,6 +54,7 @@ def from_rank_file(
         raise TypeError(f"pattern must be a regular expression as a str, or its name, not {type(pattern).__name__}")
     if not isinstance(special_tokens, Mapping | None):
         raise TypeError(f"special_tokens must map each token to its id, not be a {type(special_tokens).__name__}")
+    check_flag("nfc", nfc)
     file, specials = Path(path).expanduser(), dict(special_tokens or {})
     if not file.is_file():
         raise ValueError(f"path {os.fspath(path)!r} is not a file")
@@ -66,7 +69,7 @@ def from_rank_file(
 
 def read_ranks(data: bytes) -> dict[bytes, int]:
     ranks: dict[bytes, int] = {}
-    for number, line in enumerate(data.decode(json.detect_encoding(data), "replace").splitlines(), 1):
+    for number, line in enumerate(data.decode(encoding_of(data, None), "replace").splitlines(), 1):
         if not line.strip():
             continue
         try:
@@ -83,9 +86,14 @@ def from_pretrained(name: str | os.PathLike[str]) -> Vocabulary:
     return with_conventions(name)[0]
 
 
-def with_conventions(name: str | os.PathLike[str], **hub_options: Any) -> tuple[Vocabulary, Conventions]:
-    file, config = locate(name, **hub_options), _config(name, hub_options)
+def with_conventions(
+    name: str | os.PathLike[str], settings: Mapping[str, Any] | None = None, **hub_options: Any
+) -> tuple[Vocabulary, Conventions]:
+    """`settings` take the place of those in the files, so a token that they give a role is special."""
+    files = hub.find(name, **hub_options)
+    file, config = files.tokenizer, _config(files) | dict(settings or {})
     data = file.read_bytes()
+    key = {name: value for name, value in config.items() if name not in conventions.CALL_SETTINGS}
 
     def build() -> storage.Arrays:
         description = _object(data)
@@ -94,22 +102,22 @@ def with_conventions(name: str | os.PathLike[str], **hub_options: Any) -> tuple[
         return {**arrays, "pipeline": np.frombuffer(pipeline.encode(), np.uint8)}
 
     with _faults_of(f"{file} with the settings beside it" if config else file):
-        arrays = storage.cached([data, json.dumps(config).encode()], build)
+        arrays = storage.cached([data, ascii(key).encode()], build)
         pipeline = json.loads(arrays.pop("pipeline").tobytes())
         vocabulary = Vocabulary.from_arrays(arrays)
         return vocabulary, conventions.from_files(vocabulary, pipeline, config)
 
 
-def _config(name: str | os.PathLike[str], hub_options: Mapping[str, Any]) -> dict[str, Any]:
+def _config(files: hub.Local | hub.Revision) -> dict[str, Any]:
     """`tokenizer_config.json`, with what older releases of transformers kept in two more files."""
 
     def read(file: str) -> dict[str, Any]:
-        path = hub.locate_beside(name, file, **hub_options)
+        path = files.beside(file)
         with _faults_of(path):
             return _object(path.read_bytes()) if path else {}
 
     config = read("tokenizer_config.json")
-    if "added_tokens_decoder" not in config and "backend" not in config:  # either marks a later release
+    if "added_tokens_decoder" not in config:
         config |= read("special_tokens_map.json")
         if added := read("added_tokens.json"):
             config["added_tokens"] = added
@@ -118,7 +126,7 @@ def _config(name: str | os.PathLike[str], hub_options: Mapping[str, Any]) -> dic
 
 def _object(data: bytes) -> dict[str, Any]:
     try:
-        parsed = json.loads(data)
+        parsed = json.loads(data.decode(encoding_of(data, None)))
     except (ValueError, RecursionError) as error:
         raise ValueError(f"it is not JSON: {error}") from error
     if not isinstance(parsed, dict):
@@ -130,7 +138,7 @@ def _object(data: bytes) -> dict[str, Any]:
 def _faults_of(source: object) -> Iterator[None]:
     try:
         yield
-    except (LookupError, TypeError, AttributeError) as error:
+    except (LookupError, AttributeError) as error:
         raise ValueError(f"{source} is not a byte-level BPE tokenizer: {error!r}") from error
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         raise ValueError(f"{source}: {error}") from error

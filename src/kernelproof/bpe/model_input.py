@@ -9,8 +9,10 @@ import torch
 
 from kernelproof.bpe.conventions import Part
 from kernelproof.bpe.shaping import Counts, Shape
+from kernelproof.gpu.arguments import check_flag
 
 OUTPUTS = ("input_ids", "token_type_ids", "attention_mask", "special_tokens_mask", "offset_mapping")
+_ARGUMENTS = [f"return_{name}".replace("offset_", "offsets_") for name in OUTPUTS]
 ONE_TOKEN, PADDING = -1, -2  # in place of a part's text, as in `kernels/lay_out.cuh`
 
 
@@ -32,6 +34,9 @@ class ModelInput(dict[str, Any]):
 
 def chosen_outputs(wanted: Sequence[bool | None], usual: Sequence[str]) -> list[str]:
     """`wanted` goes with OUTPUTS, and None leaves the choice to the model."""
+    for argument, asked in zip(_ARGUMENTS, wanted, strict=True):
+        if asked is not None and type(asked) is not bool:
+            check_flag(argument, asked)
     return [name for name, asked in zip(OUTPUTS, wanted, strict=True) if (name in usual if asked is None else asked)]
 
 

@@ -1,10 +1,11 @@
 """The attributes that users of transformers read and set, such as `tok.pad_token = tok.eos_token`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any
 
-from kernelproof.bpe.conventions import Conventions
-from kernelproof.bpe.decoding import Decoder
+from kernelproof.bpe.conventions import checked
+from kernelproof.bpe.decoding import Decoder, UnknownTokenError
+from kernelproof.bpe.shaping import count
 
 
 class _Setting:
@@ -15,19 +16,22 @@ class _Setting:
         return self if settings is None else getattr(settings.conventions, self.name)
 
     def __set__(self, settings: "Settings", value: Any) -> None:
-        setattr(settings.conventions, self.name, value)
+        setattr(settings.conventions, self.name, checked(self.name, value))
 
 
 class _Token(_Setting):
     def __set__(self, settings: "Settings", token: str | None) -> None:
-        if token is not None:
-            settings.encode_single_token(token)  # refuses one that the model has no row for
+        if checked(self.name, token) is not None:
+            try:
+                settings.encode_single_token(str(token))  # refuses one that the model has no row for
+            except UnknownTokenError as error:
+                raise UnknownTokenError(f"{self.name} {error}") from None
         super().__set__(settings, token)
 
 
 class _TokenId:
     def __set_name__(self, owner: type, name: str) -> None:
-        self.role = name.removesuffix("_id")
+        self.name, self.role = name, name.removesuffix("_id")
 
     def __get__(self, settings: "Settings | None", owner: type) -> Any:
         if settings is None:
@@ -37,14 +41,15 @@ class _TokenId:
 
     def __set__(self, settings: "Settings", id_: int | None) -> None:
         try:
-            setattr(settings, self.role, None if id_ is None else settings.decode([id_], "strict"))
+            token = None if id_ is None else settings.decode_single_token_bytes(count(self.name, id_, 0)).decode()
         except UnicodeDecodeError:
-            raise ValueError(f"{self.role}_id cannot be {id_}, which is only part of a character") from None
+            raise ValueError(f"{self.name} cannot be {id_}, which is only part of a character") from None
+        except UnknownTokenError:
+            raise UnknownTokenError(f"{self.name} cannot be {id_}, which is not a token of this vocabulary") from None
+        setattr(settings, self.role, token)
 
 
 class Settings(Decoder):
-    conventions: Conventions
-
     bos_token, bos_token_id = _Token(), _TokenId()
     eos_token, eos_token_id = _Token(), _TokenId()
     pad_token, pad_token_id = _Token(), _TokenId()
@@ -58,9 +63,11 @@ class Settings(Decoder):
     truncation_side = _Setting()
     split_special_tokens = _Setting()
 
-    def _configure(self, settings: Mapping[str, Any]) -> None:
-        known = [name for name, value in vars(Settings).items() if isinstance(value, _Setting | _TokenId)]
-        for name, value in settings.items():
-            if name not in known:
-                raise TypeError(f"{name} is not a setting of this tokenizer; it has {', '.join(known)}")
-            setattr(self, name, value)
+
+NAMES = [name for name, value in vars(Settings).items() if isinstance(value, _Setting | _TokenId)]
+
+
+def refuse_unknown(names: Iterable[str], error: type[Exception]) -> None:
+    for name in names:
+        if name not in NAMES:
+            raise error(f"{name} is not a setting of this tokenizer; it has {', '.join(NAMES)}")

@@ -76,8 +76,8 @@ def resolve(
         if pads == "max_length":
             raise ValueError('padding="max_length" needs max_length, since the model has no longest input')
         truncates, max_length = None, 0
-    length = _count("max_length", int(conventions.model_max_length) if max_length is None else max_length, 0)
-    multiple = _count("pad_to_multiple_of", 1 if pad_to_multiple_of is None else pad_to_multiple_of, 1)
+    length = count("max_length", int(conventions.model_max_length) if max_length is None else max_length, 0)
+    multiple = count("pad_to_multiple_of", 1 if pad_to_multiple_of is None else pad_to_multiple_of, 1)
     if pads and conventions.pad_token is None:
         raise ValueError("padding needs a pad_token, and this tokenizer has none: set tok.pad_token = tok.eos_token")
     if pads and truncates and length % multiple:
@@ -95,7 +95,7 @@ def _choice(argument: str, value: object, meanings: Mapping[Any, str | None]) ->
     return meanings[value]
 
 
-def _count(argument: str, value: Any, least: int) -> int:
+def count(argument: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{argument} must be an integer, not {value!r}")
     if value < least:

@@ -19,6 +19,7 @@ class Trace(NamedTuple):
     byte_starts: torch.Tensor  # of each token
     characters: torch.Tensor  # for each byte, the character of the joined original texts that it came from
     first_characters: torch.Tensor  # of each text
+    text: torch.Tensor  # the bytes
 
 
 def character_of_each_byte(text: torch.Tensor) -> torch.Tensor:
@@ -27,26 +28,27 @@ def character_of_each_byte(text: torch.Tensor) -> torch.Tensor:
 
 class SpanFinder:
     def __init__(self, vocabulary: Vocabulary, device: torch.device) -> None:
-        facts = np.zeros((4, vocabulary.max_id + 1), np.int32)
+        facts = np.zeros((5, vocabulary.max_id + 1), np.int32)
         facts[:3, list(vocabulary.ranks.values())] = np.array([_measure(token, b" ") for token in vocabulary.ranks]).T
         for token in sorted(vocabulary.added, key=lambda token: len(token.content.encode())):
             spaces = _measure(token.content, white_space() + "Ġ")[1:]  # which is how those files spell a space
-            facts[:, token.id] = len(token.content.encode()), *spaces, token.lstrip
+            facts[:, token.id] = len(token.content.encode()), *spaces, token.lstrip, True
         self._facts = torch.from_numpy(facts).to(device)
+        self._drops_bytes = bool(vocabulary.dropped_bytes)
+        self._is_kept = torch.tensor([byte not in vocabulary.dropped_bytes for byte in range(256)], device=device)
 
     def spans(self, trace: Trace, conventions: Conventions, first_tokens: NDArray[np.int64]) -> torch.Tensor:
         """[token, start and end]. `first_tokens` start what truncation leaves of each text."""
-        sizes, leading, trailing, strips = self._facts[:, trace.ids]
+        sizes, leading, trailing, strips, added = self._facts[:, trace.ids]
         tokens = torch.arange(len(trace.ids), device=trace.ids.device)
         texts = torch.searchsorted(trace.id_starts, tokens, right=True) - 1
-        next_starts = torch.nn.functional.pad(trace.byte_starts[1:], (0, 1), value=len(trace.characters))
-        last_bytes = torch.minimum(trace.byte_starts + sizes, next_starts[: len(tokens)]) - 1
-        own_starts = trace.characters[trace.byte_starts] - trace.first_characters[texts]
+        first_bytes, last_bytes = self._bytes_of_tokens(trace, sizes, added > 0)
+        own_starts = trace.characters[first_bytes] - trace.first_characters[texts]
         ends = trace.characters[last_bytes] + 1 - trace.first_characters[texts]
 
         # A token that strips starts where the text before it was cut off.
-        before = trace.characters[trace.byte_starts - 1] + 1 - trace.first_characters[texts]
-        before = torch.where(trace.byte_starts > 0, before.clamp(min=0), 0)
+        before = trace.characters[first_bytes - 1] + 1 - trace.first_characters[texts]
+        before = torch.where(first_bytes > 0, before.clamp(min=0), 0)
         starts = torch.where(strips > 0, before, own_starts)
         if conventions.trims_offsets:
             leading = leading + own_starts - starts
@@ -56,6 +58,22 @@ class SpanFinder:
             starts = torch.minimum(starts + leading, ends)
             ends = torch.where(ends >= trailing, torch.maximum(ends - trailing, starts), ends)
         return torch.stack([starts, ends], dim=1)
+
+    def _bytes_of_tokens(
+        self, trace: Trace, sizes: torch.Tensor, is_added: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each one's first and last."""
+        starts = trace.byte_starts
+        if self._drops_bytes and not (is_kept := self._is_kept[trace.text.int()]).all():
+            # The encoders close a piece up over its dropped bytes, so the tokens are laid along those that are left.
+            edges = starts.new_zeros(len(is_kept) + 1, dtype=torch.int8)  # of added tokens, which lose none
+            edges[starts[is_added]] = 1
+            edges[(starts + sizes)[is_added]] -= 1
+            kept = (is_kept | (edges.cumsum(0, dtype=torch.int8)[:-1] > 0)).nonzero()[:, 0]
+            ends = sizes.cumsum(0)
+            return kept[ends - sizes], kept[ends - 1]
+        next_starts = torch.nn.functional.pad(starts[1:], (0, 1), value=len(trace.characters))
+        return starts, torch.minimum(starts + sizes, next_starts[: len(starts)]) - 1
 
 
 def _measure(token: AnyStr, spaces: AnyStr) -> tuple[int, int, int]:

@@ -1,26 +1,27 @@
 """The public tokenizer."""
 
-import dataclasses
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, overload
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kernelproof.bpe import hub, loading, shaping
-from kernelproof.bpe.conventions import usual
+from kernelproof.bpe import hub, loading, pickles, shaping, special_rules
+from kernelproof.bpe.conventions import checked, usual
 from kernelproof.bpe.cpu_encoder import CpuEncoder
 from kernelproof.bpe.decoding import Ids, UnknownTokenError
 from kernelproof.bpe.gpu_encoder import GpuEncoder
 from kernelproof.bpe.model_input import Layout, ModelInput, chosen_outputs
-from kernelproof.bpe.settings import Settings
+from kernelproof.bpe.settings import Settings, refuse_unknown
 from kernelproof.bpe.spans import SpanFinder
-from kernelproof.bpe.texts import Text, TextLike, accept, accept_batch, accept_rows, on_host, refuse_any_of
+from kernelproof.bpe.special_rules import NOTHING, Numbered, Rules, Specials
+from kernelproof.bpe.texts import TextLike, accept, accept_batch, accept_rows
 from kernelproof.bpe.vocabulary import Vocabulary
+from kernelproof.gpu.arguments import check_flag
 from kernelproof.gpu.arrays import Device
 from kernelproof.gpu.device import resolve_device, start_early
 
@@ -29,17 +30,15 @@ if TYPE_CHECKING:
 
 __all__ = ["Device", "Ids", "Specials", "Tokenizer"]
 
-Specials: TypeAlias = Literal["all"] | Collection[str] | None
-
-_NOTHING: frozenset[str] = frozenset()
+_UNSET: Any = ...  # None is a value of tiktoken's
+_FIELDS = ("vocabulary", "conventions", "name", "device")
 
 
 class Tokenizer(Settings):
     """Byte-level BPE with the ids of the vocabulary's own library: tiktoken's methods, and transformers' call.
 
-    A text is a `str`, or UTF-8 as `bytes` or a uint8 array on the host or the GPU. In the methods, as in tiktoken, a
-    special token in the text raises `ValueError`, unless `allowed_special` makes it one token or
-    `disallowed_special=()` ordinary text.
+    A text is a `str`, or UTF-8 as `bytes` or a uint8 array on the host or the GPU. `encode` and `decode` are those of
+    the library that the vocabulary was loaded from. `encode_ordinary` and the tensor calls never add a template.
     """
 
     def __init__(self, vocabulary: Vocabulary, device: Device = None) -> None:
@@ -57,12 +56,15 @@ class Tokenizer(Settings):
         A setting is an attribute such as `padding_side`, or the hub's `revision`, `token`, `cache_dir` or
         `local_files_only`.
         """
-        start_early(device)
         hub_options = {option: settings.pop(option) for option in hub.OPTIONS if option in settings}
-        vocabulary, conventions = loading.with_conventions(name, **hub_options)
+        refuse_unknown(settings, TypeError)
+        settings = {setting: checked(setting, value) for setting, value in settings.items()}
+        start_early(device)
+        vocabulary, conventions = loading.with_conventions(name, settings, **hub_options)
         tokenizer = cls(vocabulary, device)
         tokenizer.conventions, tokenizer.name = conventions, os.fspath(name)
-        tokenizer._configure(settings)
+        for setting, value in settings.items():
+            setattr(tokenizer, setting, value)
         return tokenizer
 
     @classmethod
@@ -90,8 +92,16 @@ class Tokenizer(Settings):
         return tokenizer
 
     def __reduce__(self) -> tuple[type[Self], tuple[Vocabulary, torch.device], dict[str, Any]]:
-        state = {"conventions": dataclasses.replace(self.conventions), "name": self.name}  # a copy has its own
-        return type(self), (self.vocabulary, self.device), state
+        return type(self), (self.vocabulary, self.device), pickles.state_of(self.conventions, self.name)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.conventions, self.name = pickles.restore(state, self.vocabulary)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`tok.add_eos_token = True`, or a misspelt setting, would otherwise be kept and have no effect."""
+        if type(self) is Tokenizer and not (name in _FIELDS or name.startswith("_") or hasattr(Tokenizer, name)):
+            refuse_unknown([name], AttributeError)
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return f"<Tokenizer: {self.n_vocab:,} tokens on {self.device}>"
@@ -140,16 +150,20 @@ class Tokenizer(Settings):
         return_length: bool = False,
         split_special_tokens: bool | None = None,
         verbose: bool = True,
+        _rules: Rules | None = None,
     ) -> ModelInput:
         """As a transformers tokenizer is called. With `return_tensors="pt"` the int64 tensors are built on `device`."""
         conventions = self.conventions
         shape = shaping.resolve(conventions, padding, truncation, max_length, pad_to_multiple_of, padding_side)
         if return_tensors not in (None, "pt", "np"):
             raise ValueError(f'return_tensors must be "pt", "np" or None, not {return_tensors!r}')
+        check_flag("add_special_tokens", add_special_tokens)
+        check_flag("return_length", return_length)
+        wanted = True, return_token_type_ids, return_attention_mask, return_special_tokens_mask, return_offsets_mapping
+        names = chosen_outputs(wanted, conventions.model_input_names)
         batch, is_batch, has_pairs = accept_rows(text, text_pair)
         template = conventions.template(has_pairs, add_special_tokens)
-        splits = conventions.split_special_tokens if split_special_tokens is None else split_special_tokens
-        rules = _NOTHING if splits else self._special_tokens, _NOTHING
+        rules = _rules or self._rules_of_transformers(split_special_tokens)
 
         if trace := self._encoder.trace(batch, *rules) if return_offsets_mapping else None:
             ids, id_starts = trace.ids, trace.id_starts.cpu().numpy()
@@ -157,108 +171,132 @@ class Tokenizer(Settings):
             ids, id_starts = self._encoder.encode_rows(batch, *rules)
         layout = Layout(id_starts, template, shape, self.pad_token_id if shape.padding else 0)
         spans = self._span_finder.spans(trace, conventions, layout.firsts) if trace else None
-        wanted = True, return_token_type_ids, return_attention_mask, return_special_tokens_mask, return_offsets_mapping
-        names = chosen_outputs(wanted, conventions.model_input_names)
         flat = dict(zip(names, self._encoder.lay_out(layout, ids, spans, names), strict=True))
         return layout.result(flat, return_tensors, is_batch, return_length)
 
     def encode_to_tensor(
         self, text: TextLike, *, allowed_special: Specials = (), disallowed_special: Specials = "all"
     ) -> torch.Tensor:
-        """int32 ids on `device`, ready on the current stream."""
+        """int32 ids on `device`, ready on the current stream, with no template. Special tokens follow tiktoken."""
         accepted = accept(text)
-        return self._encoder.encode(accepted, *self._rules([(None, accepted)], allowed_special, disallowed_special))
+        rules = special_rules.of_tiktoken(self._special_tokens, [(None, accepted)], allowed_special, disallowed_special)
+        return self._encoder.encode(accepted, *rules)
 
     def encode_batch_to_tensor(
         self, texts: Iterable[TextLike], *, allowed_special: Specials = (), disallowed_special: Specials = "all"
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """int32 ids and int64 offsets on `device`: text i has the ids `ids[offsets[i]:offsets[i + 1]]`."""
         batch = accept_batch(texts)
-        return self._encoder.encode_batch(batch, *self._rules(enumerate(batch), allowed_special, disallowed_special))
-
-    @overload
-    def encode(
-        self, text: TextLike, *, allowed_special: Specials = (), disallowed_special: Specials = "all"
-    ) -> list[int]: ...
-
-    @overload
-    def encode(self, text: TextLike, **call: Any) -> Any: ...
+        rules = special_rules.of_tiktoken(self._special_tokens, enumerate(batch), allowed_special, disallowed_special)
+        return self._encoder.encode_batch(batch, *rules)
 
     def encode(
-        self, text: TextLike, *, allowed_special: Specials = (), disallowed_special: Specials = "all", **call: Any
+        self,
+        text: TextLike,
+        text_pair: "TextLike | None" = None,
+        add_special_tokens: bool = True,
+        *,
+        allowed_special: Specials = _UNSET,
+        disallowed_special: Specials = _UNSET,
+        split_special_tokens: bool | None = None,
+        **call: Any,
     ) -> Any:
-        """tiktoken's method. Given any argument of the call, it is transformers': `self(text, ...).input_ids`."""
-        accepted = accept(text)
-        if not call:
-            rules = self._rules([(None, accepted)], allowed_special, disallowed_special)
-            return self._encoder.encode_to_list(accepted, *rules)
-        if (allowed_special, disallowed_special) != ((), "all"):
-            raise TypeError(f"tiktoken's rules for special tokens do not go with transformers' {', '.join(call)}")
-        return self(accepted, **call).input_ids
+        """A list of ids, as the vocabulary's own library gives it.
+
+        From transformers' files they have the model's template, and a special token in the text is one token. From
+        tiktoken there is no template, and it raises. Each argument changes only what it names, and `call` takes
+        those of `self(text, ...)`, such as `truncation` and `return_tensors`.
+        """
+        accepted, specials = accept(text), (allowed_special, disallowed_special, split_special_tokens)
+        if text_pair is None and not call:
+            before, after = self._template_ids(add_special_tokens)
+            ids = self._encoder.encode_to_list(accepted, *self._own_rules([(None, accepted)], *specials))
+            return before + ids + after if before or after else ids
+        second = None if text_pair is None else accept(text_pair)
+        rules = self._own_rules([(None, accepted)] if second is None else enumerate([accepted, second]), *specials)
+        return self(accepted, second, add_special_tokens=add_special_tokens, _rules=rules, **call).input_ids
 
     def encode_to_numpy(
-        self, text: TextLike, *, allowed_special: Specials = (), disallowed_special: Specials = "all"
+        self,
+        text: TextLike,
+        *,
+        add_special_tokens: bool = True,
+        allowed_special: Specials = _UNSET,
+        disallowed_special: Specials = _UNSET,
+        split_special_tokens: bool | None = None,
     ) -> NDArray[np.uint32]:
-        ids = self.encode_to_tensor(text, allowed_special=allowed_special, disallowed_special=disallowed_special)
-        return ids.cpu().numpy().view(np.uint32)
+        """`encode(text)` as an array."""
+        accepted, (before, after) = accept(text), self._template_ids(add_special_tokens)
+        rules = self._own_rules([(None, accepted)], allowed_special, disallowed_special, split_special_tokens)
+        ids = self._encoder.encode(accepted, *rules).cpu().numpy().view(np.uint32)
+        return np.concatenate([before, ids, after], dtype=np.uint32, casting="unsafe") if before or after else ids
 
     def count_tokens(
-        self, text: TextLike, *, allowed_special: Specials = (), disallowed_special: Specials = "all"
+        self,
+        text: TextLike,
+        *,
+        add_special_tokens: bool = True,
+        allowed_special: Specials = _UNSET,
+        disallowed_special: Specials = _UNSET,
+        split_special_tokens: bool | None = None,
     ) -> int:
         """`len(encode(text))`, without bringing the ids to the host."""
-        return len(self.encode_to_tensor(text, allowed_special=allowed_special, disallowed_special=disallowed_special))
+        accepted, (before, after) = accept(text), self._template_ids(add_special_tokens)
+        rules = self._own_rules([(None, accepted)], allowed_special, disallowed_special, split_special_tokens)
+        return len(before) + len(self._encoder.encode(accepted, *rules)) + len(after)
 
     def encode_batch(
         self,
         texts: Iterable[TextLike],
         *,
         num_threads: int | None = None,
-        allowed_special: Specials = (),
-        disallowed_special: Specials = "all",
+        add_special_tokens: bool = True,
+        allowed_special: Specials = _UNSET,
+        disallowed_special: Specials = _UNSET,
+        split_special_tokens: bool | None = None,
     ) -> list[list[int]]:
-        """Here and in the other batch calls, `num_threads` is accepted for tiktoken's callers and has no effect."""
-        ids, offsets = self.encode_batch_to_tensor(
-            texts, allowed_special=allowed_special, disallowed_special=disallowed_special
-        )
+        """`encode` of each text. In every batch call, `num_threads` is for tiktoken's callers and has no effect."""
+        batch, (before, after) = accept_batch(texts), self._template_ids(add_special_tokens)
+        rules = self._own_rules(enumerate(batch), allowed_special, disallowed_special, split_special_tokens)
+        ids, offsets = self._encoder.encode_batch(batch, *rules)
         flat = ids.tolist()
-        return [flat[start:end] for start, end in pairwise(offsets.tolist())]
+        rows = [flat[start:end] for start, end in pairwise(offsets.tolist())]
+        return [before + row + after for row in rows] if before or after else rows
 
     def encode_ordinary(self, text: TextLike) -> list[int]:
-        """Special tokens are encoded as ordinary text."""
-        return self.encode(text, disallowed_special=())
+        """With no template, and with special tokens read as ordinary text."""
+        return self._encoder.encode_to_list(accept(text), NOTHING, NOTHING)
 
     def encode_ordinary_batch(self, texts: Iterable[TextLike], *, num_threads: int | None = None) -> list[list[int]]:
-        return self.encode_batch(texts, disallowed_special=())
+        return self.encode_batch(texts, add_special_tokens=False, split_special_tokens=True)
 
     @cached_property
     def _span_finder(self) -> SpanFinder:
         return SpanFinder(self.vocabulary, self.device)
 
-    def _rules(
-        self, texts: Iterable[tuple[int | None, Text]], allowed_special: Specials, disallowed_special: Specials
-    ) -> tuple[frozenset[str], frozenset[str]]:
-        """The special tokens to encode and to refuse. As in tiktoken, other strings can be disallowed too."""
-        known = self._special_tokens
-        if allowed_special == () and disallowed_special == "all":  # the defaults, where microseconds count
-            return _NOTHING, known
-        if allowed_special == "all" == disallowed_special:
-            return known, _NOTHING
-        allowed = known & _named(allowed_special, "allowed_special", known)
-        disallowed = _named(disallowed_special, "disallowed_special", known - allowed)
-        if others := disallowed - known:
-            for index, text in texts:
-                refuse_any_of(others, on_host(text), index)
-        return allowed, known & disallowed
+    def _template_ids(self, add_special_tokens: bool) -> tuple[list[int], list[int]]:
+        """Those before one text, and those after it."""
+        if add_special_tokens is not True:
+            check_flag("add_special_tokens", add_special_tokens)
+        parts = self.conventions.single
+        if len(parts) == 1 or not add_special_tokens:
+            return [], []
+        ids, place = [part.token for part in parts], [part.text for part in parts].index(0)
+        return ids[:place], ids[place + 1 :]
 
+    def _own_rules(self, texts: Numbered, allowed: Specials, disallowed: Specials, splits: bool | None) -> Rules:
+        """By whichever library's arguments are given, and without any, as the vocabulary's own library has it."""
+        if allowed is not _UNSET or disallowed is not _UNSET:
+            if splits is not None:
+                raise TypeError("split_special_tokens does not go with allowed_special or disallowed_special")
+        elif splits is not None or self.conventions.library == "transformers":
+            return self._rules_of_transformers(splits)
+        allowed, disallowed = () if allowed is _UNSET else allowed, "all" if disallowed is _UNSET else disallowed
+        return special_rules.of_tiktoken(self._special_tokens, texts, allowed, disallowed)
 
-def _named(specials: Specials, argument: str, everything: Iterable[str]) -> set[str]:
-    if specials is None:
-        return set()
-    if isinstance(specials, str):
-        if specials == "all":
-            return set(everything)
-    elif isinstance(specials, Iterable):
-        tokens = set(specials)
-        if all(isinstance(token, str) for token in tokens):
-            return tokens
-    raise TypeError(f'{argument} must be "all" or a set of strings, not {specials!r}')
+    def _rules_of_transformers(self, splits: bool | None) -> Rules:
+        if splits is None:
+            splits = self.conventions.split_special_tokens
+        else:
+            check_flag("split_special_tokens", splits)
+        return NOTHING if splits else self._special_tokens, NOTHING

@@ -6,19 +6,29 @@ from typing import Any
 
 from kernelproof.bpe import patterns
 from kernelproof.bpe.added_tokens import AddedToken
-from kernelproof.bpe.conventions import named_tokens
+from kernelproof.bpe.conventions import named_tokens, with_defaults
 from kernelproof.bpe.vocabulary import Vocabulary
 
 Json = Mapping[str, Any]
+
+# Keys of `tokenizer_config.json` with which transformers gives other ids or other text.
+_REFUSED_SETTINGS = (
+    "add_prefix_space",
+    "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output",
+    "fast_tokenizer_files",
+    "fix_mistral_regex",
+)
 
 
 def vocabulary(description: Json, config: Json) -> Vocabulary:
     """`config` is `tokenizer_config.json`, which can list more added tokens."""
     model = description["model"]
     _refuse_other_models(model)
-    _refuse_if(config.get("add_prefix_space"), "add_prefix_space")
+    _refuse_settings(config)
+    for step in _steps(description.get("decoder"), "decoders"):
+        _refuse_if(step["type"] != "ByteLevel", f"the decoder {step['type']}")
     nfc, pattern = _is_nfc(description.get("normalizer")), _pattern(description.get("pre_tokenizer"))
-    added = _added_tokens(description, config)
+    added = _added_tokens(description, with_defaults(description, config))
 
     named_pairs = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
     if malformed := [pair for pair in named_pairs if len(pair) != 2]:
@@ -41,6 +51,16 @@ def vocabulary(description: Json, config: Json) -> Vocabulary:
 def _refuse_if(used: object, feature: str) -> None:
     if used:
         raise ValueError(f"it uses {feature}, which is not supported")
+
+
+def _refuse_settings(config: Json) -> None:
+    for name in _REFUSED_SETTINGS:
+        _refuse_if(config.get(name), name)
+    if isinstance(code := config.get("auto_map") or {}, list) or "AutoTokenizer" in code:
+        raise ValueError(
+            "its auto_map names a tokenizer of the model's own, whose code is not run here: "
+            "name its tokenizer.json to load that file alone"
+        )
 
 
 def _refuse_other_models(model: Json) -> None:
