@@ -1,6 +1,7 @@
 import huggingface_hub as hub
 import pandas as pd
 import pytest
+from corpus_files import json_array, json_lines, parquet, saved, table
 
 from kernelproof.lab import load_corpus
 
@@ -26,14 +27,48 @@ def test_every_way_of_saving_gives_the_same_text(tmp_path, mark, encoding, newli
     [
         (b"", "holds no text"),
         (b" \r\n\n", "holds no text"),
-        ("café au lait".encode("cp1252"), "not UTF-8 text .* at byte 3"),
-        ("plain".encode("utf-16-le"), "UTF-16 without a byte order mark"),
+        (
+            "café au lait".encode("cp1252"),
+            "line 1: it has bytes that are not text .* -p corpus .*bad.txt:encoding=cp1252",
+        ),
+        ("plain".encode("utf-16-le"), "UTF-16 without a byte-order mark"),
+        (b"text " * 1000 + b"\0", "it is binary"),
     ],
 )
 def test_unusable_files(tmp_path, content, message):
     (tmp_path / "bad.txt").write_bytes(content)
-    with pytest.raises(ValueError, match=f"corpus: bad.txt .*{message}"):
+    with pytest.raises(ValueError, match=f"corpus: .*bad.txt.*{message}"):
         load_corpus(tmp_path / "bad.txt")
+
+
+def test_every_format_gives_the_same_text(tmp_path):
+    rows = RAW.split("\n")
+    files = [
+        saved(tmp_path / "a.txt.gz", RAW),
+        saved(tmp_path / "a.jsonl.zst", json_lines(rows)),
+        saved(tmp_path / "a.json", json_array(rows)),
+        saved(tmp_path / "a.csv", table(rows, ";")),
+        saved(tmp_path / "a.tsv", table(rows, "\t")),
+        parquet(tmp_path / "a.parquet", rows),
+    ]
+    assert {load_corpus(file).text for file in files} == {TEXT}
+
+
+def test_options_follow_the_path_and_errors_say_so(tmp_path):
+    file = saved(tmp_path / "12:00 part-0", table(["café", "b"], field="body").encode("cp1252"))
+    given = str(file)
+    for option, hint in ("format=csv", "format=csv"), ("field=body", "field=NAME"), ("encoding=cp1252",) * 2:
+        with pytest.raises(ValueError, match=f"-p chinese {given}:{hint}$"):
+            load_corpus(given, "chinese")
+        given += f":{option}"
+    assert load_corpus(given).text == "café\nb"
+    with pytest.raises(FileNotFoundError, match=":field="):
+        load_corpus(f"{file}:column=body")
+
+
+def test_long_text_needs_no_line_ends_and_a_lone_surrogate_is_replaced(tmp_path):
+    assert load_corpus(saved(tmp_path / "a.txt", "水" * 3_000_000)).text == "水" * 3_000_000
+    assert load_corpus(saved(tmp_path / "a.jsonl", r'{"text": "a\ud800"}')).text == "a\ufffd"
 
 
 def test_missing_files_and_folders(tmp_path):

@@ -1,7 +1,9 @@
 """Files for `kernelproof tokenize`, and its output read without its reader."""
 
 import bz2
+import csv
 import gzip
+import io
 import json
 import lzma
 from itertools import pairwise
@@ -9,6 +11,9 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+
+from kernelproof.readers.documents import read_documents
+from kernelproof.readers.sources import inspect_all
 
 PACK = {
     "": bytes,
@@ -26,6 +31,22 @@ def saved(path, data):
 
 def json_lines(texts, field="text", end="\n"):
     return "".join(json.dumps({"id": at, field: text}, ensure_ascii=at % 2 == 1) + end for at, text in enumerate(texts))
+
+
+def json_array(texts, field="text"):
+    return json.dumps([{"id": at, field: text} for at, text in enumerate(texts)], ensure_ascii=False)
+
+
+def table(texts, delimiter=",", field="text", end="\r\n"):
+    def line(cells):
+        csv.writer(file := io.StringIO(), delimiter=delimiter).writerow(cells)
+        return file.getvalue().removesuffix("\r\n") + end
+
+    return "".join(map(line, [("id", field), *enumerate(texts)]))
+
+
+def read(file, **options):
+    return list(read_documents(inspect_all([file], **options)[0], options.get("field", "text")))
 
 
 def parquet(path, column, field="text", **options):

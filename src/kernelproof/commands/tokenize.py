@@ -1,11 +1,13 @@
-"""Turn text, JSON Lines and Parquet files into shards of ids."""
+"""Turn text, JSON, CSV and Parquet files into shards of ids."""
 
 import argparse
+
+from kernelproof.readers.formats import DEFAULT_FIELD, FORMATS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("files", nargs="+", metavar="FILE", help="plain text, JSON Lines or Parquet; the first two may be compressed")
+    add("files", nargs="+", metavar="FILE", help="Parquet, or text, JSON Lines, JSON, CSV or TSV, compressed or not")
     add("--out", required=True, metavar="DIR", help="where the shards go; a run that stopped there is resumed")
     add(
         "--tokenizer",
@@ -13,8 +15,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="a hub name, a folder, a tokenizer.json or one of tiktoken's encodings; default: %(default)s",
     )
-    add("--field", default="text", help="the JSON field or Parquet column with the text; default: %(default)s")
-    add("--format", choices=["text", "jsonl", "parquet"], help="default: by each file's name")
+    add("--field", help=f"the field or column with the text; default: {DEFAULT_FIELD}")
+    add("--format", choices=FORMATS, help="default: by each file's name")
     add("--encoding", help="of files without a byte-order mark, such as cp1252; default: UTF-8")
     add("--append-eot", action="store_true", help="end each document with the end-of-text token")
     add("--allow-special", action="store_true", help="read special tokens in the text as tokens, and not as text")

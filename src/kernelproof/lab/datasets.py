@@ -2,18 +2,22 @@
 
 import hashlib
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import huggingface_hub as hub
 import pandas as pd
 
-from kernelproof.gpu.files import encoding_of
+from kernelproof.readers.documents import read_documents
+from kernelproof.readers.formats import DEFAULT_FIELD, TEXT
+from kernelproof.readers.sources import inspect_all
 
 TEXT_PARAMETERS = ("corpus", "multilingual", "chinese")  # the notebook parameters that name a text file
 WIKITEXT = "WikiText-103 test"
 WIKITEXT_ON_HUB = ("Salesforce/wikitext", "wikitext-103-raw-v1/test-00000-of-00001.parquet", "dataset")
 _WIKITEXT_SHA256 = "1001a65b51e1c1ca3d04f9c0a09691d80812d448dc59c5ccc265d5453ce968a8"  # of `Corpus.text`
+_OPTION = re.compile(r":(field|format|encoding)=")
 
 
 @dataclass(frozen=True)
@@ -29,10 +33,7 @@ def load_corpus(corpus: str | os.PathLike[str] | None = None, parameter: str = "
     if corpus is not None:
         if not isinstance(corpus, str | os.PathLike):
             raise TypeError(f"{parameter}: expected the path of a text file or None, got {corpus!r}")
-        path = Path(corpus).expanduser()
-        return _corpus(
-            path.name, _read_text(path, parameter), f"the text is {path.name}, not WikiText-103's test split", parameter
-        )
+        return _from_file(os.fspath(corpus), parameter)
     if parquet := fetch_from_hub(*WIKITEXT_ON_HUB):
         return _corpus(WIKITEXT, "\n".join(pd.read_parquet(parquet)["text"]), "")
 
@@ -52,25 +53,31 @@ def _corpus(name: str, raw: str, note: str, parameter: str = "corpus") -> Corpus
     return Corpus(name, text, digest, "" if digest == _WIKITEXT_SHA256 else note)
 
 
-def _read_text(path: Path, parameter: str) -> str:
+def file_and_options(corpus: str) -> tuple[Path, dict[str, str]]:
+    """From a text parameter such as `reviews.csv:field=body:encoding=cp1252`."""
+    path, *pairs = _OPTION.split(corpus)
+    return Path(os.path.expanduser(path)), dict(zip(pairs[::2], pairs[1::2], strict=True))  # noqa: PTH111
+
+
+def _from_file(corpus: str, parameter: str) -> Corpus:
+    path, options = file_and_options(corpus)
     if path.is_dir():
-        raise ValueError(f"{parameter}: {path} is a folder; give one text file")
+        raise ValueError(f"{parameter}: {path} is a folder; give one file")
     if not path.exists():
-        raise FileNotFoundError(f"{parameter}: there is no file {path.absolute()}")
-    raw = path.read_bytes()
+        hint = ". Options are written :field=, :format= and :encoding=" * ("=" in path.name)
+        raise FileNotFoundError(f"{parameter}: there is no file {path.absolute()}{hint}")
     try:
-        text = raw.decode(encoding_of(raw))
-    except UnicodeDecodeError as error:
-        raise ValueError(
-            f"{parameter}: {path.name} is not {error.encoding.upper()} text ({error.reason} at byte {error.start}); "
-            "save it as UTF-8"
-        ) from None
-    if "\0" in text:
-        raise ValueError(
-            f"{parameter}: {path.name} holds NUL characters, so it is binary or UTF-16 without a byte order mark; "
-            "save it as UTF-8"
-        )
-    return text
+        (source,) = inspect_all([path], **options)
+        raw = "\n".join(read_documents(source, options.get("field", DEFAULT_FIELD)))
+        if source.format == TEXT and "encoding" not in options and "\0" in raw:
+            raise ValueError(f"{path} holds NUL characters, so it is binary. If it is text, give --encoding utf-8")
+    except ValueError as error:
+        if option := re.search(r" --(field|format|encoding) ([\w-]+)", message := str(error)):
+            message += f". In a notebook, options follow the path: -p {parameter} {corpus}:{option[1]}={option[2]}"
+        raise ValueError(f"{parameter}: {message}") from None
+    name = path.name + "".join(f":{key}={value}" for key, value in options.items())
+    raw = raw.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # JSON can spell a lone surrogate
+    return _corpus(name, raw, f"the text is {name}, not WikiText-103's test split", parameter)
 
 
 def fetch_from_hub(repo: str, file: str, repo_type: str = "model") -> str | None:

@@ -4,15 +4,16 @@ import json
 import random
 import sys
 import threading
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 import pytest
 from corpus_files import contents, json_lines, saved
 
-from kernelproof.bpe.corpus import columns
-from kernelproof.bpe.corpus.line_readers import JsonLinesReader
-from kernelproof.bpe.corpus.records import Block
+from kernelproof.readers import columns
+from kernelproof.readers.lines import JsonLinesReader
+from kernelproof.readers.records import Block
 
 FRAGMENTS = [
     *(bytes([byte]) for byte in b'{}[]":,\n\r\t\\ \0\x0c\xff10-.eu'),
@@ -29,7 +30,7 @@ AWKWARD = [
 
 
 def texts_of(packed):
-    return [text.tobytes().decode() for text in packed]
+    return [packed.data[start:end].tobytes().decode() for start, end in pairwise(packed.starts)]
 
 
 def as_array(data):

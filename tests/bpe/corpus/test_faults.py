@@ -7,7 +7,8 @@ import pytest
 from corpus_files import PACK, ids_in, json_lines, parquet, saved, skipped_in
 from samples import MANUAL
 
-from kernelproof.bpe.corpus import BrokenRecordError, records
+from kernelproof.bpe.corpus import BrokenRecordError
+from kernelproof.readers import records
 
 BROKEN = {
     b'{"text": "cut sho': "not one JSON object",
@@ -40,10 +41,13 @@ def test_a_broken_record_is_named(run, tmp_path, documents, name, line):
 def test_broken_records_can_be_skipped(run, tmp_path, documents, oracle, name):
     good = json_lines(documents[:5]).encode()
     file = saved(tmp_path / name, b"\n".join(good + line for line in BROKEN))
-    shards = run([file, file], skip_broken=True)
+    files = [file, shutil.copy(file, tmp_path / f"copy of {name}")]
+    shards = run(files, skip_broken=True)
     assert ids_in(shards.folder) == list(map(oracle.encode, documents[:5])) * 2 * len(BROKEN)
     skipped = skipped_in(shards.folder)
-    assert [(each["file"], each["line"]) for each in skipped] == [(str(file), 6 * n) for n in range(1, 10)] * 2
+    assert [(each["file"], each["line"]) for each in skipped] == [
+        (str(file), 6 * n) for file in files for n in range(1, 10)
+    ]
     assert shards.manifest["skipped"] == 18
 
 
@@ -105,7 +109,7 @@ def test_what_cannot_be_read_is_refused_before_anything_is_written(run, tmp_path
         (table, {"field": "body"}, r"needs one column 'body', and has \['id', 'text'\]"),
         (table, {"field": "id"}, "holds int64"),
         (good, {"encoding": "hex"}, "encoding must be"),
-        (good, {"format": "csv"}, "format must be"),
+        (good, {"format": "xml"}, "format must be"),
         (good, {"threads": 0}, "threads must be"),
         (good, {"shard_bytes": 1}, "shard_bytes must be"),
     ]
@@ -139,8 +143,7 @@ def test_a_file_that_is_not_what_its_name_says_is_refused(run, tmp_path):
     (tmp_path / "loop").symlink_to("loop")
     cases = [
         (lines, {}, "looks like JSON Lines"),
-        (saved(tmp_path / "a.json", '[\n {"text": "a"}\n]'), {}, "is a JSON array"),
-        (saved(tmp_path / "a.csv", "body\na"), {"field": "body"}, "has no fields"),
+        (saved(tmp_path / "a.dat", "body\na"), {"field": "body"}, "has no fields"),
         (tmp_path / "page.txt.gz", {}, "not compressed"),
         (shutil.make_archive(tmp_path / "b", "zip", tmp_path, lines.name), {}, "zip archive"),
         (shutil.make_archive(tmp_path / "b", "gztar", tmp_path, lines.name), {}, "tar archive"),

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
-from corpus_files import PACK, contents, ids_in, json_lines, parquet, saved
+from corpus_files import PACK, contents, ids_in, json_array, json_lines, parquet, saved, table
 from samples import END, MANUAL
 
 from kernelproof.bpe.corpus import Shards
@@ -29,10 +29,14 @@ def test_each_format_on_each_path(run, tok, tmp_path, documents, expected, oracl
         saved(tmp_path / "empty.jsonl", ""),
         parquet(tmp_path / "empty.parquet", pa.array([], pa.string())),
         parquet(tmp_path / "c.parquet", documents),
+        saved(tmp_path / "d.json.gz", json_array(documents)),
+        saved(tmp_path / "e.csv", table(documents)),
+        saved(tmp_path / "f.tsv.zst", table(documents, "\t")),
     ]
     shards = run(files, tokenizer=tok, threads=3, shard_bytes=8000)
-    assert ids_in(shards.folder) == [oracle.encode_ordinary(text), *expected, [], *expected]
-    assert [file["documents"] for file in shards.manifest["inputs"]] == [1, len(documents), 1, 0, 0, len(documents)]
+    assert ids_in(shards.folder) == [oracle.encode_ordinary(text), *expected, [], *expected * 4]
+    counts = [1, len(documents), 1, 0, 0, *[len(documents)] * 4]
+    assert [file["documents"] for file in shards.manifest["inputs"]] == counts
     assert len(shards.files) > 6 and shards.dtype == np.uint16
 
 
@@ -111,10 +115,12 @@ def test_small_files_share_shards_and_threads_change_nothing(run, tmp_path, docu
     assert contents(run(files, threads=4).folder) == contents(shards.folder)
 
 
-@pytest.mark.parametrize("name", ["a.txt", "a.jsonl.gz"])
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl.gz", "a.json", "a.csv"])
 def test_memory_does_not_grow_with_the_file(run, tmp_path, cpu, monkeypatch, name):
     def peak(copies):
-        file = saved(tmp_path / name, json_lines([MANUAL[:1000]] * copies))
+        file = saved(
+            tmp_path / name, {"a.json": json_array, "a.csv": table}.get(name, json_lines)([MANUAL[:1000]] * copies)
+        )
         tracemalloc.start()
         try:
             run(file, shard_bytes=1 << 20, format="text" if name == "a.txt" else None)

@@ -7,10 +7,13 @@ import resource
 import signal
 import subprocess
 import sys
+import zlib
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
-from corpus_files import contents, ids_in, json_lines, parquet, saved
+from corpus_files import contents, ids_in, json_array, json_lines, parquet, saved, table
 from filelock import FileLock
 from marks import thorough
 from real_ranks import Died, outcomes, results
@@ -19,7 +22,9 @@ from samples import GPT2
 import kernelproof
 from kernelproof import Tokenizer, cli
 from kernelproof.bpe.corpus import BrokenRecordError, tokenize_files
+from kernelproof.bpe.corpus.plan import Plan, Settings
 from kernelproof.gpu.ranks import RankError
+from kernelproof.readers.sources import inspect_all
 
 
 @pytest.fixture
@@ -48,12 +53,12 @@ def job(files, out, before=None, device="cpu", **options):
 
 def killed_at(rename, on_rank=0):
     def before(rank):
-        counter, replace = itertools.count(1), Path.replace
+        counter, move = itertools.count(1), Path.replace
 
         def counted(draft, target):
             if rank == on_rank and (next(counter) == rename or Path(target).name == rename):
                 os.kill(os.getpid(), signal.SIGKILL)
-            return replace(draft, target)
+            return move(draft, target)
 
         Path.replace = counted
 
@@ -75,6 +80,32 @@ def test_a_killed_run_resumes(run, files, clean, tmp_path, rename):
     assert contents(run(files, out).folder) == clean
     assert sum((out / name).stat().st_ino != inode for name, inode in kept.items()) <= 1
     assert len(links) >= {1: 0, 12: 3}.get(rename, 6)
+
+
+@pytest.mark.parametrize(("name", "write"), [("a.csv", table), ("a.json.gz", json_array)])
+def test_a_run_that_stopped_inside_a_parsed_file_resumes(run, tmp_path, documents, name, write):
+    file, out = (
+        saved(tmp_path / name, write(documents).replace("the", "\udcff", 2).encode(errors="surrogateescape")),
+        tmp_path / "killed",
+    )
+    clean = contents(run(file, skip_broken=True).folder)
+    assert isinstance(outcomes(1, job([file], out, killed_at(12), skip_broken=True))[0], Died)
+    assert whole_shards(out, clean) and "skipped.jsonl" in clean
+    assert contents(run(file, out, skip_broken=True).folder) == clean
+
+
+def test_version_1_s_receipts_still_count(cpu, tmp_path):
+    """A receipt holds its task's fingerprint and a number of blocks. These values are the first release's."""
+    text = "".join(f"word {'x' * (n * n % 1500)}\n" for n in range(60))
+    files = [saved(tmp_path / "a.txt.gz", "\ufeff" + text), saved(tmp_path / "b.jsonl", json_lines(text.split("\n")))]
+    plan = Plan(inspect_all(files), Settings("00", "<u2", "text", False, None, 2000), cpu.vocabulary, False)
+    parts = [part for task in plan.tasks for _, part in task.parts]
+    blocks = [
+        plan.readers[part.source.format].blocks(part, 500, lambda size: np.empty(size, np.uint8)) for part in parts
+    ]
+    assert zlib.crc32(repr([[block.size for block in each] for each in blocks]).encode()) == 281984150
+    moved = parts[1]._replace(source=replace(parts[1].source, path="/b.jsonl", modified_ns=1))
+    assert plan._fingerprint([(1, moved)]).startswith("e9b645a5fcfb1c87")
 
 
 def test_a_full_disk_leaves_no_half_written_shard(run, files, clean, tmp_path):

@@ -17,6 +17,8 @@ from kernelproof.bpe.tokenizer import Tokenizer
 from kernelproof.gpu.arrays import Device
 from kernelproof.gpu.device import GpuUnusableError
 from kernelproof.gpu.ranks import Group, RankError
+from kernelproof.readers.formats import DEFAULT_FIELD
+from kernelproof.readers.sources import inspect_all
 
 _RESUME = "Finished shards are kept, and the same command goes on from there."
 
@@ -26,14 +28,16 @@ class _Terminated(BaseException):
 
 
 def run(options: argparse.Namespace) -> int:
-    """Exit status: 0; 1 if the disk or another rank failed; 2 for bad input; 130 or 143 after a signal."""
+    """Exit status: 0; 1 if the disk, the memory or another rank failed; 2 for bad input; 130 or 143 after a signal."""
     try:
         with _stopping_on_sigterm(), _launched_group() as group:
+            if options.field == DEFAULT_FIELD:  # `tokenize_files` cannot tell that this one was given
+                inspect_all(options.files, options.format, options.encoding, options.field)
             result = tokenize_files(
                 options.files,
                 options.out,
                 _load(options.tokenizer, _own_device(options.device)),
-                field=options.field,
+                field=DEFAULT_FIELD if options.field is None else options.field,
                 format=options.format,
                 encoding=options.encoding,
                 append_eot=options.append_eot,
@@ -52,6 +56,8 @@ def run(options: argparse.Namespace) -> int:
         return _fail(2, str(error))
     except OSError as error:
         return _fail(1, f"cannot write to {options.out}: {error.strerror or error}. {_RESUME}")
+    except MemoryError:
+        return _fail(1, f"out of memory: try fewer --threads, or a GPU for very long unbroken text. {_RESUME}")
     except RankError as error:
         return _fail(1, f"{error}. {_RESUME}")
     except KeyboardInterrupt:

@@ -11,7 +11,7 @@ import numpy as np
 
 from kernelproof.bpe.corpus import shards
 from kernelproof.bpe.corpus.folder import Folder, Receipt
-from kernelproof.bpe.corpus.records import BrokenRecordError
+from kernelproof.readers.records import BrokenRecordError
 
 _COPIED_AT_ONCE = 8 << 20
 

@@ -9,7 +9,6 @@ from contextlib import ExitStack
 
 from tqdm import tqdm
 
-from kernelproof.bpe.corpus import sources
 from kernelproof.bpe.corpus.finish import finish
 from kernelproof.bpe.corpus.folder import Folder, Receipt
 from kernelproof.bpe.corpus.plan import Plan, Settings, Task
@@ -17,9 +16,11 @@ from kernelproof.bpe.corpus.shards import Shards
 from kernelproof.bpe.corpus.writer import Writer
 from kernelproof.bpe.decoding import UnknownTokenError
 from kernelproof.bpe.tokenizer import Tokenizer
-from kernelproof.gpu.arguments import check_choice, check_flag, check_integer
+from kernelproof.gpu.arguments import check_flag, check_integer
 from kernelproof.gpu.files import absolute
 from kernelproof.gpu.ranks import Group, Ranks
+from kernelproof.readers import sources
+from kernelproof.readers.formats import DEFAULT_FIELD
 
 SHARD_BYTES = 256 << 20
 LEAST_SHARD_BYTES = 256
@@ -32,7 +33,7 @@ def tokenize_files(
     out: str | os.PathLike[str],
     tokenizer: Tokenizer,
     *,
-    field: str = "text",
+    field: str = DEFAULT_FIELD,
     format: str | None = None,
     encoding: str | None = None,
     append_eot: bool = False,
@@ -57,7 +58,7 @@ def tokenize_files(
         threads = (GPU_THREADS if tokenizer.device.type == "cuda" else 1) if threads is None else threads
         check_integer("threads", threads, 1)
         settings = _settings(tokenizer, field, append_eot, allow_special, shard_bytes)
-        plan = Plan(_inspected(files, format, encoding, field), settings, tokenizer.vocabulary)
+        plan = Plan(_inspected(files, format, encoding, field), settings, tokenizer.vocabulary, skip_broken)
         folder = Folder(absolute(out), plan)
     if len(set(ranks.gather_objects((plan.fingerprint, bool(skip_broken), folder.path)))) > 1:
         raise ValueError("the ranks differ in their files, output folder or settings, and must share all three")
@@ -100,15 +101,10 @@ def _inspected(
     encoding: str | None,
     field: str,
 ) -> list[sources.Source]:
-    check_choice("format", format, (None, *sources.FORMATS))
-    encoding = None if encoding is None else sources.check_encoding(encoding)
     names = [files] if isinstance(files, str | os.PathLike) else list(files)
     if not names:
         raise ValueError("files is empty")
-    found = [sources.inspect(name, format, encoding, field) for name in names]
-    if field != "text" and all(source.format == sources.TEXT for source in found):
-        raise ValueError(f"the field {field!r} is given, but every file is read as plain text, which has no fields")
-    return found
+    return sources.inspect_all(names, format, encoding, None if field == DEFAULT_FIELD else field)
 
 
 def _write(

@@ -7,10 +7,10 @@ import torch
 from numpy.typing import NDArray
 
 from kernelproof.bpe.corpus.plan import Settings
-from kernelproof.bpe.corpus.records import Batch
 from kernelproof.bpe.texts import Bytes, Packed
 from kernelproof.bpe.tokenizer import Specials, Tokenizer
 from kernelproof.gpu import cuda
+from kernelproof.readers.records import Batch, Column
 
 
 class Lane:
@@ -46,11 +46,12 @@ class Lane:
 
     def _on_device(self, batch: Batch) -> tuple[torch.Tensor, NDArray[np.int64]]:
         """Bytes are uploaded here, since the tokenizer serves one thread at a time."""
-        texts, tokenizer = batch.texts, self._tokenizer
+        texts: list[str] | Bytes | Column | Packed = batch.texts
+        tokenizer = self._tokenizer
         if isinstance(texts, np.ndarray):
             ids = tokenizer.encode_to_tensor(torch.from_numpy(texts).to(tokenizer.device), **self._specials)
             return ids, np.array([len(ids)] if batch.ends_documents else [], np.int64)
-        if isinstance(texts, Packed):
+        if isinstance(texts, Column):
             texts = Packed(torch.as_tensor(texts.data, device=tokenizer.device), texts.starts)
         ids, offsets = tokenizer.encode_batch_to_tensor(texts, **self._specials)
         return ids, offsets[1:].cpu().numpy()

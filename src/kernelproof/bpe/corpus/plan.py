@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from kernelproof.bpe.corpus import sources
-from kernelproof.bpe.corpus.line_readers import JsonLinesReader, TextReader
-from kernelproof.bpe.corpus.parquet_reader import ParquetReader
-from kernelproof.bpe.corpus.records import Part, Reader
-from kernelproof.bpe.corpus.sources import Source
 from kernelproof.bpe.cuts import Cuts
 from kernelproof.bpe.vocabulary import Vocabulary
+from kernelproof.readers.documents import record_reader
+from kernelproof.readers.formats import TEXT
+from kernelproof.readers.lines import TextReader
+from kernelproof.readers.records import Part, Reader
+from kernelproof.readers.sources import Source
 
 BLOCK_BYTES = 4 << 20
 
@@ -45,15 +45,20 @@ class Task(NamedTuple):
 
 
 class Plan:
-    def __init__(self, files: Sequence[Source], settings: Settings, vocabulary: Vocabulary) -> None:
+    def __init__(self, files: Sequence[Source], settings: Settings, vocabulary: Vocabulary, skip_broken: bool) -> None:
         self.files, self.settings = files, settings
-        self.readers = {format: _reader(format, settings, vocabulary) for format in {file.format for file in files}}
+        self.readers = {
+            format: _reader(format, settings, vocabulary, skip_broken) for format in {file.format for file in files}
+        }
         parts = (
             (index, part)
             for index, source in enumerate(files)
             for part in self.readers[source.format].parts(source, settings.shard_bytes)
         )
         groups = _grouped(parts, settings.shard_bytes)
+        if all(self.readers[source.format].is_empty(source) for source in files):
+            which = files[0].name if len(files) == 1 else f"each of the {len(files):,} files"
+            raise ValueError(f"there is nothing to read: {which} is empty, blank or without records")
         self.tasks = [Task(number, group, self._fingerprint(group)) for number, group in enumerate(groups)]
 
     @property
@@ -65,10 +70,10 @@ class Plan:
         return _digest([self.settings, self.settings.block_bytes, unnamed])
 
 
-def _reader(format: str, settings: Settings, vocabulary: Vocabulary) -> Reader:
-    if format == sources.TEXT:
-        return TextReader(Cuts(vocabulary))
-    return JsonLinesReader(settings.field) if format == sources.JSON_LINES else ParquetReader(settings.field)
+def _reader(format: str, settings: Settings, vocabulary: Vocabulary, skip_broken: bool) -> Reader:
+    if format == TEXT:
+        return TextReader(Cuts(vocabulary).last)
+    return record_reader(format, settings.field, skip_broken)
 
 
 def _grouped(parts: Iterable[tuple[int, Part]], size: int) -> list[list[tuple[int, Part]]]:

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from kernelproof.bpe.corpus.folder import Folder, Receipt
 from kernelproof.bpe.corpus.lane import Lane
 from kernelproof.bpe.corpus.plan import Task
-from kernelproof.bpe.corpus.records import Batch, Block, BrokenRecordError, Part
 from kernelproof.bpe.texts import TextError
 from kernelproof.bpe.tokenizer import Tokenizer
+from kernelproof.readers.records import Batch, Block, BrokenRecordError, Part
 
 _SLACK = 1.25  # a part is a little over `shard_bytes`, and its last block is not worth a shard
 

@@ -18,13 +18,14 @@ import pyarrow.parquet as pq
 from matplotlib.figure import Figure
 
 from kernelproof.bpe import loading
-from kernelproof.bpe.corpus import Shards, plan, sources
-from kernelproof.bpe.corpus.line_readers import TextReader
+from kernelproof.bpe.corpus import Shards, plan
 from kernelproof.bpe.cuts import Cuts
 from kernelproof.lab import Estimate, Results, Run, comparison, speedup, stats, style, summarize
 from kernelproof.lab.claims import number
 from kernelproof.lab.processes import child_environment
 from kernelproof.lab.scratch import MEMORY_BACKED, has_room
+from kernelproof.readers.lines import TextReader
+from kernelproof.readers.sources import inspect_all
 from kernelproof.studies.gputok import streaming_process
 from kernelproof.studies.gputok.contenders import Lineup, require
 from kernelproof.studies.gputok.throughput import STR_LIST, Bulk
@@ -157,7 +158,7 @@ def _saved(bulk: Bulk, kind: str, folder: Path) -> Path:
 
 
 def _safe_edges(lineup: Lineup, file: Path) -> list[int]:
-    blocks = TextReader(Cuts(lineup.ours.vocabulary)).parts(sources.inspect(file, None, None), plan.BLOCK_BYTES)
+    blocks = TextReader(Cuts(lineup.ours.vocabulary).last).parts(inspect_all([file], "text")[0], plan.BLOCK_BYTES)
     return [0, *(block.end for block in blocks)]
 
 

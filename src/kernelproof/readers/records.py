@@ -6,11 +6,15 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelproof.bpe.corpus.sources import PARQUET, Source
-from kernelproof.bpe.texts import Bytes, Packed
+from kernelproof.readers.formats import PARQUET
+from kernelproof.readers.sources import Source
 
 MAX_RECORD_BYTES = 64 << 20  # and of a stretch of plain text without a cut; this bounds the memory
+NO_FIELD = "it has no field"
+NOT_IN_ENCODING = "it has bytes that are not text in the file's encoding, which is UTF-8 unless another is named"
+_REMEDIES = {NO_FIELD: "; --field NAME chooses another", NOT_IN_ENCODING: ", as with --encoding cp1252"}
 
+Bytes: TypeAlias = NDArray[np.uint8]
 Room: TypeAlias = Callable[[int], Bytes]  # memory of that size, which may be that of the call before
 
 
@@ -24,7 +28,7 @@ class Part(NamedTuple):
 
 
 class Block(NamedTuple):
-    data: Any  # as read and not yet parsed, since a resumed run only counts what it has done before
+    data: Any  # if possible not yet parsed, since a resumed run only counts what it has done before
     size: int  # of that, in bytes
     first_line: int  # or row; from 0 in its part
     lines: int
@@ -38,13 +42,23 @@ class Fault(NamedTuple):
     problem: str
 
 
+class Column(NamedTuple):
+    """Texts that lie end to end in one array. Their UTF-8 has not been checked."""
+
+    data: Bytes
+    starts: NDArray[np.int64]  # from 0, and ending with the data's length
+
+
 class Batch(NamedTuple):
-    texts: list[str] | Packed | Bytes  # records, or a stretch of one plain text
+    texts: list[str] | Column | Bytes  # records, or a stretch of one plain text
     faults: list[Fault]
     ends_documents: bool = True  # if not, the plain text goes on in the next batch
 
 
 class Reader(Protocol):
+    def is_empty(self, source: Source) -> bool:
+        """Whether it has no record, or as plain text nothing but white space."""
+
     def parts(self, source: Source, size: int) -> list[Part]:
         """Each of about `size` bytes, where the file allows."""
 
@@ -65,7 +79,17 @@ class BrokenRecordError(ValueError):
         self.file, self.line, self.problem = source.name, line, problem
 
     def __str__(self) -> str:
-        return f"{self.file}, {'row' if self.args[0].format == PARQUET else 'line'} {self.line}: {self.problem}"
+        unit = "row" if self.args[0].format == PARQUET else "line"
+        remedy = next((remedy for problem, remedy in _REMEDIES.items() if self.problem.startswith(problem)), "")
+        return f"{self.file}, {unit} {self.line}: {self.problem}{remedy}"
+
+
+def is_utf8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
 def too_long() -> str:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelproof.bpe.corpus import records
-from kernelproof.bpe.corpus.streams import import_arrow
-from kernelproof.bpe.texts import Bytes, Packed
+from kernelproof.readers import records
+from kernelproof.readers.records import Bytes, Column
+from kernelproof.readers.streams import import_arrow
 
 _JSON_MODULES = "pyarrow", "pyarrow.compute", "pyarrow.json"
 _OLDEST_ARROW = 17
@@ -20,8 +20,8 @@ _STRING = r'"(?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
 _STRICT_WORDS = rf'^(?:[^"nIN]|null[\s,\]}}]|{_STRING})*$'
 
 
-def from_columns(columns: list[Any]) -> Packed | None:
-    """From Arrow's arrays of `large_binary` or `large_string`. Their UTF-8 is left for the tokenizer to check."""
+def from_columns(columns: list[Any]) -> Column | None:
+    """From Arrow's arrays of `large_binary` or `large_string`."""
     column = import_arrow("pyarrow").concat_arrays(columns)
     if column.null_count:
         return None
@@ -29,7 +29,7 @@ def from_columns(columns: list[Any]) -> Packed | None:
     starts = np.frombuffer(offsets, np.int64, len(column) + 1)
     if np.diff(starts).max(initial=0) > records.MAX_RECORD_BYTES:
         return None
-    return Packed(np.require(np.frombuffer(values, np.uint8, starts[-1]), requirements="W"), starts)
+    return Column(np.require(np.frombuffer(values, np.uint8, starts[-1]), requirements="W"), starts)
 
 
 def load_json_reader() -> bool:
@@ -45,7 +45,7 @@ def find_line_ends(data: Bytes) -> NDArray[np.intp]:
     return np.flatnonzero(data == ord("\n"))
 
 
-def from_json_lines(data: Bytes, field: str, line_ends: NDArray[np.intp] | None = None) -> Packed | None:
+def from_json_lines(data: Bytes, field: str, line_ends: NDArray[np.intp] | None = None) -> Column | None:
     if len(data) > records.MAX_RECORD_BYTES:
         return None
     if not (count := _count_objects(data, find_line_ends(data) if line_ends is None else line_ends)):

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from kernelproof.bpe.corpus import records
-from kernelproof.bpe.corpus.columns import from_columns
-from kernelproof.bpe.corpus.records import Batch, Block, Fault, Part, Room
-from kernelproof.bpe.corpus.sources import Source
-from kernelproof.bpe.corpus.streams import import_arrow
+from kernelproof.readers import records
+from kernelproof.readers.columns import from_columns
+from kernelproof.readers.records import Batch, Block, Fault, Part, Room
+from kernelproof.readers.sources import Source
+from kernelproof.readers.streams import import_arrow
 
 _ROWS_AT_ONCE = 64  # few, since a dictionary or one long text can make them far larger than the metadata says
 _INDICES_AT_ONCE = 1 << 22  # many, since Arrow builds a dictionary column's values anew for each batch
@@ -19,6 +19,10 @@ _BUFFER_BYTES = 1 << 20  # without a buffer, Arrow reads a row group's whole col
 class ParquetReader:
     def __init__(self, field: str) -> None:
         self._field = field
+
+    def is_empty(self, source: Source) -> bool:
+        with self._opened(source) as file:
+            return not file.metadata.num_rows
 
     def parts(self, source: Source, size: int) -> list[Part]:
         with self._opened(source) as file:
@@ -45,10 +49,10 @@ class ParquetReader:
                 raise EOFError(f"row groups {part.start} to {part.end - 1} do not hold the rows that they declare")
 
     def batch(self, block: Block, check_utf8: bool) -> Batch:
-        if not check_utf8 and (packed := from_columns(block.data)):
-            return Batch(packed, [])
+        if not check_utf8 and (column := from_columns(block.data)):
+            return Batch(column, [])
         texts, faults = [], []
-        for row, value in enumerate((value for column in block.data for value in column.to_pylist()), block.first_line):
+        for row, value in enumerate((value for chunk in block.data for value in chunk.to_pylist()), block.first_line):
             if value is None:
                 faults.append(Fault(row, f"its field {self._field!r} is null, not a string"))
             elif len(value) > records.MAX_RECORD_BYTES:
@@ -88,11 +92,17 @@ class ParquetReader:
             )
             schema = file.schema_arrow
             if schema.names.count(self._field) != 1:
-                raise ValueError(f"{source.name} needs one column {self._field!r}, and has {schema.names[:20]}")
+                raise ValueError(
+                    f"{source.name} needs one column {self._field!r}, and has {schema.names[:20]}: "
+                    "choose one with --field NAME"
+                )
             kind = schema.field(self._field).type
             values = kind.value_type if arrow.types.is_dictionary(kind) else kind
             if str(values).removeprefix("large_").removesuffix("_view") not in ("string", "binary", "null"):
-                raise ValueError(f"{source.name}: the column {self._field!r} holds {kind}, not strings")
+                raise ValueError(
+                    f"{source.name}: the column {self._field!r} holds {kind}, not strings: "
+                    "choose another with --field NAME"
+                )
             yield file
 
 

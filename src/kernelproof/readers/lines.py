@@ -4,34 +4,46 @@ import codecs
 import json
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
+from typing import TypeAlias
 
 import numpy as np
 
-from kernelproof.bpe.corpus import records
-from kernelproof.bpe.corpus.columns import find_line_ends, from_json_lines, load_json_reader
-from kernelproof.bpe.corpus.records import Batch, Block, BrokenRecordError, Fault, Part, Room
-from kernelproof.bpe.corpus.sources import Source
-from kernelproof.bpe.cuts import Cuts
-from kernelproof.bpe.texts import Bytes
+from kernelproof.readers import records
+from kernelproof.readers.columns import find_line_ends, from_json_lines, load_json_reader
+from kernelproof.readers.json_values import DECODER, kind_of, text_of
+from kernelproof.readers.records import (
+    NOT_IN_ENCODING,
+    Batch,
+    Block,
+    BrokenRecordError,
+    Bytes,
+    Fault,
+    Part,
+    Room,
+    is_utf8,
+)
+from kernelproof.readers.sources import Source
 
 _SEARCHED_BYTES = (4 << 10, 256 << 10, 16 << 20)  # for the end of a part; with none found, it runs on into the next
 _COUNTED_AT_ONCE = 16 << 20
 _COPIED_AT_ONCE = 16 << 10  # for `rfind`, which a view lacks. Other threads wait during the copy
 _MARK_BYTES = len(codecs.BOM_UTF8)
-_NOT_IN_ENCODING = "it has bytes that are not text in the file's encoding, which is UTF-8 unless another is named"
-_JSON_NAMES = {dict: "an object", list: "an array", str: "a string", bool: "true or false", type(None): "null"}
+_CONTEXT = 16  # bytes on either side of a place that decide whether it is a cut
+
+LastCut: TypeAlias = Callable[[bytes | memoryview], int]  # its offset, or 0 if there is none
 
 
 class _LineReader(ABC):
-    @abstractmethod
-    def last_cut(self, data: bytes | memoryview) -> int:
-        """Or 0 if there is none."""
+    last_cut: LastCut
 
     @abstractmethod
-    def shorten(self, uncut: bytearray, part: Part, line: int) -> None:
-        """Deals with bytes that have outgrown the limit without a cut."""
+    def check_length(self, data: Bytes, uncut: int, part: Part, line: int) -> None:
+        """May refuse `data`, which is longer than the limit. Its first `uncut` bytes are known to have no cut."""
+
+    def is_empty(self, source: Source) -> bool:
+        return source.is_blank()
 
     def parts(self, source: Source, size: int) -> list[Part]:
         edges = [0]
@@ -57,16 +69,22 @@ class _LineReader(ABC):
                 has_mark = at_start and data[: min(got, _MARK_BYTES)].tobytes() == codecs.BOM_UTF8
                 data = data[_MARK_BYTES * has_mark : len(rest) + got]
                 left, at_start = left - got, False
+                uncut = max(len(rest) - _CONTEXT, 0)
+                if len(data) > records.MAX_RECORD_BYTES:
+                    self.check_length(data, uncut, part, line)
                 if got < wanted or not left:
                     yield self._block(data, line, part.size, part.end == part.source.size)
                     return
-                cut = self.last_cut(data.data)
+                if cut := self.last_cut(data[uncut:].data):
+                    cut += uncut
                 rest, data = bytearray(data[cut:].data), data[:cut]
                 if cut:
                     yield (block := self._block(data, line, file.tell() - part.start, False))
                     line += block.lines
-                if len(rest) > records.MAX_RECORD_BYTES:
-                    self.shorten(rest, part, line)
+                self.shorten(rest)
+
+    def shorten(self, uncut: bytearray) -> None:  # noqa: B027
+        """May drop what is past the limit."""
 
     def lines_before(self, part: Part) -> int:
         with part.source.opened() as (file, _):
@@ -78,44 +96,44 @@ class _LineReader(ABC):
 
 
 class TextReader(_LineReader):
-    def __init__(self, cuts: Cuts) -> None:
-        self._cuts = cuts
+    def __init__(self, last_cut: LastCut) -> None:
+        self.last_cut = last_cut
 
-    def last_cut(self, data: bytes | memoryview) -> int:
-        return self._cuts.last(data)
-
-    def shorten(self, uncut: bytearray, part: Part, line: int) -> None:
-        problem = f"no place in the next {records.MAX_RECORD_BYTES:,} bytes can be cut without changing the ids"
-        raise ValueError(str(BrokenRecordError(part.source, self.lines_before(part) + line + 1, problem)))
+    def check_length(self, data: Bytes, uncut: int, part: Part, line: int) -> None:
+        start = 0
+        while len(data) - start > records.MAX_RECORD_BYTES:
+            first = max(start, uncut)
+            if not (cut := self.last_cut(data[first : start + records.MAX_RECORD_BYTES + _CONTEXT].data)):
+                problem = f"no place in the next {records.MAX_RECORD_BYTES:,} bytes can be cut without changing the ids"
+                line += self.lines_before(part) + _count_lines(data[:start])
+                raise ValueError(str(BrokenRecordError(part.source, line + 1, problem)))
+            start = first + cut
 
     def batch(self, block: Block, check_utf8: bool) -> Batch:
-        if not check_utf8:
+        if not check_utf8 or is_utf8(data := block.data.tobytes()):
             return Batch(block.data, [], block.ends_file)
-        data = block.data.tobytes()
         numbered = enumerate(data.split(b"\n"), block.first_line)
-        faults = [Fault(number, _NOT_IN_ENCODING) for number, line in numbered if not _is_utf8(line)]
+        faults = [Fault(number, NOT_IN_ENCODING) for number, line in numbered if not is_utf8(line)]
         mended = bytearray(data.decode(errors="replace").encode())
         return Batch(np.frombuffer(mended, np.uint8), faults, block.ends_file)
 
 
 class JsonLinesReader(_LineReader):
-    def __init__(self, field: str) -> None:
-        self._field, self._has_arrow = field, load_json_reader()
-        # Numbers are never used, and `int` refuses very long ones.
-        self._decode = json.JSONDecoder(parse_int=float).decode
+    def __init__(self, field: str, skip_broken: bool = False) -> None:
+        self._field, self._skip_broken, self._has_arrow = field, skip_broken, load_json_reader()
+        self.last_cut = _after_last_line
 
-    def last_cut(self, data: bytes | memoryview) -> int:
-        for start in reversed(range(0, len(data), _COPIED_AT_ONCE)):
-            if cut := bytes(data[start : start + _COPIED_AT_ONCE]).rfind(b"\n") + 1:
-                return start + cut
-        return 0
+    def check_length(self, data: Bytes, uncut: int, part: Part, line: int) -> None:
+        """`batch` would say the same, but only once the line has been read to its end."""
+        if not self._skip_broken and not _after_last_line(data[uncut : records.MAX_RECORD_BYTES + 1].data):
+            raise BrokenRecordError(part.source, self.lines_before(part) + line + 1, records.too_long())
 
-    def shorten(self, uncut: bytearray, part: Part, line: int) -> None:
+    def shorten(self, uncut: bytearray) -> None:
         del uncut[records.MAX_RECORD_BYTES + 1 :]  # still too long, so `batch` reports it
 
     def batch(self, block: Block, check_utf8: bool) -> Batch:
-        if self._has_arrow and not check_utf8 and (packed := from_json_lines(block.data, self._field, block.line_ends)):
-            return Batch(packed, [])
+        if self._has_arrow and not check_utf8 and (column := from_json_lines(block.data, self._field, block.line_ends)):
+            return Batch(column, [])
         texts, faults = [], []
         for number, line in enumerate(block.data.tobytes().split(b"\n"), block.first_line):
             try:
@@ -136,33 +154,27 @@ class JsonLinesReader(_LineReader):
             spelled = line.decode().removeprefix("\ufeff")  # files joined by `cat` have a mark at each seam
             if not spelled or spelled.isspace():
                 return None
-            record = self._decode(spelled)
+            record = DECODER.decode(spelled)
         except UnicodeDecodeError:
-            raise ValueError(_NOT_IN_ENCODING) from None
+            raise ValueError(NOT_IN_ENCODING) from None
         except json.JSONDecodeError as error:
             raise ValueError(f"it is not one JSON object ({error.msg}: column {error.pos + 1})") from None
         except RecursionError:
+            # Arrow may read deeper, and the result must not depend on whether the line's neighbours are clean.
+            if self._has_arrow and (column := from_json_lines(np.frombuffer(line, np.uint8), self._field)):
+                return column.data.tobytes().decode(errors="replace")
             raise ValueError("it is nested too deeply") from None
         if not isinstance(record, dict):
-            raise ValueError(f"it is {_json_name(record)}, where JSON Lines has one object a line")
-        if self._field not in record:
-            raise ValueError(f"it has no field {self._field!r}, only {[name[:40] for name in record][:10]}")
-        if not isinstance(text := record[self._field], str):
-            raise ValueError(f"its field {self._field!r} is {_json_name(text)}, not a string")
-        return text
+            raise ValueError(f"it is {kind_of(record)}, where JSON Lines has one object a line")
+        return text_of(record, self._field)
+
+
+def _after_last_line(data: bytes | memoryview) -> int:
+    for start in reversed(range(0, len(data), _COPIED_AT_ONCE)):
+        if cut := bytes(data[start : start + _COPIED_AT_ONCE]).rfind(b"\n") + 1:
+            return start + cut
+    return 0
 
 
 def _count_lines(data: bytes | Bytes) -> int:
     return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))  # unlike `count`, lets other threads run
-
-
-def _is_utf8(data: bytes) -> bool:
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return False
-    return True
-
-
-def _json_name(value: object) -> str:
-    return _JSON_NAMES.get(type(value), "a number")

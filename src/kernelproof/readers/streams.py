@@ -7,7 +7,7 @@ import io
 import lzma
 from collections.abc import Callable, Iterator
 from importlib import import_module
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TextIO
 
 _AT_ONCE = 1 << 18
 
@@ -29,6 +29,12 @@ def unpacked(file: BinaryIO, compression: str | None) -> Any:
 
 def as_utf8(stream: BinaryIO, encoding: str) -> BinaryIO:
     return stream if encoding == "utf-8" else io.BufferedReader(_Joined(_recoded(stream, encoding)))
+
+
+def as_text(stream: BinaryIO, encoding: str) -> TextIO:
+    """With its line ends as they are, and bad bytes as surrogates. Dropping it leaves `stream` open."""
+    chunks = iter(lambda: stream.read(_AT_ONCE), b"")
+    return io.TextIOWrapper(io.BufferedReader(_Joined(chunks)), encoding, "surrogateescape", newline="")
 
 
 def import_arrow(module: str) -> Any:

@@ -1,0 +1,212 @@
+"""One column of CSV or TSV, where a row is a document.
+
+The UTF-8 is parsed as Latin-1, so that lengths are in bytes, and each row is decoded on its own.
+"""
+
+import codecs
+import csv
+import io
+import sys
+from collections import deque
+from collections.abc import Iterator
+from importlib.util import module_from_spec
+from itertools import islice
+from typing import Any, BinaryIO, NamedTuple, Self
+
+from kernelproof.readers import formats, records, streams
+from kernelproof.readers.records import BrokenRecordError, Fault, Part
+from kernelproof.readers.sequential import Record, SequentialReader
+from kernelproof.readers.sources import Source
+
+_HEADER_ROWS, _HEADER_BYTES = 100, 1 << 20  # within which the header must lie
+_NO_DELIMITER = "\u0100"  # never in Latin-1
+_MARK = codecs.BOM_UTF8.decode("latin-1")
+_REREADS = 4  # of the bytes so far, in all, after open quotes. More could take quadratic time
+
+# csv's limit on a field, 128 KiB, is the module's own. So that the program's stays as it is, this is a second instance.
+_spec: Any = sys.modules["_csv"].__spec__
+_csv: Any = module_from_spec(_spec)
+_spec.loader.exec_module(_csv)
+_csv.field_size_limit(2**31 - 1)
+
+
+class _Header(NamedTuple):
+    cells: list[str]
+    column: int
+    lines: int  # up to its end
+    dialect: dict[str, Any]
+
+
+class TableReader(SequentialReader):
+    def __init__(self, field: str) -> None:
+        self._field = field
+
+    def parts(self, source: Source, size: int) -> list[Part]:
+        self._header(source)  # so that a wrong column is refused before anything is written
+        return super().parts(source, size)
+
+    def records(self, source: Source, stream: BinaryIO) -> Iterator[Record]:
+        if not (header := self._header(source)):
+            return
+        lines, width = _Lines(stream, source.format != formats.UNQUOTED_TSV), len(header.cells)
+        heading = deque(islice(lines, header.lines), 1)[0].removeprefix(_MARK).rstrip()
+        blank = f" \t\r\n{header.dialect['delimiter']}"
+        rows = _csv.reader(lines, strict=True, **header.dialect)
+        while True:
+            line = lines.start_row()
+            try:
+                row = next(rows)
+            except StopIteration:
+                return
+            except OverflowError:
+                yield (
+                    Fault(line, records.too_long() + ", or a quote that is never closed" * lines.is_quoted),
+                    lines.size,
+                )
+                if (last := lines.pass_over_row()) is None:
+                    raise ValueError(str(BrokenRecordError(source, line + 1, "a quote is never closed"))) from None
+                if last > line:
+                    yield Fault(last, f"it ends the record that is too long, from line {line + 1} on"), 1
+                continue
+            except _csv.Error:
+                problem = _quote_problem(source)
+                if lost := lines.retry_after_first():
+                    problem += f"; it takes the next {lost:,} lines with it"
+                yield Fault(line, problem), lines.size
+                continue
+            spelled = "".join(lines.row)
+            if not spelled.strip(blank):
+                continue
+            if width > 1 and (not any(row) or spelled.removeprefix(_MARK).rstrip() == heading):  # `cat` repeats it
+                continue
+            if len(row) != width:
+                yield Fault(line, f"it has {len(row):,} cell(s), and the header has {width:,}"), lines.size
+            elif not records.is_utf8(spelled.encode("latin-1")):
+                yield Fault(line, records.NOT_IN_ENCODING), lines.size
+            else:
+                yield row[header.column].encode("latin-1").decode(), lines.size
+
+    def _header(self, source: Source) -> _Header | None:
+        """None if the file is blank. The delimiter is the one that makes the field a column."""
+        if source.is_blank():
+            return None
+        with source.opened() as (stream, _):
+            start = stream.read(_HEADER_BYTES).decode("latin-1").removeprefix(_MARK)
+        lines = list(islice(io.StringIO(start, newline=""), 10 * _HEADER_ROWS))
+        delimiters = formats.DELIMITERS if source.format == formats.CSV else "\t"
+        quoting = csv.QUOTE_NONE if source.format == formats.UNQUOTED_TSV else csv.QUOTE_MINIMAL
+        tables = {delimiter: _first_rows(lines, delimiter, quoting) for delimiter in delimiters}
+        found = [(*row, delimiter) for delimiter, rows in tables.items() if (row := self._header_among(rows))]
+        if not found:
+            names = max((cells for rows in tables.values() for cells, _ in rows[:1]), key=len, default=[])
+            raise ValueError(
+                f"{source.name} needs a header with the column {self._field!r}, and starts with "
+                f"{[name[:40] for name in names[:20]]}: choose the column with --field NAME"
+                + ", or the file's --encoding NAME"
+                * any("\ufffd" in name for name in names)
+            )
+        cells, end, delimiter = min(found, key=lambda each: (each[1], -len(each[0])))
+        if cells.count(self._field) > 1:
+            raise ValueError(f"{source.name}, line {end}: the header has the column {self._field!r} more than once")
+        dialect = {
+            "delimiter": delimiter if len(cells) > 1 else _NO_DELIMITER,  # nothing shows which, or needs one
+            "quoting": quoting,
+            "skipinitialspace": 0 < lines[end - 1].count(f"{delimiter} ") == len(cells) - 1,
+        }
+        return _Header(cells, cells.index(self._field), end, dialect)
+
+    def _header_among(self, rows: list[tuple[list[str], int]]) -> tuple[list[str], int] | None:
+        """Only narrower rows are taken for titles: else a cell that spells the field would pass for the header."""
+        widest = 0
+        for at, (cells, end) in enumerate(rows):
+            width = max(number for number, cell in enumerate(cells, 1) if cell)
+            if self._field in cells:
+                fits_body = not at or all(len(below) == len(cells) for below, _ in rows[at + 1 : at + 2])
+                return (cells, end) if width > widest and fits_body else None
+            widest = max(widest, width)
+        return None
+
+
+def _first_rows(lines: list[str], delimiter: str, quoting: int) -> list[tuple[list[str], int]]:
+    """Those that are not blank, each with the number of its last line."""
+    rows = _csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True)
+    named = ([cell.encode("latin-1").decode(errors="replace").strip() for cell in row] for row in rows)
+    return list(islice(((cells, rows.line_num) for cells in named if any(cells)), _HEADER_ROWS))
+
+
+def _quote_problem(source: Source) -> str:
+    problem = "a quote is never closed, or is closed before the end of its cell"
+    return (
+        f"{problem}. If quotes are just text here, give --format tsv-unquoted"
+        if source.format == formats.TSV
+        else problem
+    )
+
+
+class _Lines:
+    """Feeds csv's reader, and keeps the lines of the row that it is in. Raises OverflowError past the limit."""
+
+    def __init__(self, stream: BinaryIO, has_quotes: bool) -> None:
+        self._stream, self._has_quotes = streams.as_text(stream, "latin-1"), has_quotes
+        self._again = deque[str]()
+        self._first = self._read = self._reread = 0
+        self.row: list[str] = []
+        self.size = 0
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> str:
+        if not (line := self._next_line()):
+            raise StopIteration
+        self.row.append(line)
+        self.size += len(line)
+        if self.size > records.MAX_RECORD_BYTES and self.size - _end_of(line) > records.MAX_RECORD_BYTES:
+            raise OverflowError
+        return line
+
+    def start_row(self) -> int:
+        """Returns its line, from 0."""
+        self._first += len(self.row)
+        self.row, self.size = [], 0
+        return self._first
+
+    def retry_after_first(self) -> int:
+        """An open quote has swallowed the rows after it, so they are read again. Returns how many lines are not."""
+        later = self.size - len(self.row[0])
+        if self._reread + later > _REREADS * self._read:
+            return len(self.row) - 1
+        self._reread += later
+        self._again.extendleft(reversed(self.row[1:]))
+        del self.row[1:]
+        return 0
+
+    @property
+    def is_quoted(self) -> bool:
+        """Whether the row so far ends inside quotes."""
+        return self._has_quotes and sum(line.count('"') for line in self.row) % 2 == 1
+
+    def pass_over_row(self) -> int | None:
+        """The rest of one that is too long. Returns its last line, or None if its quote is never closed."""
+        is_quoted, piece = self.is_quoted, self.row[-1]
+        self._first += len(self.row) - 1
+        self.row = [""]
+        while is_quoted or not _end_of(piece):
+            if not (following := self._next_line()):
+                return None if is_quoted else self._first
+            self._first += bool(_end_of(piece))
+            is_quoted ^= self._has_quotes and following.count('"') % 2 == 1
+            piece = following
+        return self._first
+
+    def _next_line(self) -> str:
+        """Or as much of it as shows that it is too long."""
+        if self._again:
+            return self._again.popleft()
+        line = self._stream.readline(records.MAX_RECORD_BYTES + 2)
+        self._read += len(line)
+        return line
+
+
+def _end_of(line: str) -> int:
+    return len(line) - len(line.rstrip("\r\n"))
