@@ -18,6 +18,7 @@ _FORMAT_OF_SUFFIX = {
 }
 _OBJECT = r'\{\s*"(?:[^"\\\n]|\\.)*"\s*:'
 _STRINGS = r'\[\s*"(?:[^"\\\n]|\\.)*"\s*(?:,\s*"|\]\s*\Z)'
+_NOT_A_RECORD_PER_LINE = re.compile(r'\[|\{[ \t]*[\r\n]\s*"|\{[^\n]*\}\r\{')  # an array; indented; CR line ends
 _COLUMN_NAME = re.compile(r"(?:[^\W\d][\w.-]*)?")
 
 
@@ -30,7 +31,7 @@ def choose(name: str, start: str, given: str | None, field: str) -> str:
     """For a file of text that begins with `start`."""
     format, start = given or by_name(name) or TEXT, start.lstrip()
     if format == JSON or (format == JSON_LINES and not given):  # each often goes by the other's name
-        return JSON if re.match(r'\[|\{[ \t]*[\r\n]\s*"', start) else JSON_LINES
+        return JSON if _NOT_A_RECORD_PER_LINE.match(start) else JSON_LINES
     if format == TEXT and not given and (likely := _records_in(start, field)):
         raise ValueError(
             f"{name} looks like {'JSON Lines' if likely == JSON_LINES else likely.upper()}, but is not named so: "
@@ -57,7 +58,7 @@ def _is_table(start: str, delimiter: str, field: str) -> bool:
     if at is None:
         return False
     header, *body = rows[at:]
-    if field in header:
+    if field.casefold() in map(str.casefold, header):
         return not any(cell.startswith(" ") for cell in header)  # as after a comma in prose
     is_even = {len(row) for row in body[:-1] or body} == {len(header)}  # the last may be cut short
     return at == 0 and is_even and all(map(_COLUMN_NAME.fullmatch, header))

@@ -93,7 +93,7 @@ class TableReader(SequentialReader):
         with source.opened() as (stream, _):
             start = stream.read(_HEADER_BYTES).decode("latin-1").removeprefix(_MARK)
         lines = list(islice(io.StringIO(start, newline=""), 10 * _HEADER_ROWS))
-        delimiters = formats.DELIMITERS if source.format == formats.CSV else "\t"
+        delimiters = "\t" if source.format == formats.UNQUOTED_TSV else formats.DELIMITERS
         quoting = csv.QUOTE_NONE if source.format == formats.UNQUOTED_TSV else csv.QUOTE_MINIMAL
         tables = {delimiter: _first_rows(lines, delimiter, quoting) for delimiter in delimiters}
         found = [(*row, delimiter) for delimiter, rows in tables.items() if (row := self._header_among(rows))]
@@ -106,21 +106,27 @@ class TableReader(SequentialReader):
                 * any("\ufffd" in name for name in names)
             )
         cells, end, delimiter = min(found, key=lambda each: (each[1], -len(each[0])))
-        if cells.count(self._field) > 1:
+        column, *others = self._columns(cells)
+        if others:
             raise ValueError(f"{source.name}, line {end}: the header has the column {self._field!r} more than once")
         dialect = {
             "delimiter": delimiter if len(cells) > 1 else _NO_DELIMITER,  # nothing shows which, or needs one
             "quoting": quoting,
             "skipinitialspace": 0 < lines[end - 1].count(f"{delimiter} ") == len(cells) - 1,
         }
-        return _Header(cells, cells.index(self._field), end, dialect)
+        return _Header(cells, column, end, dialect)
+
+    def _columns(self, cells: list[str]) -> list[int]:
+        """Those named as the field is, or else in another case."""
+        alike = [at for at, cell in enumerate(cells) if cell.casefold() == self._field.casefold()]
+        return [at for at in alike if cells[at] == self._field] or alike
 
     def _header_among(self, rows: list[tuple[list[str], int]]) -> tuple[list[str], int] | None:
         """Only narrower rows are taken for titles: else a cell that spells the field would pass for the header."""
         widest = 0
         for at, (cells, end) in enumerate(rows):
             width = max(number for number, cell in enumerate(cells, 1) if cell)
-            if self._field in cells:
+            if self._columns(cells):
                 fits_body = not at or all(len(below) == len(cells) for below, _ in rows[at + 1 : at + 2])
                 return (cells, end) if width > widest and fits_body else None
             widest = max(widest, width)

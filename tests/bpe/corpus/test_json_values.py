@@ -22,6 +22,7 @@ def test_wherever_the_window_ends(tmp_path, documents, monkeypatch, window, inde
         json.dumps(objects, indent=indent),
         json.dumps(documents, indent=indent, ensure_ascii=False),
         "\n".join(json.dumps(each, indent=indent) for each in objects),  # as jq prints them
+        "\r".join(map(json.dumps, objects)),
     ):
         assert read(saved(tmp_path / "a.json", content)) == documents
 

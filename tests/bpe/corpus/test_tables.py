@@ -34,6 +34,7 @@ def test_whatever_pandas_writes(tmp_path, delimiter, quoting):
     [
         table(TEXTS, end="\r"),
         table(TEXTS).rstrip(),
+        table(TEXTS, field="TEXT"),
         table(TEXTS).encode("utf-8-sig"),
         table(TEXTS, "\t").encode("utf-16"),
         "sep=;\r\n" + table(TEXTS, ";"),
@@ -42,10 +43,14 @@ def test_whatever_pandas_writes(tmp_path, delimiter, quoting):
         'id, text\n1, "one, two; three"\n2, "a ""quote""\nand\ta line"\n3, café\n',
         'text\none, two; three\n\n"a ""quote""\nand\ta line"\ncafé\n',
     ],
-    ids=["CR", "no end", "mark", "UTF-16", "sep", "titles", "joined", "spaces", "one column"],
+    ids=["CR", "no end", "case", "mark", "UTF-16", "sep", "titles", "joined", "spaces", "one column"],
 )
 def test_tables_as_people_save_them(tmp_path, content):
-    assert read(saved(tmp_path / "a.csv", content)) == TEXTS
+    assert read(saved(tmp_path / "a.csv", content)) == read(saved(tmp_path / "a.tsv", content)) == TEXTS
+
+
+def test_the_column_in_the_fields_own_case_is_preferred(tmp_path):
+    assert read(saved(tmp_path / "a.csv", "Text,text\na,b\n")) == ["b"]
 
 
 def test_one_column_keeps_empty_cells_and_ones_that_spell_its_name(tmp_path):
