@@ -24,6 +24,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(f"\nInterrupted. {options.after_interrupt}".rstrip(), file=sys.stderr)
         return 130
+    except OSError as error:  # such as a full disk
+        cause = ": ".join(str(part) for part in (error.filename, error.strerror) if part) or error
+        print(f"kernelproof: stopped: {cause}. {options.after_interrupt}".rstrip(), file=sys.stderr)
+        return 1
 
 
 def _parser() -> argparse.ArgumentParser:

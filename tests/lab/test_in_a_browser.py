@@ -37,7 +37,7 @@ def test_exploring_never_touches_the_originals_or_the_recorded_run(project):
         assert "lce_shape changed" in lab.run("roles.predict")
         assert "Not saved" in lab.run("run.save()")
         lab.run("Run.of_notebook")
-        assert "an earlier run's values" in lab.run("run.save()")
+        assert "have not run to their end" in lab.run("run.save()")
         assert saved() == {"lce_shape": None}
         lab.run_all()
         assert saved() == {"lce_shape": [8, 4, 8, 5, 3, 2]}

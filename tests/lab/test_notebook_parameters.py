@@ -14,7 +14,7 @@ from papermill.cli import _resolve_type
 from papermill.translators import PythonTranslator
 
 from kernelproof.lab import Run, notebook_parameters
-from kernelproof.lab.explore import reruns
+from kernelproof.lab.explore import front_end
 from kernelproof.lab.project import Project
 from kernelproof.lab.results import load_results
 
@@ -97,7 +97,7 @@ def test_a_parameter_that_changed_is_never_saved_even_if_put_back(project, names
 
 @pytest.mark.parametrize("by_hand", [True, False])
 def test_the_recorded_run_is_not_replaced_by_hand(project, shown, monkeypatch, by_hand):
-    monkeypatch.setattr(reruns, "_request", lambda: {"content": {"allow_stdin": by_hand}})
+    monkeypatch.setattr(front_end, "request", lambda: {"content": {"allow_stdin": by_hand}})
     Run(NAME, device="cpu", label="reference-h100").save()
     assert ("Not saved" in shown[-1]) == by_hand
     assert (project.root / "data" / "results").exists() != by_hand

@@ -2,6 +2,7 @@ import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
 from kernelproof.lab.parameters import annotated, declared, distribute, split, typed
+from kernelproof.lab.provenance import portable
 
 
 @pytest.mark.parametrize(
@@ -33,9 +34,34 @@ def test_wrong_types_are_refused(text, default):
         typed("x", text, default)
 
 
-def test_a_file_whose_name_looks_like_a_number_stays_a_name(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("declaration", "text", "expected"),
+    [
+        (" = None", "2024", 2024),
+        (" = None", "none", None),
+        (": str = None", "2024", "2024"),
+        (": list[int] = None", "256,512", [256, 512]),
+        (": list[str] = None", "a,b.npy", ["a", "b.npy"]),
+        (": list[str] = None", "'a,b.npy'", ["a,b.npy"]),
+        (": str | list[str] = None", "[a]", ["a"]),
+        (": str | list[str] = None", "[a].txt", "[a].txt"),
+    ],
+)
+def test_a_file_of_that_name_changes_nothing(tmp_path, monkeypatch, declaration, text, expected):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "2024").touch()
+    assert read_as(declaration, text) == expected
+    (tmp_path / text).touch()
+    assert read_as(declaration, text) == expected
+
+
+def test_the_manifest_cuts_paths_by_parameter_and_spelling(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a/b").mkdir(parents=True)
+    given = {"corpus": "absent/b", "files": ["a/b"], "note": "a/b", "model": "a/b", "mine": ["/a/b", "~me/b", "../b"]}
+    assert portable(given) == {"corpus": "b", "files": ["b"], "note": "a/b", "model": "a/b", "mine": ["b"] * 3}
+
+
+def test_a_corpus_is_a_file_even_without_an_annotation():
     assert typed("corpus", "2024", None) == "2024"
 
 
@@ -67,7 +93,8 @@ def read_as(declaration, text):
         (": str | list[str] | None = None", "a.npy", "a.npy"),
         (": str | list[str] | None = None", "[a.npy, b.npy]", ["a.npy", "b.npy"]),
         (": int | list[int] = 1", "1,2", [1, 2]),
-        (": Path = None", "12", 12),
+        (": 'Path' = None", "12", "12"),
+        (": complex = None", "12", 12),
     ],
 )
 def test_an_annotation_gives_the_type(declaration, text, expected):

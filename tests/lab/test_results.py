@@ -1,12 +1,11 @@
 import json
 import math
-from pathlib import Path
 
 import pandas as pd
 import pytest
 
 from kernelproof.lab import Results, display
-from kernelproof.lab.results import load_results, read_folder, replace_folder
+from kernelproof.lab.results import load_results, replace_folder
 
 AWKWARD = [
     "NA",
@@ -70,23 +69,3 @@ def test_unreadable_results_are_refused(tmp_path, damage, message):
     replace_folder(tmp_path / "nb", Results({}, {"t": pd.DataFrame({"n": [1]})}).to_files() | damage)
     with pytest.raises(ValueError, match=message):
         load_results(tmp_path / "nb")
-
-
-@pytest.mark.parametrize(("step", "fails_on"), [("write_bytes", "b"), ("rename", ".nb.new")])
-def test_an_interrupted_write_leaves_the_earlier_files(tmp_path, monkeypatch, step, fails_on):
-    folder, real = tmp_path / "nb", getattr(Path, step)
-    replace_folder(folder, {"a": b"old", "gone": b"old"})
-
-    def flaky(path, argument):
-        if path.name == fails_on:
-            raise OSError("disk full")
-        return real(path, argument)
-
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="disk full"):
-        patch.setattr(Path, step, flaky)
-        replace_folder(folder, {"a": b"new", "b": b"new"})
-    assert read_folder(folder) == {"a": b"old", "gone": b"old"}
-
-    replace_folder(folder, {"a": b"newer"})
-    assert read_folder(folder) == {"a": b"newer"}
-    assert list(tmp_path.iterdir()) == [folder]

@@ -4,12 +4,13 @@ import json
 import shutil
 import signal
 
+import pandas as pd
 import pytest
-from filelock import FileLock
 from tiny_notebooks import BUSY, SOURCE, busy_command, still_running, wait_for, write_notebook
 
 from kernelproof.cli import main
-from kernelproof.lab import Run, scorecard, style
+from kernelproof.lab import Run, notebooks, scorecard, style
+from kernelproof.lab.ipykernels.kernel_pool import KernelPool
 from kernelproof.lab.results import load_results, read_folder
 from kernelproof.lab.sweep import draw, is_sweep
 
@@ -63,8 +64,8 @@ def ran(here):
     return list(map(json.loads, lines))
 
 
-def stored(project):
-    return load_results(project.results("cpu-quick") / FOLDER)
+def stored(project, number=""):
+    return load_results(project.results("cpu-quick") / f"{FOLDER}{number}")
 
 
 @pytest.mark.parametrize(
@@ -91,6 +92,7 @@ def stored(project):
         ("parity --grid size=1 --name ../up", "name: "),
         ("parity --grid size=1 --table finding", "Did you mean findings?"),
         ("parity --grid size=MANY seed=MANY shape=MANY", "the grid has 1,000,000,000 points"),
+        ("mien/10_bpe_parity.ipynb --grid size=1", "there is no file"),
         ("absent.yaml", "there is no file"),
     ],
 )
@@ -129,11 +131,65 @@ def test_failures_are_recorded_and_a_grown_grid_resumes(project, here, ordinary,
     assert list(stored(project).tables["sweep"]["value"]) == [5000, 2000]
 
 
-def test_a_sweep_that_is_running_is_not_started_again(project, here, capsys):
-    (project.runs("cpu-quick") / FOLDER).mkdir(parents=True)
-    with FileLock(project.runs("cpu-quick") / FOLDER / "lock"):
-        assert sweep("parity", "--grid", "size=1") == 2
-    assert "already running" in capsys.readouterr().err
+@pytest.fixture
+def folders(project, here, shown, monkeypatch):
+    """Sweeps without kernels, and gives the sizes that have results in each folder. The file "fail" fails size 2."""
+
+    def execute(workspace, source, executed, given, *_):
+        if given["size"] == 2 and (here / "fail").exists():
+            return "ValueError: no"
+        with monkeypatch.context() as patch:
+            patch.setenv("KERNELPROOF_ROOT", str(workspace.root))
+            run = Run(NOTEBOOK, **given)
+        run.add_table("samples", pd.DataFrame({"contender": "a", "sample": [0], "seconds": given["size"]}))
+        run.judge("gputok.parity", 0)
+        run.fall_back("corpus", "other text stands in")
+        return run.save()
+
+    monkeypatch.setattr(notebooks, "execute", execute)
+    monkeypatch.setattr(KernelPool, "take", lambda *_: None)
+    monkeypatch.setattr(style, "render", lambda draw, results: results.manifest["created"].encode())
+
+    def after(options):
+        sweep("parity", "--grid", *options.split())
+        sizes = []
+        for folder in sorted(project.results("cpu-quick").iterdir()):
+            results = load_results(folder)
+            figure = project.figures("cpu-quick") / results.manifest["notebook"] / "sweep.png"
+            assert figure.read_text() == results.manifest["created"]
+            sizes.append(sorted(set(results.tables["sweep"].query("status == 'ok'")["size"])))
+        return sizes
+
+    return after
+
+
+@pytest.mark.parametrize(
+    ("second", "expected"),
+    [
+        ("size=3", [[1, 2], [3]]),
+        ("size=1 --resume", [[1, 2], [1]]),
+        ("size=1,2,3", [[1, 2], [1, 2, 3]]),
+        ("size=1,2 -p fast no", [[1, 2], [1, 2]]),
+        ("size=1,2 --profile full --label cpu-quick --resume", [[1, 2], [1, 2]]),
+        ("size=1,2 --table findings --resume", [[1, 2], [1, 2]]),
+        ("size=2,1", [[1, 2]]),
+        ("size=3,2,1 --resume", [[1, 2, 3]]),
+    ],
+)
+def test_a_second_sweep_replaces_only_what_it_repeats_or_grows(folders, capsys, second, expected):
+    folders("size=1,2")
+    assert folders(second) == expected
+    assert (f"This one is {FOLDER}-2" in capsys.readouterr().out) == (len(expected) == 2)
+
+
+def test_a_repeat_that_loses_a_point_is_kept_apart_and_resumed_there(project, folders, here, capsys):
+    folders("size=1,2")
+    assert "Note: other text stands in." in capsys.readouterr().out
+    assert stored(project).fallbacks == ["Note: other text stands in."]
+    (here / "fail").touch()
+    assert folders("size=1,2") == [[1, 2], [1]]
+    (here / "fail").unlink()
+    assert folders("size=1,2,3 --resume") == [[1, 2], [1, 2, 3]]
 
 
 @pytest.mark.thorough
@@ -150,7 +206,7 @@ def test_resume_runs_again_what_is_no_longer_current(project, here, ordinary, ca
     assert runs_again()
     write_notebook(project, NOTEBOOK, SAVE, "edited = True", parameters=PARAMETERS)
     assert [runs_again(), runs_again("--table", "findings")] == [True, False]
-    assert list(stored(project).tables["sweep"]["case"]) == ["gputok.parity"]
+    assert list(stored(project, "-3").tables["sweep"]["case"]) == ["gputok.parity"]
     assert sweep(*options, "--table", "absent") == 1
     assert "No point stored numbers in a table named absent" in capsys.readouterr().out
 

@@ -9,6 +9,7 @@ from kernelproof.lab.sweep.plan import make_sweep
 from kernelproof.lab.sweep.yaml_file import read_request
 
 PARAMETERS = "rows: int = None\nshape: list[int] = None\nfast = True\nnote = ''\ncorpus: str = None\nother = None"
+PARAMETERS += "\nmine: 'Path' = None"
 FILE = """# größer
 notebook: example
 profile: quick
@@ -40,11 +41,19 @@ def points(project, tmp_path, monkeypatch):
     return read
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_values_arrive_as_the_notebook_types_them(points, encoding):
     fixed = {"corpus": "mine/texts/new.txt", "device": "cpu", "fast": False, "note": "no", "other": "1.10"}
     expected = [fixed | {"profile": "quick", "rows": rows, "shape": [1, 2]} for rows in (1_000_000, None)]
     assert repr(points(FILE.replace("\n", "\r\n"), encoding)) == repr(expected)
+
+
+def test_only_a_path_is_looked_for_beside_the_file(points, tmp_path):
+    (tmp_path / "mine" / "1e6").touch()
+    (point, _) = points(FILE.replace("note: no", "note: texts/new.txt\n  mine: texts/new.txt"))
+    assert (point["rows"], point["note"], point["mine"]) == (1_000_000, "texts/new.txt", "mine/texts/new.txt")
+    with pytest.raises(FileNotFoundError, match="corpus"):
+        points(FILE, given=[("corpus", "texts/new.txt")])
 
 
 def test_the_command_line_wins(points):

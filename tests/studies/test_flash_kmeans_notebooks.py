@@ -13,9 +13,10 @@ from kernelproof.studies.flash_kmeans import assignment, exactness, vector_sets
 
 
 def test_exactness_on_a_users_file(execute, tmp_path, monkeypatch):
+    monkeypatch.setattr(vector_sets, "fetch_from_hub", lambda *_: None)
     monkeypatch.setattr(vector_sets, "photo", lambda whole=vector_sets.photo: whole()[::8, ::8])
     np.save(tmp_path / "mine.npy", np.random.default_rng(0).integers(256, size=(200, 9), dtype=np.uint8))
-    results = execute("20_kmeans_exactness", vectors=str(tmp_path / "mine.npy"), model=str(tmp_path), rows=128)
+    results = execute("20_kmeans_exactness", vectors=str(tmp_path / "mine.npy"), rows=128)
 
     ours = results.tables["labels"].query("contender == @style.OURS").set_index("case")
     assert ours.loc["mine.npy, fp16", ["n", "d"]].tolist() == [128, 9]
@@ -26,11 +27,12 @@ def test_exactness_on_a_users_file(execute, tmp_path, monkeypatch):
     assert str(tmp_path) not in json.dumps(results.manifest)
 
 
-def test_exactness_stops_when_ours_is_wrong(execute, tmp_path, monkeypatch):
+def test_exactness_stops_when_ours_is_wrong(execute, monkeypatch):
     monkeypatch.setattr(vector_sets, "photo", lambda whole=vector_sets.photo: whole()[::8, ::8])
+    monkeypatch.setattr(vector_sets, "fetch_from_hub", lambda *_: None)
     monkeypatch.setattr(kmeans, "assign", lambda x, c, **_: x.new_zeros(x.shape[:-1]).int())
     with pytest.raises(AssertionError, match="wrong labels on Gaussian"):
-        execute("20_kmeans_exactness", model=str(tmp_path), rows=64)
+        execute("20_kmeans_exactness", rows=64)
 
 
 def test_a_file_name_is_not_read_as_a_formula():

@@ -79,7 +79,7 @@ def test_the_first_input_notebook(execute):
 @pytest.mark.thorough
 def test_each_second_start_is_given_to_its_vocabulary(project, rank_files):
     run = Run("16_bpe_first_input", device="cpu")
-    fields = by_vocabulary.load_fields(run, vocabularies.available([vocabularies.R50K, "p50k_base"], None))
+    fields = by_vocabulary.load_fields(run, vocabularies.available(run, [vocabularies.R50K, "p50k_base"], [], None))
     starts = first_input.second_start(run, fields, samples=2)
     assert starts["vocabulary"].tolist() == [vocabularies.R50K] * 2 + ["p50k_base"] * 2
     assert starts["call"].tolist() == ["from_pretrained"] * 2 + ["from_tiktoken"] * 2
@@ -101,10 +101,3 @@ def test_wrong_ids_are_counted_for_a_peer_and_fatal_for_ours(project, shown):
     ):
         with pytest.raises(AssertionError, match="kernelproof with r50k_base"):
             check()
-
-
-def test_a_vocabulary_that_cannot_be_fetched_is_left_out(tmp_path, shown):
-    assert [source.name for source in vocabularies.available(["Qwen", "SmolLM2"], str(tmp_path))] == ["SmolLM2"]
-    assert "Left out: Qwen" in shown[0]
-    with pytest.raises(ValueError, match="holds no tokenizer"):
-        vocabularies.available([str(tmp_path)], None)

@@ -21,6 +21,7 @@ NOTEBOOKS = {path.stem: path for path in Project(Path(__file__).parents[2]).note
 CHEAP = "41_lce_warp_specialization"
 SMALLEST = {
     "profile": "quick",
+    "label": "small",
     "mebibytes": 1,
     "lengths": [64, 256],
     "prompts": 2,
@@ -43,6 +44,7 @@ SMALLEST = {
 
 @pytest.fixture
 def run_small(run_cells, tmp_path, monkeypatch):
+    Run("60_other", device="cpu", label="small").save()  # or the scorecard would have nothing to look at
     corpus = tmp_path / "text.txt"
     corpus.write_text("".join(f"Line {n}: the cat sat on the mat, and {n * n} dogs didn't.\n" for n in range(200)))
     tiny = Limits(1 << 18, 1 << 17, tables=3)

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from contextlib import ExitStack
 
 from kernelproof.commands import refuse, refuse_without_lab
 from kernelproof.gpu.files import absolute
@@ -27,13 +28,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
+    with ExitStack() as held:
+        return _export(options, held)
+
+
+def _export(options: argparse.Namespace, held: ExitStack) -> int:
     try:
         import matplotlib
         from tqdm import tqdm
 
-        from kernelproof.lab import canvas, names, scorecard
+        from kernelproof.lab import canvas, names, saving, scorecard
         from kernelproof.lab.export import choices, exhibits, files
-        from kernelproof.lab.project import Project
+        from kernelproof.lab.project import SCORECARD, Project
         from kernelproof.studies.gallery import GALLERY
     except ModuleNotFoundError as error:
         return refuse_without_lab(error)
@@ -43,13 +49,15 @@ def main(options: argparse.Namespace) -> int:
         formats = list(dict.fromkeys(choices.one_of("--format", kind.strip(), files.FORMATS) for kind in asked))
         look = choices.one_of("--style", options.style, canvas.STYLES)
         project = Project.find()
-        known = choices.labels(project)
-        label = known[0] if options.label is None else choices.one_of("--label", options.label, known)
+        label = choices.labels(project)[0] if options.label is None else choices.label(project, options.label)
+        names.only(options.only, [SCORECARD, *exhibits.folders(project, label, GALLERY)])  # before the lock is made
+        if not options.out:  # otherwise the label is only read
+            held.enter_context(saving.hold_label(project, label))
         stored = exhibits.load(project, label, GALLERY)
         stored = {name: stored[name] for name in names.only(options.only, list(stored))}
         folder = absolute(options.out) if options.out else project.runs(label) / "export"
         folder.mkdir(parents=True, exist_ok=True)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, saving.LabelBusyError) as error:
         return refuse(str(error))
 
     absent = [name for name, results in stored.items() if results == scorecard.not_run(name)]

@@ -31,9 +31,9 @@ def main(options: argparse.Namespace) -> int:
     matplotlib.use("agg")
     try:
         project = Project.find()
-        known = choices.labels(project)
+        known = [] if options.label else choices.labels(project)
         asked = options.label or [label for label in known if label in (known[0], REFERENCE)]
-        labels = list(dict.fromkeys(choices.one_of("--label", label, known) for label in asked))
+        labels = list(dict.fromkeys(choices.label(project, label) for label in asked))
         if len(labels) > MOST_LABELS:
             raise ValueError(f"--label: at most {MOST_LABELS} fit side by side, got {len(labels)}")
         path = absolute(options.out) if options.out else project.runs(labels[0]) / "report.html"
@@ -41,9 +41,9 @@ def main(options: argparse.Namespace) -> int:
             raise ValueError(f"--out: {path} is not a file; give a name such as report.html")
         path.parent.mkdir(parents=True, exist_ok=True)
         page, problems = report.build(project, labels, GALLERY)
-        files.save(path, page.encode(errors="replace"))
     except (OSError, ValueError) as error:
         return refuse(str(error))
+    files.save(path, page.encode(errors="replace"))
     for problem in problems:
         print(f"Left out: {problem}", file=sys.stderr)
     print(f"Report on {' and '.join(labels)}: {path}")

@@ -34,6 +34,7 @@ def main(options: argparse.Namespace) -> int:
     try:
         from kernelproof.lab.project import Project
         from kernelproof.lab.runner import make_plan
+        from kernelproof.lab.saving import LabelBusyError
         from kernelproof.lab.terminal import run_all
         from kernelproof.studies import rehearsals
     except ModuleNotFoundError as error:
@@ -44,4 +45,7 @@ def main(options: argparse.Namespace) -> int:
         )
     except (GpuUnusableError, OSError, TypeError, ValueError) as error:
         return refuse(str(error))
-    return run_all(plan, resume=options.resume, rehearsals=rehearsals.for_notebooks)
+    try:
+        return run_all(plan, resume=options.resume, rehearsals=rehearsals.for_notebooks)
+    except LabelBusyError as error:
+        return refuse(str(error))

@@ -42,8 +42,9 @@ def main(options: argparse.Namespace) -> int:
 
     try:
         from kernelproof.lab.project import Project
+        from kernelproof.lab.saving import LabelBusyError
         from kernelproof.lab.sweep import yaml_file
-        from kernelproof.lab.sweep.execution import SweepBusyError, run_sweep
+        from kernelproof.lab.sweep.execution import run_sweep
         from kernelproof.lab.sweep.plan import make_sweep
         from kernelproof.lab.sweep.request import Request
     except ModuleNotFoundError as error:
@@ -57,5 +58,5 @@ def main(options: argparse.Namespace) -> int:
         return refuse(str(error))
     try:
         return run_sweep(sweep, resume=options.resume)
-    except SweepBusyError as error:
+    except LabelBusyError as error:
         return refuse(str(error))

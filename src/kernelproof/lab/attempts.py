@@ -1,8 +1,9 @@
 """How each notebook's latest run ended, kept in runs/LABEL/. It serves --resume, and exposes stale results."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
+from kernelproof.gpu.files import written_whole
 from kernelproof.lab.project import Project
 from kernelproof.lab.results import Results
 
@@ -14,6 +15,7 @@ class Attempt:
     fingerprint: str  # of the code, parameters and machine
     error: str | None
     left_on_disk: str | None  # when the results that were there afterwards had been created
+    revisions: dict[str, str] = field(default_factory=dict)  # of the hub's models, which the run itself may fetch
 
     def explains(self, results: Results | None) -> bool:
         """False once something else, such as a run in JupyterLab, has replaced the results."""
@@ -32,4 +34,9 @@ def load_attempt(project: Project, label: str, notebook: str) -> Attempt | None:
 
 
 def save_attempt(project: Project, label: str, notebook: str, attempt: Attempt) -> None:
-    (project.runs(label) / f"{notebook}.json").write_text(json.dumps(asdict(attempt), indent=2), encoding="utf-8")
+    with written_whole(project.runs(label) / f"{notebook}.json") as file:
+        file.write(json.dumps(asdict(attempt), indent=2).encode())
+
+
+def forget_attempt(project: Project, label: str, notebook: str) -> None:
+    (project.runs(label) / f"{notebook}.json").unlink(missing_ok=True)

@@ -35,6 +35,11 @@ def read(cells: list[SimpleNamespace], namespace: Mapping[str, Any]) -> dict[str
     return {name: _typed(name, namespace[name], default, kinds.get(name, ())) for name, default in defaults.items()}
 
 
+def injected(namespace: Mapping[str, Any]) -> set[str]:
+    """The parameters that were given to papermill, even if with their default values."""
+    return {name for source in namespace.get("In", ()) if source.startswith(_INJECTED) for name in _assigned(source)}
+
+
 def _refuse_misspelt(history: list[str], declared: list[str]) -> None:
     """A user's copy of the notebook may have more parameters, so whatever an earlier cell assigned is known too."""
     earlier: set[str] = set()

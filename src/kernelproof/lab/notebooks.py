@@ -14,8 +14,14 @@ from nbformat import NotebookNode
 from kernelproof.gpu.files import written_whole
 from kernelproof.lab.ipykernels.kernel import Kernel
 from kernelproof.lab.project import Project
+from kernelproof.lab.saving import SaveError
 
 KERNEL_DIED = "the kernel died; it crashed, or was killed for lack of memory"
+
+
+class _Log(logging.StreamHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """Prints no traceback: a full disk is raised when the file is closed."""
 
 
 def read(path: Path) -> NotebookNode:
@@ -37,13 +43,13 @@ def execute(
     on_cell: Callable[[], None],
     kernel: Kernel | None = None,
 ) -> str | None:
-    """Run `source` into `executed`, with a log beside it. Returns why it failed, or None.
+    """Run `source` into `executed`, with a log beside it. Returns why it failed, or None. A full disk raises.
 
     It uses up `kernel`, or else starts its own. Either has ended, with its children, when this returns or raises.
     """
     with executed.with_suffix(".log").open("w", encoding="utf-8") as log:
         kernel = kernel or Kernel(project.root)
-        logger, handler = logging.getLogger("papermill"), logging.StreamHandler(log)
+        logger, handler = logging.getLogger("papermill"), _Log(log)
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)
         try:
@@ -60,6 +66,8 @@ def execute(
             )
         except papermill.PapermillExecutionError as error:
             logger.error("%s", error)
+            if error.ename == SaveError.__name__:
+                raise SaveError(error.evalue) from None
             return f"{error.ename}: {error.evalue}"
         except DeadKernelError:
             return KERNEL_DIED

@@ -4,14 +4,12 @@ papermill alone would pass "false" and "[1,2]" on as text, and only warn about a
 """
 
 import ast
-import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from kernelproof.lab.names import suggestion
-from kernelproof.lab.provenance import is_path
 
 if TYPE_CHECKING:
     from nbformat import NotebookNode
@@ -19,9 +17,15 @@ if TYPE_CHECKING:
 Written: TypeAlias = "str | list[Written] | None"  # a value before it has a type; only a file gives lists and None
 Kinds = Sequence[Any]  # an example of each type that an annotation allows, such as ([0], None)
 
+# The notebooks' parameters that name files or folders, and those that name a folder or a model on the hub.
+_FILES = ("corpus", "multilingual", "chinese", "vectors")  # in any notebook, since the runner opens these
+PATHS = (*_FILES, "files", "rank_files", "folder")
+MODELS = ("model", "embeddings", "vocabularies")
+
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _SWITCHES = {"yes": True, "no": False, "on": True, "off": False}  # only where a bool is expected
-_EXAMPLES = {"bool": False, "int": 0, "float": 0.0, "str": "", "list": []}
+_A_PATH = "./"
+_EXAMPLES = {"bool": False, "int": 0, "float": 0.0, "str": "", "Path": _A_PATH, "list": []}
 _EXPECTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _PLURALS = {bool: "trues and falses", int: "whole numbers", float: "numbers", str: "texts"}
 _PIECES = re.compile(r"""(?:^|(?<=[,\[(]))\s*(?:"[^"]*"|'[^']*')(?=\s*(?:$|[,\])]))|.""", re.DOTALL)
@@ -68,15 +72,26 @@ def distribute(
 
 def typed(name: str, text: Written, default: Any, kinds: Kinds = ()) -> Any:
     """Read `text` as one of `kinds`, or else like `default`. With a default of None, it is whatever it looks like."""
+    if not kinds and default is None and name in _FILES:
+        kinds = [None, "", [""]]
     if not kinds and not isinstance(default, (*_EXPECTED, list, tuple)):
         return _guess(text)
     kinds = kinds or [default]
-    listed = isinstance(text, str) and text.startswith("[") and not os.path.exists(text)  # noqa: PTH110 (any length)
+    listed = isinstance(text, str) and text.startswith("[") and text.endswith("]")
     for kind in sorted(kinds, key=lambda kind: _precedence(kind, isinstance(text, Quoted), listed)):
         with suppress(ValueError):
             return _as(kind, text)
     expected = " or ".join(_describe(kind) for kind in kinds if kind is not None) or "none"
     raise ValueError(f"-p {name}: expected {expected}, got {'nothing' if text is None else repr(text)}")
+
+
+def is_path(name: str, value: Any) -> bool:
+    """By the parameter and the spelling, never by what exists. A hub name such as "openai-community/gpt2" is none."""
+    return isinstance(value, str) and (name in PATHS or bool(re.match(r"(\.{0,2}|~[\w.-]*|[A-Za-z]:)[/\\]", value)))
+
+
+def takes_paths(name: str, kinds: Kinds) -> bool:
+    return name in PATHS or _A_PATH in kinds or [_A_PATH] in kinds
 
 
 def split(text: str) -> list[str]:
@@ -150,14 +165,12 @@ def _as(kind: Any, text: Written) -> Any:
 def _items(text: str | list[Written]) -> Sequence[Written]:
     if isinstance(text, list):
         return text
-    if os.path.exists(os.path.expanduser(text)):  # noqa: PTH110, PTH111 (a file's name may hold a comma)
-        return [text]
     inside = text.strip()[1:-1] if re.fullmatch(r"\[.*\]|\(.*\)", text.strip()) else text
     return split(inside.strip().removesuffix(",")) if inside.strip() else []
 
 
 def _guess(text: Written) -> Any:
-    if isinstance(text, str) and (isinstance(text, Quoted) or is_path(text)):
+    if isinstance(text, Quoted):
         return str(text)
     if isinstance(text, str):
         value = _literal(text)

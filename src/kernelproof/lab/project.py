@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from kernelproof.lab.claims import load_register
+from kernelproof.lab.names import suggestion
 
 REFERENCE = "reference-h100"
 PROFILES = ("quick", "full")
@@ -68,7 +69,18 @@ class Project:
     def labels(self) -> list[str]:
         """The labels that have results, in alphabetical order."""
         names = {REFERENCE, *(path.name for path in (self.root / _RESULTS).glob("*") if _NAME.fullmatch(path.name))}
-        return sorted(name for name in names if any(self.results(name).glob("*/manifest.json")))
+        return sorted(filter(self.manifests, names))
+
+    def manifests(self, label: str) -> list[Path]:
+        """Of what was measured, which the scorecard and an unfinished save are not."""
+        found = self.results(label).glob("*/manifest.json")
+        return [path for path in found if path.parent.name != SCORECARD and not path.parent.match(".*.new")]
+
+    def no_results(self, label: str) -> str:
+        """What to tell someone who looks at a label that has none."""
+        known = self.labels()
+        others = f"These have some: {', '.join(known)}" if known else "`kernelproof run` makes them"
+        return " ".join(filter(None, [f"no results under the label {label}.", suggestion(label, known), others]))
 
     def results(self, label: str) -> Path:
         return self._home_of_run(label) / _RESULTS / label

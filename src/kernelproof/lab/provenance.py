@@ -14,6 +14,7 @@ import torch
 
 from kernelproof.gpu.device import gpu_facts
 from kernelproof.lab.host import usable_cores
+from kernelproof.lab.parameters import is_path
 
 PACKAGES = (
     *("torch", "triton", "cupy-cuda12x", "cupy-cuda13x", "numpy", "pandas", "pyarrow", "seaborn", "papermill"),
@@ -66,28 +67,20 @@ def source_hash() -> str:
     """SHA-256 of the package as installed, kernels included."""
     package, digest = Path(__file__).parents[1], hashlib.sha256()
     for path in sorted(package.rglob("*")):
-        if path.suffix in (".py", ".cu", ".cuh", ".txt"):
+        if path.suffix in (".py", ".cu", ".cuh", ".txt", ".toml"):
             digest.update(path.relative_to(package).as_posix().encode() + b"\0" + path.read_bytes() + b"\0")
     return digest.hexdigest()
 
 
-def portable(value: Any) -> Any:
-    """A parameter as the manifest keeps it: plain JSON, with each path cut down to its last part."""
+def portable(value: Any, name: str = "") -> Any:
+    """Parameters, or the one so named, as the manifest keeps them: plain JSON, with a path cut to its last part."""
     if isinstance(value, list | tuple | range):
-        return [portable(item) for item in value]
+        return [portable(item, name) for item in value]
     if isinstance(value, dict):
-        return {str(key): portable(item) for key, item in value.items()}
-    if isinstance(value, Path) or (isinstance(value, str) and is_path(value)):
+        return {str(key): portable(item, str(key)) for key, item in value.items()}
+    if isinstance(value, Path) or is_path(name, value):
         return Path(value).name or str(value)
     return value if value is None or isinstance(value, str | int | float) else str(value)
-
-
-def is_path(text: str) -> bool:
-    """True of files and folders, but not of hub names such as "openai-community/gpt2"."""
-    try:
-        return bool(text) and (Path(text).is_absolute() or Path(text).expanduser().exists())
-    except (OSError, RuntimeError):  # too long for a file name, or "~" with an unknown user
-        return False
 
 
 def _installed_commit() -> str | None:

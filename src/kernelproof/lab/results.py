@@ -3,8 +3,10 @@
 import csv
 import io
 import json
+import os
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,10 @@ class Results:
     def hardware(self) -> str:
         return provenance.describe(self.manifest)
 
+    @property
+    def fallbacks(self) -> list[str]:
+        return fallback_notes(self.manifest)
+
     def to_files(self) -> dict[str, bytes]:
         columns = {name: {str(c): _kind(table[c]) for c in table} for name, table in self.tables.items()}
         manifest = {"format_version": FORMAT_VERSION, **self.manifest, "tables": columns}
@@ -46,6 +52,11 @@ class Results:
         return cls(manifest, {name: _from_csv(files[f"{name}.csv"], columns) for name, columns in tables})
 
 
+def fallback_notes(manifest: Mapping[str, Any]) -> list[str]:
+    """A sentence for each input that something else stood in for, or that was left out."""
+    return [f"Note: {fallback['note']}." for fallback in manifest.get("fallbacks", ())]
+
+
 def load_results(folder: Path) -> Results | None:
     """The results in data/results/LABEL/NOTEBOOK, or None if that notebook has not been run."""
     files = read_folder(folder)
@@ -57,23 +68,57 @@ def load_results(folder: Path) -> Results | None:
 
 
 def read_folder(folder: Path) -> dict[str, bytes]:
-    # A writer killed between its two renames leaves only the earlier contents, under their temporary name.
-    source = folder if folder.is_dir() else _beside(folder, "old")
-    return {path.name: path.read_bytes() for path in source.glob("[!.]*") if path.is_file()}
+    """The files of one version, even while a writer swaps in the next."""
+    while True:
+        # A writer between its renames has left only the earlier contents, under their temporary name.
+        source = folder if folder.is_dir() else _beside(folder, "old")
+        if not source.is_dir() and not folder.is_dir():
+            return {}
+        with suppress(FileNotFoundError):
+            version = source.stat()
+            files = {path.name: path.read_bytes() for path in source.glob("[!.]*") if path.is_file()}
+            if os.path.samestat(version, source.stat()):
+                return files
 
 
-def replace_folder(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Make `folder` hold exactly these files. Readers get all of the old files or all of the new."""
-    new, old = _beside(folder, "new"), _beside(folder, "old")
-    shutil.rmtree(new, ignore_errors=True)
-    new.mkdir(parents=True)
-    for name, content in files.items():
-        (new / name).write_bytes(content)
-    if folder.exists():
-        shutil.rmtree(old, ignore_errors=True)
-        folder.rename(old)
-    new.rename(folder)
-    shutil.rmtree(old, ignore_errors=True)
+def replace_folder(folder: Path, files: Mapping[str, bytes], *companions: tuple[Path, Mapping[str, bytes]]) -> None:
+    """Make `folder` hold exactly these files, and each companion folder its own. All are replaced, or none.
+
+    All the old folders leave before a new one arrives, so old and new never stand side by side.
+    The arrival of `folder` commits the change.
+    """
+    contents = dict([(folder, files), *companions])
+    recover(*contents)
+    try:
+        for target, own in contents.items():
+            _beside(target, "new").mkdir(parents=True)
+            for name, content in own.items():
+                with (_beside(target, "new") / name).open("wb") as file:
+                    file.write(content)
+                    file.flush()
+                    os.fsync(file.fileno())  # some file systems report a full disk only here
+        for target in filter(Path.exists, reversed(contents)):
+            target.rename(_beside(target, "old"))
+        _beside(folder, "new").rename(folder)
+    finally:
+        recover(*contents)
+
+
+def recover(folder: Path, *companions: Path) -> None:
+    """Complete a `replace_folder` that was committed, or undo one that was not."""
+    committed = not _beside(folder, "new").exists()
+    for target in (*companions, folder):
+        new, old = _beside(target, "new"), _beside(target, "old")
+        wanted = new if committed and new.exists() else old
+        if wanted.exists() and not target.exists():
+            wanted.rename(target)
+        for leftover in filter(Path.exists, (old, new)):
+            shutil.rmtree(leftover)
+
+
+def unsettled(home: Path) -> set[str]:
+    """The folders in `home` whose writer was killed."""
+    return {path.stem[1:] for suffix in ("new", "old") for path in home.glob(f".*.{suffix}")}
 
 
 def _beside(folder: Path, suffix: str) -> Path:

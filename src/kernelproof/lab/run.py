@@ -3,7 +3,7 @@
 import hashlib
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
@@ -12,15 +12,17 @@ import torch
 from numpy.typing import NDArray
 
 from kernelproof.gpu.device import resolve_device
-from kernelproof.lab import display, notebook_parameters, provenance, style
+from kernelproof.lab import display, notebook_parameters, provenance, saving, style
 from kernelproof.lab.claims import Claim, Entry, Target, load_register
-from kernelproof.lab.datasets import Corpus, load_corpus
-from kernelproof.lab.explore.reruns import Reruns, by_hand
+from kernelproof.lab.datasets import WIKITEXT_ON_HUB, Corpus, load_corpus
+from kernelproof.lab.explore.front_end import by_hand, in_batch
+from kernelproof.lab.explore.progress import Progress
+from kernelproof.lab.explore.reruns import Reruns
 from kernelproof.lab.findings import Finding, claim_row, target_row
 from kernelproof.lab.peers import Peer, load_peer
 from kernelproof.lab.pictures import Picture
 from kernelproof.lab.project import REFERENCE, SCORECARD, Project, check_name, resolve_label, resolve_profile
-from kernelproof.lab.results import Results, load_results, read_folder, replace_folder
+from kernelproof.lab.results import Results, load_results, read_folder
 from kernelproof.lab.stats import Estimate
 
 T = TypeVar("T")
@@ -29,7 +31,7 @@ _KEEPS_THE_RECORD = f"{REFERENCE} is the recorded run, which only `kernelproof r
 
 
 class Run:
-    """One notebook's run. Nothing reaches the disk before `save`, and repeating a call replaces what it added."""
+    """One notebook's run. No result reaches the disk before `save`, and repeating a call replaces what it added."""
 
     def __init__(
         self,
@@ -46,8 +48,13 @@ class Run:
         self.device = resolve_device(device)
         self.on_gpu = self.device.type == "cuda"
         self.profile = resolve_profile(profile, self.device)
-        self._read_only = label == REFERENCE and by_hand()
-        self.label = REFERENCE if self._read_only else resolve_label(label, self.profile, self.device)
+        keeps_the_record = label == REFERENCE and (by_hand() or self._only_looks_at(label))
+        self.label = REFERENCE if keeps_the_record else resolve_label(label, self.profile, self.device)
+        self._read_only = _KEEPS_THE_RECORD if keeps_the_record else ""  # why
+        if notebook == SCORECARD and not self.project.manifests(self.label):
+            self._read_only = f"there are {self.project.no_results(self.label)}"
+            if label is not None and not by_hand():
+                raise ValueError(f"label: {self._read_only}")
         self.seed = seed
         self.parameters = parameters
         self.claims, self.targets = load_register(self.project.claims)
@@ -57,19 +64,24 @@ class Run:
         self._corpora: dict[str, Corpus] = {}
         self._arrays: dict[str, dict[str, Any]] = {}
         self._missing_peers: dict[str, str] = {}
+        self._fallbacks: dict[str, dict[str, Any]] = {}
+        self._given: set[str] = set()
         self._tables: dict[str, pd.DataFrame] = {}
         self._stamps: dict[str, object] = {}  # a new one whenever a table is added
         self._findings: dict[str, Finding] = {}
         self._pictures: dict[str, Picture] = {}
         self._reruns: Reruns | None = None
         if self._read_only:
-            display.note(f"Note: nothing will be saved. {_KEEPS_THE_RECORD} to save.")
+            display.note(f"Note: nothing will be saved: {self._read_only}.")
+        elif in_batch():  # so a second writer is refused before it measures. By hand, a kernel may idle for days
+            saving.take_label(self.project, self.label)
 
     @classmethod
     def of_notebook(cls, notebook: str, namespace: dict[str, Any]) -> "Run":
         """The run of one of the project's notebooks, with the parameters in its `globals()`.
 
-        Each gets the type that the parameters cell gives it, in `namespace` too. If one changes later, `save` refuses.
+        Each gets the type that the parameters cell gives it, in `namespace` too.
+        `save` refuses if one changes later, or if a cell is skipped.
         """
         paths = {path.stem: path for path in Project.find().notebooks()}
         if notebook not in paths:
@@ -77,7 +89,8 @@ class Run:
         cells = notebook_parameters.code_cells(paths[notebook])
         values = notebook_parameters.read(cells, namespace)
         run = cls(notebook, **values)
-        run._reruns = Reruns(namespace, values, [cell.id for cell in cells])
+        run._reruns = Reruns(namespace, values, Progress(paths[notebook], namespace))
+        run._given = notebook_parameters.injected(namespace)
         namespace.update(values)
         return run
 
@@ -98,9 +111,24 @@ class Run:
     def corpus(self, corpus: str | os.PathLike[str] | None = None, *, role: str = "corpus") -> Corpus:
         """Load a text and record its hash. If the main one is not the paper's, every verdict here says so."""
         loaded = self._corpora[role] = load_corpus(corpus, role)
-        if role == "corpus" and loaded.note:
+        self.fall_back(role, loaded.note if corpus is None else "", WIKITEXT_ON_HUB)
+        if role == "corpus" and corpus is not None and loaded.note:
             display.note(f"Note: {loaded.note}.")
         return loaded
+
+    def was_given(self, parameter: str) -> bool:
+        """Whether `-p` set it. What someone asked for must be loaded, and gets no fallback."""
+        return parameter in self._given
+
+    def fall_back(self, what: str, note: str, wanted: Sequence[str] = ()) -> None:
+        """Say what stands in for a default input, here and in the manifest, the figures and the terminal.
+
+        An empty `note` takes that back. `wanted` is the file that `fetch_from_hub` could not get, for `--resume`.
+        """
+        self._fallbacks.pop(what, None)
+        if note:
+            self._fallbacks[what] = {"note": note, "wanted": list(wanted)}
+            display.note(f"Note: {note}.")
 
     def record_data(self, name: str, array: NDArray[Any]) -> None:
         """Put the hash of an array that the notebook works on in the manifest."""
@@ -207,6 +235,7 @@ class Run:
             **self.machine,
             "packages": self._packages,
             "missing_peers": self._missing_peers,
+            "fallbacks": [self._fallbacks[what] for what in sorted(self._fallbacks)],
             "findings": {key: finding.to_json() for key, finding in self._all_findings().items()},
         }
         stored = Results.from_files(Results(manifest, {}).to_files())
@@ -215,21 +244,52 @@ class Run:
     def save(self) -> None:
         """Replace this notebook's results and figures under this label.
 
-        Results that mix two sets of parameters are refused: with a note in JupyterLab, and elsewhere with an error.
+        Those of a part of the notebook, or of two sets of parameters, are refused: with a note in JupyterLab, and
+        elsewhere with an error.
         """
-        if refusal := _KEEPS_THE_RECORD if self._read_only else self._reruns and self._reruns.conflict():
-            if not by_hand():
-                raise RuntimeError(f"Not saved: {refusal}.")
+        if self._read_only:
+            display.note(f"Not saved: {self._read_only}.")
+        elif not (refusal := self._refusal()):
+            self._write()
+        elif by_hand():
             display.note(f"Not saved: {refusal}.")
-            return
+        else:
+            raise RuntimeError(f"Not saved: {refusal}.")
+
+    def _refusal(self) -> str:
+        if not self._reruns:
+            return ""
+        if conflict := self._reruns.conflict():
+            return conflict
+        made = {*(f"{name}.csv" for name in self._tables), *(f"{name}.png" for name in self._pictures)}
+        folders = (home(self.label) / self.notebook for home in (self.project.results, self.project.figures))
+        saved = {name for folder in folders for name in read_folder(folder)}
+        if lost := sorted((self._reruns.progress.skipped_files() - made) & saved):
+            return f"the cells that make {', '.join(lost)} did not run, and {self.label} has those. Use another label"
+        return ""
+
+    def _write(self) -> None:
         results = self.results()
         for name, picture in self._pictures.items():  # before anything is written, since drawing may fail
             if not picture.is_current(results.manifest, self._stamps):
                 self._pictures[name] = Picture(picture.draw, self.results(), self._stamps)
         pictures = {f"{name}.png": picture.png for name, picture in self._pictures.items() if picture.png}
-        replace_folder(self.project.results(self.label) / self.notebook, results.to_files())
-        replace_folder(self.project.figures(self.label) / self.notebook, pictures)
-        display.note(f"Saved in data/results/{self.label}/{self.notebook} and figures/{self.label}/{self.notebook}.")
+        try:
+            saving.take_label(self.project, self.label)
+            kept = saving.save(self.project, self.label, self.notebook, results, pictures)
+        except (OSError, saving.LabelBusyError) as error:
+            if not by_hand():
+                raise
+            display.note(f"Not saved: {error}. Nothing is lost, and running this cell again tries again.")
+            return
+        finally:
+            saving.release_label(self.project, self.label)
+        saved = f"Saved in data/results/{self.label}/{self.notebook} and figures/{self.label}/{self.notebook}."
+        earlier = f" The earlier results differ, and are kept in {kept.relative_to(self.project.root)}." if kept else ""
+        display.note(saved + earlier)
+
+    def _only_looks_at(self, label: str) -> bool:
+        return self.notebook == SCORECARD and not saving.is_lent(self.project, label)
 
     def _own(self, key: str, entries: dict[str, Entry]) -> Entry:
         own = [name for name, entry in entries.items() if entry.notebook == self.notebook]
@@ -252,14 +312,14 @@ class Run:
 
     def _show_recorded(self, name: str) -> None:
         recorded = load_results(self.project.results(REFERENCE) / self.notebook)
-        png = read_folder(self.project.figures(REFERENCE) / self.notebook).get(f"{name}.png")
-        if recorded is None or png is None:
+        png = self.project.figures(REFERENCE) / self.notebook / f"{name}.png"
+        if recorded is None or not png.is_file():
             display.note(f"The recorded run, {REFERENCE}, has no such figure yet.")
             return
         # The scorecard measures nothing itself: its figure names the hardware of each verdict.
         where = "" if self.notebook == SCORECARD else f" {recorded.hardware}."
         display.note(f"Recorded, not measured here: {REFERENCE}, {recorded.manifest['created'][:10]}.{where}")
-        display.picture(png)
+        display.picture(png.read_bytes())
 
 
 def _optional(measured: Estimate | float | None) -> Estimate | None:

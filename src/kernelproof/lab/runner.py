@@ -1,21 +1,22 @@
 """Plan a run, refusing bad options before anything starts; then take the notebooks one at a time."""
 
-import hashlib
+import os
 import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from kernelproof.gpu.device import resolve_device
-from kernelproof.lab import names, notebooks, parameters, provenance
-from kernelproof.lab.attempts import INTERRUPTED, Attempt, created, load_attempt, save_attempt
+from kernelproof.lab import fingerprints, names, notebooks, parameters, provenance, saving
+from kernelproof.lab.attempts import INTERRUPTED, Attempt, created, forget_attempt, load_attempt, save_attempt
 from kernelproof.lab.claims import load_register
-from kernelproof.lab.datasets import TEXT_PARAMETERS, load_corpus
+from kernelproof.lab.datasets import TEXT_PARAMETERS, fetch_from_hub, load_corpus
 from kernelproof.lab.ipykernels.kernel_pool import KernelPool
 from kernelproof.lab.project import REFERENCE, SCORECARD, Project, resolve_label, resolve_profile
-from kernelproof.lab.results import Results, load_results
+from kernelproof.lab.results import Results
 from kernelproof.lab.vectors import VECTORS_PARAMETER, load_vectors, vector_files
 
 
@@ -25,6 +26,7 @@ class Job:
     parameters: dict[str, Any]
     cells: int
     fingerprint: str
+    inputs: list[str]  # the parameters' values that may name a file, a folder or a model
 
     @property
     def name(self) -> str:
@@ -46,6 +48,7 @@ class Outcome:
     seconds: float = 0.0
     error: str | None = None
     skipped: bool = False
+    notes: Sequence[str] = ()  # for the terminal
 
 
 def make_plan(
@@ -73,8 +76,10 @@ def make_plan(
     hardware = provenance.describe(machine)
     if label == REFERENCE and not only and "H100" not in hardware:
         raise ValueError(f"--label {REFERENCE} would replace the H100's results; name the notebooks with --only")
+    if [path.stem for path in chosen] == [SCORECARD] and not project.manifests(label):
+        raise ValueError(f"--label: there are {project.no_results(label)}")
 
-    made_with = setting(machine)
+    made_with = fingerprints.Fingerprints(project, machine)
     jobs = [
         make_job(path, notebook, {"profile": profile, "label": label, **values[path.stem]}, made_with)
         for path, notebook in chosen.items()
@@ -101,25 +106,20 @@ def checked(name: str, value: Any) -> Any:
     return value
 
 
-def setting(machine: dict[str, Any]) -> list[Any]:
-    """What results depend on besides their notebook, parameters and input files."""
-    return [provenance.source_hash(), provenance.versions(), machine]
-
-
-def make_job(path: Path, notebook: Any, values: dict[str, Any], made_with: list[Any]) -> Job:
-    stamps = [_stamp(file) for file in _paths(values)]
-    fingerprint = hashlib.sha256(repr([made_with, notebooks.sources(notebook), values, stamps]).encode()).hexdigest()
+def make_job(path: Path, notebook: Any, values: dict[str, Any], made_with: fingerprints.Fingerprints) -> Job:
     cells = 1 + sum(cell.cell_type == "code" and bool(cell.source.strip()) for cell in notebook.cells)
-    return Job(path, values, cells, fingerprint)
+    return Job(path, values, cells, made_with.of(path.stem, notebook, values), fingerprints.texts(notebook, values))
 
 
 def will_run(plan: Plan, job: Job, *, resume: bool) -> bool:
     """False if `resume` finds the job's results current. The scorecard always runs."""
     if not resume or job.name == SCORECARD:
         return True
-    last = load_attempt(plan.project, plan.label, job.name)
-    same = last and not last.error and last.fingerprint == job.fingerprint
-    return not (last and same and last.explains(stored_results(plan, job)))
+    last, stored = load_attempt(plan.project, plan.label, job.name), stored_results(plan, job)
+    if not (last and stored) or last.error or last.fingerprint != job.fingerprint or not last.explains(stored):
+        return True
+    wanted = (tuple(fallback["wanted"]) for fallback in stored.manifest.get("fallbacks", ()) if fallback["wanted"])
+    return last.revisions != fingerprints.hub_revisions(job.inputs) or any(_can_fetch(*file) for file in wanted)
 
 
 def run_job(
@@ -130,17 +130,23 @@ def run_job(
     on_cell: Callable[[], None] = lambda: None,
     kernels: KernelPool | None = None,
 ) -> Outcome:
-    """Run one notebook. Its failure is reported in the outcome, not raised."""
-    if not will_run(plan, job, resume=resume):
-        return Outcome(job.name, skipped=True)
-
+    """Run one notebook, for the holder of the label. Its failure is reported in the outcome, and the disk's raised."""
     project, label, before = plan.project, plan.label, stored_results(plan, job)
+    if not will_run(plan, job, resume=resume):
+        return Outcome(job.name, skipped=True, notes=before.fallbacks if before else ())
+    if job.name == SCORECARD and not project.manifests(label):
+        return Outcome(job.name, error=f"there are no results under the label {label}")
+
     executed = project.runs(label) / job.path.name
     executed.parent.mkdir(parents=True, exist_ok=True)
-    kernel = kernels.take(job.path) if kernels else None
     save_attempt(project, label, job.name, Attempt(job.fingerprint, INTERRUPTED, created(before)))
-    start = time.perf_counter()
-    error = notebooks.execute(project, job.path, executed, job.parameters, on_cell, kernel)
+    try:
+        kernel = kernels.take(job.path) if kernels else None
+        start = time.perf_counter()
+        error = notebooks.execute(project, job.path, executed, job.parameters, on_cell, kernel)
+    except OSError:  # no fault of the notebook's, so its earlier results still count
+        forget_attempt(project, label, job.name)
+        raise
     after = stored_results(plan, job)
     if not error and created(after) in (None, created(before)):
         error = f"it saved no results as {label}/{job.name}: give Run that name and `label`, and end with run.save()"
@@ -150,8 +156,12 @@ def run_job(
             notebooks.copy_outputs(executed, job.path, private)
         except ValueError as problem:
             error = str(problem)
-    save_attempt(project, label, job.name, Attempt(job.fingerprint, error, created(after)))
-    return Outcome(job.name, time.perf_counter() - start, error)
+    revisions = fingerprints.hub_revisions(job.inputs)
+    save_attempt(project, label, job.name, Attempt(job.fingerprint, error, created(after), revisions))
+    notes = after.fallbacks if after and not error else []
+    if after and not error and (kept := saving.set_aside_in(project, label, job.name, after)).is_dir():
+        notes.append(f"The earlier results differ, and are kept in {os.path.relpath(kept)}")
+    return Outcome(job.name, time.perf_counter() - start, error, notes=notes)
 
 
 def _choose(project: Project, only: Sequence[str]) -> list[Path]:
@@ -165,16 +175,16 @@ def _choose(project: Project, only: Sequence[str]) -> list[Path]:
 
 
 def _paths(values: dict[str, Any]) -> list[Path]:
-    texts = [item for value in values.values() for item in (value if isinstance(value, list) else [value])]
-    return [Path(text).expanduser().absolute() for text in texts if isinstance(text, str) and provenance.is_path(text)]
+    items = [(name, item) for name, value in values.items() for item in (value if isinstance(value, list) else [value])]
+    return [Path(os.path.expanduser(item)).absolute() for name, item in items if parameters.is_path(name, item)]  # noqa: PTH111
 
 
-def _stamp(path: Path) -> tuple[int, int] | None:
-    return (path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None
+@cache
+def _can_fetch(*file: str) -> bool:
+    """Asked once, since without a network each try takes seconds."""
+    return fetch_from_hub(*file) is not None
 
 
 def stored_results(plan: Plan, job: Job) -> Results | None:
-    try:
-        return load_results(plan.project.results(plan.label) / job.name)
-    except ValueError:  # running the notebook again is the cure for unreadable results
-        return None
+    """Running the notebook again is the cure for unreadable ones."""
+    return saving.readable(plan.project.results(plan.label) / job.name)

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator
 
 from kernelproof.lab import canvas, images
-from kernelproof.lab.results import Results
+from kernelproof.lab.results import Results, fallback_notes
 
 T = TypeVar("T")
 Draw = Callable[[Results], Figure | None]
@@ -158,7 +158,8 @@ def legend(figure: Figure, entries: Mapping[Any, Any] | None = None) -> None:
 
 def caption(figure: Figure, text: str) -> None:
     """Small print under the figure. `render` adds the hardware and data unless the figure has a caption already."""
-    wrapped = textwrap.fill(text, math.floor(canvas.room(figure.get_figwidth())[0] * 14))
+    width = math.floor(canvas.room(figure.get_figwidth())[0] * 14)
+    wrapped = "\n".join(textwrap.fill(line, width) for line in text.split("\n"))
     figure.supxlabel(wrapped, x=0.01, ha="left", fontsize="small", color=SMALL_PRINT, parse_math=False)
 
 
@@ -184,6 +185,8 @@ def pages(draw: Draw, results: Results, on: canvas.Canvas, save: Callable[[Figur
             while page.number < page.count and (figure := draw(results)) is not None:
                 if not figure.get_supxlabel():
                     caption(figure, provenance(results))
+                if notes := " ".join(fallback_notes(results.manifest)):
+                    caption(figure, f"{figure.get_supxlabel()}\n{notes}")
                 canvas.fit(figure)
                 saved.append(save(figure))
                 page.number += 1

@@ -11,13 +11,18 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from kernelproof.lab import head_start, scorecard
+from kernelproof.lab import head_start, saving, scorecard
 from kernelproof.lab.ipykernels.kernel_pool import kernels_for
 from kernelproof.lab.runner import Job, Outcome, Plan, run_job, will_run
 
 
 def run_all(plan: Plan, *, resume: bool, rehearsals: head_start.Rehearsals = lambda _: ()) -> int:
     """Returns the exit status: 1 if a notebook failed. A claim that fails is a result, not an error."""
+    with saving.lend_label(plan.project, plan.label):
+        return _run_all(plan, resume, rehearsals)
+
+
+def _run_all(plan: Plan, resume: bool, rehearsals: head_start.Rehearsals) -> int:
     console, start = open_console(), time.perf_counter()
     console.print(f"Label {plan.label}, {plan.profile} profile. {plan.hardware}.")
     due = [job for job in plan.jobs if will_run(plan, job, resume=resume)]
@@ -82,11 +87,10 @@ def _take_head_start(
 
 
 def _ending(outcome: Outcome) -> str:
-    if outcome.skipped:
-        return "skipped, its results are current"
     if outcome.error:
         return f"FAILED after {outcome.seconds:.0f} s: {outcome.error}"
-    return f"done in {outcome.seconds:.0f} s"
+    ending = "skipped, its results are current" if outcome.skipped else f"done in {outcome.seconds:.0f} s"
+    return "\n  ".join([ending, *outcome.notes])
 
 
 def _print_table(console: Console, frame: pd.DataFrame, columns: list[str], ran: set[str]) -> None:

@@ -1,5 +1,6 @@
 """A corpus from files to topics: token shards, a vector for each document, and clusters of those."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import NamedTuple
@@ -11,8 +12,9 @@ from numpy.typing import NDArray
 
 from kernelproof import KMeans, TableBatchedEmbeddingBag, Tokenizer
 from kernelproof.bpe.corpus import Shards
-from kernelproof.lab import display
-from kernelproof.studies.flash_kmeans.vector_sets import gpt2_embeddings
+from kernelproof.lab import Run
+from kernelproof.lab.datasets import fetch_from_hub
+from kernelproof.studies.flash_kmeans.vector_sets import DEFAULT_MODEL, token_embeddings
 from kernelproof.studies.pipeline_figures import draw_clusters as draw_clusters
 
 RANDOM_WIDTH = 256
@@ -20,6 +22,7 @@ SHORTEST_DOCUMENT = 200  # characters; shorter lines, such as headings, join the
 CHECKED_DOCUMENTS = 200
 _TOKENS_AT_ONCE = 1 << 22
 _WORDS_SHOWN = 8
+_GPT2_TOKENS = "b4d7ed435b53814a527646dfde6c7e9d4b71449ee1ec424d9e56c36846d0829b"  # its `_tokens_hash`
 
 
 class Bags(NamedTuple):
@@ -60,13 +63,21 @@ def draw_bags(shards: Shards, documents: int, tokens: int, seed: int) -> Bags:
     return Bags(numbers, torch.from_numpy(ids.astype(np.int64)), torch.from_numpy(np.append(0, sizes.cumsum())))
 
 
-def token_vectors(embeddings: str | None, n_vocab: int, seed: int) -> torch.Tensor:
-    """GPT-2's, or else random ones, which make a document's vector a random projection of its word counts."""
-    found = "embeddings is None" if embeddings is None else gpt2_embeddings(embeddings, n_vocab)
-    if not isinstance(found, str):
-        return torch.from_numpy(found - found.mean(0))
-    display.note(f"Note: the tokens get random vectors ({found}).")
-    return torch.randn(n_vocab, RANDOM_WIDTH, generator=torch.Generator().manual_seed(seed))
+def token_vectors(run: Run, embeddings: str | None, tokenizer: Tokenizer) -> torch.Tensor:
+    """A row for each of the tokenizer's ids. Random ones make a document's vector a projection of its word counts."""
+    random = "the tokens get random vectors"
+    if embeddings is None or embeddings.lower() in ("none", "null"):
+        run.fall_back("embeddings", f"{random}, as asked")
+    else:
+        table = token_embeddings(run, "embeddings", embeddings, tokenizer.n_vocab, random)
+        if _tokens_hash(tokenizer) != _tokens_of(embeddings) or (table is not None and len(table) < tokenizer.n_vocab):
+            raise ValueError(
+                f"embeddings: the rows of {embeddings} belong to other tokens than `model` has. "
+                "Name one model for both, or ask for random vectors with `embeddings none`"
+            )
+        if table is not None:
+            return torch.from_numpy(table - table.mean(0))
+    return torch.randn(tokenizer.n_vocab, RANDOM_WIDTH, generator=torch.Generator().manual_seed(run.seed))
 
 
 def rarity_weights(bags: Bags, n_vocab: int) -> torch.Tensor:
@@ -119,6 +130,19 @@ def describe(tokenizer: Tokenizer, bags: Bags, vectors: torch.Tensor, km: KMeans
         shown = ", ".join([*dict.fromkeys(filter(str.isalpha, words))][:_WORDS_SHOWN])
         rows.append((cluster, len(members), shown, int(bags.numbers[central]), " ".join(start.split())))
     return pd.DataFrame(rows, columns=["cluster", "documents", "words", "central document", "which begins"])
+
+
+def _tokens_of(embeddings: str) -> str:
+    """The `_tokens_hash` of the tokenizer that comes with them. Weights that come alone are GPT-2's."""
+    if (folder := Path(embeddings).expanduser()).is_dir():
+        has_own = (folder / "tokenizer.json").is_file()
+    else:
+        has_own = embeddings != DEFAULT_MODEL and fetch_from_hub(embeddings, "tokenizer.json") is not None
+    return _tokens_hash(Tokenizer.from_pretrained(embeddings, "cpu")) if has_own else _GPT2_TOKENS
+
+
+def _tokens_hash(tokenizer: Tokenizer) -> str:
+    return hashlib.sha256(repr(sorted(tokenizer.vocabulary.bytes_of.items())).encode()).hexdigest()
 
 
 def _tokens_by_document(bags: Bags, n_vocab: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -53,7 +53,7 @@ def _vocabularies(share: int, run: Run) -> None:
 
     names = run.parameters.get("vocabularies") or vocabularies.of_profile(run)
     if own := names[share::_VOCABULARY_SHARES]:
-        for source in vocabularies.available(own, run.parameters.get("rank_files")):
+        for source in vocabularies.available(run, [], own, run.parameters.get("rank_files")):
             by_vocabulary.Field(run, source).ours.encode_ordinary("".join(stress.long_runs(run.seed, 1000)))
 
 

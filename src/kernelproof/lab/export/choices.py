@@ -4,7 +4,6 @@ from collections.abc import Collection
 
 from kernelproof.lab.names import suggestion
 from kernelproof.lab.project import REFERENCE, Project
-from kernelproof.lab.results import MANIFEST
 
 
 def one_of(option: str, given: str, known: Collection[str]) -> str:
@@ -14,11 +13,17 @@ def one_of(option: str, given: str, known: Collection[str]) -> str:
     raise ValueError(f"{refusal} There are: {', '.join(known)}.")
 
 
+def label(project: Project, given: str) -> str:
+    if given not in project.labels():
+        raise ValueError(f"--label: there are {project.no_results(given)}.")
+    return given
+
+
 def labels(project: Project) -> list[str]:
     """Those with results, the most recently written first and the recorded run last."""
 
     def written(label: str) -> float:
-        return max(path.stat().st_mtime for path in project.results(label).glob(f"*/{MANIFEST}"))
+        return max(path.stat().st_mtime for path in project.manifests(label))
 
     found = sorted(project.labels(), key=lambda label: (label == REFERENCE, -written(label)))
     if not found:

@@ -29,11 +29,14 @@ def exhibits_of(gallery: Mapping[str, Exhibits], folder: str) -> Exhibits:
     return gallery.get(folder, Exhibits({}))
 
 
+def folders(project: Project, label: str, gallery: Mapping[str, Exhibits]) -> list[str]:
+    stored = (path.name for path in project.results(label).glob("[!.]*") if path.is_dir())
+    return sorted({*gallery, *stored} - {SCORECARD})
+
+
 def load(project: Project, label: str, gallery: Mapping[str, Exhibits]) -> dict[str, Results | str]:
     """For each notebook and sweep, its results or why it has none. The scorecard is judged afresh from the others."""
-    folders = (path.name for path in project.results(label).glob("[!.]*") if path.is_dir())
-    names = sorted({*gallery, *folders} - {SCORECARD})
-    stored = {name: scorecard.current(project, label, name) for name in names}
+    stored = {name: scorecard.current(project, label, name) for name in folders(project, label, gallery)}
     return {SCORECARD: scorecard.of_results(project, label, stored), **stored}
 
 

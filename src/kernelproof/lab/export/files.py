@@ -89,7 +89,7 @@ def _write_table(
             if notebook == SCORECARD
             else style.provenance(results)
         )
-        caption = f"{notebook}, {name}. Label {results.manifest['label']}. {source}"
+        caption = " ".join([f"{notebook}, {name}. Label {results.manifest['label']}.", source, *results.fallbacks])
         files = {f"{name}.{kind}": tables.FORMATS[kind](table, caption).encode(errors="replace") for kind in formats}
     return _replace(folder, rf"{re.escape(name)}\.({'|'.join(formats)})", files)
 

@@ -173,6 +173,7 @@ def _provenance(results: Results) -> dict[str, str]:
         "Threads": manifest.get("threads"),
         "Parameters": manifest.get("parameters"),
         "Data": data,
+        "Fallbacks": " ".join(results.fallbacks).replace("Note: ", ""),
         "Packages": manifest.get("packages"),
         "Missing peers": manifest.get("missing_peers"),
     }

@@ -1,5 +1,6 @@
 """Independent jobs on all cores. matplotlib draws on one, and is not safe in threads."""
 
+import errno
 import gc
 import multiprocessing
 import signal
@@ -14,6 +15,7 @@ from kernelproof.lab.host import usable_cores
 
 T = TypeVar("T")
 
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # which would fail every other job too
 _inherited: Sequence[Callable[[], Any]] = ()  # in a worker
 
 
@@ -59,4 +61,6 @@ def _attempt(job: Callable[[], T]) -> T | Failure:
     except KeyError as error:
         return Failure(f"{error} is missing")
     except Exception as error:  # stored results may be from any version, or edited
+        if isinstance(error, OSError) and error.errno in _DISK_FULL:
+            raise
         return Failure(f"{type(error).__name__}: {error}")

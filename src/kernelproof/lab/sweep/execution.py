@@ -3,16 +3,13 @@
 import os
 import shutil
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 
-from filelock import FileLock, Timeout
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from kernelproof.lab import provenance, style, terminal
+from kernelproof.lab import provenance, saving, style, terminal
 from kernelproof.lab.ipykernels.kernel_pool import kernels_for
 from kernelproof.lab.names import suggestion
 from kernelproof.lab.project import REFERENCE
@@ -20,20 +17,19 @@ from kernelproof.lab.results import Results, read_folder, replace_folder
 from kernelproof.lab.runner import run_job, will_run
 from kernelproof.lab.sweep.figure import draw
 from kernelproof.lab.sweep.gather import gather
+from kernelproof.lab.sweep.keeping import folder_for
 from kernelproof.lab.sweep.layout import NAME, NOT_RUN, OK, column_of
 from kernelproof.lab.sweep.plan import Sweep
 
 _MOST_ROWS_SHOWN = 60
 
 
-class SweepBusyError(RuntimeError):
-    """Another process is running the same sweep."""
-
-
 def run_sweep(sweep: Sweep, *, resume: bool = False) -> int:
     """Returns the exit status: 1 if a point has no results. After Ctrl-C, what is finished is stored all the same."""
     console, start, count = terminal.open_console(), time.perf_counter(), len(sweep.points)
-    with _workspace(sweep):
+    name, has_figure = sweep.folder, False
+    with saving.hold_label(sweep.project, sweep.label):
+        _prepare_workspace(sweep)
         heading = f"Sweep of {sweep.notebook.stem}, {count} point{'s' * (count > 1)}. Label {sweep.label}"
         console.print(f"{heading}, {sweep.profile} profile. {provenance.describe(sweep.machine)}.", soft_wrap=True)
         upcoming = [point.job.path for point in sweep.points if will_run(point.plan, point.job, resume=resume)]
@@ -46,10 +42,13 @@ def run_sweep(sweep: Sweep, *, resume: bool = False) -> int:
                 pool.close()
                 results = gather(sweep)
                 if (results.tables[NAME]["status"] != NOT_RUN).any():  # else an earlier sweep's results may stay
-                    has_figure = _store(sweep, results)
+                    name = folder_for(sweep, results, resume=resume)
+                    has_figure = _store(sweep, name, results)
     _print_measurements(console, sweep, results)
     status = _print_problems(console, sweep, results)
-    table, figure = (folder(sweep.label) / sweep.folder for folder in (sweep.project.results, sweep.project.figures))
+    if name != sweep.folder:
+        console.print(f"{sweep.folder} holds another sweep, which is kept. This one is {name}.", soft_wrap=True)
+    table, figure = (folder(sweep.label) / name for folder in (sweep.project.results, sweep.project.figures))
     console.print(f"Table: {os.path.relpath(table / f'{NAME}.csv')}", soft_wrap=True)
     drawn = os.path.relpath(figure / f"{NAME}.png") if has_figure else "none, as no point measured anything"
     console.print(f"Figure: {drawn}", soft_wrap=True)
@@ -57,34 +56,25 @@ def run_sweep(sweep: Sweep, *, resume: bool = False) -> int:
     return status
 
 
-@contextmanager
-def _workspace(sweep: Sweep) -> Iterator[None]:
-    """Holds it for this process, with copies of what the notebook reads from a project."""
+def _prepare_workspace(sweep: Sweep) -> None:
+    """With copies of what the notebook reads from a project."""
     project, workspace, notebook = sweep.project, sweep.workspace, sweep.notebook
-    lock = FileLock(workspace.root / "lock", blocking=False)
-    workspace.root.mkdir(parents=True, exist_ok=True)
+    for source in (project.claims, notebook):
+        folder = workspace.root / ("notebooks" if source == notebook else "data")
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, folder / source.name)
+    for recorded, copy in ((project.results, "data/results"), (project.figures, "figures")):
+        if files := read_folder(recorded(REFERENCE) / notebook.stem):  # shown where there is no GPU
+            replace_folder(workspace.root / copy / REFERENCE / notebook.stem, files)
+
+
+def _store(sweep: Sweep, name: str, results: Results) -> bool:
+    """The table is stored even if the drawing fails. Returns whether there is a figure."""
+    named, png = Results(results.manifest | {"notebook": name}, results.tables), None
     try:
-        lock.acquire()
-    except Timeout:
-        raise SweepBusyError(f"{sweep.folder} is already running under the label {sweep.label}") from None
-    try:
-        for source in (project.claims, notebook):
-            folder = workspace.root / ("notebooks" if source == notebook else "data")
-            folder.mkdir(exist_ok=True)
-            shutil.copyfile(source, folder / source.name)
-        for recorded, copy in ((project.results, "data/results"), (project.figures, "figures")):
-            if files := read_folder(recorded(REFERENCE) / notebook.stem):  # shown where there is no GPU
-                replace_folder(workspace.root / copy / REFERENCE / notebook.stem, files)
-        yield
+        png = style.render(draw, named)
     finally:
-        lock.release()
-
-
-def _store(sweep: Sweep, results: Results) -> bool:
-    """The table first, since it must not depend on the drawing. Returns whether there is a figure."""
-    replace_folder(sweep.project.results(sweep.label) / sweep.folder, results.to_files())
-    png = style.render(draw, results)
-    replace_folder(sweep.project.figures(sweep.label) / sweep.folder, {f"{NAME}.png": png} if png else {})
+        saving.save(sweep.project, sweep.label, name, named, {f"{NAME}.png": png} if png else {})
     return png is not None
 
 

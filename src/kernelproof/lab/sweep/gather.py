@@ -101,5 +101,6 @@ def _manifest(sweep: Sweep, stored: dict[int, Results]) -> dict[str, Any]:
         **sweep.machine,
         "packages": provenance.versions() | merged("packages"),
         "missing_peers": merged("missing_peers"),
+        "fallbacks": list({f["note"]: f for r in stored.values() for f in r.manifest.get("fallbacks", ())}.values()),
         "findings": {},  # verdicts come from ordinary runs alone
     }

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelproof.gpu.device import resolve_device
-from kernelproof.lab import notebooks, parameters, provenance, runner
+from kernelproof.lab import fingerprints, notebooks, parameters, provenance, runner
 from kernelproof.lab.claims import load_register
 from kernelproof.lab.names import matching, suggestion
 from kernelproof.lab.project import REFERENCE, SCORECARD, Project, check_name, resolve_label, resolve_profile
@@ -17,6 +17,7 @@ from kernelproof.lab.results import load_results
 from kernelproof.lab.sweep.layout import PREFIX, spelt
 from kernelproof.lab.sweep.measurements import FINDINGS
 from kernelproof.lab.sweep.request import MOST_POINTS, Request
+from kernelproof.lab.sweep.yaml_file import located
 
 _LONGEST_NAME = 64 - len(PREFIX)
 
@@ -43,7 +44,7 @@ class Sweep:
     notebook: Path
     label: str
     profile: str
-    folder: str
+    folder: str  # of the workspace, and of the first results; later ones that differ get a number after it
     machine: dict[str, Any]
     grid: dict[str, list[Any]]  # as the results name the values
     fixed: dict[str, Any]
@@ -68,8 +69,8 @@ def make_sweep(project: Project, request: Request) -> Sweep:
     workspace = Project(project.runs(label) / folder)
 
     machine = provenance.machine(device)
-    made_with, hardware = runner.setting(machine), provenance.describe(machine)
-    shown = {name: _shown(values) for name, values in grid.items()}
+    made_with, hardware = fingerprints.Fingerprints(project, machine), provenance.describe(machine)
+    shown = {name: _shown(name, values) for name, values in grid.items()}
     points = []
     for place in itertools.product(*(range(len(values)) for values in grid.values())):
         at = dict(zip(grid, place, strict=True))
@@ -84,6 +85,8 @@ def make_sweep(project: Project, request: Request) -> Sweep:
 def _find(project: Project, name: str) -> Path:
     if name.endswith(".ipynb") and Path(name).is_file():
         matches = [Path(name).absolute()]
+    elif name.endswith(".ipynb") and Path(name).name != name:
+        raise FileNotFoundError(f"there is no file {Path(name).absolute()}")
     else:
         paths = {path.stem: path for path in project.notebooks()}
         matches = [paths[stem] for stem in matching(name, list(paths))]
@@ -121,6 +124,8 @@ def _values(request: Request, path: Path, notebook: Any) -> tuple[dict[str, list
             raise ValueError(str(error).removeprefix("-p ")) from None
         if name.endswith("shape") and isinstance(value, list) and len(value) == 1 and "[" not in str(written):
             raise ValueError(f"{name}: {written} is not a whole shape; put each in brackets, as in [1,2,3],[4,5,6]")
+        if name in request.homes:
+            value = _from_file(name, value, annotations.get(name, ()), request.homes[name])
         return runner.checked(name, value)
 
     grid = {name: [typed(name, written) for written in values] for name, values in request.grid.items()}
@@ -129,6 +134,16 @@ def _values(request: Request, path: Path, notebook: Any) -> tuple[dict[str, list
         if repeated := [text for index, text in enumerate(texts) if text in texts[:index]]:
             raise ValueError(f"{name}: {repeated[0]} is on the grid twice")
     return grid, {name: typed(name, written) for name, written in request.parameters.items()}
+
+
+def _from_file(name: str, value: Any, kinds: parameters.Kinds, home: Path) -> Any:
+    """Only a path is looked for beside the sweep's file."""
+    if isinstance(value, list):
+        return [_from_file(name, item, kinds, home) for item in value]
+    if not isinstance(value, str):
+        return value
+    may_be_folder = name in parameters.MODELS and re.search(r"[./\\]", value)
+    return located(value, home) if may_be_folder or parameters.takes_paths(name, kinds) else value
 
 
 def _check_table(project: Project, path: Path, table: str | None) -> None:
@@ -150,9 +165,9 @@ def _name(given: str | None, path: Path, grid: dict[str, list[Any]]) -> str:
     return given
 
 
-def _shown(values: list[Any]) -> list[Any]:
+def _shown(name: str, values: list[Any]) -> list[Any]:
     """Results name a file by its last part, so those that share it are numbered."""
-    short = provenance.portable(values)
+    short = provenance.portable(values, name)
     texts = list(map(spelt, short))
     return [
         f"{text} ({texts[: index + 1].count(text)})" if texts.count(text) > 1 else value

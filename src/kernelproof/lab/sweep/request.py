@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from kernelproof.lab.parameters import Quoted, Written, split
 
@@ -18,6 +19,7 @@ class Request:
     label: str | None = None
     name: str | None = None
     table: str | None = None
+    homes: dict[str, Path] = field(default_factory=dict)  # for each parameter that a file sets, that file's folder
 
     def with_options(
         self, grid: Sequence[str] = (), given: Sequence[tuple[str, str]] = (), **settings: str | None
@@ -36,6 +38,7 @@ class Request:
             self,
             grid={name: values for name, values in self.grid.items() if name not in fixed} | axes,
             parameters={name: value for name, value in self.parameters.items() if name not in axes} | fixed,
+            homes={name: home for name, home in self.homes.items() if name not in axes and name not in fixed},
             **{key: value for key, value in settings.items() if value is not None},  # type: ignore[arg-type]
         )
 

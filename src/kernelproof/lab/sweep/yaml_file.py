@@ -10,6 +10,7 @@ from pathlib import Path
 
 import yaml
 
+from kernelproof.gpu.files import encoding_of
 from kernelproof.lab.names import suggestion
 from kernelproof.lab.parameters import Quoted, Written
 from kernelproof.lab.sweep.request import MOST_POINTS, SETTINGS, Request, axis
@@ -28,7 +29,7 @@ def read_request(path: Path) -> Request:
         raise ValueError(f"{path.name}: a sweep's file may have at most {_MOST_BYTES:,} bytes")
     try:
         return _File(path).request()
-    except yaml.reader.ReaderError as error:
+    except (UnicodeDecodeError, yaml.reader.ReaderError) as error:
         raise ValueError(f"{path.name}: cannot be read as text ({error.reason}); save it as UTF-8") from None
     except yaml.MarkedYAMLError as error:
         problem = ", ".join(filter(None, [error.context, error.problem]))
@@ -42,19 +43,30 @@ def read_request(path: Path) -> Request:
         raise ValueError(f"{path.name}: its lists are nested too deeply") from None
 
 
+def located(path: str, home: Path) -> str:
+    """A path as this system spells it, from the working directory or else from `home`, the file's folder."""
+    for spelling in (path, path.replace("\\", "/")):
+        for candidate in (spelling, str(home / spelling)):
+            if os.path.exists(os.path.expanduser(candidate)):  # noqa: PTH110, PTH111 (any text)
+                return candidate
+    return path
+
+
 class _File:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lists: dict[yaml.Node, list[Written]] = {}  # an alias repeats a node, so each is read once
 
     def request(self) -> Request:
-        entries = self._mapping(yaml.compose(self._path.read_bytes(), yaml.SafeLoader), _KEYS)
+        raw, home = self._path.read_bytes(), self._path.parent
+        entries = self._mapping(yaml.compose(raw.decode(encoding_of(raw)), yaml.SafeLoader), _KEYS)
         settings = {key: self._setting(key, entries[key]) for key in SETTINGS if key in entries}
         if not (notebook := settings.pop("notebook", None)):
             raise ValueError(f"{self._path.name}: say which notebook to run, as in `notebook: 21_kmeans_assign`")
         grid = {name: self._axis(name, node) for name, node in self._mapping(entries.get("grid")).items()}
         fixed = {name: self._value(node) for name, node in self._mapping(entries.get("parameters")).items()}
-        return Request(notebook, grid, fixed, **settings)
+        notebook = located(notebook, home) if notebook.endswith(".ipynb") else notebook
+        return Request(notebook, grid, fixed, homes=dict.fromkeys([*grid, *fixed], home), **settings)
 
     def _mapping(self, node: yaml.Node | None, known: tuple[str, ...] = ()) -> dict[str, yaml.Node]:
         if node is None or _is_null(node):
@@ -79,8 +91,7 @@ class _File:
     def _axis(self, name: str, node: yaml.Node) -> list[Written]:
         value = self._value(node)
         if isinstance(value, str) and not isinstance(value, Quoted):
-            values = axis(f"{self._where(node)}: {name}", value)
-            return [type(item)(self._located(item)) if isinstance(item, str) else item for item in values]
+            return axis(f"{self._where(node)}: {name}", value)
         return value if isinstance(value, list) else [] if value is None else [value]
 
     def _value(self, node: yaml.Node) -> Written:
@@ -99,16 +110,7 @@ class _File:
             raise ValueError(f"{self._where(node)}: {_BACKSLASHES}")
         if _is_null(node):
             return None
-        return Quoted(self._located(node.value)) if node.style else self._located(node.value)
-
-    def _located(self, text: str) -> str:
-        """A path as this system spells it, from the working directory or else from the file's folder."""
-        if any(mark in text for mark in "./\\"):
-            for spelling in (text, text.replace("\\", "/")):
-                for candidate in (spelling, str(self._path.parent / spelling)):
-                    if os.path.exists(os.path.expanduser(candidate)):  # noqa: PTH110, PTH111 (any text)
-                        return candidate
-        return text
+        return Quoted(node.value) if node.style else str(node.value)
 
     def _where(self, node: yaml.Node) -> str:
         return f"{self._path.name}, line {node.start_mark.line + 1}"

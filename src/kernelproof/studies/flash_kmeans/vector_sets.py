@@ -10,7 +10,7 @@ from safetensors import safe_open
 from sklearn.datasets import load_digits, load_sample_image
 
 from kernelproof.kmeans.points import MAX_DIMENSIONS
-from kernelproof.lab import load_vectors
+from kernelproof.lab import Run, load_vectors
 from kernelproof.lab.datasets import fetch_from_hub
 from kernelproof.lab.vectors import Paths, vector_files
 from kernelproof.studies.flash_kmeans import workloads
@@ -19,6 +19,7 @@ from kernelproof.studies.flash_kmeans.workloads import KI, Case, Shape
 
 PAPERS_DATA = f"{workloads.GAUSSIAN}, fp16"
 GPT2 = "GPT-2's embeddings"
+DEFAULT_MODEL = "openai-community/gpt2"
 POINTS_PER_CLUSTER = 32
 EMBEDDING_ROWS = 8 * KI  # they are six times as wide as the other sets, and float64 is slow
 _WEIGHTS, _EMBEDDINGS = "model.safetensors", ("wte.weight", "transformer.wte.weight")
@@ -45,8 +46,9 @@ def load(lineup: Lineup, vectors: Paths, model: str, rows: int | None = None) ->
     if not run.on_gpu or run.profile == "full":  # on a GPU, each new shape costs the peers a compilation
         pixels = photo().reshape(-1, 3)
         real["a photo's pixels"] = pixels[:: max(1, len(pixels) // rows)][:rows].astype(np.float32)
-        if isinstance(embeddings := gpt2_embeddings(model, min(rows, EMBEDDING_ROWS)), str):
-            lineup.leave_out(THE_DATA, GPT2, embeddings)
+        embeddings = token_embeddings(run, "model", model, min(rows, EMBEDDING_ROWS), "they are left out")
+        if embeddings is None:
+            lineup.leave_out(THE_DATA, GPT2, f"found no {_WEIGHTS} on the hub or in its cache")
         else:
             real[GPT2] = embeddings
     real |= {file.name: load_vectors(file, rows) for file in vector_files(vectors)}
@@ -66,19 +68,20 @@ def photo() -> NDArray[np.uint8]:
     return load_sample_image("china.jpg")[::3, ::3]
 
 
-def gpt2_embeddings(model: str, rows: int) -> NDArray[Any] | str:
-    """The first rows of the token embeddings, or why they are not to be had."""
+def token_embeddings(run: Run, parameter: str, model: str, rows: int, otherwise: str) -> NDArray[Any] | None:
+    """The first rows. If the default model cannot be fetched: None, with `otherwise` on record. Any other must load."""
     folder = Path(model).expanduser()
-    if folder.is_dir():
-        file = str(folder / _WEIGHTS) if (folder / _WEIGHTS).is_file() else None
-    else:
-        file = fetch_from_hub(model, _WEIGHTS)
-    if file is None:
-        return f"found no {_WEIGHTS} in the folder, or on the hub or in its cache"
+    file = folder / _WEIGHTS if folder.is_dir() else fetch_from_hub(model, _WEIGHTS)
+    if file is None and model == DEFAULT_MODEL and not run.was_given(parameter):
+        run.fall_back(parameter, f"{GPT2} could not be fetched from the hub, so {otherwise}", (model, _WEIGHTS))
+        return None
+    if file is None or not Path(file).is_file():
+        raise ValueError(f"{parameter}: {model} is no folder with a {_WEIGHTS}, and the hub gave none for that name")
+    run.fall_back(parameter, "")
     with safe_open(file, framework="pt") as weights:
         for name in set(_EMBEDDINGS).intersection(weights.keys()):
             return weights.get_tensor(name)[:rows].float().numpy()
-    return f"found no token embeddings in {_WEIGHTS}"
+    raise ValueError(f"{parameter}: the {_WEIGHTS} of {model} has no {_EMBEDDINGS[0]}, so it is not a GPT-2")
 
 
 def _clusters(rows: int, most: int) -> int:

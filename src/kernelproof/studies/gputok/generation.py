@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from kernelproof.lab import Estimate, Results, Run, style
 from kernelproof.lab.stats import mean
-from kernelproof.studies.gputok.contenders import OURS_LIST, Lineup
+from kernelproof.studies.gputok.contenders import GPT2, OURS_LIST, Lineup
 from kernelproof.studies.gputok.design import encode_as_released
 
 RELEASED_RULE = f"{style.DESIGN}, released rule on the CPU"
@@ -25,15 +25,21 @@ Prompt = tuple[int, ...]
 
 
 def load_model(run: Run, name: str) -> Any:
-    """GPT-2, or None if its weights are neither on disk nor to be fetched."""
+    """None if the default model's weights are neither on disk nor to be fetched. Any other must load."""
     from transformers import AutoModelForCausalLM
     from transformers.utils import logging
 
     logging.disable_progress_bar()
     try:
-        return AutoModelForCausalLM.from_pretrained(name).to(run.device).eval()
-    except OSError:
+        model = AutoModelForCausalLM.from_pretrained(name)
+    except OSError as error:
+        if name != GPT2 or run.was_given("model"):
+            raise ValueError(f"model: the weights of {name} cannot be loaded: {error}") from None
+        note = "GPT-2's weights could not be fetched from the hub, so nothing is generated"
+        run.fall_back("model", note, (GPT2, "model.safetensors"))
         return None
+    run.fall_back("model", "")
+    return model.to(run.device).eval()
 
 
 def passages(text: str, count: int) -> list[tuple[str, str]]:

@@ -15,7 +15,7 @@ import tokenizers
 
 from kernelproof.bpe import Tokenizer, loading, patterns, storage
 from kernelproof.bpe.tokenizer import Device
-from kernelproof.lab import Run, display, style
+from kernelproof.lab import Run, style
 from kernelproof.studies.gputok.contenders import GPT2, tiktoken_encoding
 
 R50K, LLAMA, QWEN, ROBERTA, SMOLLM = "r50k_base", "Llama 3", "Qwen", "RoBERTa", "SmolLM2"
@@ -104,22 +104,26 @@ def find(name: str, rank_files: str | os.PathLike[str] | None = None) -> Source:
     return Source(name, style.HUGGING_FACE, pretrained=pretrained)
 
 
-def available(names: Sequence[str], rank_files: str | None) -> list[Source]:
-    """Leaves out, with a note, those of ALL that cannot be fetched. Any other name must load."""
-    if isinstance(names, str) or not names:
-        raise ValueError(f"vocabularies: expected a list of names, got {names!r}")
+def available(run: Run, given: Sequence[str], usual: Sequence[str], rank_files: str | None) -> list[Source]:
+    """Those `given`, which must all load. Without any, the `usual` ones, less those that cannot be fetched."""
+    if isinstance(given, str):
+        raise ValueError(f"vocabularies: expected a list of names, got {given!r}")
     if rank_files is not None and not Path(rank_files).expanduser().is_dir():
         raise ValueError(f"rank_files: there is no folder {rank_files}")
     sources = []
-    for name in dict.fromkeys(names):
+    for name in dict.fromkeys(given or usual):
         try:
             sources.append(find(name, rank_files))
+            run.fall_back(name, "")
         except (OSError, ValueError) as error:
-            if name not in ALL:
-                raise
-            display.note(f"Left out: {name} is not on this machine and could not be fetched ({type(error).__name__}).")
+            if name in _RANK_FILES and rank_files is not None:
+                raise ValueError(f"rank_files: {name} cannot be loaded from {_RANK_FILES[name][0]}: {error}") from None
+            if given:
+                raise ValueError(f"vocabularies: {name} cannot be loaded: {error}") from None
+            wanted = (_HUB_NAMES[name], "tokenizer.json") if name in _HUB_NAMES else ()
+            run.fall_back(name, f"{name} could not be fetched, and is left out", wanted)
     if not sources:
-        raise ValueError(f"vocabularies: none of {list(names)} could be loaded")
+        raise ValueError(f"vocabularies: none of {list(usual)} could be fetched")
     return sources
 
 

@@ -48,7 +48,12 @@ def usable_by_all(text: str, role: str = "corpus") -> str:
 def multilingual(run: Run, path: str | None) -> str:
     if path is not None:
         return corpus(run, path, "multilingual")
-    rng = random.Random(run.seed)
+    run.fall_back("multilingual", SYNTHETIC)
+    return random_words(run.seed)
+
+
+def random_words(seed: int) -> str:
+    rng = random.Random(seed)
     return "\n".join(
         " ".join("".join(chr(first + rng.randrange(size)) for _ in range(rng.randint(2, 9))) for _ in range(40))
         for first, size in _SCRIPTS * 40
@@ -61,10 +66,9 @@ def chinese(run: Run, path: str | None, mixed: str) -> str:
         return corpus(run, path, "chinese")
     if lines := chinese_lines(mixed):
         return lines
-    display.note(
-        "Note: the multilingual text has no Chinese, so random characters stand in; see the parameter chinese."
-    )
-    return chinese_lines(multilingual(run, None))
+    note = "the multilingual text has no Chinese, so random characters stand in; see the parameter chinese"
+    run.fall_back("chinese", note)
+    return chinese_lines(random_words(run.seed))
 
 
 def chinese_lines(text: str) -> str:
