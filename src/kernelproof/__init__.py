@@ -7,13 +7,21 @@ if TYPE_CHECKING:
     from kernelproof.bpe import Tokenizer
     from kernelproof.kmeans import KMeans
     from kernelproof.lce import linear_compress
-    from kernelproof.tbe import ShardedEmbeddingBag, TableBatchedEmbeddingBag
+    from kernelproof.tbe import EmbeddingOptimizer, ShardedEmbeddingBag, TableBatchedEmbeddingBag
 
-__all__ = ["KMeans", "ShardedEmbeddingBag", "TableBatchedEmbeddingBag", "Tokenizer", "linear_compress"]
+__all__ = [
+    "EmbeddingOptimizer",
+    "KMeans",
+    "ShardedEmbeddingBag",
+    "TableBatchedEmbeddingBag",
+    "Tokenizer",
+    "linear_compress",
+]
 __version__ = "0.1.0"
 
 # Imported on first use, so that the command line starts without loading torch.
 _LIBRARY_OF = {
+    "EmbeddingOptimizer": "tbe",
     "KMeans": "kmeans",
     "ShardedEmbeddingBag": "tbe",
     "TableBatchedEmbeddingBag": "tbe",

@@ -5,7 +5,7 @@ import sys
 import compile_only
 import torch
 
-from kernelproof.tbe import TableBatchedEmbeddingBag, engine, gpu_forward
+from kernelproof.tbe import EmbeddingOptimizer, TableBatchedEmbeddingBag, engine, gpu_forward
 
 architecture = int(sys.argv[1])
 card = compile_only.pretend(architecture)
@@ -24,7 +24,10 @@ def kernels_after(tables, rows, size, length, start=0):
     indices, offsets = (torch.zeros(start + count, dtype=integers)[start:] for count in (bags * length, bags + 1))
     weights = torch.ones(start + len(indices), requires_grad=True)[start:] if weighted else None
     out = module(indices, offsets, weights)
+    optimizer = EmbeddingOptimizer(module)
     out.backward(torch.empty_like(out))
+    torch.nn.utils.clip_grad_norm_(module.parameters(), 1, {80: 1, 89: torch.inf, 90: 2}[architecture])
+    optimizer.step()
     return len(card.compiled), len(card.programs)
 
 

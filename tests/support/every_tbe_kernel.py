@@ -5,7 +5,7 @@ import warnings
 import torch
 from tbe_oracles import random_bags
 
-from kernelproof.tbe import TableBatchedEmbeddingBag, gpu_sort
+from kernelproof.tbe import EmbeddingOptimizer, TableBatchedEmbeddingBag, gpu_sort
 
 warnings.filterwarnings("ignore", "TableBatchedEmbeddingBag has skipped")
 for tables, size, length, weighted, options in [
@@ -18,7 +18,13 @@ for tables, size, length, weighted, options in [
     indices[0], indices[-1] = -1, tables[-1][0]
     module(indices, offsets, weights.requires_grad_() if weighted else None).sum().backward()
     assert module.bad_lookups == 2
-    for place, offset in [(1, len(indices)), (size, 2**40)]:
+    optimizer = None if module.anchor is None else EmbeddingOptimizer(module)
+    for place, offset in [(0, 0), (1, len(indices)), (size, 2**40)]:
         offsets[place] = offset
-        module(indices, offsets, weights).sum().backward()
+        for factor in (1, torch.nan):
+            module.zero_grad()
+            (module(indices, offsets, weights * factor if weighted else None) * factor).sum().backward()
+            if optimizer:
+                torch.nn.utils.clip_grad_norm_(module.parameters(), 1)
+                optimizer.step()
     assert all(table.isfinite().all() for table in module.tables())

@@ -1,5 +1,7 @@
 """When a step is taken, and when it is not."""
 
+import copy
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -116,13 +118,28 @@ def test_a_backward_that_fails_changes_nothing(counting):
     assert module.tables()[0][:, 0].tolist() == pytest.approx([0.9, 2, 3, 4])
 
 
-def test_indices_that_change_before_backward_are_an_error(counting, device):
+def test_indices_that_change_before_backward_never_train_other_rows(counting, device):
+    """On a GPU they are read in place, and autograd notices. On the host they are copied."""
     module, bags = counting(), bags_of([0]).to(device)
     out = module(*bags)
     bags.indices.add_(1)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+    with pytest.raises(RuntimeError, match="modified by an inplace") if device.type == "cuda" else nullcontext():
         out.sum().backward()
-    assert module.tables()[0][:, 0].tolist() == [1, 2, 3, 4]
+    assert module.tables()[0][:, 0].tolist() == pytest.approx([1 if device.type == "cuda" else 0.9, 2, 3, 4])
+
+
+@pytest.mark.parametrize("options", [{}, {"sort_in_forward": False}, {"optimizer": None}], ids=str)
+def test_another_library_s_buffers_may_be_refilled_before_backward(counting, device, options):
+    library = pytest.importorskip("cupy") if device.type == "cuda" else np
+    buffers = [library.array([0, 1]), library.array([0, 1, 2]), library.array([1, 2], dtype="float32")]
+    found, expected = counting(**options), counting(**options)
+    tensors, copies = ([torch.from_dlpack(part) for part in parts] for parts in (buffers, copy.deepcopy(buffers)))
+    losses = [(module(*bags) ** 2).sum() for module, bags in [(found, tensors), (expected, copies)]]
+    buffers[0][:], buffers[1][1], buffers[2][:] = 3, 0, 7
+    torch.autograd.backward(losses)
+    assert_same(snapshot(found), snapshot(expected))
+    assert_same(*([each.grad.to_dense() for each in module.weights.parameters()] for module in (found, expected)))
+    assert first(found) == (1 if "optimizer" in options else 0.9)
 
 
 def test_the_output_may_be_changed_in_place(counting):

@@ -4,11 +4,14 @@ import copy
 import io
 import pickle
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from tbe_oracles import Oracle, assert_same, bags_of, check_step, gaussian, random_bags, snapshot
+
+from kernelproof import EmbeddingOptimizer, ShardedEmbeddingBag
 
 BAGS = bags_of([1, 8, 1], [3], [], [4, 0])
 
@@ -36,17 +39,18 @@ def test_tables_start_uniform_and_follow_the_seed(make):
     assert not torch.equal(make([(400, 16)], seed=2).tables()[0], tables[0])
 
 
-def test_by_default_the_seed_is_torch_s(make):
-    tables = []
+def test_by_default_twins_draw_independent_tables_from_torch_s_generator(make):
+    towers = []
     with torch.random.fork_rng():
         for seed in (5, 5, 6):
             torch.manual_seed(seed)
-            tables.append(make(seed=None).tables()[0])
-    assert torch.equal(tables[0], tables[1])
-    assert not torch.equal(tables[0], tables[2])
+            towers.append([make([(rows, 16)], seed=None).tables()[0][:100].flatten() for rows in (100, 100, 400)])
+    assert_same(towers[0], towers[1])
+    correlations = torch.stack([*towers[0], *towers[2]]).corrcoef().triu(1)
+    assert correlations.abs().max() < 0.15
 
 
-def test_random_state_and_inputs_are_left_alone(make, device):
+def test_with_a_seed_random_state_and_inputs_are_left_alone(make, device):
     def states():
         on_gpu = [torch.cuda.get_rng_state()] if device.type == "cuda" else []
         return (
@@ -57,7 +61,7 @@ def test_random_state_and_inputs_are_left_alone(make, device):
 
     bags = random_bags([9, 5], 3, 2, weighted=True).to(device)
     before, inputs = states(), [part.clone() for part in bags]
-    train(make(dtype=torch.float16, seed=None), bags)
+    train(make(dtype=torch.float16), bags)
     assert states() == before
     assert_same(list(bags), inputs)
 
@@ -83,6 +87,24 @@ def test_training_resumes_exactly_from_a_state_dict(make, optimizer, assign):
     assert other.lr == 0.25
     assert not torch.equal(earlier, module(*BAGS))
     assert_same(snapshot(train(other)), snapshot(train(module)))
+
+
+@pytest.mark.parametrize("stored", ["state_dict.pt", "model.pt", "sharded"])
+def test_what_the_first_release_stored_trains_on(make, device, stored):
+    """It holds rows of ones, after one Adagrad step on row 0 with a gradient of 3, at a rate of 0.25."""
+    file, options = Path(__file__).with_name("released") / stored, {"optimizer": "adagrad", "eps": 0}
+    model = torch.nn.Sequential(make([(4, 2)], **options))
+    if stored == "sharded":
+        (sharded := ShardedEmbeddingBag([(4, 2)], device=device, **options)).load(file)
+        model[0].load_state_dict(sharded.full_state_dict())
+    elif stored == "model.pt":
+        model = torch.load(file, weights_only=False)
+    else:
+        model.load_state_dict(torch.load(file))
+    optimizer = EmbeddingOptimizer(model.to(device))
+    (model[0]([0], [0, 1]) * 4).sum().backward()
+    optimizer.step()
+    assert model[0].tables()[0][:, 0].tolist() == pytest.approx([1 - 0.25 - 0.25 * 4 / 5, 1, 1, 1])
 
 
 @pytest.mark.parametrize("assign", [False, True])

@@ -8,6 +8,8 @@ import pytest
 import torch
 from tbe_oracles import Bags, assert_same, bags_of, check_step, gaussian, random_bags, snapshot
 
+from kernelproof import EmbeddingOptimizer
+
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("path", ["gpu"])]
 
 ROWS = [50_000, 3, 700]
@@ -161,6 +163,67 @@ def test_a_captured_step_sees_new_lookups_and_a_new_rate(large, forwards, option
         train(twin, *held)
         assert_same(snapshot(module), snapshot(twin))
     assert module.bad_lookups == twin.bad_lookups > 0
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize("with_optimizer", [False, True])
+def test_neither_a_skipped_step_nor_a_loop_with_everything_waits_for_the_gpu(large, with_optimizer):
+    module, batches, scaler = large(), [batch(seed) for seed in range(2)], torch.amp.GradScaler()
+    scale = torch.ones((), device="cuda", requires_grad=True)
+    optimizer = EmbeddingOptimizer(module, torch.optim.Adam([scale], fused=True)) if with_optimizer else None
+
+    def step(factor):
+        if optimizer is None:
+            return (module(*batches[0]).sin().sum() * factor).backward()
+        for bags in batches:
+            scaler.scale(module(*bags).sin().sum() * scale * factor).backward()
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(module.parameters(), 1)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+    step(1.0)  # loads the kernels
+    step(torch.inf)
+    with never_waiting():
+        step(torch.inf)
+        step(1.0)
+    assert (module.state.steps, module.skipped_steps) == (2, 2)
+    assert all(table.isfinite().all() for table in module.tables())
+
+
+def test_a_captured_optimizer_follows_its_scheduler_and_skips_a_bad_gradient(large):
+    modules, bags, factor = (large(), large()), batch(), torch.ones((), device="cuda")
+    optimizers = [EmbeddingOptimizer(module) for module in modules]
+    schedulers = [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5) for optimizer in optimizers]
+
+    def step(which):
+        optimizers[which].zero_grad()
+        (modules[which](*bags).sin().sum() * factor).backward()
+        torch.nn.utils.clip_grad_norm_(modules[which].parameters(), 1)
+        optimizers[which].step()
+
+    step(0)
+    step(1)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step(0)
+    for value in (1, torch.nan, 2):
+        factor.fill_(value)
+        for scheduler in schedulers:
+            scheduler.step()
+        graph.replay()
+        step(1)
+        assert_same(*map(snapshot, modules))
+    assert (modules[0].state.steps, modules[0].skipped_steps) == (3, 1)
+
+
+def test_a_collected_gradient_moves_with_its_module(counting):
+    module = counting()
+    optimizer = EmbeddingOptimizer(module)
+    module([0], [0, 1]).sum().backward()
+    module.cpu()
+    optimizer.step()
+    assert module.tables()[0][:, 0].tolist() == pytest.approx([0.9, 2, 3, 4])
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")

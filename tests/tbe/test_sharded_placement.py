@@ -50,16 +50,20 @@ def test_by_default_every_row_has_one_rank_and_the_load_is_even(size):
 def test_first_tables_depend_on_the_seed_alone():
     tables = [(1001, 16), (1001, 16), (2, 3)]
 
+    def drawn(seed, **options):
+        with torch.random.fork_rng([]):
+            torch.manual_seed(seed)
+            return sharded(tables, seed=None, **options)
+
     def work(group):
-        torch.manual_seed(5 + group.rank())
         seeding.ELEMENTS_AT_ONCE = 1000
-        modules = [sharded(tables, sharding=sharding, seed=None) for sharding in ("row", "table")]
+        modules = [drawn(5 + group.rank(), sharding=sharding) for sharding in ("row", "table")]
         assert [len(shard.rows) for shard in modules[0].shards()] == [[334, 334, 1], [334, 334, 1], [333, 333]][
             dist.get_rank()
         ]
         return [module.full_state_dict() for module in modules]
 
-    alone = sharded(tables, seed=5).full_state_dict()
+    alone = drawn(5).full_state_dict()
     assert_same(on_ranks(3, work), [[alone, alone], [None, None], [None, None]])
     samples = [alone["weights.0"], alone["weights.1"], sharded(tables, seed=6).shards()[0].weights]
     samples = torch.stack(samples).flatten(1) * 1001**0.5

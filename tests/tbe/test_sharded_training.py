@@ -188,7 +188,7 @@ def test_beside_data_parallel_it_trains_as_one_process_does(size, backend, devic
 def test_a_step_s_collectives_and_bytes_are_as_documented():
     def work(group):
         me, size, calls = group.rank(), group.size(), []
-        exchange, gather = dist.all_to_all_single, dist.all_gather
+        exchange, gather, add = dist.all_to_all_single, dist.all_gather, dist.all_reduce
 
         def counted_exchange(result, tensor, received, sent, **options):
             calls.append([rows * tensor.shape[1:].numel() * tensor.element_size() for rows in sent])
@@ -198,7 +198,11 @@ def test_a_step_s_collectives_and_bytes_are_as_documented():
             calls.append([tensor.nbytes] * size)
             gather(results, tensor, **options)
 
-        dist.all_to_all_single, dist.all_gather = counted_exchange, counted_gather
+        def counted_sum(tensor, **options):
+            calls.append([tensor.nbytes] * size)
+            add(tensor, **options)
+
+        dist.all_to_all_single, dist.all_gather, dist.all_reduce = counted_exchange, counted_gather, counted_sum
         for tables, weighted, value_bytes, options in [
             (TABLES, False, 2, {"sharding": "table"}),
             (TABLES, False, 4, {"sharding": "table", "pooling": "mean"}),
@@ -210,7 +214,7 @@ def test_a_step_s_collectives_and_bytes_are_as_documented():
             batches = [random_bags([rows for rows, _ in tables], b, 2, weighted, seed=b) for b in bags]
             calls.clear()
             module(*batches[me][:2], batches[me].weights.requires_grad_() if weighted else None).sum().backward()
-            assert len(calls) == 5 + weighted
+            assert len(calls) == 6 + weighted
 
             def lookups(source, holder, module=module, batches=batches, bags=bags):
                 indices, offsets, _ = batches[source]
@@ -230,7 +234,7 @@ def test_a_step_s_collectives_and_bytes_are_as_documented():
                     lengths = bags[me] * len(widths[other])
                     values = bags[me] * sum(widths[other]) + bags[other] * sum(widths[me])
                 expected = 16 * (size + 6) + 4 * (lengths + out) + value_bytes * values + weighted * 4 * (out + back)
-                assert sum(call[other] for call in calls) == expected
+                assert sum(call[other] for call in calls) == expected + 4
 
     on_ranks(3, work)
 

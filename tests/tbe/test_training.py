@@ -108,13 +108,13 @@ def test_a_zero_gradient_with_no_eps_leaves_the_row(counting):
     assert module.tables()[0][:, 0].tolist() == [1, 2, 3, 4]
 
 
-def test_values_that_are_not_finite_stay_in_their_own_bags_and_rows(counting, device):
+def test_a_row_that_is_not_finite_stays_in_its_own_bags(counting):
     module = counting()
     module.tables()[0][0] = torch.inf
     out = module(*bags_of([0], [1, 2, 2], [], [3]))
     assert out[:, 0].tolist() == [torch.inf, 8, 0, 4]
-    out.backward(torch.tensor([torch.nan, 1, torch.nan, 1], device=device)[:, None].expand(4, 4))
-    assert module.tables()[0][:, 0].tolist() == pytest.approx([torch.nan, 1.9, 2.9, 3.9], nan_ok=True)
+    out.sum().backward()
+    assert module.tables()[0][:, 0].tolist() == pytest.approx([torch.inf, 1.9, 2.9, 3.9])
 
 
 def test_narrow_tables_are_summed_in_float32(make):

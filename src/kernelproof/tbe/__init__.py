@@ -1,13 +1,14 @@
-"""Many embedding tables looked up in one launch, and trained in their own backward pass."""
+"""Many embedding tables looked up in one launch, and trained by one fused update."""
 
 from typing import TYPE_CHECKING, Any
 
 from kernelproof.tbe.module import TableBatchedEmbeddingBag
+from kernelproof.tbe.optim import EmbeddingOptimizer
 
 if TYPE_CHECKING:
     from kernelproof.tbe.sharded.module import ShardedEmbeddingBag
 
-__all__ = ["ShardedEmbeddingBag", "TableBatchedEmbeddingBag"]
+__all__ = ["EmbeddingOptimizer", "ShardedEmbeddingBag", "TableBatchedEmbeddingBag"]
 
 
 def __getattr__(name: str) -> Any:

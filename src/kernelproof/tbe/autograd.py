@@ -1,13 +1,17 @@
-"""Ties lookups into autograd. However many forwards a backward pass reaches, the optimizer takes one step."""
+"""Ties lookups into autograd. However many forwards a backward pass reaches, the engine gets them all at its end."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch._dynamo import compiled_autograd
 from torch.autograd.function import once_differentiable
 
+from kernelproof.tbe import loop
+from kernelproof.tbe.anchor import attach, notice_zero_grad
 from kernelproof.tbe.batch import Batch
-from kernelproof.tbe.engine import Delivery, Engine
+from kernelproof.tbe.engine import Engine
+from kernelproof.tbe.gradient import Delivery
 
 NO_PASS = -1
 # A pass ends, and so steps, on the thread that runs its last node. Autograd gives a CPU leaf to the thread that called
@@ -18,8 +22,10 @@ CPU_LEAF = torch.empty(0, device="cpu", requires_grad=True)
 def look_up(engine: Engine, batch: Batch, anchor: torch.Tensor | None) -> torch.Tensor:
     """With a fused optimizer, `anchor` is the empty parameter that stands for the tables."""
     # A reentrant checkpoint repeats forward inside one backward pass and starts another. The step is the outermost's.
-    if (current_pass := torch._C._current_graph_task_id()) != NO_PASS:
-        _step_of(engine, current_pass)
+    if anchor is not None and (current_pass := torch._C._current_graph_task_id()) != NO_PASS:
+        _step_of(engine, anchor, current_pass)
+    elif anchor is not None and engine.gradient is not None:
+        notice_zero_grad(anchor, engine)  # to free its memory before this batch needs any
     if not torch.is_grad_enabled():
         return engine.forward(batch, training=False)[0]
     if anchor is None:
@@ -36,7 +42,8 @@ class Lookup(torch.autograd.Function):
         out, ctx.runs = engine.forward(batch, training=any(needed[3:]))
         ctx.engine, ctx.size, ctx.version = engine, batch.size, engine.version() if needed[2] else None
         ctx.save_for_backward(batch.indices, batch.offsets, weights)
-        ctx.outer_pass = NO_PASS if torch._C._current_graph_task_id() == NO_PASS else min(engine.open_steps)
+        in_backward = torch._C._current_graph_task_id() != NO_PASS
+        ctx.anchor, ctx.outer_pass = trained[-1], min(engine.open_steps, default=NO_PASS) if in_backward else NO_PASS
         return out
 
     @staticmethod
@@ -47,9 +54,11 @@ class Lookup(torch.autograd.Function):
         grad, fused = grad.contiguous(), engine.optimizer.name is not None
         if fused and needed[-1] and compiled_autograd.in_compiled_autograd_region:
             raise RuntimeError("compiled autograd skips the step at the end of backward: use optimizer=None with it")
-        if fused and needed[-1] and is_reached(ctx.next_functions[-1][0]):
-            step = engine.open_steps.get(ctx.outer_pass) or _step_of(engine, torch._C._current_graph_task_id())
-            step.deliveries.append((Delivery(batch, grad, runs), grad._version, _stream_of(grad)))
+        if fused and needed[-1] and is_reached(ctx.next_functions[-1][0], by_grad=not engine.collects):
+            current_pass = torch._C._current_graph_task_id()
+            step = engine.open_steps.get(ctx.outer_pass) or _step_of(engine, ctx.anchor, current_pass)
+            kept = grad.detach() if grad.requires_grad else grad
+            step.deliveries.append((Delivery(batch, kept, grad._version, runs), _stream_of(grad)))
         return (None,) * len(needed) if fused and not needed[2] else _gradients(ctx, grad, batch)
 
 
@@ -59,43 +68,56 @@ def _gradients(ctx: Any, grad: torch.Tensor, batch: Batch) -> tuple[torch.Tensor
     if needed[2]:
         engine.require_version(ctx.version)
     weight_grad = engine.weight_gradient(batch, grad) if needed[2] else None
-    sparse = engine.optimizer.name is None and any(needed[3:])
-    return None, None, weight_grad, *(engine.sparse_gradients(batch, grad) if sparse else [None] * len(needed[3:]))
+    trained = engine.optimizer.name is None and any(needed[3:])
+    return None, None, weight_grad, *(engine.table_gradients(batch, grad) if trained else [None] * len(needed[3:]))
 
 
-def is_reached(node: Any) -> bool:
-    """False in a pass that asks only for other gradients, as `torch.autograd.grad(loss, weights)` does."""
+def is_reached(node: Any, by_grad: bool = True) -> bool:
+    """False in a pass that asks only for other gradients, as `torch.autograd.grad(loss, weights)` does.
+
+    `by_grad` is the answer where that function asks for this one.
+    """
     try:
         return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # it has no answer for a leaf that `torch.autograd.grad` was asked about
-        return True
+        return by_grad
 
 
 class PendingStep:
     """Keeps gradients until a backward pass ends. A pass that fails drops its callbacks, and so changes nothing."""
 
-    def __init__(self, engine: Engine, backward_pass: int) -> None:
-        self.engine, self.backward_pass = engine, backward_pass
-        self.deliveries: list[tuple[Delivery, int, torch.Stream | None]] = []
+    def __init__(self, engine: Engine, anchor: torch.Tensor, backward_pass: int) -> None:
+        self.engine, self.anchor, self.backward_pass = engine, anchor, backward_pass
+        self.deliveries: list[tuple[Delivery, torch.Stream | None]] = []
 
     @torch.compiler.disable
     def __call__(self) -> None:
-        del self.engine.open_steps[self.backward_pass]
+        engine = self.engine
+        del engine.open_steps[self.backward_pass]
         deliveries, self.deliveries = self.deliveries, []
-        for delivery, version, stream in deliveries:
-            if delivery.grad._version != version:  # copying every gradient against this would slow every step
-                raise RuntimeError("the output's gradient was changed in place before the tables could take their step")
+        for delivery, stream in deliveries:
             if stream is not None and (current := _stream_of(delivery.grad)) is not None and current != stream:
                 _take_over(delivery, stream, current)
-        if deliveries:
-            with torch.no_grad():
-                self.engine.step([delivery for delivery, *_ in deliveries])
+        if not deliveries:
+            return
+        with torch.no_grad():
+            engine.receive([delivery for delivery, _ in deliveries])
+        if engine.step_in_backward is None:
+            loop.record_step_in_backward(engine, self.backward_pass)
+        if engine.step_in_backward:
+            return
+        if engine.ranks.group is None:
+            attach(self.anchor, engine)
+        else:  # last, since `DistributedDataParallel` sets the gradients in a callback of its own
+            torch.autograd.Variable._execution_engine.queue_callback(partial(attach, self.anchor, engine))
 
 
-def _step_of(engine: Engine, current_pass: int) -> PendingStep:
+def _step_of(engine: Engine, anchor: torch.Tensor, current_pass: int) -> PendingStep:
     step = engine.open_steps.get(current_pass)
     if step is None:
-        step = engine.open_steps[current_pass] = PendingStep(engine, current_pass)
+        if not engine.open_steps:
+            notice_zero_grad(anchor, engine)
+        step = engine.open_steps[current_pass] = PendingStep(engine, anchor, current_pass)
         torch.autograd.Variable._execution_engine.queue_callback(step)
     return step
 

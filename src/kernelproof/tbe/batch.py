@@ -20,6 +20,10 @@ class Batch(NamedTuple):
     def out_shape(self, layout: Layout) -> tuple[int, int]:
         return self.size if layout.pooled else self.indices.numel(), layout.out_width
 
+    def copy(self, device: torch.device | None = None) -> "Batch":
+        indices, offsets, weights = (part if part is None else part.to(device, copy=True) for part in self[:3])
+        return Batch(indices, offsets, weights, self.size)  # type: ignore[arg-type]
+
 
 def accept_batch(layout: Layout, device: torch.device, indices: Array, offsets: Array, weights: Array) -> Batch:
     """Checks all that can be checked without reading the values."""
@@ -57,12 +61,20 @@ def check_limits(layout: Layout, n: int, size: int) -> None:
 
 def _vector(name: str, array: Array, device: torch.device) -> torch.Tensor:
     if isinstance(array, torch.Tensor) and array.layout == torch.strided:
-        tensor = array
-    else:  # autograd would not notice another library refilling it before backward
+        tensor = array.clone() if torch.is_grad_enabled() and _may_be_shared(array, device) else array
+    else:
         tensor = as_tensor(array, name).clone()
     if tensor.dim() != 1:
         raise ValueError(f"{name} must have one dimension, not shape {tuple(tensor.shape)}")
     return (tensor if tensor.device == device else tensor.to(device)).contiguous()
+
+
+def _may_be_shared(tensor: torch.Tensor, device: torch.device) -> bool:
+    """With another library, which could refill it before backward without autograd noticing.
+
+    On the host any tensor can be. On a GPU, torch marks the memory that it has borrowed as not resizable.
+    """
+    return tensor.device == device and not (tensor.is_cuda and tensor.untyped_storage().resizable())
 
 
 def _integers(name: str, array: Array, device: torch.device) -> torch.Tensor:

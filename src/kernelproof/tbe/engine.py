@@ -1,17 +1,19 @@
 """Runs a module's forward and its optimizer step, on whichever device its tensors are now."""
 
 import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 import torch
 
 from kernelproof.gpu.arguments import check_choice
 from kernelproof.gpu.device import resolve_device
-from kernelproof.tbe.batch import Batch, merge, raise_first_fault
+from kernelproof.gpu.ranks import Ranks
+from kernelproof.tbe import loop
+from kernelproof.tbe.batch import Batch, raise_first_fault
+from kernelproof.tbe.gradient import Delivery, Gradient
 from kernelproof.tbe.layout import Layout
 from kernelproof.tbe.optimizer import Optimizer, Schedule
 from kernelproof.tbe.reference import TorchTables
@@ -19,14 +21,6 @@ from kernelproof.tbe.storage import DTYPES, SCALARS, State, TensorList, check_us
 
 if TYPE_CHECKING:
     from kernelproof.tbe.gpu_tables import GpuTables
-
-
-class Delivery(NamedTuple):
-    """One forward's share of a step."""
-
-    batch: Batch
-    grad: torch.Tensor
-    runs: Any  # its sorted lookups, if forward sorted them
 
 
 def has_kernels(device: torch.device) -> bool:
@@ -43,6 +37,8 @@ class Engine:
     bounds_check: str
     run_threshold: int
     sort_in_forward: bool
+    step_in_backward: bool | None = None
+    sparse: bool = True
 
     def __post_init__(self) -> None:
         self.open_steps: WeakValueDictionary[int, Any] = WeakValueDictionary()  # by backward pass
@@ -52,7 +48,14 @@ class Engine:
         ]
         self._backend: Any = None
         self._addresses: list[int] = []
-        self._warned, self._steps_taken = False, 0
+        self._warned, self.steps_taken = False, 0
+        self.gradient: Gradient | None = None
+        self.history = loop.History()
+        self.ranks = Ranks()  # that share the tables, and so skip a step together
+
+    @property
+    def collects(self) -> bool:
+        return self.step_in_backward is False
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         """A copy has other addresses."""
@@ -69,13 +72,13 @@ class Engine:
                 from kernelproof.tbe.gpu_tables import GpuTables as kind  # imports Triton
             by_table = [[state[table].detach() for state in states] for table in range(len(weights))]
             self._backend = kind(self.layout, [table.detach() for table in weights], by_table, self.optimizer)
-            self._schedule = Schedule(self.state.lr, self.state.steps, self.state.seed)
+            self._schedule = Schedule(self.state.lr, self.state.steps, self.state.seed, self.state.skipped_steps)
             self._addresses = addresses
         return self._backend
 
     def version(self) -> int:
         """Rises when the tables are stepped or written to."""
-        return self._steps_taken + sum(table._version for table in self.weights.tensors())
+        return self.steps_taken + sum(table._version for table in self.weights.tensors())
 
     def require_version(self, version: int) -> None:
         if version != self.version():
@@ -121,27 +124,78 @@ class Engine:
             return grad.new_zeros(0, dtype=torch.float32)
         return self.backend().weight_gradient(batch, grad)
 
-    def sparse_gradients(self, batch: Batch, grad: torch.Tensor) -> list[Any]:
+    def table_gradients(self, batch: Batch, grad: torch.Tensor) -> list[torch.Tensor]:
+        """For optimizer=None. The host waits."""
         tables = self.weights.tensors()
         if batch.indices.numel():
-            gradients = self.backend().gradients(batch, grad, self.run_threshold)
+            found = self.backend().gradients(batch, grad, self.run_threshold)
         else:
-            gradients = ((batch.indices.long(), table[:0]) for table in tables)
-        return [
-            _sparse(rows, sums.to(table.dtype), table.shape)
-            for table, (rows, sums) in zip(tables, gradients, strict=True)
-        ]
+            found = ((batch.indices.long(), table[:0]) for table in tables)
+        gradients = [(rows, sums.to(table.dtype)) for table, (rows, sums) in zip(tables, found, strict=True)]
+        bad = ~torch.stack([sums.isfinite().all() for _, sums in gradients]).all()
+        if self.ranks.sum(bad.int()):
+            loop.record_non_finite(self)
+            if not bad:  # another rank's is, and every rank's scaler and optimizer must act alike
+                gradients = [(grad.new_zeros(1, dtype=torch.int64), table[:1] * torch.nan) for table in tables]
+        sparse = [_sparse(rows, sums, table.shape) for table, (rows, sums) in zip(tables, gradients, strict=True)]
+        return sparse if self.sparse else [gradient.to_dense() for gradient in sparse]
 
-    def step(self, deliveries: Sequence[Delivery]) -> None:
+    def receive(self, deliveries: list[Delivery]) -> None:
+        """Takes a backward pass's gradients, and either keeps them for `step` or steps at once."""
         backend = self._backend or self.backend()  # forward has looked at the addresses
-        self._steps_taken += 1
         deliveries = [delivery for delivery in deliveries if delivery.batch.indices.numel()]
-        if len(deliveries) > 1:
-            batches, grads, _ = zip(*deliveries, strict=True)
-            deliveries = [Delivery(*merge(self.layout, batches, grads), None)]
+        gradient = self.gradient or Gradient(self._schedule.steps.device)
+        if self.collects:  # the caller may refill the inputs before the step
+            deliveries = [Delivery(each.batch.copy(), *each[1:]) for each in deliveries]
+        gradient.add(deliveries)
+        factor = gradient.factor()
         for delivery in deliveries:
-            backend.update(*delivery, self.run_threshold, self._schedule)
-        self._schedule.steps.add_(1)
+            backend.check(delivery.batch, delivery.grad, factor)
+        if self.ranks.size > 1:
+            factor.add_(self.ranks.sum(factor * 0))  # one rank's NaN becomes every rank's
+        if self.collects:
+            self.gradient = gradient
+        else:
+            self._step(gradient)
+
+    def zero_gradient(self) -> None:
+        self.gradient, self.history.passes_at_zero_grad = None, self.history.passes
+
+    @torch.no_grad()
+    def gradient_norm(self, order: float) -> torch.Tensor:
+        """Of the collected gradient, over all ranks. NaN if it is not finite."""
+        if self.gradient is None:
+            return self.state.steps.new_zeros((), dtype=torch.float32)
+        if not order > 0:
+            raise ValueError(f"the order of the tables' gradient norm must be above 0, not {order}")
+        backend, factor = self.backend(), self.gradient.factor()
+        norm, delivery = factor * 0, self._sorted(self.gradient)
+        if delivery is not None:
+            norm += backend.norm(delivery, self.run_threshold, factor, order)
+        return torch.linalg.vector_norm(self.ranks.gather(norm), order) if self.ranks.size > 1 else norm
+
+    def step(self) -> None:
+        """With the collected gradient, which stays until it is zeroed."""
+        if self.gradient is not None:
+            self.backend()
+            self._step(self.gradient)
+
+    def configure(self, optimizer: Optimizer) -> None:
+        if optimizer.decay != self.optimizer.decay:  # the kernels are compiled for it
+            self.release()
+        self.optimizer = optimizer
+
+    def _step(self, gradient: Gradient) -> None:
+        delivery = self._sorted(gradient)
+        self.steps_taken += 1
+        self._backend.update(delivery, self.run_threshold, gradient.factor(), self.optimizer, self._schedule)
+
+    def _sorted(self, gradient: Gradient) -> Delivery | None:
+        delivery = gradient.merged(self.layout)
+        if delivery is not None and delivery.runs is None:
+            runs = self._backend.sort(delivery.batch, self.run_threshold)
+            delivery = gradient.deliveries[0] = delivery._replace(runs=runs)
+        return delivery
 
     def _check(self, weights: list[torch.Tensor]) -> None:
         dtype, device = weights[0].dtype, self.state.steps.device

@@ -8,16 +8,19 @@ import torch
 
 from kernelproof.gpu import cuda
 from kernelproof.tbe.batch import Batch
+from kernelproof.tbe.gpu_finite import Checker
 from kernelproof.tbe.gpu_forward import Reader
 from kernelproof.tbe.gpu_records import table_records
 from kernelproof.tbe.gpu_sort import Plan, Runs, Sorter
 from kernelproof.tbe.gpu_update import Updater
+from kernelproof.tbe.gradient import Delivery
 from kernelproof.tbe.layout import Layout
 from kernelproof.tbe.optimizer import Optimizer, Schedule
 from kernelproof.tbe.reference import RowGradients
 
 # A kernel still in the queue may yet write to a flag, so the memory of one is never used for anything else.
 _spare_flags: list[torch.Tensor] = []
+_SUM = Optimizer("sgd")  # for passes that only add up each row's gradients
 
 
 class GpuTables:
@@ -32,9 +35,11 @@ class GpuTables:
         self._plan = Plan(layout, table_records(layout, weights, states))
         self._reader = Reader(layout, weights)
         if optimizer.name is None:
-            self._updater = Updater(layout, torch.float32, Optimizer("sgd"))
+            self._updater = Updater(layout, torch.float32, _SUM)
         else:
             self._updater = Updater(layout, weights[0].dtype, optimizer)
+        self._checker = Checker(layout, self._device)
+        self._norms: dict[float, Updater] = {}  # by order
         stream = cuda.current_stream(self._device)
         self._unread_total = stream.empty(1, torch.int64)
         self._flag = _spare_flags.pop() if _spare_flags else stream.pinned(1, torch.int32)
@@ -93,24 +98,49 @@ class GpuTables:
                 sums.append(grad.new_zeros(len(used), width, dtype=torch.float32))
             sorter.encode(stream)
             rate, tables = grad.new_full((), -1, dtype=torch.float32), table_records(layout, sums, [()] * len(sums))
-            self._updater.update(stream, tables, sorter.runs, grad, Schedule(rate, rate, rate))
+            self._updater.update(stream, tables, sorter.runs, _aligned(grad), (-rate, rate, rate, rate), _SUM)
         return zip(distinct, sums, strict=True)
 
-    def update(self, batch: Batch, grad: torch.Tensor, runs: Runs | None, threshold: int, schedule: Schedule) -> None:
+    def check(self, batch: Batch, grad: torch.Tensor, factor: torch.Tensor) -> None:
         stream = cuda.current_stream(self._device)
         with stream.selected():
-            if runs is None:
-                sorter = self._sorted(stream, batch, threshold)
-                sorter.encode(stream)
-                runs = sorter.runs
-                del sorter  # its scratch memory can serve the update
-            self._updater.update(stream, self._plan.tables, runs, grad, schedule)
+            self._checker.check(stream, batch, _aligned(grad), factor)
+
+    def sort(self, batch: Batch, threshold: int) -> Runs:
+        stream = cuda.current_stream(self._device)
+        with stream.selected():
+            sorter = self._sorted(stream, batch, threshold)
+            sorter.encode(stream)
+        return sorter.runs
+
+    def norm(self, delivery: Delivery, threshold: int, factor: torch.Tensor, order: float) -> torch.Tensor:
+        stream, runs = cuda.current_stream(self._device), delivery.runs
+        if order not in self._norms:
+            self._norms[order] = Updater(self._layout, torch.float32, _SUM, order)
+        norms, grad = torch.zeros_like(runs.sources, dtype=torch.float32), _aligned(delivery.grad)
+        with stream.selected():
+            self._norms[order].update(stream, self._plan.tables, runs, grad, (factor,) * 4, _SUM, norms)
+        return torch.linalg.vector_norm(norms, order, dtype=torch.float64).float()
+
+    def update(
+        self, delivery: Delivery | None, threshold: int, factor: torch.Tensor, optimizer: Optimizer, schedule: Schedule
+    ) -> None:
+        stream = cuda.current_stream(self._device)
+        with stream.selected():
+            if delivery is not None:
+                scalars, grad = (factor, *schedule[:3]), _aligned(delivery.grad)
+                self._updater.update(stream, self._plan.tables, delivery.runs, grad, scalars, optimizer)
+            self._checker.count(stream, factor, schedule)
 
     def _sorted(self, stream: cuda.Stream, batch: Batch, threshold: int) -> Sorter:
         sorter = Sorter(stream, self._plan, batch, threshold)
         sorter.gather(stream, self._flag)
         sorter.sort(stream)
         return sorter
+
+
+def _aligned(grad: torch.Tensor) -> torch.Tensor:
+    return grad.clone() if grad.data_ptr() % 16 else grad
 
 
 def _on_host(flag: torch.Tensor) -> ctypes.c_int32:

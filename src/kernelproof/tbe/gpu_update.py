@@ -12,7 +12,7 @@ from kernelproof.tbe.gpu_sort import Runs
 from kernelproof.tbe.kernels.records import Rule
 from kernelproof.tbe.kernels.update import update_long_runs, update_short_runs
 from kernelproof.tbe.layout import Layout
-from kernelproof.tbe.optimizer import Optimizer, Schedule
+from kernelproof.tbe.optimizer import Optimizer
 
 # By the widest class that they serve. A program must hold whole rows, so wide ones have a launch of their own.
 SHORT_RUNS = {512: Shape(per_thread=16, at_once=2), 2048: Shape(per_thread=8, at_once=2, warps=4)}
@@ -30,12 +30,11 @@ FEWEST_SHARES = 32  # programs to a tile
 
 
 class Updater:
-    def __init__(self, layout: Layout, dtype: torch.dtype, optimizer: Optimizer) -> None:
+    def __init__(self, layout: Layout, dtype: torch.dtype, optimizer: Optimizer, order: float = 2.0) -> None:
         vector, self._stride = out_vector(layout), width_class(max(layout.widths))
         self._unit, self._rows, self._table_count = layout.unit // vector, sum(layout.rows), len(layout.rows)
-        self._settings = optimizer.eps, optimizer.weight_decay, 1 - optimizer.betas[0], 1 - optimizer.betas[1]
         stochastic = optimizer.stochastic_rounding and dtype != torch.float32
-        common = Rule(str(optimizer.name), optimizer.decay_mode, stochastic, TRITON_TYPES[dtype]), vector
+        common = Rule(str(optimizer.name), optimizer.decay, stochastic, TRITON_TYPES[dtype], order), vector
 
         self._short = []  # each with the fewest runs that it streams side by side
         for narrower, widest in pairwise([0, *SHORT_RUNS]):
@@ -48,12 +47,17 @@ class Updater:
             update_long_runs, blocks_for(layout.widths, dtype, shape), *common, *sizes, **shape.options
         )
 
-    def update(self, stream: Stream, tables: torch.Tensor, runs: Runs, grad: torch.Tensor, schedule: Schedule) -> None:
-        """No row has both a short run and a long one, so the two kinds are stepped side by side."""
-        if grad.data_ptr() % 16:
-            grad = grad.clone()
+    def update(
+        self, stream: Stream, tables: torch.Tensor, runs: Runs, grad: torch.Tensor,
+        scalars: tuple[torch.Tensor, ...], optimizer: Optimizer, norms: torch.Tensor | None = None,
+    ) -> None:  # fmt: skip
+        """`scalars` are the gradient's factor, the rate, the count of steps and the seed.
+
+        No row has both a short run and a long one, so the two kinds are stepped side by side.
+        """
+        settings = *scalars, optimizer.eps, optimizer.weight_decay, 1 - optimizer.betas[0], 1 - optimizer.betas[1]
         variant, n = (grad.dtype, runs.scales is None), runs.sources.numel()
-        shared = tables, runs.tiles, grad, self._unit, runs.sources, runs.scales, (*schedule, *self._settings)
+        shared = tables, runs.tiles, grad, self._unit, runs.sources, runs.scales, settings, norms
         partials = stream.empty(2 * (n // runs.chunk + self._table_count) * self._stride, torch.float32)
         beside = stream.fork()
         try:

@@ -9,7 +9,9 @@ from torch.nn.parallel import DistributedDataParallel
 from kernelproof.gpu.arguments import check_choice, check_flag, check_integer
 from kernelproof.gpu.arrays import Array, Device
 from kernelproof.gpu.device import resolve_device
+from kernelproof.tbe.anchor import AnchorGradient, attach
 from kernelproof.tbe.autograd import look_up
+from kernelproof.tbe.base import EmbeddingModule, accept_step_in_backward
 from kernelproof.tbe.batch import accept_batch
 from kernelproof.tbe.engine import Engine
 from kernelproof.tbe.layout import accept_layout
@@ -21,19 +23,24 @@ MAX_RUN_THRESHOLD = 2**16
 _OWN_STREAM = 0x7BE5EED  # or the first table would repeat what `torch.manual_seed(seed)` gives the next layer
 
 
-class TableBatchedEmbeddingBag(torch.nn.Module):
-    """Embedding tables that are pooled in one launch, and that `backward` trains. The layout is FBGEMM's.
+class TableBatchedEmbeddingBag(EmbeddingModule):
+    """Embedding tables that are pooled in one launch. The layout is FBGEMM's.
+
+    An `EmbeddingOptimizer` trains them, or else `backward` does.
 
     tables: (rows, width) for each. They start uniform within ±1/√rows.
     pooling: "sum", "mean", or "none" for a row per lookup.
-    optimizer: "sgd", "adagrad", "rowwise_adagrad" or "adam". With None, the tables get sparse gradients instead.
+    optimizer: "sgd", "adagrad", "rowwise_adagrad" or "adam". With None, the tables are ordinary parameters.
     stochastic_rounding: for updates of fp16 and bf16 tables.
     bounds_check: "raise" waits for the GPU once a forward. "warn" never does: it skips and counts bad lookups.
     feature_table_map: each feature's table. By default there is one feature a table.
     weight_decay_mode: "decoupled" or "l2". Only rows that are looked up decay.
     run_threshold: a row with more lookups than this in a step has them summed in chunks.
     sort_in_forward: sort the lookups for backward while forward runs, on a second stream.
-    seed: for the initial tables and the rounding. By default, the one given to `torch.manual_seed`.
+    seed: for the initial tables and the rounding. By default it is drawn from torch's generator.
+    step_in_backward: None steps there, and raises if the loop scales, clips, accumulates or schedules. True steps there
+        regardless. False only collects gradients, and is what an `EmbeddingOptimizer` sets.
+    sparse: with optimizer=None, whether the tables' gradients are sparse tensors.
     """
 
     _version = 1  # of the state dict
@@ -59,6 +66,8 @@ class TableBatchedEmbeddingBag(torch.nn.Module):
         run_threshold: int = 32,
         sort_in_forward: bool = True,
         seed: int | None = None,
+        step_in_backward: bool | None = None,
+        sparse: bool = True,
     ) -> None:
         super().__init__()
         layout = accept_layout(tables, feature_table_map, pooling)
@@ -67,7 +76,11 @@ class TableBatchedEmbeddingBag(torch.nn.Module):
         check_choice("dtype", dtype, DTYPES)
         check_choice("output_dtype", output_dtype, DTYPES)
         _check_options(bounds_check, run_threshold, sort_in_forward)
-        seed = torch.initial_seed() % 2**63 if seed is None else seed
+        step_in_backward = accept_step_in_backward(step_in_backward, rule)
+        check_flag("sparse", sparse)
+        if not sparse and rule.name is not None:
+            raise ValueError(f"sparse=False needs optimizer=None: {rule.name!r} forms no gradient tensor")
+        seed = int(torch.randint(2**63 - 1, (), device=place)) if seed is None else seed
         check_integer("seed", seed, 0, 2**63 - 1)
 
         shapes = layout.shapes
@@ -91,6 +104,8 @@ class TableBatchedEmbeddingBag(torch.nn.Module):
             bounds_check,
             int(run_threshold),
             bool(sort_in_forward),
+            step_in_backward,
+            bool(sparse),
         )
         self._engine.backend()  # its uploads would make the first step wait
 
@@ -116,22 +131,6 @@ class TableBatchedEmbeddingBag(torch.nn.Module):
         return [
             {name: state[table] for name, state in states.items()} for table in range(len(self._engine.layout.rows))
         ]
-
-    @property
-    def bad_lookups(self) -> torch.Tensor:
-        """How many lookups and impossible bags "warn" has skipped: an int64 on the device, which `zero_()` resets."""
-        return self.state.bad_lookups
-
-    @property
-    def lr(self) -> float:
-        """Setting it does not wait for the GPU, and reaches a CUDA graph that is already captured."""
-        return self.state.host_lr
-
-    @lr.setter
-    @torch.compiler.disable  # which would drop the write
-    def lr(self, value: float) -> None:
-        self.state.host_lr = accept_number("lr", value)
-        self.state.lr.fill_(self.state.host_lr)
 
     @property
     def bounds_check(self) -> str:
@@ -168,7 +167,7 @@ class TableBatchedEmbeddingBag(torch.nn.Module):
         )
 
     def _refuse_replicas(self, wrapper: DistributedDataParallel) -> None:
-        """It would overwrite every rank's tables with the first's, and it cannot average our sparse gradients."""
+        """It would overwrite every rank's tables with the first's, and it cannot average our gradients."""
         if not (torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.parameters())):
             return
         for name, module in wrapper.module.named_modules():
@@ -183,7 +182,14 @@ class TableBatchedEmbeddingBag(torch.nn.Module):
         check_choice("the tables' dtype", trial.dtype, DTYPES)
         resolve_device(trial.device)
         self._engine.release()
+        anchor, had_gradient = self.anchor, isinstance(getattr(self.anchor, "grad", None), AnchorGradient)
+        if anchor is not None and had_gradient:
+            anchor.grad = None  # torch would convert it as a tensor
         super()._apply(fn, recurse)
+        if self.anchor is not None and had_gradient:
+            attach(self.anchor, self._engine)
+        if self._engine.gradient is not None:
+            self._engine.gradient.move(trial.device)
         self._engine.backend()
         return self
 

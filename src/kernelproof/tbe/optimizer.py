@@ -24,8 +24,12 @@ class Optimizer:
     eps: float = 0.0
     betas: tuple[float, float] = (0.0, 0.0)
     weight_decay: float = 0.0
-    decay_mode: str | None = None  # None where there is no decay
+    decay_mode: str = "decoupled"
     stochastic_rounding: bool = False
+
+    @property
+    def decay(self) -> str | None:
+        return self.decay_mode if self.weight_decay else None
 
     def state_shape(self, rows: int, width: int) -> tuple[int, ...]:
         return (rows,) if self.name == "rowwise_adagrad" else (rows, width)
@@ -37,6 +41,7 @@ class Schedule(NamedTuple):
     lr: torch.Tensor
     steps: torch.Tensor  # before this one
     seed: torch.Tensor
+    skipped_steps: torch.Tensor
 
 
 def accept_optimizer(
@@ -55,7 +60,7 @@ def accept_optimizer(
         accept_number("eps", eps),
         (accept_number("betas[0]", betas[0], below=1), accept_number("betas[1]", betas[1], below=1)),
         weight_decay,
-        decay_mode if weight_decay else None,
+        decay_mode,
         bool(stochastic_rounding),
     )
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from kernelproof.tbe.batch import Batch, impossible_bags, offsets_rise
+from kernelproof.tbe.gradient import OVERFLOW, Delivery
 from kernelproof.tbe.layout import Layout
 from kernelproof.tbe.optimizer import Optimizer, Schedule
 
@@ -27,7 +28,7 @@ class TorchTables:
         self, layout: Layout, weights: Sequence[torch.Tensor], states: Sequence[Sequence[torch.Tensor]],
         optimizer: Optimizer,
     ) -> None:  # fmt: skip
-        self._layout, self._weights, self._states, self._optimizer = layout, weights, states, optimizer
+        self._layout, self._weights, self._states = layout, weights, states
 
     def forward(
         self, batch: Batch, dtype: torch.dtype, fault_total: torch.Tensor | None, sort_threshold: int | None
@@ -69,12 +70,40 @@ class TorchTables:
                 sums.index_add_(0, torch.searchsorted(distinct, part.rows), values)
             yield distinct, sums
 
-    def update(self, batch: Batch, grad: torch.Tensor, runs: None, threshold: int, schedule: Schedule) -> None:
-        optimizer, lr, steps = self._optimizer, float(schedule.lr), int(schedule.steps) + 1
-        noise = torch.Generator(grad.device).manual_seed(hash((int(schedule.seed), steps)) % 2**63)
-        gradients = self.gradients(batch, grad, threshold)
+    def check(self, batch: Batch, grad: torch.Tensor, factor: torch.Tensor) -> None:
+        """Makes `factor` NaN if any part of the gradient that reaches a row is not finite."""
+        if _is_finite(grad) and (batch.weights is None or _is_finite(batch.weights)):
+            return
+        starts, ends, _ = bag_bounds(self._layout, batch)
+        for feature in range(len(starts)):
+            for part in self._lookups(batch, feature, starts, ends):
+                weights = part.scales if batch.weights is None else batch.weights[part.places]
+                if not (_is_finite(self._columns(grad, feature)[part.targets]) and _is_finite(weights)):
+                    factor.fill_(torch.nan)
+                    return
+
+    def sort(self, batch: Batch, threshold: int) -> None:
+        return None
+
+    def norm(self, delivery: Delivery, threshold: int, factor: torch.Tensor, order: float) -> torch.Tensor:
+        gradients = self.gradients(delivery.batch, delivery.grad, threshold)
+        norms = [torch.linalg.vector_norm(sums * factor, order, dim=1) for _, sums in gradients]
+        return torch.linalg.vector_norm(torch.cat([factor.new_zeros(1), *norms]), order, dtype=torch.float64).float()
+
+    def update(
+        self, delivery: Delivery | None, threshold: int, factor: torch.Tensor, optimizer: Optimizer, schedule: Schedule
+    ) -> None:
+        if not _is_finite(factor):
+            schedule.skipped_steps.add_(1)
+            return
+        lr, steps = float(schedule.lr), int(schedule.steps.add_(1))
+        if delivery is None:
+            return
+        noise = torch.Generator(factor.device).manual_seed(hash((int(schedule.seed), steps)) % 2**63)
+        gradients = self.gradients(delivery.batch, delivery.grad, threshold)
         for table, states, (rows, sums) in zip(self._weights, self._states, gradients, strict=True):
-            weights, kept = step(optimizer, lr, steps, table[rows].float(), [state[rows] for state in states], sums)
+            found = table[rows].float(), [state[rows] for state in states]
+            weights, kept = step(optimizer, lr, steps, *found, sums * factor)
             stochastic = optimizer.stochastic_rounding and table.dtype != torch.float32
             table[rows] = round_stochastically(weights, table.dtype, noise) if stochastic else weights.to(table.dtype)
             for state, values in zip(states, kept, strict=True):
@@ -100,6 +129,10 @@ class TorchTables:
         return map(_Lookups, *(column.split(ELEMENTS_AT_ONCE // layout.widths[table]) for column in columns))
 
 
+def _is_finite(values: torch.Tensor) -> bool:
+    return not values.numel() or all(abs(float(end)) < OVERFLOW for end in values.aminmax())
+
+
 def bag_bounds(layout: Layout, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, int]:
     """Starts and ends as [feature, bag], and the faults: impossible bags, which are empty, and lookups in no bag."""
     offsets, n = batch.offsets.long(), batch.indices.numel()
@@ -116,9 +149,9 @@ def step(
     optimizer: Optimizer, lr: float, steps: int, w: torch.Tensor, state: list[torch.Tensor], g: torch.Tensor
 ) -> tuple[torch.Tensor, list[torch.Tensor]]:
     """New weights and state for rows `w`, whose summed gradients are `g`."""
-    if optimizer.decay_mode == "l2":
+    if optimizer.decay == "l2":
         g = g + optimizer.weight_decay * w
-    elif optimizer.decay_mode == "decoupled":
+    elif optimizer.decay == "decoupled":
         w = w * (1 - lr * optimizer.weight_decay)
     if optimizer.name == "sgd":
         return w - lr * g, []

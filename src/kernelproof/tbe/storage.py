@@ -6,7 +6,8 @@ from typing import Any, Self
 import torch
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-SCALARS = {"lr": torch.float64, "steps": torch.int64, "seed": torch.int64, "bad_lookups": torch.int64}
+COUNTERS = ("bad_lookups", "skipped_steps")  # for the user to read, and in no state dict
+SCALARS = {"lr": torch.float64} | dict.fromkeys(("steps", "seed", *COUNTERS), torch.int64)
 Conversion = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -32,6 +33,8 @@ class State(torch.nn.Module):
     steps: torch.Tensor
     seed: torch.Tensor
     bad_lookups: torch.Tensor
+    skipped_steps: torch.Tensor
+    lr_changes = 0
 
     def __init__(self, states: dict[str, TensorList], lr: float, seed: int, device: torch.device) -> None:
         super().__init__()
@@ -40,16 +43,29 @@ class State(torch.nn.Module):
         self.register_buffer("lr", torch.tensor(lr, dtype=torch.float64, device=device))
         self.register_buffer("steps", torch.tensor(0, device=device))
         self.register_buffer("seed", torch.tensor(seed, device=device))
-        self.register_buffer("bad_lookups", torch.tensor(0, device=device), persistent=False)
+        self._place_counters()
         self.host_lr = lr  # so that reading it does not wait for the GPU
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._place_counters()
+
+    def set_lr(self, lr: float) -> None:
+        self.lr.fill_(lr)
+        self.host_lr, self.lr_changes = lr, self.lr_changes + 1
 
     def lists(self) -> dict[str, Any]:
         return self._modules
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
         super()._load_from_state_dict(*arguments, **options)
-        self.host_lr = float(self.lr)
-        self.bad_lookups = self.bad_lookups.to(self.steps.device)  # `assign=True` can change the device
+        self.host_lr, self.lr_changes = float(self.lr), self.lr_changes + 1
+        self._place_counters()  # `assign=True` can change the device
+
+    def _place_counters(self) -> None:
+        for name in COUNTERS:
+            count = getattr(self, name, torch.tensor(0, device="cpu"))
+            self.register_buffer(name, count.to(self.steps.device), persistent=False)
 
     def _apply(self, fn: Conversion, recurse: bool = True) -> Self:
         def keeping_type(tensor: torch.Tensor) -> torch.Tensor:

@@ -18,6 +18,19 @@ def load_bags(
 
 
 @triton.jit
+def feature_of(
+    lookups: tl.tensor, offsets: tl.tensor, n: tl.tensor, batch: tl.tensor, feature_count: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The last feature that starts at or before each lookup, and whether the lookup is in any."""
+    feature, span = tl.zeros(lookups.shape, tl.int32), feature_count
+    while span > 1:
+        half = span // 2
+        feature += tl.where(tl.load(offsets + (feature + half) * batch) <= lookups, half, 0)
+        span -= half
+    return feature, (tl.load(offsets) <= lookups) & (lookups < tl.load(offsets + feature_count * batch)) & (lookups < n)
+
+
+@triton.jit
 def in_range(indices: tl.tensor, rows: tl.tensor) -> tl.tensor:
     return indices.to(tl.int64).to(tl.uint64) < rows.to(tl.uint64)
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from kernelproof.tbe.kernels.bags import in_range, load_bags, report
+from kernelproof.tbe.kernels.bags import feature_of, in_range, load_bags, report
 from kernelproof.tbe.kernels.records import COLUMN, RECORD, ROWS, WEIGHTS
 from kernelproof.tbe.kernels.rows import load_address, load_width, locate
 
@@ -25,12 +25,7 @@ def copy_rows(
 
     lookups = program * BLOCK.rows + tl.arange(0, BLOCK.rows)
     found = tl.load(indices + lookups, mask=lookups < n, other=-1)
-    feature, span = tl.full([BLOCK.rows], 0, tl.int32), feature_count
-    while span > 1:  # the last feature that starts at or before the lookup
-        half = span // 2
-        feature += tl.where(tl.load(offsets + (feature + half) * batch) <= lookups, half, 0)
-        span -= half
-    owned = (tl.load(offsets) <= lookups) & (lookups < tl.load(offsets + bag_count)) & (lookups < n)
+    feature, owned = feature_of(lookups, offsets, n, batch, feature_count)
     valid = owned & in_range(found, tl.load(features + feature * RECORD + ROWS))
     faults += tl.sum((owned & ~valid).to(tl.int32))
 

@@ -11,11 +11,13 @@ from kernelproof.tbe.kernels.records import FIRST_STATE, SECOND_STATE, WEIGHTS
 from kernelproof.tbe.kernels.rounding import mix, round_stochastically
 from kernelproof.tbe.kernels.rows import load_address, locate
 
+LARGEST_ORDER = tl.constexpr(2.0**30)  # beyond it, a norm is the maximum to fp32's precision
+
 
 @triton.jit
 def prepare(table: tl.tensor, number: tl.tensor, settings: tl.tuple, RULE: tl.constexpr) -> tuple[tl.tuple, tl.tuple]:
     """A table's addresses, and this step's coefficients. A fade is one minus a beta."""
-    lr, steps, seed, eps, decay, first_fade, second_fade = settings
+    factor, lr, steps, seed, eps, decay, first_fade, second_fade = settings
     first_bias, second_bias, key = 1.0, 1.0, 0
     if RULE.optimizer == "adam":
         first_bias, second_bias = _bias(first_fade, tl.load(steps) + 1), _bias(second_fade, tl.load(steps) + 1)
@@ -28,7 +30,8 @@ def prepare(table: tl.tensor, number: tl.tensor, settings: tl.tuple, RULE: tl.co
         load_address(table + FIRST_STATE, tl.float32),
         load_address(table + SECOND_STATE, tl.float32),
     )
-    return addresses, (tl.load(lr).to(tl.float32), eps, decay, first_fade, second_fade, first_bias, second_bias, key)
+    rate = tl.load(lr).to(tl.float32)
+    return addresses, (tl.load(factor), rate, eps, decay, first_fade, second_fade, first_bias, second_bias, key)
 
 
 @triton.jit
@@ -65,7 +68,8 @@ def step_rows(
     addresses: tl.tuple, coefficients: tl.tuple, found: tl.tuple, grads: tl.tensor, rows: tl.tensor, live: tl.tensor,
     width: tl.tensor, dims: tl.tensor, RULE: tl.constexpr
 ) -> None:  # fmt: skip
-    lr, eps, decay, first_fade, second_fade, first_bias, second_bias, key = coefficients
+    factor, lr, eps, decay, first_fade, second_fade, first_bias, second_bias, key = coefficients
+    grads *= factor
     mask = live[:, None] & (dims < width)[None, :]
     weights = found[0].to(tl.float32)
     if RULE.decay == "l2":
@@ -93,6 +97,19 @@ def step_rows(
     if RULE.stochastic:
         weights = round_stochastically(weights, key, rows, dims, RULE.dtype)
     tl.store(locate(addresses[0], rows, width, dims), weights, mask=mask, eviction_policy="evict_first")
+
+
+@triton.jit
+def row_norms(grads: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
+    if RULE.order == 2:
+        norms = tl.sqrt(tl.sum(grads * grads, 1))
+    else:  # relative to the largest, so that no power overflows
+        norms = tl.max(tl.abs(grads), 1)
+        if RULE.order < LARGEST_ORDER:
+            shares = tl.abs(grads) / tl.where(norms == 0, 1.0, norms)[:, None]
+            powers = tl.where(shares == 0, 0.0, tl.exp2(tl.log2(tl.where(shares == 0, 1.0, shares)) * RULE.order))
+            norms *= tl.exp2(tl.log2(tl.maximum(tl.sum(powers, 1), 1.0)) / RULE.order)
+    return norms
 
 
 @triton.jit

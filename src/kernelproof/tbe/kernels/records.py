@@ -37,3 +37,4 @@ class Rule:
     decay: str | None
     stochastic: bool
     dtype: tl.dtype
+    order: float = 2.0  # of the norm, where that is recorded instead

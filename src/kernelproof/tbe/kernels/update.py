@@ -1,9 +1,13 @@
-"""Backward: sums each row's gradients in a fixed order, and steps the row once. runs.cuh says what a run is."""
+"""Backward: sums each row's gradients in a fixed order, and steps the row once. runs.cuh says what a run is.
+
+Given `norms`, the kernels step nothing, and write the norm of each row's gradient at its run's first place.
+"""
 
 import triton
 import triton.language as tl
 
-from kernelproof.tbe.kernels.optimizers import prepare, read_rows, step_rows
+from kernelproof.tbe.kernels.finite import is_finite
+from kernelproof.tbe.kernels.optimizers import prepare, read_rows, row_norms, step_rows
 from kernelproof.tbe.kernels.records import (
     BEGIN,
     DIMS,
@@ -44,7 +48,7 @@ def _add_gradients(
 @triton.jit
 def _stream_runs(
     table: tl.tensor, tile: tl.tensor, short_runs: tl.tensor, count: tl.tensor, shares: tl.tensor, lookups: tl.tuple,
-    settings: tl.tuple, BLOCKS: tl.constexpr, KIND: tl.constexpr, RULE: tl.constexpr,
+    settings: tl.tuple, norms: tl.tensor, BLOCKS: tl.constexpr, KIND: tl.constexpr, RULE: tl.constexpr,
 ) -> None:  # fmt: skip
     BLOCK: tl.constexpr = BLOCKS[KIND]
     addresses, coefficients = prepare(table, tl.load(tile + TABLE), settings, RULE)
@@ -58,7 +62,8 @@ def _stream_runs(
     for first in tl.range(first_run, end_run, BLOCK.rows, num_stages=1):
         rows, extents = ahead.to(tl.int32), (ahead >> 32).to(tl.int32)
         lengths, places = extents >> PLACE_BITS, begin + (extents & PLACE_MASK)
-        found = read_rows(addresses, rows, lengths > 0, width, dims, RULE)
+        if norms is None:
+            found = read_rows(addresses, rows, lengths > 0, width, dims, RULE)
         runs = first + BLOCK.rows + tl.arange(0, BLOCK.rows)
         ahead = tl.load(short_runs + begin + runs, mask=runs < end_run, other=0)
 
@@ -66,24 +71,27 @@ def _stream_runs(
         sums = _add_gradients(sums, lookups, places, places + lengths, width, dims, 1, 1)
         for done in tl.range(1, tl.max(lengths), BLOCK.at_once, num_stages=1):
             sums = _add_gradients(sums, lookups, places + done, places + lengths, width, dims, BLOCK.at_once, 1)
-        step_rows(addresses, coefficients, found, sums, rows, lengths > 0, width, dims, RULE)
+        if norms is None:
+            step_rows(addresses, coefficients, found, sums, rows, lengths > 0, width, dims, RULE)
+        else:
+            tl.store(norms + places, row_norms(sums * coefficients[0], RULE), mask=lengths > 0)
 
 
 @triton.jit(do_not_specialize=["unit", "shares"])
 def update_short_runs(
     tables: tl.tensor, tiles: tl.tensor, grad: tl.tensor, unit: tl.tensor, sources: tl.tensor, scales: tl.tensor,
-    settings: tl.tuple, short_runs: tl.tensor, shares: tl.tensor,
+    settings: tl.tuple, norms: tl.tensor, short_runs: tl.tensor, shares: tl.tensor,
     BLOCKS: tl.constexpr, RULE: tl.constexpr, OUT_VECTOR: tl.constexpr,
 ) -> None:  # fmt: skip
     """`shares` programs divide a tile's runs, and each streams several side by side."""
     tile = tiles + tl.program_id(0) // shares * RECORD
     count = tl.load(tile + RUNS)
-    if count > 0:
+    if (count > 0) & is_finite(tl.load(settings[0])):
         table = tables + tl.load(tile + TABLE) * RECORD
         lookups = grad, unit * OUT_VECTOR, sources, () if scales is None else (scales.to(tl.pointer_type(tl.float32)),)
         for kind in tl.static_range(len(BLOCKS)):
             if tl.load(table + DIMS) == BLOCKS[kind].dims:
-                _stream_runs(table, tile, short_runs, count, shares, lookups, settings, BLOCKS, kind, RULE)
+                _stream_runs(table, tile, short_runs, count, shares, lookups, settings, norms, BLOCKS, kind, RULE)
 
 
 @triton.jit
@@ -105,7 +113,7 @@ def _add_partials(
 @triton.jit
 def _sum_pieces(
     table: tl.tensor, tile: tl.tensor, chunks: tl.tensor, pieces: tl.tensor, count: tl.tensor, partials: tl.tensor,
-    lookups: tl.tuple, settings: tl.tuple,
+    lookups: tl.tuple, settings: tl.tuple, norms: tl.tensor,
     BLOCKS: tl.constexpr, KIND: tl.constexpr, RULE: tl.constexpr, TILE: tl.constexpr, CHUNK: tl.constexpr,
     STRIDE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -121,7 +129,8 @@ def _sum_pieces(
     for piece in tl.range(0, count, num_stages=1):
         row = tl.load(pieces + 3 * piece) + tl.zeros([1], tl.int32)
         run_begin, run_end = tl.load(pieces + 3 * piece + 1), tl.load(pieces + 3 * piece + 2)
-        found = read_rows(addresses, row, row >= 0, width, dims, RULE)
+        if norms is None:
+            found = read_rows(addresses, row, row >= 0, width, dims, RULE)
         end = tl.minimum(run_end, chunk_begin + CHUNK)
         sums = tl.full([BLOCK.rows, BLOCK.dims], 0, tl.float32)
         for first in tl.range(tl.maximum(run_begin, chunk_begin), end, BLOCK.rows * BLOCK.at_once, num_stages=1):
@@ -141,19 +150,23 @@ def _sum_pieces(
                 tl.store(arrivals + 2 * first_chunk, 0)
                 total = _add_partials(partials, STRIDE, first_chunk, last_chunk, width, dims, BLOCK)
         if whole:
-            step_rows(addresses, coefficients, found, total, row, row >= 0, width, dims, RULE)
+            if norms is None:
+                step_rows(addresses, coefficients, found, total, row, row >= 0, width, dims, RULE)
+            else:
+                tl.store(norms + run_begin + tl.arange(0, 1), row_norms(total * coefficients[0], RULE))
 
 
 @triton.jit(do_not_specialize=["unit", "pieces_per_chunk"])
 def update_long_runs(
     tables: tl.tensor, tiles: tl.tensor, grad: tl.tensor, unit: tl.tensor, sources: tl.tensor, scales: tl.tensor,
-    settings: tl.tuple, chunks: tl.tensor, long_runs: tl.tensor, pieces_per_chunk: tl.tensor, partials: tl.tensor,
+    settings: tl.tuple, norms: tl.tensor, chunks: tl.tensor, long_runs: tl.tensor, pieces_per_chunk: tl.tensor,
+    partials: tl.tensor,
     BLOCKS: tl.constexpr, RULE: tl.constexpr, OUT_VECTOR: tl.constexpr, TILE: tl.constexpr, CHUNK: tl.constexpr,
     STRIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes a chunk. `partials` has two rows of STRIDE floats for each."""
     count = tl.load(chunks + 2 * tl.program_id(0))
-    if count > 0:
+    if (count > 0) & is_finite(tl.load(settings[0])):
         tile = tiles + tl.program_id(0) // (TILE // CHUNK) * RECORD
         table = tables + tl.load(tile + TABLE) * RECORD
         pieces = long_runs + tl.program_id(0).to(tl.int64) * pieces_per_chunk * 3
@@ -161,6 +174,6 @@ def update_long_runs(
         for kind in tl.static_range(len(BLOCKS)):
             if tl.load(table + DIMS) == BLOCKS[kind].dims:
                 _sum_pieces(
-                    table, tile, chunks, pieces, count, partials, lookups, settings,
+                    table, tile, chunks, pieces, count, partials, lookups, settings, norms,
                     BLOCKS, kind, RULE, TILE, CHUNK, STRIDE,
                 )  # fmt: skip

@@ -58,6 +58,7 @@ class ShardedLookup:
             "whether gradients are enabled": learning,
             "whether the tables are frozen": not any(part.requires_grad for part in self.local.parameters()),
             "lr": self.local.lr,
+            "step_in_backward": self.local.step_in_backward,
             "bounds_check": self.bounds_check,
             "dtype": self.local.weights.tensors()[0].dtype,
         }

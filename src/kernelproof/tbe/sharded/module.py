@@ -13,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from kernelproof.gpu.arguments import check_choice, check_flag, check_integer
 from kernelproof.gpu.arrays import Array
 from kernelproof.gpu.ranks import Group, Ranks
+from kernelproof.tbe.anchor import attach
+from kernelproof.tbe.base import EmbeddingModule
 from kernelproof.tbe.batch import Batch, accept_batch
 from kernelproof.tbe.layout import accept_layout
 from kernelproof.tbe.module import BOUNDS_CHECKS, TableBatchedEmbeddingBag
@@ -37,7 +39,7 @@ class Shard(NamedTuple):
     optimizer_state: dict[str, torch.Tensor]
 
 
-class ShardedEmbeddingBag(torch.nn.Module):
+class ShardedEmbeddingBag(EmbeddingModule):
     """A `TableBatchedEmbeddingBag` whose tables are shared out among ranks, each of which passes its own batch.
 
     Every rank builds it, and calls forward, backward, `save`, `load`, `load_state_dict` and `full_state_dict` in step.
@@ -46,7 +48,7 @@ class ShardedEmbeddingBag(torch.nn.Module):
         an even load needs. Or a list with one of these, or a rank, for each table.
     process_group: by default, the world.
     average_gradients: divide the tables' gradients by the number of ranks, as `DistributedDataParallel` does.
-    seed: by default, the one given to `torch.manual_seed` on rank 0.
+    seed: by default, it is drawn from rank 0's generator.
     The other options are those of `TableBatchedEmbeddingBag`.
     """
 
@@ -80,6 +82,11 @@ class ShardedEmbeddingBag(torch.nn.Module):
             local = TableBatchedEmbeddingBag(
                 own.shapes, own.pooling, bounds_check="warn", feature_table_map=own.feature_tables, seed=seed, **options
             )
+            if not local._engine.sparse and ranks.size > 1:
+                raise ValueError(
+                    "sparse=False: torch would clip each rank's shards by that rank's own norm. "
+                    'Use optimizer="adam" with an EmbeddingOptimizer'
+                )
             router = Router(placement, local.state.steps.device)
         settings = {
             "the number of tables": len(layout.rows),
@@ -102,7 +109,8 @@ class ShardedEmbeddingBag(torch.nn.Module):
         divisor = ranks.size if average_gradients else 1
         self._lookup = ShardedLookup(meeting, router, local, output_dtype, bounds_check, divisor)
         self._state = ShardedState(meeting, placement, local)
-        self._ranks, self._placement = ranks, placement
+        self._ranks, self._placement, self._engine = ranks, placement, local._engine
+        self._engine.ranks = ranks
         local.state.seed.fill_(seed ^ rank_mask(ranks.rank))
         for shard in self.shards():
             fill_uniform(shard.weights, seed, shard.table, shard.rows.start, layout.rows[shard.table])
@@ -114,6 +122,7 @@ class ShardedEmbeddingBag(torch.nn.Module):
 
         def accept() -> Batch:
             self._refuse_replicas()
+            self._reclaim_gradient()
             device = self._lookup.router.device
             return accept_batch(self._placement.layout, device, indices, offsets, per_sample_weights)
 
@@ -146,19 +155,6 @@ class ShardedEmbeddingBag(torch.nn.Module):
             self._state.meeting.fail(error)
         self._state.meeting.hold("full_state_dict", {"rank": int(rank)})
         return self._state.gather(int(rank))
-
-    @property
-    def bad_lookups(self) -> torch.Tensor:
-        """How many "warn" has skipped in this rank's own batches: an int64 on the device, which `zero_()` resets."""
-        return self._lookup.local.bad_lookups
-
-    @property
-    def lr(self) -> float:
-        return self._lookup.local.lr
-
-    @lr.setter
-    def lr(self, value: float) -> None:
-        self._lookup.local.lr = value
 
     @property
     def bounds_check(self) -> str:
@@ -201,6 +197,13 @@ class ShardedEmbeddingBag(torch.nn.Module):
                     "DistributedDataParallel has overwritten the shards of a ShardedEmbeddingBag with rank 0's: "
                     "with optimizer=None, wrap only the rest of the model"
                 )
+
+    def _reclaim_gradient(self) -> None:
+        """When the wrapper rebuilds its buckets, just before a forward, it may put a view of one in place of ours."""
+        anchor = self._lookup.local.anchor
+        wrapped = DistributedDataParallel._active_ddp_module is not None
+        if wrapped and self._engine.gradient is not None and anchor is not None and anchor.grad is not None:
+            attach(anchor, self._engine)
 
     def _apply(self, fn: Conversion, recurse: bool = True) -> Self:
         local = self._lookup.local._apply(fn)

@@ -1,0 +1,90 @@
+"""Keeps a non-finite gradient from the tables without the host's help: it turns the gradient's factor into NaN.
+
+Only values that reach a row count. Dividing by an empty bag's length leaves NaN in its gradient, and does no harm.
+"""
+
+import triton
+import triton.language as tl
+
+from kernelproof.tbe.gradient import OVERFLOW
+from kernelproof.tbe.kernels.bags import feature_of, in_range, load_bags
+from kernelproof.tbe.kernels.rows import locate
+
+LIMIT = tl.constexpr(OVERFLOW)
+NAN_BITS = tl.constexpr(0x7FC00000)
+WEIGHTS_AT_ONCE = tl.constexpr(512)
+
+
+@triton.jit
+def is_finite(values: tl.tensor) -> tl.tensor:
+    return tl.abs(values.to(tl.float32)) < LIMIT
+
+
+@triton.jit
+def _any(flags: tl.tensor) -> tl.tensor:
+    return tl.max(flags.to(tl.int32)) > 0
+
+
+@triton.jit
+def _any_lookup_is_used(lookups: tl.tensor, chosen: tl.tensor, batch: tl.tuple) -> tl.tensor:
+    indices, offsets, feature_rows, n, size, feature_count = batch
+    features, owned = feature_of(lookups, offsets, n, size, feature_count)
+    found = tl.load(indices + lookups, mask=chosen & owned, other=-1)
+    return _any(in_range(found, tl.load(feature_rows + features)))
+
+
+@triton.jit
+def _any_bag_is_used(features: tl.tensor, sample: tl.tensor, chosen: tl.tensor, batch: tl.tuple) -> tl.tensor:
+    indices, offsets, feature_rows, n, size, feature_count = batch
+    starts, lengths, _ = load_bags(offsets, features * size + sample, chosen, feature_count * size, n)
+    rows, longest, place, used = tl.load(feature_rows + features), tl.max(lengths), 0, False
+    while (place < longest) & (used == 0):
+        used = _any(in_range(tl.load(indices + starts + place, mask=place < lengths, other=-1), rows))
+        place += 1
+    return used
+
+
+@triton.jit(
+    do_not_specialize=["height", "grad_stride", "n", "size", "feature_count"],
+    do_not_specialize_on_alignment=["indices", "offsets", "weights", "factor"],
+)
+def check_gradient(
+    grad: tl.tensor, indices: tl.tensor, offsets: tl.tensor, weights: tl.tensor, feature_rows: tl.tensor,
+    column_features: tl.tensor, factor: tl.tensor, height: tl.tensor, grad_stride: tl.tensor, n: tl.tensor,
+    size: tl.tensor, feature_count: tl.tensor,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, OUT_VECTOR: tl.constexpr, POOLED: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program reads a tile of `grad`, which is [height, grad_stride × OUT_VECTOR], and a share of the weights.
+
+    Tiles go from the last columns to the first, so that the update finds the first tables' gradients in L2.
+    """
+    batch = indices, offsets, feature_rows, n, size, feature_count
+    tile, groups, width = tl.num_programs(0) - 1 - tl.program_id(0), tl.cdiv(height, ROWS), grad_stride * OUT_VECTOR
+    first_row, columns = tile % groups * ROWS, tile // groups * COLUMNS + tl.arange(0, COLUMNS)
+    rows, inside = first_row + tl.arange(0, ROWS), columns < width
+    values = tl.load(locate(grad, rows, width, columns), mask=(rows < height)[:, None] & inside[None, :], other=0.0)
+    spoilt = False
+    if _any(~is_finite(values)):  # a row at a time, so that this rare path does not cost the other its registers
+        row, end = first_row, tl.minimum(first_row + ROWS, height)
+        while (row < end) & (spoilt == 0):
+            bad = ~is_finite(tl.load(grad + row.to(tl.int64) * width + columns, mask=inside, other=0.0))
+            if POOLED:
+                spoilt = _any_bag_is_used(tl.load(column_features + columns, mask=inside, other=0), row, bad, batch)
+            else:
+                spoilt = _any_lookup_is_used(row + 0 * columns, bad, batch)
+            row += 1
+    if weights is not None:
+        for first in range(tile.to(tl.int64) * WEIGHTS_AT_ONCE, n, tl.num_programs(0).to(tl.int64) * WEIGHTS_AT_ONCE):
+            lookups = first + tl.arange(0, WEIGHTS_AT_ONCE)
+            bad_weights = ~is_finite(tl.load(weights + lookups, mask=lookups < n, other=0.0))
+            if _any(bad_weights):
+                spoilt |= _any_lookup_is_used(lookups, bad_weights, batch)
+    if spoilt:
+        tl.store(factor, tl.full([], NAN_BITS, tl.int32).to(tl.float32, bitcast=True))
+
+
+@triton.jit(do_not_specialize_on_alignment=["factor"])
+def count_step(factor: tl.tensor, steps: tl.tensor, skipped_steps: tl.tensor) -> None:
+    taken = is_finite(tl.load(factor)).to(tl.int64)
+    tl.atomic_add(steps, taken, sem="relaxed")
+    tl.atomic_add(skipped_steps, 1 - taken, sem="relaxed")

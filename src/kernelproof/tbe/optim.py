@@ -1,0 +1,243 @@
+"""The torch optimizer that runs the tables' fused update."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from kernelproof.tbe.anchor import notice_zero_grad
+from kernelproof.tbe.base import EmbeddingModule
+from kernelproof.tbe.optimizer import accept_number, accept_optimizer
+from kernelproof.tbe.storage import State
+
+_PREFIX = "state."  # of the optimizer's keys in a module's state dict
+
+
+class EmbeddingOptimizer(torch.optim.Optimizer):
+    """Steps the tables of every embedding bag in a model, each by its own rule. From now on `backward` only collects.
+
+    Parameters
+    ----------
+    model: a `TableBatchedEmbeddingBag`, a `ShardedEmbeddingBag`, a module that contains some, or a list of such.
+    dense: the optimizer of the model's other parameters. It becomes part of this one, so that one `step()`, one
+        scheduler and one `GradScaler` verdict serve the whole model. It may have been given all the parameters.
+
+    Examples
+    --------
+    >>> optimizer = EmbeddingOptimizer(model, torch.optim.AdamW(model.parameters()))
+    >>> model(indices, offsets).sum().backward()
+    >>> torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    >>> optimizer.step()
+    >>> optimizer.zero_grad()
+    """
+
+    steps_tables = True
+    _step_supports_amp_scaling = True  # `GradScaler` then leaves the skipping to `step`, and does not wait for the GPU
+
+    def __init__(
+        self, model: torch.nn.Module | Iterable[torch.nn.Module], dense: torch.optim.Optimizer | None = None
+    ) -> None:
+        modules = _modules_in(model)
+        if dense is not None:
+            _check_dense(dense)
+        self.dense, self._modules, self._groups = None, modules, [_Group.of(module) for module in modules]
+        # A scheduler that cycles momentum looks in the defaults for its name.
+        settings = {name: value for name, value in self._groups[0].items() if name != "params"}
+        super().__init__(self._groups, settings)
+        if dense is not None:
+            self.dense, self.defaults = dense, dense.defaults
+            _give_up(dense, self._groups)
+        for module in modules:
+            module.step_in_backward = False
+        self._link()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"dense": self.dense, "_modules": self._modules, "_groups": self._groups}
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Ordinary parameters go to the dense optimizer."""
+        if isinstance(param_group, _Group):
+            self.param_groups.append(param_group)
+        elif self.dense is None:
+            raise ValueError("param_group: other parameters need an optimizer of their own, given as `dense`")
+        else:
+            self.dense.add_param_group(param_group)
+            self._link()
+
+    @torch.compiler.disable
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if self.dense is not None:
+            self.dense.zero_grad(set_to_none)
+        for module, group in zip(self._modules, self._groups, strict=True):
+            group["params"][0].grad = None  # a gradient of no rows is no different
+            module._engine.zero_gradient()
+
+    @torch.compiler.disable
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None if closure is None else torch.enable_grad()(closure)()
+        loss_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        for module, group in zip(self._modules, self._groups, strict=True):
+            _take_settings(module, group)
+        if self.dense is not None:
+            self._step_dense(self.dense, loss_scale, found_inf)
+        with torch.no_grad():
+            for module in self._modules:
+                if (gradient := module._engine.gradient) is not None:
+                    if loss_scale is not None:
+                        gradient.unscale(_inverse(loss_scale))
+                    if isinstance(found_inf, torch.Tensor):
+                        gradient.scale(torch.where(found_inf > 0, torch.nan, 1))
+                    module._engine.step()
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """The dense optimizer's, and a group and a state for each module. Its tensors are the modules' own."""
+        packed = super().state_dict()
+        state = {} if self.dense is None else dict(self.dense.state_dict()["state"])
+        for module, group in zip(self._modules, packed["param_groups"][-len(self._groups) :], strict=True):
+            own = {key.removeprefix(_PREFIX): value for key, value in module.state_dict().items() if _is_state(key)}
+            state[group["params"][0]] = own
+        return packed | {"state": state}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        groups, state, count = state_dict["param_groups"], dict(state_dict["state"]), len(self._groups)
+        if [len(group["params"]) for group in groups] != [len(group["params"]) for group in self.param_groups]:
+            raise ValueError(
+                "state_dict has other parameter groups than this optimizer. Load the state of a plain torch optimizer "
+                "into that optimizer, before giving it to EmbeddingOptimizer"
+            )
+        wanted = []
+        for module, group in zip(self._modules, groups[-count:], strict=True):
+            own = module.state_dict()
+            saved = {_PREFIX + key: value for key, value in state.pop(group["params"][0], {}).items()}
+            shapes = {key: value.shape for key, value in own.items() if _is_state(key)}
+            if {key: value.shape for key, value in saved.items()} != shapes:
+                raise ValueError("state_dict is of other tables, another optimizer or another sharding")
+            wanted.append(own | saved)
+        if self.dense is not None:
+            self.dense.load_state_dict({"state": state, "param_groups": groups[:-count]})
+        super().load_state_dict({"state": {}, "param_groups": groups})
+        for module, group, loaded, own in zip(
+            self._modules, self._groups, self.param_groups[-count:], wanted, strict=True
+        ):
+            module.load_state_dict(own)
+            group.update(loaded)
+            module.lr = group["lr"]
+        self._link()
+
+    def _link(self) -> None:
+        """The dense optimizer's groups are shared, so that a scheduler of this one reaches them."""
+        self.param_groups = [*(() if self.dense is None else self.dense.param_groups), *self._groups]
+        if self.dense is not None:
+            self.state = self.dense.state
+        for module, group in zip(self._modules, self._groups, strict=True):
+            module._group = group
+
+    def _step_dense(self, dense: Any, loss_scale: torch.Tensor | None, found_inf: torch.Tensor | None) -> None:
+        if dense.param_groups[0] is not self.param_groups[0]:
+            raise RuntimeError("the dense optimizer has loaded a state behind this one: load it through this one")
+        if found_inf is None:
+            dense.step()
+        elif getattr(dense, "_step_supports_amp_scaling", False):
+            dense.grad_scale, dense.found_inf = loss_scale, found_inf
+            try:
+                dense.step()
+            finally:
+                del dense.grad_scale, dense.found_inf
+        elif not found_inf:  # waits for the GPU, as `GradScaler` itself does for such an optimizer
+            if loss_scale is not None:
+                _unscale(dense, _inverse(loss_scale))
+            dense.step()
+
+
+class _Group(dict[str, Any]):
+    """A module's parameter group. A rate that a scheduler writes here reaches the device, and so a captured graph."""
+
+    state: State | None = None
+
+    @classmethod
+    def of(cls, module: EmbeddingModule) -> "_Group":
+        rule = module._engine.optimizer
+        group = cls(
+            params=[module.anchor], lr=module.lr, betas=rule.betas, eps=rule.eps, weight_decay=rule.weight_decay
+        )
+        group.state = module._engine.state
+        return group
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Group, (), {"items": dict(self), "state": self.state}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        self.update(saved["items"])
+        self.state = saved["state"]
+
+    @torch.compiler.disable
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key == "lr" and self.state is not None and value != self.state.host_lr:
+            self.state.set_lr(accept_number("lr", value))
+        super().__setitem__(key, value)
+
+
+def _modules_in(model: torch.nn.Module | Iterable[torch.nn.Module]) -> list[EmbeddingModule]:
+    models = list(model) if isinstance(model, Iterable) and not isinstance(model, torch.nn.Module) else [model]
+    if not all(isinstance(each, torch.nn.Module) for each in models):
+        raise TypeError("model must be a module or a list of modules, not their parameters")
+    found = dict.fromkeys(part for each in models for part in each.modules() if isinstance(part, EmbeddingModule))
+    modules = [module for module in found if module._engine.optimizer.name is not None]
+    if not modules:
+        raise ValueError("model has no embedding bag with an optimizer. With optimizer=None, use one of torch's")
+    if any(module.step_in_backward for module in modules):
+        raise ValueError("model has an embedding bag with step_in_backward=True, which leaves no step to take")
+    return modules
+
+
+def _check_dense(dense: torch.optim.Optimizer) -> None:
+    if not isinstance(dense, torch.optim.Optimizer) or isinstance(dense, EmbeddingOptimizer):
+        raise TypeError(f"dense must be a torch optimizer of the other parameters, not {type(dense).__name__}")
+    if "step" in vars(dense):  # a scheduler wraps it
+        raise ValueError("dense has a scheduler, which would not reach the tables: make it on the EmbeddingOptimizer")
+
+
+def _give_up(dense: torch.optim.Optimizer, groups: list[_Group]) -> None:
+    """A parameter in two groups would count twice in a norm over the optimizer's parameters."""
+    anchors = {id(group["params"][0]) for group in groups}
+    for group in dense.param_groups:
+        kept = [id(parameter) not in anchors for parameter in group["params"]]
+        for parameter in group["params"]:
+            if id(parameter) in anchors:
+                dense.state.pop(parameter, None)
+        for key in {"params", "param_names"} & group.keys():
+            group[key] = [item for item, keep in zip(group[key], kept, strict=True) if keep]
+
+
+def _take_settings(module: EmbeddingModule, group: _Group) -> None:
+    engine = module._engine
+    if group["params"][0] is not module.anchor or not engine.collects:
+        raise RuntimeError(
+            "an embedding bag's parameter has been replaced, or its step_in_backward set, since this optimizer was "
+            "made: make it again"
+        )
+    notice_zero_grad(group["params"][0], engine)
+    if group["lr"] != module.lr:
+        module.lr = group["lr"]
+    rule = engine.optimizer
+    if (settings := (group["eps"], group["betas"], group["weight_decay"])) != (rule.eps, rule.betas, rule.weight_decay):
+        engine.configure(accept_optimizer(rule.name, *settings, rule.decay_mode, rule.stochastic_rounding))
+
+
+def _is_state(key: str) -> bool:
+    return key.startswith(_PREFIX) and key != "state.lr"
+
+
+def _inverse(loss_scale: torch.Tensor) -> torch.Tensor:
+    return loss_scale.double().reciprocal().float()
+
+
+@torch.no_grad()
+def _unscale(dense: torch.optim.Optimizer, inverse: torch.Tensor) -> None:
+    by_device: dict[torch.device, list[torch.Tensor]] = {}
+    for group in dense.param_groups:
+        for grad in (parameter.grad for parameter in group["params"] if parameter.grad is not None):
+            by_device.setdefault(grad.device, []).append(grad._values() if grad.is_sparse else grad)
+    for device, grads in by_device.items():
+        torch._foreach_mul_(grads, inverse.reshape(()).to(device))
