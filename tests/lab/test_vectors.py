@@ -1,5 +1,9 @@
+import io
+
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from kernelproof.lab import load_vectors
 from kernelproof.lab.vectors import vector_files
@@ -9,6 +13,55 @@ VECTORS = np.arange(12, dtype=np.float32).reshape(4, 3)
 
 def fvecs(rows):
     return b"".join(np.int32(len(row)).tobytes() + np.asarray(row, "<f4").tobytes() for row in rows)
+
+
+def saved(save, array):
+    save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+SAVERS = {
+    "npz": lambda arrays, path: np.savez_compressed(path, **arrays),
+    "safetensors": lambda arrays, path: save_file({name: torch.tensor(x) for name, x in arrays.items()}, path),
+    "pt": lambda arrays, path: torch.save({name: torch.tensor(x) for name, x in arrays.items()}, path),
+}
+
+
+@pytest.mark.parametrize("suffix", SAVERS)
+def test_the_only_matrix_is_taken_and_one_of_several_must_be_chosen(tmp_path, suffix):
+    path = tmp_path / f"v.{suffix}"
+    SAVERS[suffix]({"ids": np.arange(4), "train": VECTORS}, path)
+    np.testing.assert_array_equal(load_vectors(path, rows=3), VECTORS[:3], strict=True)
+    SAVERS[suffix]({"test": VECTORS[:2] + 1, "train": VECTORS}, path)
+    with pytest.raises(ValueError, match=rf"test \[2, 3\], train \[4, 3\]\. Choose one, as in v\.{suffix}:test$"):
+        load_vectors(path)
+    assert load_vectors(f"{path}:train").tolist() == VECTORS.tolist()
+    with pytest.raises(ValueError, match="has no array 'tran'; it holds test"):
+        load_vectors(f"{path}:tran")
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_torch_files_as_they_are_saved(tmp_path, zipped):
+    weight = torch.nn.Parameter(torch.tensor(VECTORS).bfloat16())
+    for content, choice in [(weight, ""), ({"step": 3, "model": {"a": weight, "b": [weight.T]}}, ":model.a")]:
+        torch.save(content, tmp_path / "v.pth", _use_new_zipfile_serialization=zipped)
+        np.testing.assert_array_equal(load_vectors(f"{tmp_path}/v.pth{choice}"), VECTORS, strict=True)
+
+
+def test_a_torch_file_runs_no_code(tmp_path):
+    class Folder:
+        def __reduce__(self):
+            return (tmp_path / "made").mkdir, ()
+
+    torch.save({"x": torch.tensor(VECTORS), "other": Folder()}, tmp_path / "v.pt")
+    with pytest.raises(ValueError, match="other objects, whose loading could run code"):
+        load_vectors(tmp_path / "v.pt")
+    assert not (tmp_path / "made").exists()
+
+
+def test_bvecs(tmp_path):
+    (tmp_path / "v.bvecs").write_bytes(b"\3\0\0\0\1\2\xff" * 2 + b"\3\0\0\0abc")
+    np.testing.assert_array_equal(load_vectors(tmp_path / "v.bvecs", 2), np.array([[1, 2, 255]] * 2, "u1"), strict=True)
 
 
 @pytest.mark.parametrize("stored", [VECTORS, VECTORS.astype(">f8"), np.asfortranarray(VECTORS), VECTORS.astype("u1")])
@@ -38,8 +91,17 @@ def test_fvecs(tmp_path):
         ("v.fvecs", b"", "is cut short"),
         ("v.fvecs", fvecs(VECTORS)[:-4], "is cut short"),
         ("v.fvecs", fvecs([[1, 2, 3], [1], [2]]), "has dimension 3 in row 0 but 1 in row 1"),
-        ("v.csv", b"1,2", "is not a .npy or .fvecs file"),
+        ("v.npy", saved(np.save, VECTORS) * 2, "has 176 bytes after its first array"),
+        ("v.bvecs", fvecs(VECTORS), "is cut short or not .bvecs"),
+        ("v.npz", saved(np.savez, VECTORS)[:-9], "is not a whole .npz file"),
+        ("v.npz", saved(np.savez, VECTORS.astype(object)), "is not a whole .npz file of numbers"),
+        ("v.npz", saved(np.savez, VECTORS[0]), r"has no array of shape \[N, d\]; it holds arr_0 \[3\]"),
+        ("v.safetensors", b"1,2,3", "is not a whole .safetensors file"),
+        ("v.pt", b"", "is not a whole file of tensors"),
+        ("v.parquet", b"PAR1", "is not a whole Parquet file"),
+        ("v.h5", b"1,2", "is not a file of a known kind: .npy, "),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_files_are_named_with_the_cause(tmp_path, name, content, message):
     if isinstance(content, bytes):
@@ -56,6 +118,9 @@ def test_the_parameter_takes_one_file_or_several(tmp_path):
     assert [file.name for file in vector_files("one.npy, two.fvecs,")] == ["one.npy", "two.fvecs"]
     assert len(vector_files(",".join(f"/{number}.npy" for number in range(99)))) == 99
     assert len(vector_files("a.npy," + "b" * 255)) == 2
+    assert [file.name for file in vector_files("a.npz:train,a.npz:test")] == ["a.npz:train", "a.npz:test"]
+    (tmp_path / "a.npz").touch()
+    assert len(vector_files(f"{tmp_path}/a.npz:train,b.npy")) == 2
     with pytest.raises(ValueError, match="must differ"):
         vector_files(["a/v.npy", "b/v.npy"])
     with pytest.raises(TypeError, match="expected paths"):
