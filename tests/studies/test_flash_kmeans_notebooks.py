@@ -15,15 +15,16 @@ from kernelproof.studies.flash_kmeans import assignment, exactness, vector_sets
 def test_exactness_on_a_users_file(execute, tmp_path, monkeypatch):
     monkeypatch.setattr(vector_sets, "fetch_from_hub", lambda *_: None)
     monkeypatch.setattr(vector_sets, "photo", lambda whole=vector_sets.photo: whole()[::8, ::8])
-    np.save(tmp_path / "mine.npy", np.random.default_rng(0).integers(256, size=(200, 9), dtype=np.uint8))
-    results = execute("20_kmeans_exactness", vectors=str(tmp_path / "mine.npy"), rows=128)
+    mine = np.random.default_rng(0).integers(256, size=(200, 9), dtype=np.uint8)
+    np.savez(tmp_path / "mine.npz", a=mine, b=mine.T)
+    results = execute("20_kmeans_exactness", vectors=str(tmp_path / "mine.npz:a"), rows=128)
 
     ours = results.tables["labels"].query("contender == @style.OURS").set_index("case")
-    assert ours.loc["mine.npy, fp16", ["n", "d"]].tolist() == [128, 9]
+    assert ours.loc["mine.npz:a, fp16", ["n", "d"]].tolist() == [128, 9]
     assert not ours["wrong"].any()
     assert results.tables["trajectories"].query("contender == @style.OURS")["drift"].max() < 1e-7
     assert vector_sets.GPT2 in set(results.tables["left_out"]["case"])
-    assert results.manifest["data"]["mine.npy"]["bytes"] == 128 * 9
+    assert results.manifest["data"]["mine.npz:a"]["bytes"] == 128 * 9
     assert str(tmp_path) not in json.dumps(results.manifest)
 
 

@@ -44,7 +44,7 @@ def vector_files(paths: Paths) -> list[Path]:
 
 def file_and_choice(path: str | os.PathLike[str]) -> tuple[Path, str | None]:
     """Splits `data.npz:train`, unless a file has that very name."""
-    whole = Path(path).expanduser()
+    whole = Path(os.path.expanduser(path))  # noqa: PTH111 (any text)
     found = re.fullmatch(rf"(.+?(?:{'|'.join(map(re.escape, _SUFFIXES))})):([^,]+)", str(whole), re.IGNORECASE)
     return (Path(found[1]), found[2]) if found and not os.path.exists(whole) else (whole, None)  # noqa: PTH110
 
