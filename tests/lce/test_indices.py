@@ -5,6 +5,7 @@ import torch
 from lce_oracles import check_both_passes, check_output, gaussian, random_problem
 
 from kernelproof import linear_compress
+from kernelproof.lce.arguments import assert_range
 
 HALF = torch.float16
 
@@ -26,6 +27,14 @@ def test_the_last_of_many_is_checked_though_the_output_is_empty(device):
     problem.cand_to_user[-1] = 3
     with pytest.raises(IndexError, match=r"cand_to_user\[2499\] is 3"):
         linear_compress(*problem)
+
+
+def test_the_assertion_that_a_cuda_graph_holds():
+    for owners in ([], [0, 2]):
+        assert_range(torch.tensor(owners, dtype=torch.int32), 3)
+    for owners in ([0, 3], [-1]):
+        with pytest.raises(RuntimeError, match="cand_to_user is out of range"):
+            assert_range(torch.tensor(owners), 3)
 
 
 def test_candidates_without_any_user(device):

@@ -1,5 +1,7 @@
 """What only a GPU can show: full sizes, memory, streams, graphs, and that the host never waits."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -141,17 +143,36 @@ def test_a_captured_graph_sees_new_values_and_indices(gpu, u):
         check_gradients(found, held, grad)
 
 
-def test_the_check_cannot_be_captured(gpu):
-    problem, graph = medium(), torch.cuda.CUDAGraph()
-    linear_compress(*problem)
-    with pytest.warns(RuntimeWarning, match="cannot raise from a CUDA graph"), torch.cuda.graph(graph):
-        out = linear_compress(*problem)
-    problem.cand_to_user[0] = 5
+def test_a_captured_check_passes_good_indices(gpu):
+    held, graph = medium(), torch.cuda.CUDAGraph()
+    linear_compress(*held)
+    with torch.cuda.graph(graph):
+        out = linear_compress(*held)
+    held.cand_to_user.copy_(medium(seed=1).cand_to_user)
     graph.replay()
-    check_output(out, problem)
+    check_output(out, held)
 
 
-@pytest.mark.filterwarnings("error:linear_compress cannot raise")
+def test_a_captured_check_fails_the_replay():
+    """In a process of its own, since a device-side assertion ends the CUDA context."""
+    script = """
+import torch
+from kernelproof import linear_compress
+weights, features = torch.ones(1, 1, device="cuda"), torch.ones(1, 1, 1, device="cuda")
+owners, graph = torch.zeros(1, dtype=torch.int64, device="cuda"), torch.cuda.CUDAGraph()
+linear_compress(weights, weights, features, features, owners)
+with torch.cuda.graph(graph):
+    out = linear_compress(weights, weights, features, features, owners)
+for owner in (0, 1):
+    owners.fill_(owner)
+    graph.replay()
+    print("replayed", out.item(), flush=True)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert done.stdout.count("replayed") == 1 and "replayed 2.0" in done.stdout, done.stderr
+    assert done.returncode and "cand_to_user is out of range" in done.stdout + done.stderr
+
+
 @pytest.mark.parametrize(
     ("options", "check_indices"),
     [({"dynamic": True}, True), ({"mode": "reduce-overhead"}, True), ({"mode": "reduce-overhead"}, False)],
@@ -228,7 +249,8 @@ def test_more_than_two_to_the_31_elements(gpu):
 def test_cupy_in_cupy_out(gpu):
     cupy = pytest.importorskip("cupy")
     problem = medium()
-    out = linear_compress(*map(cupy.from_dlpack, problem[:4]), problem.cand_to_user.tolist())
+    with torch.autocast("cuda", torch.bfloat16):  # has no say over CuPy's arrays
+        out = linear_compress(*map(cupy.from_dlpack, problem[:4]), problem.cand_to_user.tolist())
     assert isinstance(out, cupy.ndarray)
     check_output(torch.from_dlpack(out), problem)
 

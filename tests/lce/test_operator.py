@@ -43,12 +43,6 @@ def test_first_and_second_derivatives_match_finite_differences(needed):
         assert torch.autograd.gradgradcheck(without_nan, tuple(problem))
 
 
-def test_forward_mode_is_refused():
-    problem = tiny()
-    with pytest.raises(NotImplementedError, match="cand has a tangent"):
-        torch.func.jvp(lambda cand: linear_compress(*problem._replace(cand=cand)), (problem.cand,), (problem.cand,))
-
-
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_gradients_pass_through_vmap():
     problem = tiny()

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from kernelproof.gpu.arrays import Array, as_tensor, library_of
 from kernelproof.lce.groups import out_of_range
@@ -98,15 +97,14 @@ def check_range(cand_to_user: Tensor, users: int) -> None:
         raise IndexError(f"cand_to_user[{position}] is {cand_to_user[position].item()}, {valid}")
 
 
+def assert_range(cand_to_user: Tensor, users: int) -> None:
+    """For a CUDA graph, whose replay cannot raise: a device-side assertion, like that of torch's own indexing."""
+    message = "linear_compress: an index in cand_to_user is out of range"
+    torch._assert_async(~out_of_range(cand_to_user, users).any(), message)
+
+
 def refuse_nested(*tensors: Tensor) -> None:
     """torch would refuse them before the operator's own checks, and not by name."""
     for name, tensor in zip(DIMENSIONS, tensors, strict=True):
         if tensor.is_nested:
             raise TypeError(f"{name} must be a dense tensor, not a nested one")
-
-
-def refuse_tangents(*tensors: Tensor) -> None:
-    """torch would drop them without a word."""
-    for name, tensor in zip(DIMENSIONS, tensors, strict=False):
-        if forward_ad.unpack_dual(tensor).tangent is not None:
-            raise NotImplementedError(f"{name} has a tangent, but linear_compress has no forward-mode derivative")

@@ -1,12 +1,12 @@
 """The public function."""
 
+import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from kernelproof.gpu.arguments import check_flag
 from kernelproof.gpu.arrays import Array, export, library_of
 from kernelproof.lce import operators
-from kernelproof.lce.arguments import as_tensors, refuse_nested, refuse_tangents
+from kernelproof.lce.arguments import as_tensors, refuse_nested
 
 
 def linear_compress(
@@ -21,6 +21,8 @@ def linear_compress(
     cand_to_user: [B] integers from 0 to U - 1, in any order.
     check_indices: True raises IndexError for an index out of range, and so waits for the GPU to read the indices.
         False never waits: such a candidate's output is NaN, and it adds nothing to any gradient.
+
+    Under `torch.autocast`, tensors other than float64 are first cast to its dtype, as for `@`.
     """
     if type(check_indices) is not bool:
         check_flag("check_indices", check_indices)
@@ -32,11 +34,11 @@ def linear_compress(
         and isinstance(cand_to_user, Tensor)
     ):
         w_user, w_cand, user, features, cand_to_user = as_tensors(w_user, w_cand, user, cand, cand_to_user)
-        out = linear_compress(w_user, w_cand, user, features, cand_to_user, check_indices)
-        library = library_of(cand)
-        return out if library == "torch" else export(out.detach(), library, out.device)
+        if (library := library_of(cand)) == "torch":
+            return linear_compress(w_user, w_cand, user, features, cand_to_user, check_indices)
+        with torch.autocast(features.device.type, enabled=False):  # which NumPy's and CuPy's `@` know nothing of
+            out = linear_compress(w_user, w_cand, user, features, cand_to_user, check_indices)
+        return export(out.detach(), library, out.device)
     if w_user.is_nested or w_cand.is_nested or user.is_nested or cand.is_nested or cand_to_user.is_nested:
         refuse_nested(w_user, w_cand, user, cand, cand_to_user)
-    if forward_ad._current_level >= 0:
-        refuse_tangents(w_user, w_cand, user, cand)
     return operators.call(w_user, w_cand, user, cand, cand_to_user, check_indices)

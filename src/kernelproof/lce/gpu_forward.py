@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kernelproof.gpu import cuda
 from kernelproof.lce import fused, hopper, reference
-from kernelproof.lce.arguments import check_range
+from kernelproof.lce.arguments import assert_range, check_range
 from kernelproof.lce.gpu_indices import start_check
 from kernelproof.lce.operands import as_indices
 
@@ -18,12 +18,7 @@ def compress(w_user: Tensor, w_cand: Tensor, user: Tensor, cand: Tensor, cand_to
     stream, indices = cuda.current_stream(cand.device), as_indices(cand_to_user)
     with stream.selected():
         if check and cand.is_cuda and torch.cuda.is_current_stream_capturing():
-            warnings.warn(
-                "linear_compress cannot raise from a CUDA graph, so there an index out of range gives NaN. "
-                "Pass check_indices=False to accept that.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
+            assert_range(indices, user.shape[0])
             check = False
         verdict = start_check(indices, user.shape[0], stream) if check and indices.numel() else None
         out = _product(w_user, w_cand, user, cand, indices, stream)

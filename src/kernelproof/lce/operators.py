@@ -1,16 +1,16 @@
-"""Registers linear compression with torch: its operators, their shapes and their derivatives."""
+"""Registers linear compression with torch: its operators, their shapes, their derivatives and autocast."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import partial
 from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from kernelproof.lce import paths
+from kernelproof.lce import autograd, paths
 from kernelproof.lce.arguments import check_tensors
-from kernelproof.lce.groups import out_of_range
 
 _INPUTS = "Tensor w_user, Tensor w_cand, Tensor user, Tensor cand, Tensor cand_to_user"
 _COMPLIANT = torch.Tag.pt2_compliant_tag
@@ -32,7 +32,7 @@ torch.fx.node.has_side_effect(checked)  # so that it raises even if its result g
 
 def call(w_user: Tensor, w_cand: Tensor, user: Tensor, cand: Tensor, cand_to_user: Tensor, check: bool) -> Tensor:
     operator = checked if check else unchecked
-    if torch.compiler.is_compiling() or _may_record(w_user, w_cand, user, cand):
+    if torch.compiler.is_compiling() or forward_ad._current_level >= 0 or _may_record(w_user, w_cand, user, cand):
         return operator(w_user, w_cand, user, cand, cand_to_user)
     # With no gradient to record, autograd's layer would only cost a second round trip from C++ to Python.
     with torch._C._AutoDispatchBelowAutograd():
@@ -61,47 +61,31 @@ def _fake_gradients(grad: Tensor, *arguments: Any) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor in compress(inputs, needed)]
 
 
-def _save_inputs(ctx: Any, inputs: Sequence[Any], output: object) -> None:
-    ctx.save_for_backward(*inputs[:5])
+def _autocasting(operator: Any, device_type: str, key: str) -> Callable[..., Tensor]:
+    """What autocast does for `@`. `torch.library.register_autocast` casts to one dtype, not the region's."""
+    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+
+    def run(*arguments: Any) -> Tensor:
+        dtype = torch.get_autocast_dtype(device_type)
+        with torch._C._ExcludeDispatchKeyGuard(keys):
+            floats = [
+                tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype is not torch.float64 else tensor
+                for tensor in arguments[:4]
+            ]
+            return operator(*floats, *arguments[4:])
+
+    return run
 
 
-def _save_gradient_inputs(ctx: Any, inputs: Sequence[Any], output: object) -> None:
-    ctx.save_for_backward(*inputs[:-1])
-    ctx.returned = inputs[-1]
-
-
-def _spread(gradients: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor | None]:
-    found = iter(gradients)
-    return [next(found) if wanted else None for wanted in needed]
-
-
-def _first_derivatives(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    needed = ctx.needs_input_grad
-    return tuple(_spread(backward(grad, *ctx.saved_tensors, needed[:4]), needed))
-
-
-def _second_derivatives(ctx: Any, grads: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
-    """The product is linear in the weights and in the features, so the same operators serve again."""
-    grad, *inputs, cand_to_user = ctx.saved_tensors
-    needed = ctx.needs_input_grad
-    directions = [
-        tensor.new_zeros(tensor.shape) if direction is None else direction
-        for tensor, direction in zip(inputs, _spread(grads, ctx.returned), strict=True)
-    ]
-    of_grad = None
-    if needed[0]:
-        of_grad = unchecked(*directions[:2], *inputs[2:], cand_to_user)
-        of_grad = of_grad + unchecked(*inputs[:2], *directions[2:], cand_to_user)
-        of_grad = of_grad.masked_fill(out_of_range(cand_to_user, inputs[2].shape[0])[:, None, None], 0)
-    of_inputs = backward(grad, *directions, cand_to_user, needed[1:5]) if any(needed[1:5]) else []
-    return of_grad, *_spread(of_inputs, needed[1:5]), None, None
-
-
-for _operator, _real, _fake, _save, _derivatives in (
-    (checked, paths.compress, _fake_output, _save_inputs, _first_derivatives),
-    (unchecked, partial(paths.compress, check_indices=False), _fake_output, _save_inputs, _first_derivatives),
-    (backward, paths.gradients, _fake_gradients, _save_gradient_inputs, _second_derivatives),
+for _operator, _real, _fake, _function in (
+    (checked, paths.compress, _fake_output, autograd.Product),
+    (unchecked, partial(paths.compress, check_indices=False), _fake_output, autograd.Product),
+    (backward, paths.gradients, _fake_gradients, autograd.Gradients),
 ):
     _library.impl(_operator, _real, "CompositeExplicitAutograd")
+    _library.impl(_operator, autograd.kernel(_operator, _function), "Autograd", with_keyset=True)
     torch.library.register_fake(_operator, _fake, lib=_library)
-    torch.library.register_autograd(_operator, _derivatives, setup_context=_save, lib=_library)
+
+for _operator in (checked, unchecked):
+    for _device_type, _key in (("cpu", "AutocastCPU"), ("cuda", "AutocastCUDA")):
+        _library.impl(_operator, _autocasting(_operator, _device_type, _key), _key)
