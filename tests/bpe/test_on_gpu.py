@@ -118,7 +118,7 @@ def test_calls_from_threads_with_their_own_rules(source):
         texts = [MANUAL[index * 500 + row : index * 600 + 9 * row] + "e\u0301<|im_end|>" for row in range(50)]
         with torch.cuda.stream(torch.cuda.Stream()):
             torch.cuda._sleep(1_000_000)
-            ids = tok(texts, split_special_tokens=index % 2, return_offsets_mapping=index % 3).input_ids
+            ids = tok(texts, split_special_tokens=index % 2 > 0, return_offsets_mapping=index % 3 > 0).input_ids
         return (ids == source.ids(texts)) == index % 2
 
     with ThreadPoolExecutor(4) as pool:
