@@ -7,7 +7,6 @@ import codecs
 import csv
 import io
 import sys
-from collections import deque
 from collections.abc import Iterator
 from importlib.util import module_from_spec
 from itertools import islice
@@ -21,6 +20,7 @@ from kernelproof.readers.sources import Source
 _HEADER_ROWS, _HEADER_BYTES = 100, 1 << 20  # within which the header must lie
 _NO_DELIMITER = "\u0100"  # never in Latin-1
 _MARK = codecs.BOM_UTF8.decode("latin-1")
+_SINGLE_LINES, _STRETCH_BYTES = 64, 1 << 16  # past so many lines, a cell is taken in stretches
 _REREADS = 4  # of the bytes so far, in all, after open quotes. More could take quadratic time
 
 # csv's limit on a field, 128 KiB, is the module's own. So that the program's stays as it is, this is a second instance.
@@ -49,7 +49,9 @@ class TableReader(SequentialReader):
         if not (header := self._header(source)):
             return
         lines, width = _Lines(stream, source.format != formats.UNQUOTED_TSV), len(header.cells)
-        heading = deque(islice(lines, header.lines), 1)[0].removeprefix(_MARK).rstrip()
+        for _ in range(header.lines):
+            lines.start_row()
+            heading = next(lines).removeprefix(_MARK).rstrip()
         blank = f" \t\r\n{header.dialect['delimiter']}"
         rows = _csv.reader(lines, strict=True, **header.dialect)
         while True:
@@ -154,7 +156,7 @@ class _Lines:
 
     def __init__(self, stream: BinaryIO, has_quotes: bool) -> None:
         self._stream, self._has_quotes = streams.as_text(stream, "latin-1"), has_quotes
-        self._again = deque[str]()
+        self._again: list[io.StringIO] = []  # a stack of what comes before the rest of the stream
         self._first = self._read = self._reread = 0
         self.row: list[str] = []
         self.size = 0
@@ -163,7 +165,8 @@ class _Lines:
         return self
 
     def __next__(self) -> str:
-        if not (line := self._next_line()):
+        in_long_cell = len(self.row) >= _SINGLE_LINES and not self._again
+        if not (line := self._next_stretch() if in_long_cell else self._next_line()):
             raise StopIteration
         self.row.append(line)
         self.size += len(line)
@@ -173,7 +176,7 @@ class _Lines:
 
     def start_row(self) -> int:
         """Returns its line, from 0."""
-        self._first += len(self.row)
+        self._first += self._lines_in_row()
         self.row, self.size = [], 0
         return self._first
 
@@ -181,9 +184,9 @@ class _Lines:
         """An open quote has swallowed the rows after it, so they are read again. Returns how many lines are not."""
         later = self.size - len(self.row[0])
         if self._reread + later > _REREADS * self._read:
-            return len(self.row) - 1
+            return self._lines_in_row() - 1
         self._reread += later
-        self._again.extendleft(reversed(self.row[1:]))
+        self._again.append(io.StringIO("".join(self.row[1:]), newline=""))
         del self.row[1:]
         return 0
 
@@ -195,7 +198,7 @@ class _Lines:
     def pass_over_row(self) -> int | None:
         """The rest of one that is too long. Returns its last line, or None if its quote is never closed."""
         is_quoted, piece = self.is_quoted, self.row[-1]
-        self._first += len(self.row) - 1
+        self._first += self._lines_in_row() - 1
         self.row = [""]
         while is_quoted or not _end_of(piece):
             if not (following := self._next_line()):
@@ -205,14 +208,32 @@ class _Lines:
             piece = following
         return self._first
 
+    def _lines_in_row(self) -> int:
+        if len(self.row) <= _SINGLE_LINES:
+            return len(self.row)
+        text = "".join(self.row)
+        return text.count("\n") + text.count("\r") - text.count("\r\n") + (not _end_of(text))
+
+    def _next_stretch(self) -> str:
+        """Many lines at once, unless one of them could end the cell."""
+        self._read += len(stretch := self._stream.read(_STRETCH_BYTES))
+        stretch += self._next_line()
+        if '"' not in stretch.replace('""', ""):
+            return stretch
+        self._again.append(io.StringIO(stretch, newline=""))
+        return self._next_line()
+
     def _next_line(self) -> str:
         """Or as much of it as shows that it is too long."""
-        if self._again:
-            return self._again.popleft()
+        while self._again:
+            if line := self._again[-1].readline():
+                return line
+            self._again.pop()
         line = self._stream.readline(records.MAX_RECORD_BYTES + 2)
         self._read += len(line)
         return line
 
 
 def _end_of(line: str) -> int:
-    return len(line) - len(line.rstrip("\r\n"))
+    """The length of its line end."""
+    return line.endswith(("\r", "\n")) + line.endswith("\r\n")

@@ -37,13 +37,14 @@ def test_whatever_pandas_writes(tmp_path, delimiter, quoting):
         table(TEXTS, field="TEXT"),
         table(TEXTS).encode("utf-8-sig"),
         table(TEXTS, "\t").encode("utf-16"),
+        "\n" * 80 + table(TEXTS),
         "sep=;\r\n" + table(TEXTS, ";"),
         "Reviews;\nas of 1,5 May\n;\n\n" + table(TEXTS, ";") + ";\n;\n \n",
         table(TEXTS[:1]) + "\ufeff" + table(TEXTS[1:]),
         'id, text\n1, "one, two; three"\n2, "a ""quote""\nand\ta line"\n3, café\n',
         'text\none, two; three\n\n"a ""quote""\nand\ta line"\ncafé\n',
     ],
-    ids=["CR", "no end", "case", "mark", "UTF-16", "sep", "titles", "joined", "spaces", "one column"],
+    ids=["CR", "no end", "case", "mark", "UTF-16", "blank lines", "sep", "titles", "joined", "spaces", "one column"],
 )
 def test_tables_as_people_save_them(tmp_path, content):
     assert read(saved(tmp_path / "a.csv", content)) == read(saved(tmp_path / "a.tsv", content)) == TEXTS
@@ -100,6 +101,18 @@ def test_a_broken_row_is_named_and_costs_no_other(run, tmp_path, oracle, monkeyp
     folder = run(file, skip_broken=True).folder
     assert ids_in(folder) == list(map(oracle.encode, ["two\nlines", *after]))
     assert [each["line"] for each in skipped_in(folder)] == [4, 5 + rest.count("\n")]
+
+
+@pytest.mark.parametrize("stretch", [1, 50, 1 << 16])
+def test_cells_of_many_lines_keep_the_line_numbers(run, tmp_path, oracle, monkeypatch, stretch):
+    monkeypatch.setattr(tables, "_STRETCH_BYTES", stretch)
+    rng = random.Random(0)
+    texts = ["".join(rng.choices(["a", '"', ",", "\n", "\r", "\r\n"], k=900)) for _ in range(5)]
+    lines = len(table(texts).splitlines())
+    file = saved(tmp_path / "a.csv", table(texts) + '1,"open\n' + "2,b\n" * 200 + "last")
+    folder = run(file, skip_broken=True).folder
+    assert ids_in(folder) == list(map(oracle.encode, texts + ["b"] * 200))
+    assert [each["line"] for each in skipped_in(folder)] == [lines + 1, lines + 202]
 
 
 def test_the_lines_of_a_cell_that_is_too_long_are_not_taken_for_rows(run, tmp_path, oracle, monkeypatch):
