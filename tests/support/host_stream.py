@@ -142,6 +142,9 @@ class HostStream:
     def wait(self, event):
         pass
 
+    def is_capturing(self):
+        return False
+
     def fork(self):
         return self
 

@@ -271,6 +271,37 @@ def test_backward_called_on_another_stream_than_forward(large):
         assert_same(snapshot(module), snapshot(twin))
 
 
+def test_a_forward_that_is_dropped_keeps_its_memory_until_its_sort_has_ended(large, monkeypatch):
+    from kernelproof.tbe.gpu_sort import Sorter
+
+    module, bags, sort = large(), batch(), Sorter.sort
+    module(*bags)
+
+    def late_sort(sorter, stream):
+        hold_up(torch.cuda.ExternalStream(stream.handle), BUSY)
+        sort(sorter, stream)
+
+    monkeypatch.setattr(Sorter, "sort", late_sort)
+    module(*bags)
+    litter = [torch.full((2**power,), -1, device="cuda") for power in range(18, 7, -1) for _ in range(16)]
+    torch.cuda.synchronize()
+    assert all((part == -1).all() for part in litter)
+
+
+def test_forward_and_backward_may_be_captured_apart(large):
+    module, twin, bags = large(), large(), batch()
+    for each in (module, twin, twin):
+        train(each, bags)
+    forward, backward, side = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.graph(forward, stream=side):
+        loss = module(*bags).sin().sum()
+    with torch.cuda.graph(backward, pool=forward.pool(), stream=side):
+        loss.backward()
+    forward.replay()
+    backward.replay()
+    assert_same(snapshot(module), snapshot(twin))
+
+
 def hold_up(stream, cycles):
     with torch.cuda.stream(stream):
         torch.cuda._sleep(cycles)

@@ -151,6 +151,22 @@ def test_micro_batches_may_share_one_buffer(counting, device):
     assert column(module) == pytest.approx([0.9, 1.8, 3, 4])
 
 
+@pytest.mark.filterwarnings("ignore:TableBatchedEmbeddingBag has skipped")
+@pytest.mark.parametrize("sort_in_forward", [False, True])
+def test_bad_lookups_stay_bad_in_the_batches_that_are_kept(counting, sort_in_forward):
+    module = counting(optimizer="sgd", bounds_check="warn", sort_in_forward=sort_in_forward)
+    optimizer = EmbeddingOptimizer(module)
+    for indices, offsets in [
+        ([2**32, 1, -1], [0, 3]),
+        ([0, 2, 0], [1, 2]),
+        ([3], [0, 2**32 + 1]),
+        ([3], [-(2**32), 1]),
+    ]:
+        module(indices, offsets).sum().backward()
+    optimizer.step()
+    assert column(module) == pytest.approx([1, 1.9, 2.9, 4])
+
+
 @on_torch
 @pytest.mark.parametrize(
     "halve",

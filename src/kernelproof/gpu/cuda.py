@@ -229,6 +229,9 @@ class Stream:
         """Makes this stream, but not the host, wait for another's `mark`."""
         self._runtime.streamWaitEvent(self.handle, event.ptr)
 
+    def is_capturing(self) -> bool:
+        return self.handle != 0 and self._stream.is_capturing()  # the default stream cannot be, and must not be asked
+
     def fork(self) -> "Stream":
         """A second stream, whose work follows what is queued here so far. `join` it before freeing what it uses."""
         second, event = _second_stream(self._index, threading.get_ident())

@@ -78,7 +78,7 @@ class AnchorGradient(torch.Tensor):
     def _unscale(self, found_inf: torch.Tensor, inverse_loss_scale: torch.Tensor) -> None:
         require_no_step(self.engine, "scales its loss")
         if (gradient := self.engine.gradient) is not None:
-            found_inf.masked_fill_(~gradient.factor().isfinite(), 1)
+            found_inf.masked_fill_(~gradient.factor()[0].isfinite(), 1)
             gradient.unscale(inverse_loss_scale)
 
 

@@ -129,6 +129,6 @@ def _stream_of(tensor: torch.Tensor) -> torch.Stream | None:
 def _take_over(delivery: Delivery, stream: torch.Stream, current: torch.Stream) -> None:
     """A gradient arrives on its forward's stream, but the step runs on the one that `backward()` was called on."""
     current.wait_stream(stream)
-    for tensor in (delivery.grad, *delivery.batch, *(delivery.runs or ())):
+    for tensor in (delivery.grad, *delivery.batch, *(delivery.runs.runs if delivery.runs else ())):
         if isinstance(tensor, torch.Tensor):
             tensor.record_stream(current)

@@ -102,6 +102,7 @@ class Engine:
             self.output_dtype,
             None if strict else self.state.bad_lookups,
             self.run_threshold if sorting else None,
+            self.collects,
         )
         if faulty and strict:
             raise_first_fault(self.layout, batch)
@@ -142,15 +143,12 @@ class Engine:
 
     def receive(self, deliveries: list[Delivery]) -> None:
         """Takes a backward pass's gradients, and either keeps them for `step` or steps at once."""
-        backend = self._backend or self.backend()  # forward has looked at the addresses
+        backend = self._checked_backend()
         deliveries = [delivery for delivery in deliveries if delivery.batch.indices.numel()]
-        gradient = self.gradient or Gradient(self._schedule.steps.device)
-        if self.collects:  # the caller may refill the inputs before the step
-            deliveries = [Delivery(each.batch.copy(), *each[1:]) for each in deliveries]
-        gradient.add(deliveries)
-        factor = gradient.factor()
-        for delivery in deliveries:
-            backend.check(delivery.batch, delivery.grad, factor)
+        gradient = self.gradient or Gradient(backend.new_factor(deliveries))
+        factor = gradient.reopen()
+        # A gradient that is kept needs its own batches, since the caller may refill them before the step.
+        gradient.deliveries += [backend.accept(delivery, factor, self.collects) for delivery in deliveries]
         if self.ranks.size > 1:
             factor.add_(self.ranks.sum(factor * 0))  # one rank's NaN becomes every rank's
         if self.collects:
@@ -168,8 +166,8 @@ class Engine:
             return self.state.steps.new_zeros((), dtype=torch.float32)
         if not order > 0:
             raise ValueError(f"the order of the tables' gradient norm must be above 0, not {order}")
-        backend, factor = self.backend(), self.gradient.factor()
-        norm, delivery = factor * 0, self._sorted(self.gradient)
+        backend, factor = self._checked_backend(), self.gradient.factor()
+        norm, delivery = factor[0] * 0, self._sorted(self.gradient)
         if delivery is not None:
             norm += backend.norm(delivery, self.run_threshold, factor, order)
         return torch.linalg.vector_norm(self.ranks.gather(norm), order) if self.ranks.size > 1 else norm
@@ -177,7 +175,6 @@ class Engine:
     def step(self) -> None:
         """With the collected gradient, which stays until it is zeroed."""
         if self.gradient is not None:
-            self.backend()
             self._step(self.gradient)
 
     def configure(self, optimizer: Optimizer) -> None:
@@ -185,15 +182,18 @@ class Engine:
             self.release()
         self.optimizer = optimizer
 
+    def _checked_backend(self) -> "TorchTables | GpuTables":
+        return self._backend or self.backend()  # forward has looked at the addresses
+
     def _step(self, gradient: Gradient) -> None:
         delivery = self._sorted(gradient)
         self.steps_taken += 1
-        self._backend.update(delivery, self.run_threshold, gradient.factor(), self.optimizer, self._schedule)
+        self._checked_backend().update(delivery, self.run_threshold, gradient.factor(), self.optimizer, self._schedule)
 
     def _sorted(self, gradient: Gradient) -> Delivery | None:
         delivery = gradient.merged(self.layout)
         if delivery is not None and delivery.runs is None:
-            runs = self._backend.sort(delivery.batch, self.run_threshold)
+            runs = self._checked_backend().sort(delivery.batch, self.run_threshold)
             delivery = gradient.deliveries[0] = delivery._replace(runs=runs)
         return delivery
 

@@ -6,7 +6,7 @@ NVRTC. Lookups arrive grouped by table, so this one sorts only the bits of the r
 
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -65,11 +65,14 @@ class Plan:
 class Sorter:
     """One batch's `gather`, `sort` and `encode`, in that order.
 
-    It may launch on another stream than it allocates on, if it is kept until that one is joined.
+    It may launch on another stream than it allocates on, if that one is joined or `leave_running` is called.
+    With `copying`, `gather` fills `copies` with the indices and the offsets.
     """
 
-    def __init__(self, stream: cuda.Stream, plan: Plan, batch: Batch, threshold: int) -> None:
-        self._plan, self._batch, self._threshold = plan, batch, threshold
+    _unfinished: Any = None  # an event
+
+    def __init__(self, stream: cuda.Stream, plan: Plan, batch: Batch, threshold: int, copying: bool = False) -> None:
+        self._home, self._plan, self._batch, self._threshold = stream, plan, batch, threshold
         layout, chunk, bins = plan.layout, plan.chunk, plan.digits[0][1]
         n, table_count = batch.indices.numel(), len(layout.rows)
         scaled = batch.weights is not None or layout.pooling == "mean"
@@ -77,9 +80,9 @@ class Sorter:
         chunk_count, pieces = tile_count * TILE // chunk, chunk // (threshold + 1) + 2
 
         sizes = _aligned(RECORD.value * tile_count, n, n * scaled, 2 * n, 2 * chunk_count, 3 * chunk_count * pieces)
-        tiles, sources, scales, short_runs, chunks, long_runs = stream.empty(sum(sizes), torch.int32).split_with_sizes(
-            sizes
-        )
+        sizes += (n, batch.offsets.numel(), 1) if copying else (1,)
+        parts = stream.empty(sum(sizes), torch.int32).split_with_sizes(sizes)
+        tiles, sources, scales, short_runs, chunks, long_runs, *self.copies, self._factor = parts
         self.runs = Runs(
             tiles, sources, scales if scaled else None, short_runs, chunks, long_runs, tile_count, chunk, pieces
         )
@@ -93,6 +96,28 @@ class Sorter:
         final = self._keys, sources.data_ptr(), scales.data_ptr() * scaled
         spare = short_runs.data_ptr(), short_runs.data_ptr() + 4 * n, spare_scales * scaled
         self._sides = (spare, final) if len(plan.digits) % 2 else (final, spare)
+
+    def __del__(self) -> None:
+        """A forward that no backward follows must not give its memory back while the sort is using it."""
+        if self._unfinished is not None and not self._home.is_capturing():  # torch waits before it captures
+            with self._home.selected():
+                self._home.wait(self._unfinished)
+
+    def factor(self) -> torch.Tensor:
+        """A 1 for the gradient of this batch, once `gather` has run."""
+        return self._factor.view(torch.float32)
+
+    def leave_running(self, stream: cuda.Stream) -> None:
+        self._unfinished = stream.mark()
+
+    def finish(self, stream: cuda.Stream) -> Runs:
+        """Makes `stream` wait for the runs, and frees the scratch memory for the update."""
+        if self._unfinished is not None:
+            for waiting in {stream, self._home}:
+                waiting.wait(self._unfinished)
+        self._unfinished = None
+        del self._scratch, self._batch
+        return self.runs
 
     def sorted_keys(self) -> list[torch.Tensor]:
         """Each table's, as views that may be rewritten before `encode`. The host waits."""
@@ -110,16 +135,17 @@ class Sorter:
             indices.numel(),
         )
         bags = offsets.data_ptr(), offsets.dtype == torch.int64
+        copies = [copy.data_ptr() for copy in self.copies] or (0, 0)
         features = plan.features.data_ptr(), len(layout.feature_tables), self._begins
         stream.launch(
             KERNELS, "plan_tiles", 1, THREADS, *bags, n, size, tables, len(layout.rows), *features, self._first_tiles,
-            tiles, blocks, self._malformed,
+            tiles, blocks, self._malformed, self._factor.data_ptr(),
         )  # fmt: skip
         stream.launch(
             KERNELS, "gather_lookups", blocks, THREADS, *bags, indices.data_ptr(), indices.dtype == torch.int64,
             0 if weights is None else weights.data_ptr(), n, size, layout.pooled, layout.pooling == "mean",
             layout.out_width // layout.unit, tables, *features, tiles, blocks, self._malformed, *self._sides[0],
-            self._counts[0], plan.digits[0][1], fault_flag.data_ptr(),
+            self._counts[0], plan.digits[0][1], fault_flag.data_ptr(), *copies,
         )  # fmt: skip
 
     def sort(self, stream: cuda.Stream) -> None:

@@ -47,38 +47,44 @@ class GpuTables:
         weakref.finalize(self, _spare_flags.append, self._flag)
 
     def forward(
-        self, batch: Batch, dtype: torch.dtype, fault_total: torch.Tensor | None, sort_threshold: int | None
-    ) -> tuple[torch.Tensor, Runs | None, bool]:
+        self, batch: Batch, dtype: torch.dtype, fault_total: torch.Tensor | None, sort_threshold: int | None,
+        copying: bool,
+    ) -> tuple[torch.Tensor, Sorter | None, bool]:  # fmt: skip
         """With a `fault_total` to add to, the host does not wait, and so learns of a fault only in a later call."""
         stream = cuda.current_stream(self._device)
         out = torch.empty(batch.out_shape(self._layout), dtype=dtype, device=self._device)
-        runs = checked = None
+        sorter = checked = None
         with stream.selected():
             if fault_total is not None:
                 faults = fault_total, self._flag
-            elif out.is_cuda and torch.cuda.is_current_stream_capturing():
+            elif stream.is_capturing():
                 raise RuntimeError('bounds_check="raise" waits for the GPU, so a CUDA graph needs "warn"')
             else:  # a flag of its own, as other threads may be calling
                 faults = self._unread_total, stream.pinned(1, torch.int32).zero_()
             if sort_threshold is None or not batch.indices.numel():
                 self._reader.forward(stream, batch, out, faults)
             else:
-                sorter = Sorter(stream, self._plan, batch, sort_threshold)
+                sorter = Sorter(stream, self._plan, batch, sort_threshold, copying)
                 beside = stream.fork()
                 try:
                     self._reader.forward(stream, batch, out, faults)
                     sorter.gather(beside, faults[1])
                     checked = beside.mark() if fault_total is None else None
+                finally:
+                    stream.join()  # now, so that the caller may reuse the inputs
+                try:
                     sorter.sort(beside)
                     sorter.encode(beside)
                 finally:
-                    stream.join()  # now, so that the caller may reuse the inputs
-                runs = sorter.runs
+                    if stream.is_capturing():  # the graph may end with this call
+                        stream.join()
+                    else:
+                        sorter.leave_running(beside)
             if fault_total is None:
                 (checked or stream).synchronize()
                 if _on_host(faults[1]).value:
                     stream.synchronize()  # forward sets the flag too, so it must not be freed before
-        return out, runs, bool(_on_host(faults[1]).value)
+        return out, sorter, bool(_on_host(faults[1]).value)
 
     def weight_gradient(self, batch: Batch, grad: torch.Tensor) -> torch.Tensor:
         with cuda.current_stream(self._device).selected():
@@ -101,10 +107,23 @@ class GpuTables:
             self._updater.update(stream, tables, sorter.runs, _aligned(grad), (-rate, rate, rate, rate), _SUM)
         return zip(distinct, sums, strict=True)
 
-    def check(self, batch: Batch, grad: torch.Tensor, factor: torch.Tensor) -> None:
-        stream = cuda.current_stream(self._device)
+    def new_factor(self, deliveries: Sequence[Delivery]) -> torch.Tensor:
+        if deliveries and deliveries[0].runs is not None:
+            return deliveries[0].runs.factor()
+        return torch.ones(1, dtype=torch.float32, device=self._device)
+
+    def accept(self, delivery: Delivery, factor: torch.Tensor, copying: bool) -> Delivery:
+        """The check runs beside what is left of the sort."""
+        stream, (batch, grad, version, sorter) = cuda.current_stream(self._device), delivery
         with stream.selected():
             self._checker.check(stream, batch, _aligned(grad), factor)
+            runs = sorter and sorter.finish(stream)
+        if copying and sorter and sorter.copies:
+            indices, offsets = sorter.copies
+            batch = Batch(indices, offsets, None if batch.weights is None else batch.weights.clone(), batch.size)
+        elif copying:
+            batch = batch.copy()
+        return Delivery(batch, grad, version, runs)
 
     def sort(self, batch: Batch, threshold: int) -> Runs:
         stream = cuda.current_stream(self._device)

@@ -16,7 +16,7 @@ class Delivery(NamedTuple):
     batch: Batch
     grad: torch.Tensor  # of its output
     version: int  # of `grad`, which is kept and not copied
-    runs: Any  # its sorted lookups, if they have been sorted
+    runs: Any  # its sorted lookups, if any: a `Sorter` until the engine has accepted it, and then `Runs`
 
     def require_unchanged(self) -> None:
         if self.grad._version != self.version:
@@ -26,23 +26,24 @@ class Delivery(NamedTuple):
 class Gradient:
     """The sum of its deliveries, times a factor. The factor stays on the device, and NaN there means "no step"."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, one: torch.Tensor) -> None:
         self.deliveries: list[Delivery] = []
-        self._factor = torch.ones((), dtype=torch.float32, device=device)
+        self._factor = one
         self._inverse_loss_scale: torch.Tensor | None = None
         self._scaled = False
 
     def factor(self) -> torch.Tensor:
         return self._factor if self._inverse_loss_scale is None else self._factor * self._inverse_loss_scale
 
-    def add(self, deliveries: list[Delivery]) -> None:
+    def reopen(self) -> torch.Tensor:
+        """Prepares for more deliveries, and returns the factor, which is then 1 or NaN."""
         if self._scaled:  # what was done to the earlier deliveries must not reach the new ones
             factor = self.factor()
             self.deliveries = [
                 each._replace(grad=each.grad.float() * factor, version=0) for each in self._unchanged_deliveries()
             ]
             self._factor, self._inverse_loss_scale, self._scaled = factor * 0 + 1, None, False
-        self.deliveries += deliveries
+        return self._factor
 
     def scale(self, by: torch.Tensor | float) -> None:
         self._factor.mul_(by.reshape(()).to(self._factor.device) if isinstance(by, torch.Tensor) else by)

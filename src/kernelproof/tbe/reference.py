@@ -31,8 +31,9 @@ class TorchTables:
         self._layout, self._weights, self._states = layout, weights, states
 
     def forward(
-        self, batch: Batch, dtype: torch.dtype, fault_total: torch.Tensor | None, sort_threshold: int | None
-    ) -> tuple[torch.Tensor, None, bool]:
+        self, batch: Batch, dtype: torch.dtype, fault_total: torch.Tensor | None, sort_threshold: int | None,
+        copying: bool,
+    ) -> tuple[torch.Tensor, None, bool]:  # fmt: skip
         """The output, the sorted lookups if any, and whether a fault has been seen."""
         layout = self._layout
         out = torch.zeros(batch.out_shape(layout), dtype=torch.float32, device=batch.indices.device)
@@ -70,17 +71,14 @@ class TorchTables:
                 sums.index_add_(0, torch.searchsorted(distinct, part.rows), values)
             yield distinct, sums
 
-    def check(self, batch: Batch, grad: torch.Tensor, factor: torch.Tensor) -> None:
-        """Makes `factor` NaN if any part of the gradient that reaches a row is not finite."""
-        if _is_finite(grad) and (batch.weights is None or _is_finite(batch.weights)):
-            return
-        starts, ends, _ = bag_bounds(self._layout, batch)
-        for feature in range(len(starts)):
-            for part in self._lookups(batch, feature, starts, ends):
-                weights = part.scales if batch.weights is None else batch.weights[part.places]
-                if not (_is_finite(self._columns(grad, feature)[part.targets]) and _is_finite(weights)):
-                    factor.fill_(torch.nan)
-                    return
+    def new_factor(self, deliveries: Sequence[Delivery]) -> torch.Tensor:
+        return self._weights[0].new_ones(1, dtype=torch.float32)
+
+    def accept(self, delivery: Delivery, factor: torch.Tensor, copying: bool) -> Delivery:
+        """Makes `factor` NaN if the gradient is not finite. With `copying`, the result has a batch of its own."""
+        if not self._is_usable(delivery.batch, delivery.grad):
+            factor.fill_(torch.nan)
+        return delivery._replace(batch=delivery.batch.copy()) if copying else delivery
 
     def sort(self, batch: Batch, threshold: int) -> None:
         return None
@@ -108,6 +106,18 @@ class TorchTables:
             table[rows] = round_stochastically(weights, table.dtype, noise) if stochastic else weights.to(table.dtype)
             for state, values in zip(states, kept, strict=True):
                 state[rows] = values
+
+    def _is_usable(self, batch: Batch, grad: torch.Tensor) -> bool:
+        """Whether all that reaches a row is finite."""
+        if _is_finite(grad) and (batch.weights is None or _is_finite(batch.weights)):
+            return True
+        starts, ends, _ = bag_bounds(self._layout, batch)
+        return all(
+            _is_finite(self._columns(grad, feature)[part.targets])
+            and (batch.weights is None or _is_finite(batch.weights[part.places]))
+            for feature in range(len(starts))
+            for part in self._lookups(batch, feature, starts, ends)
+        )
 
     def _columns(self, out: torch.Tensor, feature: int) -> torch.Tensor:
         layout = self._layout

@@ -15,10 +15,11 @@ struct Integers {
 };
 
 // One block. `feature_begins` and `first_tiles` have an entry for each feature or table, and one more.
+// It also starts the gradient's factor, which spares the host a launch.
 extern "C" __global__ void __launch_bounds__(THREADS)
     plan_tiles(const void* offset_values, i64 wide_offsets, i64 n, i64 batch, const Table* tables, i64 table_count,
                const Feature* features, i64 feature_count, u32* feature_begins, u32* first_tiles, Tile* tiles,
-               i64 tile_count, u32* malformed) {
+               i64 tile_count, u32* malformed, float* factor) {
   const Integers offsets{offset_values, bool(wide_offsets)};
   bool broken = false;
   u32 lookups = 0, used_tiles = 0;
@@ -44,7 +45,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     used_tiles += sums.total;
     __syncthreads();
   }
-  if (threadIdx.x == 0) *malformed = broken;
+  if (threadIdx.x == 0) *malformed = broken, *factor = 1.f;
   for (u32 number = threadIdx.x; number < tile_count; number += THREADS) {
     Tile tile{};
     if (number < used_tiles) {
@@ -64,20 +65,25 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 }
 
 // Also counts the first digit of the keys, and looks for offsets that fall. It sets `fault_flag`, which is in host
-// memory, wherever forward would, and long before forward ends.
+// memory, wherever forward would, and long before forward ends. If asked, it copies the batch in 32 bits, with what
+// was out of range still so.
 extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
     gather_lookups(const void* offset_values, i64 wide_offsets, const void* index_values, i64 wide_indices,
                    const float* weights, i64 n, i64 batch, i64 pooled, i64 mean, i64 source_stride, const Table* tables,
                    const Feature* features, i64 feature_count, const u32* feature_begins, const Tile* tiles,
                    i64 tile_count, u32* malformed, u32* keys, u32* sources, float* scales, u32* counts, i64 bins,
-                   u32* fault_flag) {
+                   u32* fault_flag, u32* index_copies, int* offset_copies) {
   __shared__ u32 tally[MAX_BINS];
   const Integers offsets{offset_values, bool(wide_offsets)}, indices{index_values, bool(wide_indices)};
   const Tile tile = tiles[blockIdx.x];
   bool falls = false;
 #pragma unroll 4
-  for (i64 bag = i64(blockIdx.x) * THREADS + threadIdx.x; bag < feature_count * batch; bag += tile_count * THREADS)
-    falls |= offsets[bag + 1] < offsets[bag];
+  for (i64 bag = i64(blockIdx.x) * THREADS + threadIdx.x; bag < feature_count * batch; bag += tile_count * THREADS) {
+    const i64 begin = offsets[bag], end = offsets[bag + 1];
+    falls |= end < begin;
+    if (offset_copies) offset_copies[bag + 1] = end < 0 || end > n ? -1 : int(end);
+    if (offset_copies && bag == 0) offset_copies[0] = begin < 0 || begin > n ? -1 : int(begin);
+  }
   for (u32 bin = threadIdx.x; bin < bins; bin += THREADS) tally[bin] = 0;
   if (__syncthreads_or(falls) && threadIdx.x == 0) *malformed = *fault_flag = 1;
   if (blockIdx.x + threadIdx.x == 0 && (offsets[0] != 0 || offsets[feature_count * batch] != n)) *fault_flag = 1;
@@ -108,6 +114,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
         const u32 lookup = first + item * THREADS, key = min(found[item], u64(tile.rows));
         if (lookup >= end) break;
         keys[lookup + shift] = key;
+        if (index_copies) index_copies[lookup] = key;
         out_of_range |= key == tile.rows;
         atomicAdd(&tally[key & u32(bins - 1)], 1u);
         if (!pooled) sources[lookup + shift] = lookup;
