@@ -83,6 +83,32 @@ def test_other_changes_to_the_gradients_raise(model, device, change):
         change(model.parameters())
 
 
+def test_clipping_by_assignment_raises_and_a_step_by_hand_does_not(model, device):
+    model(*batch(0, device)).backward()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter -= 0.1 * parameter.grad
+            parameter.grad = parameter.grad * 0.5
+    with pytest.raises(RuntimeError, match="clips"):
+        SGD(model.parameters()).step()
+
+
+def test_a_schedule_is_refused_before_its_first_change_and_a_change_by_hand_at_once(model):
+    with pytest.raises(RuntimeError, match="learning rate"):
+        run(model, SGD(model.parameters()), 1, schedule=partial(lr_scheduler.StepLR, step_size=30))
+    model.zero_grad()
+    run(model, optimizer := SGD(model.parameters()), 1)
+    optimizer.param_groups[0]["lr"] /= 2
+    with pytest.raises(RuntimeError, match="learning rate"):
+        run(model, optimizer, 1)
+
+
+def test_two_optimizers_may_take_turns(model):
+    for optimizer in [SGD(model.parameters()), Adam(model.parameters())] * 2:
+        run(model, optimizer, 1)
+    assert model.bags.state.steps == 4
+
+
 def test_a_gradient_that_the_loop_throws_away_is_noticed(model, device):
     optimizer = SGD(model.parameters())
     run(model, optimizer, 1)

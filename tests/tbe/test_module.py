@@ -101,7 +101,9 @@ def test_what_the_first_release_stored_trains_on(make, device, stored):
         model = torch.load(file, weights_only=False)
     else:
         model.load_state_dict(torch.load(file))
+    assert model[0].lr == 0.25
     optimizer = EmbeddingOptimizer(model.to(device))
+    model[0].lr = 0.25
     (model[0]([0], [0, 1]) * 4).sum().backward()
     optimizer.step()
     assert model[0].tables()[0][:, 0].tolist() == pytest.approx([1 - 0.25 - 0.25 * 4 / 5, 1, 1, 1])

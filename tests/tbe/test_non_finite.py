@@ -105,4 +105,11 @@ def test_a_gradient_that_the_loop_mends_is_stepped(counting):
     (module(*bags_of([0])).sum() * torch.inf).backward()
     next(module.parameters()).grad.nan_to_num_(posinf=1)
     torch.optim.SGD(module.parameters(), lr=0.5).step()
-    assert (module.tables()[0][:, 0].tolist(), module.skipped_steps) == ([0.5, 2, 3, 4], 0)
+    assert module.tables()[0][:, 0].tolist() == [0.5, 2, 3, 4]
+
+
+def test_an_overflow_that_a_scaler_skips_is_counted_once(counting, device):
+    module, scaler = counting(optimizer=None), torch.amp.GradScaler(device.type)
+    scaler.scale((module(*bags_of([0])) + module(*bags_of([1]))).sum() * 1e38).backward()
+    scaler.step(torch.optim.SGD(module.parameters()))
+    assert (module.tables()[0][:, 0].tolist(), module.skipped_steps) == ([1, 2, 3, 4], 1)

@@ -217,6 +217,44 @@ def test_a_captured_optimizer_follows_its_scheduler_and_skips_a_bad_gradient(lar
     assert (modules[0].state.steps, modules[0].skipped_steps) == (3, 1)
 
 
+@pytest.mark.parametrize(("forwards", "in_forward"), [(1, True), (1, False), (2, True)])
+def test_backward_may_be_captured_without_the_step(large, forwards, in_forward):
+    """As torch advises for `GradScaler`. Its scale passes through 1 here."""
+    modules, held = [large(sort_in_forward=in_forward) for _ in range(2)], [batch(seed) for seed in range(forwards)]
+    optimizers = [EmbeddingOptimizer(module) for module in modules]
+    scalers = [torch.amp.GradScaler(init_scale=0.25, growth_interval=1) for _ in modules]
+
+    def backward(which):
+        optimizers[which].zero_grad()
+        scalers[which].scale(sum(modules[which](*bags).sin().sum() for bags in held)).backward()
+
+    backward(0)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        backward(0)
+    for _ in range(4):
+        for bags in held:
+            bags.indices.floor_divide_(2)
+        graph.replay()
+        backward(1)
+        for optimizer, scaler in zip(optimizers, scalers, strict=True):
+            scaler.step(optimizer)
+            scaler.update()
+        assert_same(*map(snapshot, modules))
+    assert modules[0].state.steps == 4
+    with pytest.raises(RuntimeError, match="between replays"):
+        optimizers[0].zero_grad(set_to_none=False)
+
+
+def test_micro_batches_through_a_graphed_head_keep_their_own_gradients(large):
+    modules, sample = (large(), large()), torch.zeros(2000, 384, device="cuda", requires_grad=True)
+    for module, head in zip(modules, (torch.sin, torch.cuda.make_graphed_callables(torch.sin, (sample,))), strict=True):
+        optimizer = EmbeddingOptimizer(module)
+        for seed in range(2):
+            head(module(*batch(seed))).sum().backward()
+        optimizer.step()
+    assert_same(*map(snapshot, modules))
+
+
 def test_a_collected_gradient_moves_with_its_module(counting):
     module = counting()
     optimizer = EmbeddingOptimizer(module)

@@ -200,6 +200,8 @@ def test_scaling_by_hand_reaches_the_tables(counting, halve):
         lambda p: p.grad.add_(1),
         lambda p: p.grad / 2,
         lambda p: p.grad.abs().sum(),
+        lambda p: (p.grad**2).mean(),
+        lambda p: p.grad.tolist(),
         lambda p: torch.cat([p.grad.flatten()]),
         lambda p: setattr(p.grad, "data", torch.zeros_like(p)),
     ],
@@ -231,7 +233,9 @@ def test_a_gradient_zeroed_between_forward_and_backward_or_before_the_step_is_go
 def test_autograd_grad_and_a_failed_backward_collect_nothing(counting):
     module, weights = counting(), torch.ones(1, requires_grad=True)
     optimizer, before = EmbeddingOptimizer(module), snapshot(module)
-    torch.autograd.grad(module(*ROW, weights).sum(), [weights, module.anchor], allow_unused=True)
+    torch.autograd.grad(module(*ROW, weights).sum(), weights)
+    with pytest.raises(NotImplementedError, match="grad cannot"):
+        torch.autograd.grad(module(*ROW, weights).sum(), [weights, module.anchor], allow_unused=True)
     weights.register_hook(lambda grad: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         module(*ROW, weights).sum().backward()
@@ -253,6 +257,51 @@ def test_checkpointed_micro_batches_in_a_closure(counting, device, reentrant):
 
     assert optimizer.step(closure) == 7
     assert (column(module), scale.tolist()) == (pytest.approx([0.8, 2, 3, 4]), [0.5] * 4)
+
+
+@on_torch
+@pytest.mark.parametrize("join", [lambda out, p: out + p[None], lambda out, p: torch.cat([p[None], out])])
+def test_a_gradient_that_shares_memory_with_a_parameter_s_is_unscaled_once(counting, device, join):
+    module, parameter = counting(optimizer="sgd"), torch.zeros(4, device=device, requires_grad=True)
+    optimizer, scaler = EmbeddingOptimizer(module, SGD([parameter], lr=1)), torch.amp.GradScaler(device.type)
+    for _ in range(2):
+        joined = join(module(*ROW), parameter)
+        scaler.scale((joined * torch.ones_like(joined)).sum()).backward()
+    scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    assert (column(module), parameter.tolist()) == (pytest.approx([0.8, 2, 3, 4]), [-2] * 4)
+
+
+@on_torch
+@pytest.mark.parametrize("view", [lambda out: out, lambda out: out.view(2, 2)])
+def test_a_gradient_of_its_own_is_not_copied(counting, view):
+    module, seen = counting(), []
+    EmbeddingOptimizer(module)
+    out = module(*ROW)
+    out.register_hook(lambda grad: seen.append(grad.data_ptr()))
+    view(out).sin().sum().backward()
+    assert [module._engine.gradient.deliveries[0].grad.data_ptr()] == seen
+
+
+@on_torch
+def test_a_gradient_that_is_put_back_after_zero_grad_is_refused(counting):
+    module = counting()
+    optimizer = EmbeddingOptimizer(module)
+    module(*ROW).sum().backward()
+    saved = module.anchor.grad
+    optimizer.zero_grad()
+    module.anchor.grad = saved
+    with pytest.raises(NotImplementedError, match="putting it back"):
+        optimizer.step()
+
+
+@on_torch
+def test_fine_tuning_starts_at_the_chosen_rate_and_not_where_the_last_schedule_ended(counting):
+    trained, module = counting(), counting(lr=0.5)
+    lr_scheduler.LambdaLR(EmbeddingOptimizer(trained), lambda step: torch.tensor(0.0))
+    module.load_state_dict(trained.state_dict())
+    assert module.lr == 0
+    assert EmbeddingOptimizer(module).param_groups[0]["lr"] == module.lr == 0.5
 
 
 def test_each_module_has_its_group_whose_settings_count(counting):
@@ -359,6 +408,7 @@ def test_mistakes_in_making_it_are_named(make, device):
         ((make(step_in_backward=True),), ValueError, "step_in_backward=True"),
         ((model, 0.1), TypeError, "dense must be a torch optimizer"),
         ((model, scheduled), ValueError, "scheduler"),
+        ((model, torch.optim.LBFGS(model.parameters())), TypeError, "LBFGS"),
     ]:
         with pytest.raises(kind, match=message):
             EmbeddingOptimizer(*arguments)
@@ -369,6 +419,11 @@ def test_mistakes_in_making_it_are_named(make, device):
 def test_an_optimizer_that_has_lost_its_hold_says_so(make, device):
     model = Model(make(), device)
     optimizer = EmbeddingOptimizer(model, dense := SGD(model.parameters()))
+    with pytest.raises(RuntimeError, match="Step that one"):
+        dense.step()
+    lr_scheduler.StepLR(dense, 1)
+    with pytest.raises(ValueError, match="scheduler"):
+        optimizer.step()
     dense.load_state_dict(dense.state_dict())
     with pytest.raises(RuntimeError, match="load it through this one"):
         optimizer.step()

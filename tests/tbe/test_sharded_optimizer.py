@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from sharded_bags import ON_GPU, concatenate, on_ranks, own_state, sharded
 from tbe_loops import ROWS, WIDTH, Model, batch, exact_twin, train
 from tbe_oracles import assert_near, assert_same, bags_of
@@ -43,12 +44,6 @@ def test_a_loop_with_everything_trains_as_one_process_does(size, backend, device
         for table, rows, weights, _ in bags.shards():
             assert_near(weights, twin.bags[table].weight[rows.start : rows.stop])
 
-        other = sharded(TABLES, optimizer="adagrad", sharding=["row", 0], device=device)
-        alone = EmbeddingOptimizer(bags).state_dict()
-        EmbeddingOptimizer(other).load_state_dict(alone)
-        assert_same([state for _, state in own_state(other)], [state for _, state in own_state(bags)])
-        assert other.lr == bags.lr == pytest.approx(1e-4)
-
     on_ranks(size, work, backend=backend, seconds=600)
 
 
@@ -68,6 +63,32 @@ def test_one_rank_s_non_finite_gradient_stops_every_rank_s_step(size, backend, d
             assert (bags.skipped_steps, bags.state_dict()["state.steps"]) == (1, 0)
 
     on_ranks(size, work, backend=backend, seconds=600)
+
+
+def test_its_state_goes_to_other_ranks_through_a_distributed_checkpoint(tmp_path):
+    def start(sharding):
+        bags = sharded(TABLES, optimizer="adam", sharding=sharding)
+        return bags, EmbeddingOptimizer(bags)
+
+    def save(group):
+        bags, optimizer = start(["row", 1])
+        torch.optim.lr_scheduler.LinearLR(optimizer, 0.5)
+        bags(*batch(0)[:2]).sum().backward()
+        optimizer.step()
+        dcp.save({"bags": bags.state_dict(), "optimizer": optimizer.state_dict()}, checkpoint_id=tmp_path)
+        return bags.full_state_dict()
+
+    def load(group):
+        bags, optimizer = start([2, "row"])
+        torch.optim.lr_scheduler.LinearLR(optimizer, 0.25)
+        dcp.load(state := {"bags": bags.state_dict(), "optimizer": optimizer.state_dict()}, checkpoint_id=tmp_path)
+        bags.load_state_dict(state["bags"])
+        optimizer.load_state_dict(state["optimizer"])
+        assert (bags.lr, optimizer.param_groups[0]["initial_lr"]) == (0.05, 0.1)
+        return bags.full_state_dict()
+
+    saved = on_ranks(2, save)[0]
+    assert_same(on_ranks(3, load)[0], saved)
 
 
 def test_every_rank_refuses_what_would_go_wrong():

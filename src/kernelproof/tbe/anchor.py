@@ -22,11 +22,15 @@ _WRITES = {"__iadd__", "__isub__", "__ipow__", "__setitem__", "all_reduce"}
 _HARMLESS = {"requires_grad_", "detach_", "share_memory_"}
 _NORMS = {"norm", "linalg_norm", "linalg_vector_norm"}
 # These give, for a tensor that holds only the norm, what a loop goes on to make of the whole gradient.
-_OF_THE_NORM = {"isfinite", "isnan", "isinf", "square"}
+_OF_THE_NORM = {"isfinite", "isnan", "isinf"}
+_PRODUCTS = {"mul", "multiply", "div", "divide", "__mul__", "__rmul__", "__truediv__", "clamp", "clip"}
+_EXPORTS = {"numpy", "tolist", "__array__"}
 
 
 class AnchorGradient(torch.Tensor):
     engine: "Engine"
+    age: int  # the engine's count of dropped gradients when this was made
+    is_derived = False  # a changed copy, which matters only if the loop makes it the gradient
 
     @classmethod
     @torch.compiler.disable
@@ -42,7 +46,7 @@ class AnchorGradient(torch.Tensor):
             if args and isinstance(args[0], cls) and (result := args[0]._call(name, args[1:], kwargs)) is not None:
                 return result
             result = func(*args, **kwargs)
-            if isinstance(result, torch.Tensor) and not isinstance(result, cls) and not name.endswith("_like"):
+            if name in _EXPORTS or (type(result) is torch.Tensor and not name.endswith("_like")):
                 _refuse_reading(name, [*args, *kwargs.values()])
             return result
 
@@ -55,7 +59,7 @@ class AnchorGradient(torch.Tensor):
         if name in _ALIASES:
             return self
         if name == "zero_":
-            engine.zero_gradient()
+            engine.zero_gradient(in_place=True)
             return self
         if name in _MULTIPLY or name in _DIVIDE:
             require_no_step(engine, "clips or scales the gradients")
@@ -71,8 +75,14 @@ class AnchorGradient(torch.Tensor):
         if name in _NORMS:
             order = args[0] if args else kwargs.get("p", kwargs.get("ord"))
             return engine.gradient_norm(2.0 if order in (None, "fro") else float(order))
-        if name in _OF_THE_NORM or (name in ("pow", "__pow__") and args == (2,)):
-            return getattr(torch, name if name in _OF_THE_NORM else "square")(engine.gradient_norm(2.0)[None])
+        if name in _OF_THE_NORM:
+            return getattr(torch, name)(engine.gradient_norm(2.0)[None])
+        if engine.gradient is not None and (name == "square" or (name in ("pow", "__pow__") and args == (2,))):
+            return engine.gradient_norm(2.0).square().as_subclass(_Squares)
+        if name in _PRODUCTS and not engine.collects:
+            derived = _stand_in(self, engine)
+            derived.is_derived = True
+            return derived
         return None
 
     def _unscale(self, found_inf: torch.Tensor, inverse_loss_scale: torch.Tensor) -> None:
@@ -82,6 +92,19 @@ class AnchorGradient(torch.Tensor):
             gradient.unscale(inverse_loss_scale)
 
 
+class _Squares(torch.Tensor):
+    """A gradient's squares, of which only the sum is known."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func.__name__ not in ("sum", "__get__"):
+            raise _unsupported(f"{func.__name__} of its squares")
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
+
+
 # Without this, one such gradient would make `clip_grad_norm_` take all the others one at a time.
 _foreach_supported_types.append(AnchorGradient)
 
@@ -89,16 +112,23 @@ _foreach_supported_types.append(AnchorGradient)
 def attach(anchor: torch.Tensor, engine: "Engine") -> None:
     """A plain gradient is `DistributedDataParallel`'s, which may insist on its memory."""
     if not isinstance(present := anchor.grad, AnchorGradient):
-        gradient = (anchor if present is None else present).detach().as_subclass(AnchorGradient)
-        gradient.engine = engine
-        anchor.grad = gradient
+        anchor.grad = _stand_in(anchor if present is None else present, engine)
         install_hooks()
 
 
 def notice_zero_grad(anchor: torch.Tensor, engine: "Engine") -> None:
     """Nothing tells us when a loop sets the gradient to None, or to a tensor of its own."""
-    if not isinstance(anchor.grad, AnchorGradient):
+    if not isinstance(gradient := anchor.grad, AnchorGradient):
         engine.zero_gradient()
+    elif engine.collects and gradient.age != engine.gradients_dropped:
+        anchor.grad = None
+        raise _unsupported("putting it back after zero_grad")
+
+
+def _stand_in(empty: torch.Tensor, engine: "Engine") -> AnchorGradient:
+    gradient = empty.detach().as_subclass(AnchorGradient)
+    gradient.engine, gradient.age = engine, engine.gradients_dropped
+    return gradient
 
 
 def _attribute(access: Any, gradient: AnchorGradient, *value: Any) -> Any:

@@ -54,7 +54,7 @@ class Lookup(torch.autograd.Function):
         grad, fused = grad.contiguous(), engine.optimizer.name is not None
         if fused and needed[-1] and compiled_autograd.in_compiled_autograd_region:
             raise RuntimeError("compiled autograd skips the step at the end of backward: use optimizer=None with it")
-        if fused and needed[-1] and is_reached(ctx.next_functions[-1][0], by_grad=not engine.collects):
+        if fused and needed[-1] and is_reached(ctx.next_functions[-1][0], engine.collects):
             current_pass = torch._C._current_graph_task_id()
             step = engine.open_steps.get(ctx.outer_pass) or _step_of(engine, ctx.anchor, current_pass)
             kept = grad.detach() if grad.requires_grad else grad
@@ -72,15 +72,17 @@ def _gradients(ctx: Any, grad: torch.Tensor, batch: Batch) -> tuple[torch.Tensor
     return None, None, weight_grad, *(engine.table_gradients(batch, grad) if trained else [None] * len(needed[3:]))
 
 
-def is_reached(node: Any, by_grad: bool = True) -> bool:
-    """False in a pass that asks only for other gradients, as `torch.autograd.grad(loss, weights)` does.
-
-    `by_grad` is the answer where that function asks for this one.
-    """
+def is_reached(node: Any, collected: bool = False) -> bool:
+    """False in a pass that asks only for other gradients, as `torch.autograd.grad(loss, weights)` does."""
     try:
         return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # it has no answer for a leaf that `torch.autograd.grad` was asked about
-        return by_grad
+        if collected:
+            raise NotImplementedError(
+                "torch.autograd.grad cannot return the gradient of an embedding bag's tables, which is not a tensor. "
+                "Leave the module's parameter out, call backward, or use optimizer=None"
+            ) from None
+        return True
 
 
 class PendingStep:

@@ -32,7 +32,9 @@ class EmbeddingModule(torch.nn.Module):
     @lr.setter
     @torch.compiler.disable  # which would drop the write
     def lr(self, value: float) -> None:
-        self._engine.state.set_lr(accept_number("lr", value))
+        state = self._engine.state
+        state.set_lr(accept_number("lr", value))
+        state.chosen_lr, state.lr_is_managed = state.host_lr, True
         if self._group is not None:
             self._group.update(lr=self.lr)
 

@@ -23,6 +23,12 @@ if TYPE_CHECKING:
     from kernelproof.tbe.gpu_tables import GpuTables
 
 
+_NO_REPLAYED_SUMS = (
+    "each replay of a captured backward replaces the tables' gradient, and cannot add to it: call "
+    "zero_grad(set_to_none=True) before capturing, and do not zero the gradient between replays"
+)
+
+
 def has_kernels(device: torch.device) -> bool:
     return resolve_device(device).type == "cuda"
 
@@ -48,7 +54,7 @@ class Engine:
         ]
         self._backend: Any = None
         self._addresses: list[int] = []
-        self._warned, self.steps_taken = False, 0
+        self._warned, self.steps_taken, self.gradients_dropped = False, 0, 0
         self.gradient: Gradient | None = None
         self.history = loop.History()
         self.ranks = Ranks()  # that share the tables, and so skip a step together
@@ -145,7 +151,12 @@ class Engine:
         """Takes a backward pass's gradients, and either keeps them for `step` or steps at once."""
         backend = self._checked_backend()
         deliveries = [delivery for delivery in deliveries if delivery.batch.indices.numel()]
-        gradient = self.gradient or Gradient(backend.new_factor(deliveries))
+        if self.collects:
+            deliveries = [delivery.unshared() for delivery in deliveries]
+        captured = self.collects and self._is_capturing()
+        gradient = self.gradient or Gradient(backend.new_factor(deliveries), captured)
+        if captured and not gradient.captured:
+            raise RuntimeError(_NO_REPLAYED_SUMS)
         factor = gradient.reopen()
         # A gradient that is kept needs its own batches, since the caller may refill them before the step.
         gradient.deliveries += [backend.accept(delivery, factor, self.collects) for delivery in deliveries]
@@ -156,7 +167,10 @@ class Engine:
         else:
             self._step(gradient)
 
-    def zero_gradient(self) -> None:
+    def zero_gradient(self, in_place: bool = False) -> None:
+        if in_place and self.gradient is not None and self.gradient.captured and not self._is_capturing():
+            raise RuntimeError(_NO_REPLAYED_SUMS)
+        self.gradients_dropped += not in_place
         self.gradient, self.history.passes_at_zero_grad = None, self.history.passes
 
     @torch.no_grad()
@@ -176,6 +190,7 @@ class Engine:
         """With the collected gradient, which stays until it is zeroed."""
         if self.gradient is not None:
             self._step(self.gradient)
+            self.gradient.stepped()
 
     def configure(self, optimizer: Optimizer) -> None:
         if optimizer.decay != self.optimizer.decay:  # the kernels are compiled for it
@@ -191,11 +206,10 @@ class Engine:
         self._checked_backend().update(delivery, self.run_threshold, gradient.factor(), self.optimizer, self._schedule)
 
     def _sorted(self, gradient: Gradient) -> Delivery | None:
-        delivery = gradient.merged(self.layout)
-        if delivery is not None and delivery.runs is None:
-            runs = self._checked_backend().sort(delivery.batch, self.run_threshold)
-            delivery = gradient.deliveries[0] = delivery._replace(runs=runs)
-        return delivery
+        return gradient.merged(self.layout, lambda batch: self._checked_backend().sort(batch, self.run_threshold))
+
+    def _is_capturing(self) -> bool:
+        return self.state.steps.is_cuda and torch.cuda.is_current_stream_capturing()
 
     def _check(self, weights: list[torch.Tensor]) -> None:
         dtype, device = weights[0].dtype, self.state.steps.device

@@ -1,5 +1,6 @@
 """The tables' gradient between backward and the step. It is never summed into a tensor: the update does that."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,17 @@ class Delivery(NamedTuple):
     version: int  # of `grad`, which is kept and not copied
     runs: Any  # its sorted lookups, if any: a `Sorter` until the engine has accepted it, and then `Runs`
 
+    def unshared(self) -> "Delivery":
+        """With a copy of `grad` if another tensor has its memory, as a parameter's gradient or a graph's buffer may.
+
+        Neither `GradScaler` nor a replay would show in its version.
+        """
+        storage, own = self.grad.untyped_storage(), 2 + (self.grad._base is not None)
+        if torch._C._storage_Use_Count(storage._cdata) <= own:
+            return self
+        self.require_unchanged()
+        return self._replace(grad=self.grad.clone(), version=0)
+
     def require_unchanged(self) -> None:
         if self.grad._version != self.version:
             raise RuntimeError("the output's gradient was changed in place before the tables could take their step")
@@ -26,7 +38,8 @@ class Delivery(NamedTuple):
 class Gradient:
     """The sum of its deliveries, times a factor. The factor stays on the device, and NaN there means "no step"."""
 
-    def __init__(self, one: torch.Tensor) -> None:
+    def __init__(self, one: torch.Tensor, captured: bool) -> None:
+        self.captured = captured  # so each replay of a CUDA graph fills its tensors anew
         self.deliveries: list[Delivery] = []
         self._factor = one
         self._inverse_loss_scale: torch.Tensor | None = None
@@ -54,13 +67,25 @@ class Gradient:
         new, old = inverse_loss_scale.reshape(()).to(self._factor.device), self._inverse_loss_scale
         self._inverse_loss_scale, self._scaled = new if old is None else torch.where(new == 1, old, new), True
 
-    def merged(self, layout: Layout) -> Delivery | None:
-        """All the lookups as one batch, since a row is stepped once. None if there are none."""
-        deliveries = self._unchanged_deliveries()
+    def merged(self, layout: Layout, sort: Callable[[Batch], Any]) -> Delivery | None:
+        """All the lookups as one sorted batch, since a row is stepped once. None if there are none."""
+        if not (deliveries := self._unchanged_deliveries()):
+            return None
+        delivery = deliveries[0]
         if len(deliveries) > 1:
             batch, grad = merge(layout, [each.batch for each in deliveries], [each.grad for each in deliveries])
-            self.deliveries = [Delivery(batch, grad, grad._version, None)]
-        return self.deliveries[0] if deliveries else None
+            delivery = Delivery(batch, grad, grad._version, None)
+        if not self.captured:
+            deliveries[:] = [delivery]  # before the sort, which can use the parts' memory
+        if delivery.runs is None:
+            delivery = delivery._replace(runs=sort(delivery.batch))
+        if not self.captured:
+            deliveries[:] = [delivery]
+        return delivery
+
+    def stepped(self) -> None:
+        if self.captured:  # the next replay's loss has a scale of its own
+            self._inverse_loss_scale = None
 
     def move(self, device: torch.device) -> None:
         if device != self._factor.device:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -17,14 +17,11 @@ if TYPE_CHECKING:
 THE_LINE = "optimizer = kernelproof.EmbeddingOptimizer(model, optimizer)"
 
 
-@dataclass
-class Visit:
-    """A module's counts at the last step of a torch optimizer that holds its parameter."""
+class Visit(NamedTuple):
+    """The last step of a torch optimizer that holds a module's parameter."""
 
-    passes: int
-    steps_taken: int
-    lr_changes: int
-    group_lr: Any
+    steps_taken: int  # by the tables
+    lr: Any  # the optimizer's
 
 
 @dataclass
@@ -33,7 +30,9 @@ class History:
 
     passes: int = 0  # backward passes that stepped the tables
     passes_at_zero_grad: int = 0
+    passes_at_step: int = 0  # of any optimizer that holds its parameter
     excused: int = 0  # skipped steps that have explained a backward pass without an optimizer step
+    non_finite_pass: int | None = None  # the last that was counted, with optimizer=None
     visits: WeakKeyDictionary[Optimizer, Visit] = field(default_factory=WeakKeyDictionary)
 
 
@@ -79,6 +78,10 @@ def require_no_step(engine: "Engine", what: str) -> None:
 def record_non_finite(engine: "Engine") -> None:
     install_hooks()
     _process.non_finite.add(engine)
+    # Counted here, since a `GradScaler` would not call the optimizer at all.
+    if engine.history.non_finite_pass != (backward_pass := torch._C._current_graph_task_id()):
+        engine.history.non_finite_pass = backward_pass
+        engine.state.skipped_steps.add_(1)
 
 
 @torch.compiler.disable
@@ -109,6 +112,8 @@ def _inspect(optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             if (engine := getattr(parameter.grad, "engine", None)) is not None:
+                if parameter.grad.is_derived:
+                    require_no_step(engine, "clips or scales the gradients")
                 _check_visit(engine, optimizer, group)
                 hidden.append(parameter)
     _check_loss_scale(optimizer)
@@ -122,25 +127,25 @@ def _inspect(optimizer: Optimizer) -> None:
 
 def _check_visit(engine: "Engine", optimizer: Optimizer, group: dict[str, Any]) -> None:
     history, lr = engine.history, group.get("lr")
-    first_lr = group.get("initial_lr", lr)
-    if isinstance(lr, torch.Tensor):  # reading it would wait for the GPU, but torch counts its changes
-        first_lr = lr = lr._version
-    last = history.visits.get(optimizer) or Visit(history.passes_at_zero_grad, -1, 0, first_lr)
-    now = history.visits[optimizer] = Visit(history.passes, engine.steps_taken, engine.state.lr_changes, lr)
-    if engine.gradient is not None and now.steps_taken == last.steps_taken:
+    lr = lr._version if isinstance(lr, torch.Tensor) else lr  # reading it would wait for the GPU
+    last, history.visits[optimizer] = history.visits.get(optimizer), Visit(engine.steps_taken, lr)
+    # What came before a new optimizer's first zero_grad is no part of its loop.
+    passes = history.passes - max(history.passes_at_step, 0 if last else history.passes_at_zero_grad)
+    history.passes_at_step = history.passes
+    if engine.gradient is not None and last and last.steps_taken == engine.steps_taken:
         raise RuntimeError(
             f"{type(optimizer).__name__} holds the parameter of an embedding bag, whose tables only an "
             f"EmbeddingOptimizer steps, and none has. Freeze the module, or write: {THE_LINE}"
         )
-    passes = now.passes - last.passes
     if passes > 1:  # a loop may drop a non-finite gradient and go on, as the tables have done
         skipped = int(engine.state.skipped_steps)
         excused = passes - 1 + (history.excused if history.excused <= skipped else 0)  # the user may zero the count
         if excused > skipped:
             _refuse("has several backward passes for one optimizer step")
         history.excused = excused
-    if passes and now.group_lr != last.group_lr and now.lr_changes == last.lr_changes:
-        _refuse("changes the optimizer's learning rate, and not the module's lr")
+    # A scheduler shows at once. Waiting for its first change could fail a run after hours.
+    if passes and not engine.state.lr_is_managed and ("initial_lr" in group or (last and last.lr != lr)):
+        _refuse("schedules the optimizer's learning rate, and never sets the module's lr")
 
 
 def _check_loss_scale(optimizer: Optimizer) -> None:
@@ -179,6 +184,4 @@ def _non_finite_tables(engine: "Engine", optimizer: Optimizer) -> list[torch.Ten
     if all((table.grad._values() if table.grad.is_sparse else table.grad).isfinite().all() for table in tables):
         _process.non_finite.discard(engine)
         return []
-    if tables := [table for table in tables if id(table) in held]:
-        engine.state.skipped_steps.add_(1)
-    return tables
+    return [table for table in tables if id(table) in held]

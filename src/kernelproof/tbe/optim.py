@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from kernelproof.tbe import joining
 from kernelproof.tbe.anchor import notice_zero_grad
 from kernelproof.tbe.base import EmbeddingModule
 from kernelproof.tbe.optimizer import accept_number, accept_optimizer
@@ -38,17 +39,20 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
         self, model: torch.nn.Module | Iterable[torch.nn.Module], dense: torch.optim.Optimizer | None = None
     ) -> None:
         modules = _modules_in(model)
-        if dense is not None:
-            _check_dense(dense)
+        if dense is not None and (
+            not isinstance(dense, torch.optim.Optimizer) or isinstance(dense, EmbeddingOptimizer)
+        ):
+            raise TypeError(f"dense must be a torch optimizer of the other parameters, not {type(dense).__name__}")
         self.dense, self._modules, self._groups = None, modules, [_Group.of(module) for module in modules]
         # A scheduler that cycles momentum looks in the defaults for its name.
         settings = {name: value for name, value in self._groups[0].items() if name != "params"}
         super().__init__(self._groups, settings)
         if dense is not None:
+            joining.adopt(dense, [group["params"][0] for group in self._groups])
             self.dense, self.defaults = dense, dense.defaults
-            _give_up(dense, self._groups)
-        for module in modules:
+        for module, group in zip(modules, self._groups, strict=True):
             module.step_in_backward = False
+            group.apply_lr()
         self._link()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -69,8 +73,9 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
         if self.dense is not None:
             self.dense.zero_grad(set_to_none)
         for module, group in zip(self._modules, self._groups, strict=True):
-            group["params"][0].grad = None  # a gradient of no rows is no different
-            module._engine.zero_gradient()
+            module._engine.zero_gradient(in_place=not set_to_none)
+            if set_to_none:
+                group["params"][0].grad = None
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -79,12 +84,14 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
         for module, group in zip(self._modules, self._groups, strict=True):
             _take_settings(module, group)
         if self.dense is not None:
-            self._step_dense(self.dense, loss_scale, found_inf)
+            if self.dense.param_groups[0] is not self.param_groups[0]:
+                raise RuntimeError("the dense optimizer has loaded a state behind this one: load it through this one")
+            joining.step(self.dense, loss_scale, found_inf)
         with torch.no_grad():
             for module in self._modules:
                 if (gradient := module._engine.gradient) is not None:
                     if loss_scale is not None:
-                        gradient.unscale(_inverse(loss_scale))
+                        gradient.unscale(joining.inverse(loss_scale))
                     if isinstance(found_inf, torch.Tensor):
                         gradient.scale(torch.where(found_inf > 0, torch.nan, 1))
                     module._engine.step()
@@ -122,7 +129,7 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
         ):
             module.load_state_dict(own)
             group.update(loaded)
-            module.lr = group["lr"]
+            group.apply_lr()
         self._link()
 
     def _link(self) -> None:
@@ -133,33 +140,21 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
         for module, group in zip(self._modules, self._groups, strict=True):
             module._group = group
 
-    def _step_dense(self, dense: Any, loss_scale: torch.Tensor | None, found_inf: torch.Tensor | None) -> None:
-        if dense.param_groups[0] is not self.param_groups[0]:
-            raise RuntimeError("the dense optimizer has loaded a state behind this one: load it through this one")
-        if found_inf is None:
-            dense.step()
-        elif getattr(dense, "_step_supports_amp_scaling", False):
-            dense.grad_scale, dense.found_inf = loss_scale, found_inf
-            try:
-                dense.step()
-            finally:
-                del dense.grad_scale, dense.found_inf
-        elif not found_inf:  # waits for the GPU, as `GradScaler` itself does for such an optimizer
-            if loss_scale is not None:
-                _unscale(dense, _inverse(loss_scale))
-            dense.step()
-
 
 class _Group(dict[str, Any]):
     """A module's parameter group. A rate that a scheduler writes here reaches the device, and so a captured graph."""
 
-    state: State | None = None
+    state: State
 
     @classmethod
     def of(cls, module: EmbeddingModule) -> "_Group":
         rule = module._engine.optimizer
         group = cls(
-            params=[module.anchor], lr=module.lr, betas=rule.betas, eps=rule.eps, weight_decay=rule.weight_decay
+            params=[module.anchor],
+            lr=module._engine.state.chosen_lr,
+            betas=rule.betas,
+            eps=rule.eps,
+            weight_decay=rule.weight_decay,
         )
         group.state = module._engine.state
         return group
@@ -173,9 +168,16 @@ class _Group(dict[str, Any]):
 
     @torch.compiler.disable
     def __setitem__(self, key: str, value: Any) -> None:
-        if key == "lr" and self.state is not None and value != self.state.host_lr:
-            self.state.set_lr(accept_number("lr", value))
-        super().__setitem__(key, value)
+        super().__setitem__(key, _accept_lr(value) if key == "lr" else value)
+        self.apply_lr()
+
+    def apply_lr(self) -> None:
+        if self["lr"] != self.state.host_lr:
+            self.state.set_lr(_accept_lr(self["lr"]))
+
+
+def _accept_lr(value: Any) -> float:
+    return accept_number("lr", value.item() if isinstance(value, torch.Tensor) else value)
 
 
 def _modules_in(model: torch.nn.Module | Iterable[torch.nn.Module]) -> list[EmbeddingModule]:
@@ -191,35 +193,15 @@ def _modules_in(model: torch.nn.Module | Iterable[torch.nn.Module]) -> list[Embe
     return modules
 
 
-def _check_dense(dense: torch.optim.Optimizer) -> None:
-    if not isinstance(dense, torch.optim.Optimizer) or isinstance(dense, EmbeddingOptimizer):
-        raise TypeError(f"dense must be a torch optimizer of the other parameters, not {type(dense).__name__}")
-    if "step" in vars(dense):  # a scheduler wraps it
-        raise ValueError("dense has a scheduler, which would not reach the tables: make it on the EmbeddingOptimizer")
-
-
-def _give_up(dense: torch.optim.Optimizer, groups: list[_Group]) -> None:
-    """A parameter in two groups would count twice in a norm over the optimizer's parameters."""
-    anchors = {id(group["params"][0]) for group in groups}
-    for group in dense.param_groups:
-        kept = [id(parameter) not in anchors for parameter in group["params"]]
-        for parameter in group["params"]:
-            if id(parameter) in anchors:
-                dense.state.pop(parameter, None)
-        for key in {"params", "param_names"} & group.keys():
-            group[key] = [item for item, keep in zip(group[key], kept, strict=True) if keep]
-
-
 def _take_settings(module: EmbeddingModule, group: _Group) -> None:
-    engine = module._engine
-    if group["params"][0] is not module.anchor or not engine.collects:
+    engine, (anchor,) = module._engine, group["params"]
+    if not (engine.collects and group["params"][0] is module.anchor):
         raise RuntimeError(
             "an embedding bag's parameter has been replaced, or its step_in_backward set, since this optimizer was "
             "made: make it again"
         )
-    notice_zero_grad(group["params"][0], engine)
-    if group["lr"] != module.lr:
-        module.lr = group["lr"]
+    notice_zero_grad(anchor, engine)
+    group.apply_lr()
     rule = engine.optimizer
     if (settings := (group["eps"], group["betas"], group["weight_decay"])) != (rule.eps, rule.betas, rule.weight_decay):
         engine.configure(accept_optimizer(rule.name, *settings, rule.decay_mode, rule.stochastic_rounding))
@@ -227,17 +209,3 @@ def _take_settings(module: EmbeddingModule, group: _Group) -> None:
 
 def _is_state(key: str) -> bool:
     return key.startswith(_PREFIX) and key != "state.lr"
-
-
-def _inverse(loss_scale: torch.Tensor) -> torch.Tensor:
-    return loss_scale.double().reciprocal().float()
-
-
-@torch.no_grad()
-def _unscale(dense: torch.optim.Optimizer, inverse: torch.Tensor) -> None:
-    by_device: dict[torch.device, list[torch.Tensor]] = {}
-    for group in dense.param_groups:
-        for grad in (parameter.grad for parameter in group["params"] if parameter.grad is not None):
-            by_device.setdefault(grad.device, []).append(grad._values() if grad.is_sparse else grad)
-    for device, grads in by_device.items():
-        torch._foreach_mul_(grads, inverse.reshape(()).to(device))

@@ -34,7 +34,7 @@ class State(torch.nn.Module):
     seed: torch.Tensor
     bad_lookups: torch.Tensor
     skipped_steps: torch.Tensor
-    lr_changes = 0
+    lr_is_managed = False  # by the user, who has set the module's `lr`
 
     def __init__(self, states: dict[str, TensorList], lr: float, seed: int, device: torch.device) -> None:
         super().__init__()
@@ -45,21 +45,22 @@ class State(torch.nn.Module):
         self.register_buffer("seed", torch.tensor(seed, device=device))
         self._place_counters()
         self.host_lr = lr  # so that reading it does not wait for the GPU
+        self.chosen_lr = lr  # the user's, whatever a scheduler or a loaded state has made of it since
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({"chosen_lr": state["host_lr"], **state})
         self._place_counters()
 
     def set_lr(self, lr: float) -> None:
         self.lr.fill_(lr)
-        self.host_lr, self.lr_changes = lr, self.lr_changes + 1
+        self.host_lr = lr
 
     def lists(self) -> dict[str, Any]:
         return self._modules
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
         super()._load_from_state_dict(*arguments, **options)
-        self.host_lr, self.lr_changes = float(self.lr), self.lr_changes + 1
+        self.host_lr = float(self.lr)
         self._place_counters()  # `assign=True` can change the device
 
     def _place_counters(self) -> None:

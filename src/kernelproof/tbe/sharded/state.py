@@ -83,7 +83,7 @@ class ShardedState:
         with torch.no_grad():
             for key, own in wanted.items():
                 own.copy_(found[key])
-        self.local.lr = lr
+        self.local.state.set_lr(lr)
         self.local.state.seed.copy_(wanted["state.seed"] ^ rank_mask(self.ranks.rank))
         return True
 
