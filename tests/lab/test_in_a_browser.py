@@ -42,6 +42,13 @@ def test_exploring_never_touches_the_originals_or_the_recorded_run(project):
         lab.run_all()
         assert saved() == {"lce_shape": [8, 4, 8, 5, 3, 2]}
 
+        lab.restart()
+        lab.delete("roles_timeline.summarize")
+        lab.run_all()
+        assert "Not saved: 1 cell(s)" in lab.output("run.save()")
+        lab.save()
+        assert "Saved in" in lab.run("run.save()")
+
         lab.edit("label: str = None", 'label: str = "reference-h100"')
         lab.run_all()
         assert "Not saved" in lab.output("run.save()")

@@ -2,12 +2,14 @@
 
 import os
 
+import numpy as np
 import pytest
 from tiny_notebooks import write_notebook
 
 from kernelproof.lab import Run, datasets, fingerprints, notebooks, runner, terminal
 from kernelproof.lab.sweep.plan import make_sweep
 from kernelproof.lab.sweep.request import Request
+from kernelproof.lab.sweep.yaml_file import read_request
 
 NAME = "10_bpe_parity"
 GIVEN = [("device", "cpu"), ("folder", "given")]
@@ -65,6 +67,24 @@ def test_a_changed_input_outdates_a_run_and_a_sweep(project, here, monkeypatch, 
     assert of_both() == before
     change(here, project, monkeypatch)
     assert not of_both() & before
+
+
+def test_a_file_with_options_is_watched_and_found_beside_a_sweeps_file(project, here):
+    write_notebook(project, NAME, parameters="corpus: str = None\nvectors: list[str] = None\nseed = 0")
+    given = "{device: cpu, corpus: 'a.csv:field=b', vectors: 'a.npz:x'}"
+    (here / "given/s.yaml").write_text(f"notebook: parity\ngrid: {{seed: [1]}}\nparameters: {given}")
+
+    def job():
+        return make_sweep(project, read_request(here / "given/s.yaml")).points[0].job
+
+    (here / "given/a.csv").write_text("a,b\none,two\n")
+    np.savez(here / "given/a.npz", x=np.ones((2, 2)))
+    first = job()
+    assert first.parameters["corpus"] == f"{here}/given/a.csv:field=b"
+    (here / "given/a.csv").write_text("a,b\none,three\n")
+    second = job()
+    np.savez(here / "given/a.npz", x=np.ones((3, 2)))
+    assert len({first.fingerprint, second.fingerprint, job().fingerprint, job().fingerprint}) == 3
 
 
 def test_a_folder_too_large_to_look_through_is_never_current(project, here, monkeypatch):

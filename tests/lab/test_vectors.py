@@ -114,7 +114,8 @@ def test_bad_files_are_named_with_the_cause(tmp_path, name, content, message):
 
 def test_the_parameter_takes_one_file_or_several(tmp_path):
     (tmp_path / "a,b.npy").touch()
-    assert vector_files(str(tmp_path / "a,b.npy")) == [tmp_path / "a,b.npy"]
+    assert len(vector_files(str(tmp_path / "a,b.npy"))) == 2
+    assert vector_files(f'"{tmp_path}/a,b.npy"') == vector_files(tmp_path / "a,b.npy") == [tmp_path / "a,b.npy"]
     assert [file.name for file in vector_files("one.npy, two.fvecs,")] == ["one.npy", "two.fvecs"]
     assert len(vector_files(",".join(f"/{number}.npy" for number in range(99)))) == 99
     assert len(vector_files("a.npy," + "b" * 255)) == 2

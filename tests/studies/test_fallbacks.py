@@ -23,7 +23,7 @@ TYPO = "openai-community/gtp2"
 @pytest.fixture
 def run(project, shown, monkeypatch):
     """With a hub that has no weights and no text."""
-    for module in (datasets, vector_sets, pipeline):
+    for module in (datasets, vector_sets):
         monkeypatch.setattr(module, "fetch_from_hub", lambda *_: None)
     return Run("10_bpe_parity", device="cpu")
 
@@ -70,7 +70,9 @@ def test_rows_are_indexed_only_by_their_own_tokenizers_ids(run, gpt2, tmp_path):
     for embeddings, tokenizer in (weights, gpt2), (other, swapped):
         torch.testing.assert_close(pipeline.token_vectors(run, str(embeddings), tokenizer), table - table.mean(0))
     assert not notes(run)
-    for embeddings, tokenizer in (weights, swapped), (other, gpt2), (GPT2, swapped):
+    (larger := tmp_path / "larger").mkdir()
+    save_file({"wte.weight": torch.rand(gpt2.n_vocab + 9, 2)}, larger / "model.safetensors")
+    for embeddings, tokenizer in (weights, swapped), (other, gpt2), (GPT2, swapped), (larger, gpt2):
         with pytest.raises(ValueError, match="belong to other tokens"):
             pipeline.token_vectors(run, str(embeddings), tokenizer)
 
@@ -118,3 +120,12 @@ def test_other_text_is_named_under_a_figures_own_caption_and_the_scorecards(proj
     assert said.startswith("My caption.") and "Python's language reference" in said and "random characters" in said
     card = scorecard.of_results(project, run.label, {run.notebook: stored})
     assert "Python's language reference" in caption(scorecard.draw_overview, card)
+
+
+def test_the_hubs_latest_file_comes_before_the_cached_one(monkeypatch):
+    monkeypatch.setattr(hub, "try_to_load_from_cache", lambda *_, **__: "cached")
+    monkeypatch.setattr(hub, "hf_hub_download", lambda *_, **__: "latest")
+    monkeypatch.setattr(hub, "get_hf_file_metadata", lambda *_, **__: None)
+    assert datasets.fetch_from_hub(GPT2, "file") == "latest"
+    monkeypatch.setattr(hub, "get_hf_file_metadata", lambda *_, **__: 1 / 0)
+    assert datasets.fetch_from_hub(GPT2, "file") == "cached"

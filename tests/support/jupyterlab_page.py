@@ -64,7 +64,7 @@ class Lab:
     def open(self, path):
         self._command("docmanager:open", path=path)
         self.page.wait_for_function(f"path => {_PANEL}?.context?.path == path", arg=path)
-        self.page.wait_for_function(f"{_PANEL}.sessionContext.session?.kernel?.status == 'idle'", polling=500)
+        self._wait_until_idle()
 
     def edit(self, old, new):
         change = "(cell, [old, text]) => cell.setSource(cell.getSource().replace(old, text))"
@@ -75,6 +75,13 @@ class Lab:
         self.page.evaluate(f"{_PANEL}.content.deselectAll(); {_PANEL}.content.activeCellIndex = {self._index(code)}")
         self._command("notebook:run-cell")
         return self.output(code)
+
+    def delete(self, code):
+        self.page.evaluate(f"{_PANEL}.model.sharedModel.deleteCell({self._index(code)})")
+
+    def restart(self):
+        self.page.evaluate(f"{_PANEL}.sessionContext.restartKernel()")
+        self._wait_until_idle()
 
     def run_all(self):
         self._command("notebook:run-all-cells")
@@ -90,6 +97,9 @@ class Lab:
 
     def cells(self):
         return self.page.evaluate(f"{_PANEL}.model.toJSON().cells")
+
+    def _wait_until_idle(self):
+        self.page.wait_for_function(f"{_PANEL}.sessionContext.session?.kernel?.status == 'idle'", polling=500)
 
     def _index(self, code):
         cells = enumerate(self.cells())

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -81,12 +82,12 @@ def _from_file(corpus: str, parameter: str) -> Corpus:
 
 
 def fetch_from_hub(repo: str, file: str, repo_type: str = "model") -> str | None:
-    """The path of the file in the hub's cache, downloaded if need be; None if it cannot be had."""
-    try:
-        if isinstance(cached := hub.try_to_load_from_cache(repo, file, repo_type=repo_type), str):
-            return cached
+    """The path of the hub's latest file. If the hub does not give it: the cached one, or else None."""
+    with suppress(Exception):  # the hub's client passes on the errors of whichever HTTP library it uses
         # One short try first: a download retries for a long time when there is no network.
         hub.get_hf_file_metadata(hub.hf_hub_url(repo, file, repo_type=repo_type), timeout=5)
         return hub.hf_hub_download(repo, file, repo_type=repo_type)
-    except Exception:  # the hub's client passes on the errors of whichever HTTP library it uses
-        return None
+    with suppress(ValueError):  # no valid name on the hub
+        if isinstance(cached := hub.try_to_load_from_cache(repo, file, repo_type=repo_type), str):
+            return cached
+    return None

@@ -16,6 +16,7 @@ from huggingface_hub import constants as hub
 
 from kernelproof.lab import notebooks, parameters, provenance
 from kernelproof.lab.claims import load_register
+from kernelproof.lab.inputs import file_and_suffix
 from kernelproof.lab.project import Project
 
 MOST_FILES = 100_000  # in a folder that a parameter names; a larger one always counts as changed
@@ -35,7 +36,7 @@ class Fingerprints:
 
     def of(self, name: str, notebook: Any, values: Mapping[str, Any]) -> str:
         sources = notebooks.sources(notebook)
-        inputs = [self._stamp(os.path.expanduser(text)) for text in texts(notebook, values)]  # noqa: PTH111 (any text)
+        inputs = [self._stamp(text) for text in texts(notebook, values)]
         modules = [self._stamp(folder, ".py") for folder in _own_modules("\n".join(sources))]
         entries = [entry for entry in self._entries if entry.notebook == name]
         return _hash([self._setting, sources, values, inputs, modules, entries])
@@ -49,9 +50,12 @@ class Fingerprints:
 
 def texts(notebook: Any, values: Mapping[str, Any]) -> list[str]:
     """The given and default values that may name an input. Any text may, in a user's own notebook."""
-    chosen = (value for name, value in {**parameters.declared(notebook), **values}.items() if name not in _NO_INPUTS)
-    items = (item for value in chosen for item in (value if isinstance(value, list | tuple) else [value]))
-    return [item for item in items if isinstance(item, str) and item]
+    return [
+        file_and_suffix(name, item)[0]
+        for name, value in {**parameters.declared(notebook), **values}.items()
+        for item in (value if isinstance(value, list | tuple) else [value])
+        if name not in _NO_INPUTS and isinstance(item, str) and item
+    ]
 
 
 def hub_revisions(names: list[str]) -> dict[str, str]:

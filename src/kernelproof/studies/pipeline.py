@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from kernelproof import KMeans, TableBatchedEmbeddingBag, Tokenizer
 from kernelproof.bpe.corpus import Shards
 from kernelproof.lab import Run
-from kernelproof.lab.datasets import fetch_from_hub
 from kernelproof.studies.flash_kmeans.vector_sets import DEFAULT_MODEL, token_embeddings
 from kernelproof.studies.pipeline_figures import draw_clusters as draw_clusters
 
@@ -69,14 +68,14 @@ def token_vectors(run: Run, embeddings: str | None, tokenizer: Tokenizer) -> tor
     if embeddings is None or embeddings.lower() in ("none", "null"):
         run.fall_back("embeddings", f"{random}, as asked")
     else:
-        table = token_embeddings(run, "embeddings", embeddings, tokenizer.n_vocab, random)
-        if _tokens_hash(tokenizer) != _tokens_of(embeddings) or (table is not None and len(table) < tokenizer.n_vocab):
+        table = token_embeddings(run, "embeddings", embeddings, tokenizer.n_vocab + 1, random)
+        if not _belong_together(embeddings, tokenizer.n_vocab if table is None else len(table), tokenizer):
             raise ValueError(
                 f"embeddings: the rows of {embeddings} belong to other tokens than `model` has. "
                 "Name one model for both, or ask for random vectors with `embeddings none`"
             )
         if table is not None:
-            return torch.from_numpy(table - table.mean(0))
+            return torch.from_numpy(table[: tokenizer.n_vocab] - table[: tokenizer.n_vocab].mean(0))
     return torch.randn(tokenizer.n_vocab, RANDOM_WIDTH, generator=torch.Generator().manual_seed(run.seed))
 
 
@@ -132,13 +131,15 @@ def describe(tokenizer: Tokenizer, bags: Bags, vectors: torch.Tensor, km: KMeans
     return pd.DataFrame(rows, columns=["cluster", "documents", "words", "central document", "which begins"])
 
 
-def _tokens_of(embeddings: str) -> str:
-    """The `_tokens_hash` of the tokenizer that comes with them. Weights that come alone are GPT-2's."""
-    if (folder := Path(embeddings).expanduser()).is_dir():
-        has_own = (folder / "tokenizer.json").is_file()
-    else:
-        has_own = embeddings != DEFAULT_MODEL and fetch_from_hub(embeddings, "tokenizer.json") is not None
-    return _tokens_hash(Tokenizer.from_pretrained(embeddings, "cpu")) if has_own else _GPT2_TOKENS
+def _belong_together(embeddings: str, rows: int, tokenizer: Tokenizer) -> bool:
+    """By the tokenizer that comes with the weights. Those that come alone must have GPT-2's number of rows."""
+    folder = Path(embeddings).expanduser()
+    described = any((folder / name).exists() for name in ("tokenizer.json", "vocab.json"))
+    alone = not described if folder.is_dir() else embeddings == DEFAULT_MODEL
+    if alone:
+        return rows == tokenizer.n_vocab and _tokens_hash(tokenizer) == _GPT2_TOKENS
+    own = Tokenizer.from_pretrained(embeddings, "cpu")
+    return rows >= tokenizer.n_vocab and _tokens_hash(tokenizer) == _tokens_hash(own)
 
 
 def _tokens_hash(tokenizer: Tokenizer) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 from kernelproof.gpu.device import resolve_device
 from kernelproof.lab import fingerprints, notebooks, parameters, provenance, runner
 from kernelproof.lab.claims import load_register
+from kernelproof.lab.inputs import file_and_suffix
 from kernelproof.lab.names import matching, suggestion
 from kernelproof.lab.project import REFERENCE, SCORECARD, Project, check_name, resolve_label, resolve_profile
 from kernelproof.lab.results import load_results
@@ -143,7 +144,10 @@ def _from_file(name: str, value: Any, kinds: parameters.Kinds, home: Path) -> An
     if not isinstance(value, str):
         return value
     may_be_folder = name in parameters.MODELS and re.search(r"[./\\]", value)
-    return located(value, home) if may_be_folder or parameters.takes_paths(name, kinds) else value
+    if not may_be_folder and not parameters.takes_paths(name, kinds):
+        return value
+    file, suffix = file_and_suffix(name, value)
+    return located(file, home) + suffix
 
 
 def _check_table(project: Project, path: Path, table: str | None) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kernelproof.lab import parameters
 from kernelproof.lab.vectors import arrays, delimited, parquet
 
 VECTORS_PARAMETER = "vectors"  # the notebook parameter that names one such file, or a list of them
@@ -27,26 +28,25 @@ _SUFFIXES = (*_OF_ONE_ARRAY, *_WITH_A_CHOICE)
 
 
 def vector_files(paths: Paths) -> list[Path]:
-    """The files that the parameter names, each with its `:choice` if any. On the command line, commas separate them."""
+    """The files that the parameter names, each with its `:choice` if any. Commas outside quotes separate them."""
     if paths is None:
         return []
-    if isinstance(paths, str) and not os.path.exists(file_and_choice(paths)[0]):  # noqa: PTH110 (no length limit)
-        paths = [part.strip() for part in paths.split(",") if part.strip()]
+    if isinstance(paths, str):
+        paths = [str(part) for part in parameters.split(paths) if part]
     listed = paths if isinstance(paths, list | tuple) else [paths]
     if not all(isinstance(path, str | os.PathLike) for path in listed):
         raise TypeError(f"{VECTORS_PARAMETER}: expected paths of files, or None, got {paths!r}")
     files = [Path(path).expanduser() for path in listed]
     if len({file.name for file in files}) < len(files):
         raise ValueError(f"{VECTORS_PARAMETER}: results name a file by its last part, so those must differ")
-    # With a choice it names no file, and only an absolute path is then known for a path.
-    return [file if file_and_choice(file)[1] is None else file.absolute() for file in files]
+    return files
 
 
 def file_and_choice(path: str | os.PathLike[str]) -> tuple[Path, str | None]:
-    """Splits `data.npz:train`, unless a file has that very name."""
+    """Splits `data.npz:train`."""
     whole = Path(os.path.expanduser(path))  # noqa: PTH111 (any text)
     found = re.fullmatch(rf"(.+?(?:{'|'.join(map(re.escape, _SUFFIXES))})):([^,]+)", str(whole), re.IGNORECASE)
-    return (Path(found[1]), found[2]) if found and not os.path.exists(whole) else (whole, None)  # noqa: PTH110
+    return (Path(found[1]), found[2]) if found else (whole, None)
 
 
 def load_vectors(path: str | os.PathLike[str], rows: int | None = None) -> NDArray[Any]:
