@@ -122,6 +122,12 @@ def test_other_text_is_named_under_a_figures_own_caption_and_the_scorecards(proj
     assert "Python's language reference" in caption(scorecard.draw_overview, card)
 
 
+def test_a_text_that_was_shortened_is_named(run, tmp_path):
+    (tmp_path / "a.txt").write_text("a" * 5000)
+    assert len(workloads.corpus(run, str(tmp_path / "a.txt"))) == workloads.LONGEST_PIECE
+    assert "1 unbroken piece(s) of the corpus text were cut" in notes(run)
+
+
 def test_the_hubs_latest_file_comes_before_the_cached_one(monkeypatch):
     monkeypatch.setattr(hub, "try_to_load_from_cache", lambda *_, **__: "cached")
     monkeypatch.setattr(hub, "hf_hub_download", lambda *_, **__: "latest")

@@ -11,7 +11,7 @@ from tiktoken_ext.openai_public import ENDOFTEXT
 
 from kernelproof.bpe import Tokenizer, reference
 from kernelproof.gpu.cuda import ceil_div
-from kernelproof.lab import Run, display
+from kernelproof.lab import Run
 
 Windows = Mapping[int, Callable[[int], str]]
 
@@ -25,20 +25,19 @@ _SCRIPTS = [(0x3B1, 25), (0x430, 32), (0x5D0, 27), (0x627, 20), (0x905, 53), (0x
 
 
 def corpus(run: Run, path: str | None, role: str = "corpus") -> str:
-    return usable_by_all(run.corpus(path, role=role).text, role)
+    return usable_by_all(run.corpus(path, role=role).text, role, run)
 
 
-def usable_by_all(text: str, role: str = "corpus") -> str:
+def usable_by_all(text: str, role: str = "corpus", run: Run | None = None) -> str:
     """Removes what some contender cannot take.
 
     The paper's design has no special tokens, so an end-of-text marker becomes a line end. It is also quadratic in a
     piece's length, and a very long run overflows tiktoken's regular expression, so such pieces are shortened.
     """
     pieces = list(reference.split(text.replace(ENDOFTEXT, "\n")))
-    if shortened := sum(len(piece) > LONGEST_PIECE for piece in pieces):
-        display.note(
-            f"Note: {shortened:,} unbroken piece(s) of the {role} text were cut to {LONGEST_PIECE:,} characters."
-        )
+    if run and (shortened := sum(len(piece) > LONGEST_PIECE for piece in pieces)):
+        note = f"{shortened:,} unbroken piece(s) of the {role} text were cut to {LONGEST_PIECE:,} characters"
+        run.fall_back(f"{role}, pieces", note)
     usable = "".join(piece[:LONGEST_PIECE] for piece in pieces)
     if not usable.strip():
         raise ValueError(f"{role}: it holds nothing but end-of-text markers and white space")
