@@ -31,7 +31,7 @@ def hold_label(project: Project, label: str) -> Iterator[None]:
     project.runs(label).mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         try:
-            stack.enter_context(FileLock(project.runs(label) / "lock", blocking=False, thread_local=False))
+            stack.enter_context(FileLock(project.runs(label) / "lock", timeout=0, thread_local=False))
         except Timeout:
             raise LabelBusyError(
                 f"another command or notebook is already running under the label {label}; "

@@ -3,8 +3,10 @@
 import errno
 import gc
 import multiprocessing
+import os
 import signal
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
@@ -49,6 +51,14 @@ def _start(jobs: Sequence[Callable[[], Any]]) -> None:
     _inherited = jobs
     gc.freeze()  # or each collection would walk, and so copy, all that was imported
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C it finishes its job, and is given no other
+    threading.Thread(target=_end_with_the_parent, daemon=True).start()
+
+
+def _end_with_the_parent() -> None:
+    """Or the workers of a killed command would wait for ever, with its lock on the label."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _work(index: int) -> Any:
