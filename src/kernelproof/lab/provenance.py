@@ -67,7 +67,7 @@ def source_hash() -> str:
     """SHA-256 of the package as installed, kernels included."""
     package, digest = Path(__file__).parents[1], hashlib.sha256()
     for path in sorted(package.rglob("*")):
-        if path.suffix in (".py", ".cu", ".cuh", ".txt", ".toml"):
+        if path.suffix in (".py", ".cu", ".cuh", ".txt", ".toml") and not path.is_relative_to(package / "bundle"):
             digest.update(path.relative_to(package).as_posix().encode() + b"\0" + path.read_bytes() + b"\0")
     return digest.hexdigest()
 
