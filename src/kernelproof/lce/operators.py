@@ -1,6 +1,6 @@
 """Registers linear compression with torch: its operators, their shapes, their derivatives and autocast."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -13,6 +13,7 @@ from kernelproof.lce import autograd, paths
 from kernelproof.lce.arguments import check_tensors
 
 _INPUTS = "Tensor w_user, Tensor w_cand, Tensor user, Tensor cand, Tensor cand_to_user"
+_AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 _COMPLIANT = torch.Tag.pt2_compliant_tag
 
 _library = torch.library.Library("kernelproof", "FRAGMENT")
@@ -32,7 +33,12 @@ torch.fx.node.has_side_effect(checked)  # so that it raises even if its result g
 
 def call(w_user: Tensor, w_cand: Tensor, user: Tensor, cand: Tensor, cand_to_user: Tensor, check: bool) -> Tensor:
     operator = checked if check else unchecked
-    if torch.compiler.is_compiling() or forward_ad._current_level >= 0 or _may_record(w_user, w_cand, user, cand):
+    if torch.compiler.is_compiling():
+        floats, device_type = (w_user, w_cand, user, cand), cand.device.type
+        # In the traced graph, since torch 2.11's cache of compiled graphs does not tell autocast's dtypes apart.
+        autocast = device_type in _AUTOCAST_KEYS and torch.is_autocast_enabled(device_type)
+        return operator(*(_cast(floats, device_type) if autocast else floats), cand_to_user)
+    if forward_ad._current_level >= 0 or _may_record(w_user, w_cand, user, cand):
         return operator(w_user, w_cand, user, cand, cand_to_user)
     # With no gradient to record, autograd's layer would only cost a second round trip from C++ to Python.
     with torch._C._AutoDispatchBelowAutograd():
@@ -61,18 +67,18 @@ def _fake_gradients(grad: Tensor, *arguments: Any) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor in compress(inputs, needed)]
 
 
+def _cast(floats: Sequence[Tensor], device_type: str) -> list[Tensor]:
+    dtype = torch.get_autocast_dtype(device_type)
+    return [each.to(dtype) if each.is_floating_point() and each.dtype is not torch.float64 else each for each in floats]
+
+
 def _autocasting(operator: Any, device_type: str, key: str) -> Callable[..., Tensor]:
     """What autocast does for `@`. `torch.library.register_autocast` casts to one dtype, not the region's."""
     keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
 
     def run(*arguments: Any) -> Tensor:
-        dtype = torch.get_autocast_dtype(device_type)
         with torch._C._ExcludeDispatchKeyGuard(keys):
-            floats = [
-                tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype is not torch.float64 else tensor
-                for tensor in arguments[:4]
-            ]
-            return operator(*floats, *arguments[4:])
+            return operator(*_cast(arguments[:4], device_type), *arguments[4:])
 
     return run
 
@@ -87,5 +93,5 @@ for _operator, _real, _fake, _function in (
     torch.library.register_fake(_operator, _fake, lib=_library)
 
 for _operator in (checked, unchecked):
-    for _device_type, _key in (("cpu", "AutocastCPU"), ("cuda", "AutocastCUDA")):
+    for _device_type, _key in _AUTOCAST_KEYS.items():
         _library.impl(_operator, _autocasting(_operator, _device_type, _key), _key)
