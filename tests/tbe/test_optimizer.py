@@ -12,6 +12,7 @@ from tbe_loops import Model, assert_alike, batch, exact_twin, train
 from tbe_oracles import assert_near, assert_same, bags_of, gaussian, random_bags, snapshot
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint
 
 from kernelproof import EmbeddingOptimizer
@@ -313,6 +314,23 @@ def test_each_module_has_its_group_whose_settings_count(counting):
     (one(*ROW) + other(*ROW)).sum().backward()
     optimizer.step()
     assert [(column(each)[0], each.lr) for each in (one, other)] == [(0.5, 0.25), (0.25, 0.75)]
+
+
+@on_torch
+def test_hooks_and_the_profiler_see_each_step(counting):
+    optimizer, seen = EmbeddingOptimizer(counting()), []
+    for register in (
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        register_optimizer_step_pre_hook,
+        register_optimizer_step_post_hook,
+    ):
+        with register(lambda stepped, *_: seen.append(stepped)):
+            optimizer.step()
+    with torch.autograd.profiler.profile() as profile:
+        optimizer.step()
+    assert seen == [optimizer] * 4
+    assert "Optimizer.step#EmbeddingOptimizer.step" in [event.name for event in profile.function_events]
 
 
 def through_a_file(value):

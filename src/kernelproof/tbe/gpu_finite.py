@@ -13,6 +13,8 @@ from kernelproof.tbe.optimizer import Schedule
 TILE = 4096  # elements
 COLUMNS = 256
 WARPS = 4
+# Enough loads in flight to fill the memory's bandwidth. More would queue up, and stall the sort that runs beside them.
+PROGRAMS_PER_MULTIPROCESSOR = 3
 
 
 class Checker:
@@ -30,10 +32,11 @@ class Checker:
     def check(self, stream: Stream, batch: Batch, grad: torch.Tensor, factor: torch.Tensor) -> None:
         (indices, offsets, weights, size), height = batch, grad.shape[0]
         variant = grad.dtype, indices.dtype, offsets.dtype, weights is None
+        work = max(ceil_div(height, self._rows) * self._strips, 0 if weights is None else len(weights) // TILE)
+        programs = min(work, PROGRAMS_PER_MULTIPROCESSOR * stream.multiprocessors)
         self._check(
-            variant, ceil_div(height, self._rows) * self._strips, stream, grad, indices, offsets, weights,
-            self._feature_rows, self._column_features, factor, height, self._stride, indices.numel(), size,
-            self._feature_count,
+            variant, programs, stream, grad, indices, offsets, weights, self._feature_rows, self._column_features,
+            factor, height, self._stride, indices.numel(), size, self._feature_count,
         )  # fmt: skip
 
     def count(self, stream: Stream, factor: torch.Tensor, schedule: Schedule) -> None:

@@ -9,7 +9,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    Optimizer,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 if TYPE_CHECKING:
     from kernelproof.tbe.engine import Engine
@@ -64,6 +70,12 @@ def install_hooks() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
+def is_observed() -> bool:
+    """Whether a profiler, or a global hook other than ours, wants to see an optimizer's step."""
+    hooks = *_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()
+    return torch.autograd._profiler_enabled() or any(hook not in (_before_step, _after_step) for hook in hooks)
+
+
 def record_step_in_backward(engine: "Engine", backward_pass: int) -> None:
     engine.history.passes += 1
     _process.stepping_pass = backward_pass
@@ -107,7 +119,7 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
 
 def _inspect(optimizer: Optimizer) -> None:
     if getattr(optimizer, "steps_tables", False):
-        return _check_loss_scale(optimizer)
+        return
     hidden = []
     for group in optimizer.param_groups:
         for parameter in group["params"]:
@@ -116,7 +128,7 @@ def _inspect(optimizer: Optimizer) -> None:
                     require_no_step(engine, "clips or scales the gradients")
                 _check_visit(engine, optimizer, group)
                 hidden.append(parameter)
-    _check_loss_scale(optimizer)
+    check_loss_scale(optimizer)
     for engine in list(_process.non_finite):
         hidden += _non_finite_tables(engine, optimizer)
     if hidden:  # without a gradient, the optimizer leaves a parameter and its state alone
@@ -148,8 +160,10 @@ def _check_visit(engine: "Engine", optimizer: Optimizer, group: dict[str, Any]) 
         _refuse("schedules the optimizer's learning rate, and never sets the module's lr")
 
 
-def _check_loss_scale(optimizer: Optimizer) -> None:
+def check_loss_scale(optimizer: Optimizer) -> None:
     """For a `GradScaler` that never sees the module's parameter, because the optimizer does not hold it."""
+    if _process.stepping_pass is None and not _process.suspected:
+        return
     stepping_pass, _process.stepping_pass = _process.stepping_pass, None
     again = optimizer in _process.suspected
     _process.suspected.discard(optimizer)

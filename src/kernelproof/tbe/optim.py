@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kernelproof.tbe import joining
+from kernelproof.tbe import joining, loop
 from kernelproof.tbe.anchor import notice_zero_grad
 from kernelproof.tbe.base import EmbeddingModule
 from kernelproof.tbe.optimizer import accept_number, accept_optimizer
@@ -79,7 +79,16 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        # torch's wrapper takes the host as long as the update does, and serves only hooks and the profiler.
+        if self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks or loop.is_observed():
+            return self.profile_hook_step(EmbeddingOptimizer._step)(self, closure)
+        return self._step(closure)
+
+    step.hooked = True  # type: ignore[attr-defined]  # or torch would wrap it
+
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
         loss = None if closure is None else torch.enable_grad()(closure)()
+        loop.check_loss_scale(self)  # for any tables that are not this optimizer's
         loss_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         for module, group in zip(self._modules, self._groups, strict=True):
             _take_settings(module, group)
