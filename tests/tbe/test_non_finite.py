@@ -67,6 +67,13 @@ def test_one_value_in_any_corner_is_found(make, widths, size, value, options):
     assert module.skipped_steps == 4
 
 
+def test_the_last_of_many_weights_in_one_bag_is_found(make):
+    module, weights = make([(3, 4)], optimizer="sgd"), torch.ones(9000)
+    weights[-1] = torch.inf
+    module(torch.zeros(9000).long(), [0, 9000], weights).backward(module.tables()[0].new_ones(1, 4))
+    assert (module.state.steps, module.skipped_steps) == (0, 1)
+
+
 @pytest.mark.parametrize("pooling", ["sum", "none"])
 def test_a_value_that_reaches_no_row_does_no_harm(make, device, pooling):
     """As after dividing by an empty bag's length. A bag of skipped lookups is no different."""

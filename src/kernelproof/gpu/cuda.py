@@ -20,6 +20,7 @@ HOPPER_ONLY = "-arch=sm_90a"
 SHARED_LIMIT = 227 * 1024  # bytes for a block of such a program
 MAX_ARGUMENTS = 32
 _FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
+_PREFERRED_CARVEOUT = 9  # CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
 _LOCAL_INCLUDE = re.compile(r'#include "(.+)"')
 
 
@@ -168,6 +169,9 @@ class Stream:
         """The kernel's one parameter is a struct. An `early` kernel must call `wait_for_earlier_kernels` itself."""
         kernel = _kernel(program, name, self._index, shared_bytes and self.shared_limit)
         driver.launch(kernel.ptr, blocks, threads, shared_bytes, self.handle, record, early)
+
+    def set_carveout(self, function: int, percent: int) -> None:
+        self._cuda.driver.funcSetAttribute(function, _PREFERRED_CARVEOUT, percent)
 
     tensor_map = staticmethod(driver.tensor_map)
 

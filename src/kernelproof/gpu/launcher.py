@@ -13,10 +13,12 @@ class Launcher:
 
     Triton works out on every call which binary the arguments need, and that takes longer than the launch. Here the
     caller says, with a `variant` that must differ whenever an argument's type or alignment does.
+
+    carveout: the percentage of shared memory to prefer over L1. By default the driver chooses.
     """
 
-    def __init__(self, kernel: Any, *constants: object, **options: object) -> None:
-        self._kernel, self._constants, self._options = kernel, constants, options
+    def __init__(self, kernel: Any, *constants: object, carveout: int | None = None, **options: object) -> None:
+        self._kernel, self._constants, self._carveout, self._options = kernel, constants, carveout, options
         self._binaries: dict[Hashable, Any] = {}
 
     def __call__(self, variant: Hashable, programs: int, stream: Stream, *arguments: object) -> None:
@@ -27,4 +29,6 @@ class Launcher:
             )  # fmt: skip
             return
         with stream.as_current():  # Triton's interpreter has no binary, and always comes this way
-            self._binaries[variant] = self._kernel[(programs,)](*arguments, *self._constants, **self._options)
+            binary = self._binaries[variant] = self._kernel[(programs,)](*arguments, *self._constants, **self._options)
+        if binary is not None and self._carveout is not None:
+            stream.set_carveout(binary.function, self._carveout)

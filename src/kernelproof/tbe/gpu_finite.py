@@ -13,8 +13,6 @@ from kernelproof.tbe.optimizer import Schedule
 TILE = 4096  # elements
 COLUMNS = 256
 WARPS = 4
-# Enough loads in flight to fill the memory's bandwidth. More would queue up, and stall the sort that runs beside them.
-PROGRAMS_PER_MULTIPROCESSOR = 3
 
 
 class Checker:
@@ -26,17 +24,20 @@ class Checker:
         widths = torch.tensor([layout.widths[table] for table in layout.feature_tables], device="cpu")
         self._column_features = torch.repeat_interleave(widths).to(device)
         self._feature_rows = upload([[layout.rows[table] for table in layout.feature_tables]], device)[0]
-        self._check = Launcher(check_gradient, self._rows, columns, vector, layout.pooled, num_warps=WARPS)
+        # The sort needs shared memory, and can run beside this kernel only on multiprocessors that are set up for it.
+        self._check = Launcher(
+            check_gradient, self._rows, columns, vector, layout.pooled, carveout=100, num_warps=WARPS
+        )
         self._count = Launcher(count_step, num_warps=1)
 
     def check(self, stream: Stream, batch: Batch, grad: torch.Tensor, factor: torch.Tensor) -> None:
         (indices, offsets, weights, size), height = batch, grad.shape[0]
         variant = grad.dtype, indices.dtype, offsets.dtype, weights is None
-        work = max(ceil_div(height, self._rows) * self._strips, 0 if weights is None else len(weights) // TILE)
-        programs = min(work, PROGRAMS_PER_MULTIPROCESSOR * stream.multiprocessors)
+        tiles = ceil_div(height, self._rows) * self._strips
         self._check(
-            variant, programs, stream, grad, indices, offsets, weights, self._feature_rows, self._column_features,
-            factor, height, self._stride, indices.numel(), size, self._feature_count,
+            variant, tiles if weights is None else max(tiles, len(weights) // TILE), stream, grad, indices, offsets,
+            weights, self._feature_rows, self._column_features, factor, height, self._stride, indices.numel(), size,
+            self._feature_count,
         )  # fmt: skip
 
     def count(self, stream: Stream, factor: torch.Tensor, schedule: Schedule) -> None:

@@ -12,7 +12,7 @@ from kernelproof.tbe.kernels.rows import locate
 
 LIMIT = tl.constexpr(OVERFLOW)
 NAN_BITS = tl.constexpr(0x7FC00000)
-WEIGHTS_AT_ONCE = tl.constexpr(2048)
+WEIGHTS_AT_ONCE = tl.constexpr(512)
 
 
 @triton.jit
@@ -54,27 +54,25 @@ def check_gradient(
     size: tl.tensor, feature_count: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, OUT_VECTOR: tl.constexpr, POOLED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program reads tiles of `grad`, which is [height, grad_stride × OUT_VECTOR], and a share of the weights."""
+    """A program reads a tile of `grad`, which is [height, grad_stride × OUT_VECTOR], and a share of the weights."""
     batch = indices, offsets, feature_rows, n, size, feature_count
-    program, programs, width = tl.program_id(0), tl.num_programs(0), grad_stride * OUT_VECTOR
-    strips, spoilt = tl.cdiv(width, COLUMNS), False
-    for tile in tl.range(program, tl.cdiv(height, ROWS) * strips, programs, num_stages=1):
-        first_row, columns = tile // strips * ROWS, tile % strips * COLUMNS + tl.arange(0, COLUMNS)
-        rows, inside = first_row + tl.arange(0, ROWS), columns < width
-        mask = (rows < height)[:, None] & inside[None, :]
-        if _any(~is_finite(tl.load(locate(grad, rows, width, columns), mask=mask, other=0.0))):
-            # A row at a time, so that this rare path does not cost the other its registers.
-            row, end = tl.cast(first_row, tl.int32), tl.minimum(first_row + ROWS, height)
-            while (row < end) & (spoilt == 0):
-                bad = ~is_finite(tl.load(grad + row.to(tl.int64) * width + columns, mask=inside, other=0.0))
-                if POOLED:
-                    features = tl.load(column_features + columns, mask=inside, other=0)
-                    spoilt = _any_bag_is_used(features, row, bad, batch)
-                else:
-                    spoilt = _any_lookup_is_used(row + 0 * columns, bad, batch)
-                row += 1
+    tile, width = tl.program_id(0), grad_stride * OUT_VECTOR
+    strips = tl.cdiv(width, COLUMNS)
+    first_row, columns = tile // strips * ROWS, tile % strips * COLUMNS + tl.arange(0, COLUMNS)
+    rows, inside = first_row + tl.arange(0, ROWS), columns < width
+    values = tl.load(locate(grad, rows, width, columns), mask=(rows < height)[:, None] & inside[None, :], other=0.0)
+    spoilt = False
+    if _any(~is_finite(values)):  # a row at a time, so that this rare path does not cost the other its registers
+        row, end = first_row, tl.minimum(first_row + ROWS, height)
+        while (row < end) & (spoilt == 0):
+            bad = ~is_finite(tl.load(grad + row.to(tl.int64) * width + columns, mask=inside, other=0.0))
+            if POOLED:
+                spoilt = _any_bag_is_used(tl.load(column_features + columns, mask=inside, other=0), row, bad, batch)
+            else:
+                spoilt = _any_lookup_is_used(row + 0 * columns, bad, batch)
+            row += 1
     if weights is not None:
-        for first in range(program.to(tl.int64) * WEIGHTS_AT_ONCE, n, programs * WEIGHTS_AT_ONCE):
+        for first in range(tile.to(tl.int64) * WEIGHTS_AT_ONCE, n, tl.num_programs(0).to(tl.int64) * WEIGHTS_AT_ONCE):
             lookups = first + tl.arange(0, WEIGHTS_AT_ONCE)
             bad_weights = ~is_finite(tl.load(weights + lookups, mask=lookups < n, other=0.0))
             if _any(bad_weights):
