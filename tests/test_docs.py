@@ -65,7 +65,7 @@ def test_commands_parse_and_name_real_parameters(page):
 
 def test_links_lead_somewhere():
     broken = []
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         prose = re.sub(r"`[^`\n]*`", "", FENCE.sub("", text_of(page)))
         for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose) + re.findall(r"^\[\w+\]: (\S+)", prose, re.M):
             file, _, anchor = link.partition("#")
