@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from tiny_notebooks import write_notebook
 
-from kernelproof.lab import Run, datasets, fingerprints, notebooks, runner, terminal
+from kernelproof.lab import Run, datasets, inputs, notebooks, runner, terminal
 from kernelproof.lab.sweep.plan import make_sweep
 from kernelproof.lab.sweep.request import Request
 from kernelproof.lab.sweep.yaml_file import read_request
@@ -87,8 +87,23 @@ def test_a_file_with_options_is_watched_and_found_beside_a_sweeps_file(project, 
     assert len({first.fingerprint, second.fingerprint, job().fingerprint, job().fingerprint}) == 3
 
 
+@pytest.mark.parametrize(("name", "value"), [("vectors", "data.npz:train"), ("corpus", "a.csv:field=body")])
+def test_resume_notices_a_changed_file_behind_a_choice(project, here, shown, monkeypatch, name, value):
+    write_notebook(project, NAME, parameters="corpus: str = None\nvectors: list[str] = None")
+    monkeypatch.setattr(notebooks, "execute", lambda *_: Run(NAME, device="cpu").save())
+
+    def skipped():
+        plan = runner.make_plan(project, given=[("device", "cpu"), (name, value)])
+        return runner.run_job(plan, *plan.jobs, resume=True).skipped
+
+    for n in (1, 2):
+        np.savez("data.npz", train=np.full((2, 2), n), test=np.ones((2, 2)))
+        (here / "a.csv").write_text(f"id,body\n1,text {n}\n")
+        assert [skipped(), skipped()] == [False, True]
+
+
 def test_a_folder_too_large_to_look_through_is_never_current(project, here, monkeypatch):
-    monkeypatch.setattr(fingerprints, "MOST_FILES", 1)
+    monkeypatch.setattr(inputs, "MOST_FILES", 1)
     assert len({runner.make_plan(project, given=GIVEN).jobs[0].fingerprint for _ in range(2)}) == 2
 
 
@@ -122,7 +137,7 @@ def test_a_fallback_is_named_in_the_terminal_and_lasts_until_the_hub_answers(res
 
 
 def test_a_newer_revision_of_a_model_outdates_a_run(resume, here, monkeypatch):
-    monkeypatch.setattr(fingerprints.hub, "HF_HUB_CACHE", str(here / "hub"))
+    monkeypatch.setattr(inputs.hub, "HF_HUB_CACHE", str(here / "hub"))
     (reference := here / "hub/models--some--model/refs/main").parent.mkdir(parents=True)
     reference.write_text("1")
     assert "done in" in resume() and "skipped" in resume()

@@ -12,6 +12,9 @@ from kernelproof.cli import main
 from kernelproof.lab import Run, notebooks, parameters, scorecard
 from kernelproof.lab.project import Project
 from kernelproof.lab.results import load_results, read_folder
+from kernelproof.lab.runner import make_plan
+from kernelproof.lab.sweep.plan import make_sweep
+from kernelproof.lab.sweep.request import Request
 
 CHECKOUT = Project(Path(__file__).parents[2])
 PARITY, LATENCY = "10_bpe_parity", "11_bpe_latency"
@@ -59,6 +62,20 @@ def test_mistakes_are_refused_before_anything_starts(project, capsys, options, m
     assert run(*options) == 2
     assert message in capsys.readouterr().err
     assert not (project.root / "runs").exists()
+
+
+def test_a_corpus_needs_no_field_of_its_own_where_a_parameter_gives_it(project, tmp_path):
+    write_notebook(project, "50_pipeline", parameters="corpus: str = None\nfield = 'text'")
+    write_notebook(project, PARITY, parameters="corpus: str = None")
+    (file := tmp_path / "a.jsonl").write_text('{"body": "one"}')
+    given = [("device", "cpu"), ("corpus", str(file)), ("field", "body")]
+    assert make_plan(project, only=["pipeline"], given=given).jobs[0].parameters["field"] == "body"
+    assert make_sweep(project, Request("pipeline").with_options(["field=body"], given[:2])).points
+    with pytest.raises(ValueError, match=r"^corpus: "):  # the other notebook has no `field`
+        make_plan(project, given=given)
+    file.unlink()
+    with pytest.raises(FileNotFoundError):
+        make_plan(project, only=["pipeline"], given=given)
 
 
 def test_failures_stop_nothing_else_and_hide_nothing(project, capsys, shown):

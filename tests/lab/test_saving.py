@@ -51,6 +51,10 @@ def saved(project):
     return [read_folder(home(LABEL) / NAME) for home in (project.results, project.figures)]
 
 
+def figures_kept(project):
+    return [path.read_bytes() for path in sorted(project.runs(LABEL).glob("replaced/*/f.png"))]
+
+
 def test_a_repeat_replaces_and_another_setting_keeps_the_earlier_results(project, save):
     save(1, size=1)
     save(2, size=1)
@@ -59,6 +63,40 @@ def test_a_repeat_replaces_and_another_setting_keeps_the_earlier_results(project
     (kept,) = (project.runs(LABEL) / "replaced").iterdir()
     assert (load_results(kept).manifest["parameters"], (kept / "f.png").read_bytes()) == ({"size": 1}, b"2")
     assert saved(project)[1] == {"f.png": b"3"}
+
+
+@pytest.mark.parametrize("name", ["embeddings", "mine"])
+@pytest.mark.parametrize("kind", [str, Path, lambda path: [str(path)]])
+def test_results_from_another_input_of_the_same_name_are_kept(project, save, tmp_path, name, kind):
+    for parent in "ab":
+        (tmp_path / parent / "final").mkdir(parents=True)
+        (tmp_path / parent / "final/weights").write_text(parent)
+    first, second = ({name: kind(tmp_path / parent / "final")} for parent in "ab")
+    save(1, **first)
+    save(2, **first)
+    save(3, **second)
+    (tmp_path / "b/final/weights").write_text("changed")
+    save(4, **second)
+    assert figures_kept(project) == [b"2", b"3"]
+    assert str(tmp_path).encode() not in saved(project)[0]["manifest.json"]
+
+
+def test_an_input_that_changes_during_a_run_makes_no_repeat(project, save, tmp_path):
+    (file := tmp_path / "input").write_text("one")
+    run = save(1, mine=str(file))
+    file.write_text("another")
+    run.save()  # as in JupyterLab, where one run is saved many times
+    save(2, mine=str(file))
+    assert figures_kept(project) == [b"1", b"1"]
+
+
+def test_results_from_another_revision_of_a_model_are_kept(project, save, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    (reference := tmp_path / "models--some--model/refs/main").parent.mkdir(parents=True)
+    for n, revision in enumerate("aab"):
+        reference.write_text(revision)
+        save(n, model="some/model")
+    assert figures_kept(project) == [b"1"]
 
 
 def test_results_of_a_later_version_are_kept_too(project, save):

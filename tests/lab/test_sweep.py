@@ -1,6 +1,7 @@
 """`kernelproof sweep`, on a tiny notebook in real kernels."""
 
 import json
+import os
 import shutil
 import signal
 
@@ -190,6 +191,21 @@ def test_a_repeat_that_loses_a_point_is_kept_apart_and_resumed_there(project, fo
     assert folders("size=1,2") == [[1, 2], [1]]
     (here / "fail").unlink()
     assert folders("size=1,2,3 --resume") == [[1, 2], [1, 2, 3]]
+
+
+def test_a_sweep_whose_input_changed_keeps_the_earlier_one_and_says_where(project, folders, here, capsys):
+    write_notebook(project, NOTEBOOK, "pass", parameters="size = 0\nmine: 'Path' = None")
+    (here / "mine").mkdir()
+    (here / "mine/a").write_text("one")
+    folders("size=1 -p mine mine")
+    folders("size=1 -p mine mine")
+    first = stored(project)
+    assert "are kept in" not in capsys.readouterr().out
+    (here / "mine/a").write_text("another")
+    folders("size=1 -p mine mine --resume")
+    (kept,) = project.runs("cpu-quick").glob("replaced/*")
+    assert load_results(kept).manifest == first.manifest
+    assert f"are kept in {os.path.relpath(kept)}" in capsys.readouterr().out
 
 
 @pytest.mark.thorough

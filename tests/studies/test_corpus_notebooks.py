@@ -1,11 +1,14 @@
+import itertools
 import json
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from samples import GPT2
 
-from kernelproof import KMeans
+from kernelproof import KMeans, Tokenizer
+from kernelproof.bpe.corpus import tokenize_files
 from kernelproof.lab import Run, style
 from kernelproof.studies import pipeline
 from kernelproof.studies.gputok import streaming
@@ -46,7 +49,8 @@ def test_the_targets_take_the_best_peer_and_the_worst_memory(project):
     assert "with them it is 0.5×" in found[streaming.AGAINST_GIGATOKEN]["departures"][-1]
 
 
-def test_the_pipeline_finds_planted_subjects(execute, tmp_path):
+@pytest.mark.parametrize("parameter", ["files", "corpus"])
+def test_the_pipeline_finds_planted_subjects(execute, tmp_path, parameter):
     rng = np.random.default_rng(0)
     subjects = [
         ["wind", "storm", "rain", "cloud"],
@@ -56,9 +60,43 @@ def test_the_pipeline_finds_planted_subjects(execute, tmp_path):
     texts = ["", *(" the " + " ".join(rng.choice(subjects[at % 3], 20)) for at in range(60))]
     file = tmp_path / "a.jsonl"
     file.write_text("\n".join(json.dumps({"body": text}) for text in texts))
-    clusters = execute("50_pipeline", files=[str(file)], field="body", embeddings=None, clusters=3).tables["clusters"]
+    given = {parameter: [str(file)] if parameter == "files" else str(file)}
+    results = execute("50_pipeline", **given, field="body", embeddings=None, clusters=3)
+    clusters = results.tables["clusters"]
+    assert "token vectors" in results.manifest["data"]
     assert list(clusters["documents"]) == [20] * 3
     assert sorted(sorted(words.split(", ")[:4]) for words in clusters["words"]) == sorted(map(sorted, subjects))
+
+
+RECORDS = pd.DataFrame({"text": "no", "body": ["café", "two\n\nlines", "a long one\n" * 50]})
+
+
+@pytest.mark.parametrize(
+    ("corpus", "field", "write"),
+    [
+        ("a.jsonl", "body", lambda file: RECORDS.to_json(file, orient="records", lines=True)),
+        ("a.json:field=body", "text", lambda file: RECORDS.to_json(file, orient="records")),
+        ("a.parquet:field=body", "body", RECORDS.to_parquet),
+        ("part:format=csv:encoding=cp1252", "body", lambda file: RECORDS.to_csv(file, index=False, encoding="cp1252")),
+    ],
+)
+def test_a_corpus_of_records_gives_a_document_for_each(project, tmp_path, corpus, field, write):
+    write(tmp_path / corpus.partition(":")[0])
+    run, tokenizer = Run("50_pipeline", device="cpu"), Tokenizer.from_pretrained(GPT2, "cpu")
+    inputs, options = pipeline.inputs(run, [], f"{tmp_path}/{corpus}", field, str(tmp_path))
+    shards = tokenize_files(inputs, tmp_path / "out", tokenizer, **options)
+    spans = itertools.pairwise(shards.offsets)
+    assert [tokenizer.decode(shards.tokens(*span).tolist()) for span in spans] == list(RECORDS["body"])
+
+
+@pytest.mark.parametrize(
+    ("corpus", "way"), [(None, "`corpus` or `files`"), ("a.txt", ":format=csv"), ("a.csv:field=text", "only one")]
+)
+def test_a_field_that_would_be_ignored_is_refused(project, tmp_path, corpus, way):
+    (tmp_path / "a.txt").write_text("Some prose.")
+    RECORDS.to_csv(tmp_path / "a.csv", index=False)
+    with pytest.raises(ValueError, match=way):
+        pipeline.inputs(Run("50_pipeline", device="cpu"), [], corpus and f"{tmp_path}/{corpus}", "body", str(tmp_path))
 
 
 def test_the_pipeline_takes_a_corpus_of_one_line(execute, tmp_path):

@@ -3,7 +3,8 @@
 import hashlib
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,9 +13,9 @@ import pandas as pd
 
 from kernelproof.readers.documents import read_documents
 from kernelproof.readers.formats import DEFAULT_FIELD, TEXT
-from kernelproof.readers.sources import inspect_all
+from kernelproof.readers.sources import Source, inspect_all
 
-TEXT_PARAMETERS = ("corpus", "multilingual", "chinese")  # the notebook parameters that name a text file
+GPT2_ON_HUB = "openai-community/gpt2"
 WIKITEXT = "WikiText-103 test"
 WIKITEXT_ON_HUB = ("Salesforce/wikitext", "wikitext-103-raw-v1/test-00000-of-00001.parquet", "dataset")
 _WIKITEXT_SHA256 = "1001a65b51e1c1ca3d04f9c0a09691d80812d448dc59c5ccc265d5453ce968a8"  # of `Corpus.text`
@@ -60,22 +61,35 @@ def file_and_options(corpus: str) -> tuple[Path, dict[str, str]]:
     return Path(os.path.expanduser(path)), dict(zip(pairs[::2], pairs[1::2], strict=True))  # noqa: PTH111
 
 
-def _from_file(corpus: str, parameter: str) -> Corpus:
+def inspect_corpus(corpus: str, parameter: str = "corpus") -> Source:
+    """The file's format and encoding, without reading its records."""
     path, options = file_and_options(corpus)
     if path.is_dir():
         raise ValueError(f"{parameter}: {path} is a folder; give one file")
     if not path.exists():
         hint = ". Options are written :field=, :format= and :encoding=" * ("=" in path.name)
         raise FileNotFoundError(f"{parameter}: there is no file {path.absolute()}{hint}")
+    with _in_a_notebooks_words(corpus, parameter):
+        return inspect_all([path], **options)[0]
+
+
+@contextmanager
+def _in_a_notebooks_words(corpus: str, parameter: str) -> Iterator[None]:
+    """The readers' errors name the options of `kernelproof tokenize`."""
     try:
-        (source,) = inspect_all([path], **options)
-        raw = "\n".join(read_documents(source, options.get("field", DEFAULT_FIELD)))
-        if source.format == TEXT and "encoding" not in options and "\0" in raw:
-            raise ValueError(f"{path} holds NUL characters, so it is binary. If it is text, give --encoding utf-8")
+        yield
     except ValueError as error:
         if option := re.search(r" --(field|format|encoding) ([\w-]+)", message := str(error)):
             message += f". In a notebook, options follow the path: -p {parameter} {corpus}:{option[1]}={option[2]}"
         raise ValueError(f"{parameter}: {message}") from None
+
+
+def _from_file(corpus: str, parameter: str) -> Corpus:
+    source, (path, options) = inspect_corpus(corpus, parameter), file_and_options(corpus)
+    with _in_a_notebooks_words(corpus, parameter):
+        raw = "\n".join(read_documents(source, options.get("field", DEFAULT_FIELD)))
+        if source.format == TEXT and "encoding" not in options and "\0" in raw:
+            raise ValueError(f"{path} holds NUL characters, so it is binary. If it is text, give --encoding utf-8")
     name = path.name + "".join(f":{key}={value}" for key, value in options.items())
     raw = raw.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # JSON can spell a lone surrogate
     return _corpus(name, raw, f"the text is {name}, not WikiText-103's test split", parameter)

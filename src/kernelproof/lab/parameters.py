@@ -17,8 +17,11 @@ if TYPE_CHECKING:
 Written: TypeAlias = "str | list[Written] | None"  # a value before it has a type; only a file gives lists and None
 Kinds = Sequence[Any]  # an example of each type that an annotation allows, such as ([0], None)
 
+TEXT_PARAMETERS = ("corpus", "multilingual", "chinese")  # each names a text file
+VECTORS_PARAMETER = "vectors"  # names a file of vectors, or a list of them
+
 # The notebooks' parameters that name files or folders, and those that name a folder or a model on the hub.
-_FILES = ("corpus", "multilingual", "chinese", "vectors")  # in any notebook, since the runner opens these
+_FILES = (*TEXT_PARAMETERS, VECTORS_PARAMETER)  # in any notebook, since the runner opens these
 PATHS = (*_FILES, "files", "rank_files", "folder")
 MODELS = ("model", "embeddings", "vocabularies")
 

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from kernelproof.gpu.device import resolve_device
-from kernelproof.lab import display, notebook_parameters, provenance, saving, style
+from kernelproof.lab import display, inputs, notebook_parameters, provenance, saving, style
 from kernelproof.lab.claims import Claim, Entry, Target, load_register
 from kernelproof.lab.datasets import WIKITEXT_ON_HUB, Corpus, load_corpus
 from kernelproof.lab.explore.front_end import by_hand, in_batch
@@ -57,6 +57,8 @@ class Run:
                 raise ValueError(f"label: {self._read_only}")
         self.seed = seed
         self.parameters = parameters
+        self._inputs = inputs.Watch(parameters)
+        self._inputs_sha256: str | None = None  # taken when saving
         self.claims, self.targets = load_register(self.project.claims)
         self.machine = provenance.machine(self.device)
         self._code = {"commit": provenance.commit(self.project.root), "source_sha256": provenance.source_hash()}
@@ -231,6 +233,7 @@ class Run:
             "profile": self.profile,
             "seed": self.seed,
             "parameters": provenance.portable(self.parameters),
+            "inputs_sha256": self._inputs_sha256,
             "data": texts | self._arrays,
             **self.machine,
             "packages": self._packages,
@@ -269,6 +272,7 @@ class Run:
         return ""
 
     def _write(self) -> None:
+        self._inputs_sha256 = self._inputs.sha256()
         results = self.results()
         for name, picture in self._pictures.items():  # before anything is written, since drawing may fail
             if not picture.is_current(results.manifest, self._stamps):

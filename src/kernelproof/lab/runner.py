@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from kernelproof.gpu.device import resolve_device
-from kernelproof.lab import fingerprints, names, notebooks, parameters, provenance, saving
+from kernelproof.lab import fingerprints, inputs, names, notebooks, parameters, provenance, saving
 from kernelproof.lab.attempts import INTERRUPTED, Attempt, created, forget_attempt, load_attempt, save_attempt
 from kernelproof.lab.claims import load_register
-from kernelproof.lab.datasets import TEXT_PARAMETERS, fetch_from_hub, load_corpus
+from kernelproof.lab.datasets import fetch_from_hub, inspect_corpus, load_corpus
 from kernelproof.lab.ipykernels.kernel_pool import KernelPool
+from kernelproof.lab.parameters import TEXT_PARAMETERS, VECTORS_PARAMETER
 from kernelproof.lab.project import REFERENCE, SCORECARD, Project, resolve_label, resolve_profile
 from kernelproof.lab.results import Results
-from kernelproof.lab.vectors import VECTORS_PARAMETER, load_vectors, vector_files
+from kernelproof.lab.vectors import load_vectors, vector_files
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,8 @@ def make_plan(
     values = parameters.distribute(given, defaults, annotations)
     everything = {name: value for own in values.values() for name, value in own.items()}
     for name, value in everything.items():
-        if (resolved := checked(name, value)) is not value:
+        has_field = all("field" in own for own in values.values() if name in own)
+        if (resolved := checked(name, value, has_field=has_field)) is not value:
             values = {stem: own | {name: resolved} if name in own else own for stem, own in values.items()}
 
     device = resolve_device(everything.get("device"))
@@ -95,10 +97,13 @@ def read_parameters(path: Path, notebook: Any) -> tuple[dict[str, Any], dict[str
         raise ValueError(f"{path.name}: {error}") from None
 
 
-def checked(name: str, value: Any) -> Any:
-    """The value to run with, once the text or vector files that it names have been opened."""
+def checked(name: str, value: Any, *, has_field: bool) -> Any:
+    """The value to run with, once the text or vector files that it names have been opened.
+
+    A notebook that is given a `field` may read a text's records by that, so they are left to it.
+    """
     if name in TEXT_PARAMETERS and value is not None:
-        load_corpus(value, name)
+        (inspect_corpus if has_field else load_corpus)(value, name)
     if name == VECTORS_PARAMETER and (files := vector_files(value)):
         for file in files:
             load_vectors(file, rows=1)
@@ -119,7 +124,7 @@ def will_run(plan: Plan, job: Job, *, resume: bool) -> bool:
     if not (last and stored) or last.error or last.fingerprint != job.fingerprint or not last.explains(stored):
         return True
     wanted = (tuple(fallback["wanted"]) for fallback in stored.manifest.get("fallbacks", ()) if fallback["wanted"])
-    return last.revisions != fingerprints.hub_revisions(job.inputs) or any(_can_fetch(*file) for file in wanted)
+    return last.revisions != inputs.hub_revisions(job.inputs) or any(_can_fetch(*file) for file in wanted)
 
 
 def run_job(
@@ -156,11 +161,11 @@ def run_job(
             notebooks.copy_outputs(executed, job.path, private)
         except ValueError as problem:
             error = str(problem)
-    revisions = fingerprints.hub_revisions(job.inputs)
+    revisions = inputs.hub_revisions(job.inputs)
     save_attempt(project, label, job.name, Attempt(job.fingerprint, error, created(after), revisions))
     notes = after.fallbacks if after and not error else []
     if after and not error and (kept := saving.set_aside_in(project, label, job.name, after)).is_dir():
-        notes.append(f"The earlier results differ, and are kept in {os.path.relpath(kept)}")
+        notes.append(saving.kept_note(kept))
     return Outcome(job.name, time.perf_counter() - start, error, notes=notes)
 
 

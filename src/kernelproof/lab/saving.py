@@ -12,7 +12,8 @@ from kernelproof.lab.project import SCORECARD, Project
 from kernelproof.lab.results import Results, load_results, read_folder, recover, replace_folder, unsettled
 
 _HELD = "KERNELPROOF_HELD_LABEL"  # how a command tells the kernels that it starts that they write for it
-_SETTING = ("profile", "seed", "parameters", "data", "gpu", "cpu", "missing_peers")  # a repeat has the same
+# The manifest's fields that a repeat shares.
+_SETTING = ("profile", "seed", "parameters", "inputs_sha256", "data", "gpu", "cpu", "missing_peers")
 
 _taken: dict[Path, ExitStack] = {}
 
@@ -90,6 +91,10 @@ def save(project: Project, label: str, name: str, results: Results, figures: Map
 def set_aside_in(project: Project, label: str, name: str, replacement: Results) -> Path:
     when = re.sub(r"[^\dT]", "", replacement.manifest["created"].partition("+")[0])
     return project.runs(label) / "replaced" / f"{name}-{when}"
+
+
+def kept_note(kept: Path) -> str:
+    return f"The earlier results differ, and are kept in {os.path.relpath(kept)}"
 
 
 def readable(folder: Path) -> Results | None:

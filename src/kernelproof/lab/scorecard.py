@@ -1,7 +1,7 @@
 """Every claim and target under one label, judged from the stored results."""
 
 import textwrap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -74,15 +74,13 @@ def of_results(project: Project, label: str, stored: Mapping[str, Results | str]
         "claims": _judged(stored, register.claims, claim_row),
         "targets": _judged(stored, register.targets, target_row),
     }
-    judging = {entry.notebook for entries in register for entry in entries.values()}
-    notes = _fallbacks(stored.get(name) for name in sorted(judging))
+    notes = _fallbacks(project, stored.get)
     return Results({"label": label, "fallbacks": [{"note": note} for note in notes]}, tables)
 
 
 def fallbacks(project: Project, label: str) -> list[str]:
     """What stood in for a default input in the notebooks behind the verdicts."""
-    judging = {entry.notebook for entries in load_register(project.claims) for entry in entries.values()}
-    return _fallbacks(current(project, label, name) for name in sorted(judging))
+    return _fallbacks(project, lambda name: current(project, label, name))
 
 
 def draw(results: Results) -> Figure:
@@ -107,7 +105,9 @@ def draw_overview(results: Results) -> Figure:
     return overview.draw(results)
 
 
-def _fallbacks(stored: Iterable[Results | str | None]) -> list[str]:
+def _fallbacks(project: Project, results_of: Callable[[str], Results | str | None]) -> list[str]:
+    judging = {entry.notebook for entries in load_register(project.claims) for entry in entries.values()}
+    stored = map(results_of, sorted(judging))
     found = (results.manifest.get("fallbacks", ()) for results in stored if isinstance(results, Results))
     return list(dict.fromkeys(fallback["note"] for fallbacks in found for fallback in fallbacks))
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from kernelproof import KMeans, TableBatchedEmbeddingBag, Tokenizer
 from kernelproof.bpe.corpus import Shards
 from kernelproof.lab import Run
-from kernelproof.studies.flash_kmeans.vector_sets import DEFAULT_MODEL, token_embeddings
+from kernelproof.lab.datasets import GPT2_ON_HUB, file_and_options, inspect_corpus
+from kernelproof.readers.formats import DEFAULT_FIELD, TEXT
+from kernelproof.studies.flash_kmeans.vector_sets import token_embeddings
 from kernelproof.studies.pipeline_figures import draw_clusters as draw_clusters
 
 RANDOM_WIDTH = 256
@@ -34,6 +36,24 @@ class Bags(NamedTuple):
     @property
     def owners(self) -> torch.Tensor:
         return torch.repeat_interleave(self.offsets.diff())
+
+
+def inputs(run: Run, files: list[str], corpus: str | None, field: str, folder: str) -> tuple[list[str], dict[str, Any]]:
+    """The files and options for `tokenize_files`. A document is a record, or a paragraph of a corpus in plain text."""
+    if files:
+        return files, {"field": field}
+    if field != DEFAULT_FIELD or run.was_given("field"):
+        if corpus is None:
+            raise ValueError(f"field: the default text has no field {field!r}; give records as `corpus` or `files`")
+        if (own := file_and_options(str(corpus))[1].get("field")) is None:
+            corpus = f"{corpus}:field={field}"
+        elif own != field:
+            raise ValueError(f"field: is {field!r}, but `corpus` has :field={own}; give only one of the two")
+    text = run.corpus(corpus).text
+    if corpus is None or inspect_corpus(str(corpus)).format == TEXT:
+        return [str(paragraphs_file(text, folder, field))], {"field": field}
+    path, options = file_and_options(str(corpus))
+    return [str(path)], options
 
 
 def paragraphs_file(text: str, folder: str, field: str) -> Path:
@@ -135,7 +155,7 @@ def _belong_together(embeddings: str, rows: int, tokenizer: Tokenizer) -> bool:
     """By the tokenizer that comes with the weights. Those that come alone must have GPT-2's number of rows."""
     folder = Path(embeddings).expanduser()
     described = any((folder / name).exists() for name in ("tokenizer.json", "vocab.json"))
-    alone = not described if folder.is_dir() else embeddings == DEFAULT_MODEL
+    alone = not described if folder.is_dir() else embeddings == GPT2_ON_HUB
     if alone:
         return rows == tokenizer.n_vocab and _tokens_hash(tokenizer) == _GPT2_TOKENS
     own = Tokenizer.from_pretrained(embeddings, "cpu")

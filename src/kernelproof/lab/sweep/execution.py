@@ -43,7 +43,7 @@ def run_sweep(sweep: Sweep, *, resume: bool = False) -> int:
                 results = gather(sweep)
                 if (results.tables[NAME]["status"] != NOT_RUN).any():  # else an earlier sweep's results may stay
                     name = folder_for(sweep, results, resume=resume)
-                    has_figure = _store(sweep, name, results)
+                    has_figure = _store(console, sweep, name, results)
     _print_measurements(console, sweep, results)
     status = _print_problems(console, sweep, results)
     if name != sweep.folder:
@@ -68,13 +68,14 @@ def _prepare_workspace(sweep: Sweep) -> None:
             replace_folder(workspace.root / copy / REFERENCE / notebook.stem, files)
 
 
-def _store(sweep: Sweep, name: str, results: Results) -> bool:
+def _store(console: Console, sweep: Sweep, name: str, results: Results) -> bool:
     """The table is stored even if the drawing fails. Returns whether there is a figure."""
     named, png = Results(results.manifest | {"notebook": name}, results.tables), None
     try:
         png = style.render(draw, named)
     finally:
-        saving.save(sweep.project, sweep.label, name, named, {f"{NAME}.png": png} if png else {})
+        if kept := saving.save(sweep.project, sweep.label, name, named, {f"{NAME}.png": png} if png else {}):
+            console.print(saving.kept_note(kept), soft_wrap=True)
     return png is not None
 
 

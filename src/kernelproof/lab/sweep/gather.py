@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from kernelproof.lab import provenance, runner
+from kernelproof.lab import inputs, provenance, runner
 from kernelproof.lab.attempts import INTERRUPTED, load_attempt
 from kernelproof.lab.claims import load_register
 from kernelproof.lab.notebooks import KERNEL_DIED
@@ -83,6 +83,7 @@ def _manifest(sweep: Sweep, stored: dict[int, Results]) -> dict[str, Any]:
         return {key: value for results in stored.values() for key, value in results.manifest[field].items()}
 
     seeds = {results.manifest["seed"] for results in stored.values()}
+    digests = {digest for results in stored.values() if (digest := results.manifest.get("inputs_sha256"))}
     data: dict[str, Any] = {}
     for number, results in stored.items():
         for name, facts in results.manifest["data"].items():
@@ -97,6 +98,7 @@ def _manifest(sweep: Sweep, stored: dict[int, Results]) -> dict[str, Any]:
         "profile": sweep.profile,
         "seed": seeds.pop() if len(seeds) == 1 else None,
         "parameters": provenance.portable(sweep.fixed),
+        "inputs_sha256": inputs.digest(sorted(digests)) if digests else None,
         "data": data,
         **sweep.machine,
         "packages": provenance.versions() | merged("packages"),

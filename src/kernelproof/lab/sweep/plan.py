@@ -127,7 +127,7 @@ def _values(request: Request, path: Path, notebook: Any) -> tuple[dict[str, list
             raise ValueError(f"{name}: {written} is not a whole shape; put each in brackets, as in [1,2,3],[4,5,6]")
         if name in request.homes:
             value = _from_file(name, value, annotations.get(name, ()), request.homes[name])
-        return runner.checked(name, value)
+        return runner.checked(name, value, has_field="field" in [*request.grid, *request.parameters])
 
     grid = {name: [typed(name, written) for written in values] for name, values in request.grid.items()}
     for name, values in grid.items():

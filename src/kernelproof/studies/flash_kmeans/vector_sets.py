@@ -11,7 +11,7 @@ from sklearn.datasets import load_digits, load_sample_image
 
 from kernelproof.kmeans.points import MAX_DIMENSIONS
 from kernelproof.lab import Run, load_vectors
-from kernelproof.lab.datasets import fetch_from_hub
+from kernelproof.lab.datasets import GPT2_ON_HUB, fetch_from_hub
 from kernelproof.lab.vectors import Paths, vector_files
 from kernelproof.studies.flash_kmeans import workloads
 from kernelproof.studies.flash_kmeans.lineup import THE_DATA, Lineup
@@ -19,7 +19,6 @@ from kernelproof.studies.flash_kmeans.workloads import KI, Case, Shape
 
 PAPERS_DATA = f"{workloads.GAUSSIAN}, fp16"
 GPT2 = "GPT-2's embeddings"
-DEFAULT_MODEL = "openai-community/gpt2"
 POINTS_PER_CLUSTER = 32
 EMBEDDING_ROWS = 8 * KI  # they are six times as wide as the other sets, and float64 is slow
 _WEIGHTS, _EMBEDDINGS = "model.safetensors", ("wte.weight", "transformer.wte.weight")
@@ -72,7 +71,7 @@ def token_embeddings(run: Run, parameter: str, model: str, rows: int, otherwise:
     """The first rows. If the default model cannot be fetched: None, with `otherwise` on record. Any other must load."""
     folder = Path(model).expanduser()
     file = folder / _WEIGHTS if folder.is_dir() else fetch_from_hub(model, _WEIGHTS)
-    if file is None and model == DEFAULT_MODEL and not run.was_given(parameter):
+    if file is None and model == GPT2_ON_HUB and not run.was_given(parameter):
         run.fall_back(parameter, f"{GPT2} could not be fetched from the hub, so {otherwise}", (model, _WEIGHTS))
         return None
     if file is None or not Path(file).is_file():

@@ -15,15 +15,15 @@ from tiktoken_ext.openai_public import ENDOFTEXT, r50k_pat_str
 
 from kernelproof.bpe import Tokenizer, loading
 from kernelproof.lab import Contender, Run, style
+from kernelproof.lab.datasets import GPT2_ON_HUB
 from kernelproof.lab.timing import Clock
 from kernelproof.studies.gputok.design import PaperTokenizer
 
-GPT2 = "openai-community/gpt2"
 HUGGING_FACE_BACKEND = f"{style.HUGGING_FACE} (backend)"
 OURS_LIST = f"{style.OURS} (to a list)"
 
 
-def tiktoken_encoding(model: str = GPT2) -> tiktoken.Encoding:
+def tiktoken_encoding(model: str = GPT2_ON_HUB) -> tiktoken.Encoding:
     """`tiktoken.get_encoding("gpt2")`, built from the hub's copy of the same two files."""
     merges, ids = (
         str(Path(model, name)) if Path(model).is_dir() else hf_hub_download(model, name)
@@ -61,7 +61,7 @@ class Entry:
 class Lineup:
     """The tokenizers that can run on this machine, by name."""
 
-    def __init__(self, run: Run, model: str = GPT2) -> None:
+    def __init__(self, run: Run, model: str = GPT2_ON_HUB) -> None:
         self.ours = Tokenizer.from_pretrained(model, device=run.device)
         self.tiktoken = tiktoken_encoding(model)
         self.paper = PaperTokenizer(self.ours.vocabulary, run.device) if run.on_gpu else None

@@ -11,8 +11,9 @@ import torch
 from matplotlib.figure import Figure
 
 from kernelproof.lab import Estimate, Results, Run, style
+from kernelproof.lab.datasets import GPT2_ON_HUB
 from kernelproof.lab.stats import mean
-from kernelproof.studies.gputok.contenders import GPT2, OURS_LIST, Lineup
+from kernelproof.studies.gputok.contenders import OURS_LIST, Lineup
 from kernelproof.studies.gputok.design import encode_as_released
 
 RELEASED_RULE = f"{style.DESIGN}, released rule on the CPU"
@@ -33,10 +34,10 @@ def load_model(run: Run, name: str) -> Any:
     try:
         model = AutoModelForCausalLM.from_pretrained(name)
     except OSError as error:
-        if name != GPT2 or run.was_given("model"):
+        if name != GPT2_ON_HUB or run.was_given("model"):
             raise ValueError(f"model: the weights of {name} cannot be loaded: {error}") from None
         note = "GPT-2's weights could not be fetched from the hub, so nothing is generated"
-        run.fall_back("model", note, (GPT2, "model.safetensors"))
+        run.fall_back("model", note, (GPT2_ON_HUB, "model.safetensors"))
         return None
     run.fall_back("model", "")
     return model.to(run.device).eval()

@@ -16,7 +16,8 @@ import tokenizers
 from kernelproof.bpe import Tokenizer, loading, patterns, storage
 from kernelproof.bpe.tokenizer import Device
 from kernelproof.lab import Run, style
-from kernelproof.studies.gputok.contenders import GPT2, tiktoken_encoding
+from kernelproof.lab.datasets import GPT2_ON_HUB
+from kernelproof.studies.gputok.contenders import tiktoken_encoding
 
 R50K, LLAMA, QWEN, ROBERTA, SMOLLM = "r50k_base", "Llama 3", "Qwen", "RoBERTa", "SmolLM2"
 ALL = [R50K, "p50k_base", "cl100k_base", "o200k_base", "o200k_harmony", LLAMA, QWEN, ROBERTA, SMOLLM]
@@ -90,7 +91,7 @@ def of_profile(run: Run) -> list[str]:
 def find(name: str, rank_files: str | os.PathLike[str] | None = None) -> Source:
     """One of ALL, or any other encoding of tiktoken's, hub name or folder. `rank_files` saves a download."""
     if name == R50K:
-        return Source(name, style.TIKTOKEN, tiktoken_encoding(), GPT2)
+        return Source(name, style.TIKTOKEN, tiktoken_encoding(), GPT2_ON_HUB)
     if name in tiktoken.list_encoding_names():
         return Source(name, style.TIKTOKEN, tiktoken.get_encoding(name))
     if name in _RANK_FILES and rank_files is not None:
