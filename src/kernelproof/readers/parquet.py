@@ -1,12 +1,14 @@
 """One column of a Parquet file, where a row is a document."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from kernelproof.readers import records
 from kernelproof.readers.columns import from_columns
+from kernelproof.readers.formats import columns_named
 from kernelproof.readers.records import Batch, Block, Fault, Part, Room
 from kernelproof.readers.sources import Source
 from kernelproof.readers.streams import import_arrow
@@ -14,6 +16,7 @@ from kernelproof.readers.streams import import_arrow
 _ROWS_AT_ONCE = 64  # few, since a dictionary or one long text can make them far larger than the metadata says
 _INDICES_AT_ONCE = 1 << 22  # many, since Arrow builds a dictionary column's values anew for each batch
 _BUFFER_BYTES = 1 << 20  # without a buffer, Arrow reads a row group's whole column
+JOINED = "is several Parquet files joined end to end, which cannot be read as one: give them apart"
 
 
 class ParquetReader:
@@ -71,11 +74,12 @@ class ParquetReader:
     def _columns(self, file: Any, part: Part, size: int) -> Iterator[Any]:
         """As bytes, so that a row that is not UTF-8 can be named."""
         arrow = import_arrow("pyarrow")
-        is_indexed = arrow.types.is_dictionary(file.schema_arrow.field(self._field).type)
+        field = file.schema_arrow.field(columns_named(file.schema_arrow.names, self._field)[0])
+        is_indexed = arrow.types.is_dictionary(field.type)
         for group in range(part.start, part.end):
             facts = file.metadata.row_group(group)
             rows = min(max(size * facts.num_rows // max(facts.total_byte_size, 1), 1), _ROWS_AT_ONCE)
-            batches = file.iter_batches(_INDICES_AT_ONCE if is_indexed else rows, [group], [self._field], False)
+            batches = file.iter_batches(_INDICES_AT_ONCE if is_indexed else rows, [group], [field.name], False)
             for (column,) in (batch.columns for batch in batches) if facts.num_rows else ():
                 if is_indexed:
                     values, indices = column.dictionary.cast(arrow.large_binary()), column.indices
@@ -90,13 +94,15 @@ class ParquetReader:
             file = parquet.ParquetFile(
                 opened, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
             )
+            if is_joined(opened, file.metadata):
+                raise ValueError(f"{source.name} {JOINED}")
             schema = file.schema_arrow
-            if schema.names.count(self._field) != 1:
+            if len(places := columns_named(schema.names, self._field)) != 1:
                 raise ValueError(
                     f"{source.name} needs one column {self._field!r}, and has {schema.names[:20]}: "
                     "choose one with --field NAME"
                 )
-            kind = schema.field(self._field).type
+            kind = schema.field(places[0]).type
             values = kind.value_type if arrow.types.is_dictionary(kind) else kind
             if str(values).removeprefix("large_").removesuffix("_view") not in ("string", "binary", "null"):
                 raise ValueError(
@@ -104,6 +110,21 @@ class ParquetReader:
                     "choose another with --field NAME"
                 )
             yield file
+
+
+def is_joined(opened: BinaryIO, metadata: Any) -> bool:
+    """Arrow would read the first file's rows by the last one's footer. The seam then lies past those rows."""
+    group = metadata.row_group(metadata.num_row_groups - 1) if metadata.num_row_groups else None
+    chunks = map(group.column, range(group.num_columns)) if group else ()
+    ends = ((chunk.dictionary_page_offset or chunk.data_page_offset) + chunk.total_compressed_size for chunk in chunks)
+    seam, start = b"PAR1PAR1", max(ends, default=0)
+    footer = opened.seek(0, os.SEEK_END) - metadata.serialized_size - 8
+    for at in range(start, footer, _BUFFER_BYTES):
+        opened.seek(at)
+        # A footer's length comes before the seam. That it is short tells it from a text in the page index.
+        if b"\0" + seam in opened.read(_BUFFER_BYTES + 2 * len(seam)):
+            return True
+    return False
 
 
 def _rows(file: Any, groups: range) -> int:

@@ -1,6 +1,7 @@
 """Finds out what a file is: its compression, format and encoding."""
 
 import codecs
+import dataclasses
 import lzma
 import os
 import re
@@ -46,7 +47,7 @@ _HEAD_BYTES = 4096
 
 @dataclass(frozen=True)
 class Source:
-    """Its repr is part of the fingerprints in an unfinished run, so another field would make that start over."""
+    """The fields in its repr are stored in manifests and fingerprints, so one more would make a run start over."""
 
     name: str  # as the user gave it
     path: str
@@ -55,6 +56,7 @@ class Source:
     format: str = TEXT
     compression: str | None = None
     encoding: str = "utf-8"
+    is_format_given: bool = dataclasses.field(default=False, repr=False)
 
     @property
     def is_seekable(self) -> bool:
@@ -138,7 +140,7 @@ def _inspect(name: str | os.PathLike[str], format: str | None, encoding: str | N
         raise ValueError(f"{name} cannot be read: {error.strerror}") from error
     if not path.is_file():
         raise ValueError(f"{name} is a folder: name its files" if path.is_dir() else f"{name} is not a regular file")
-    source = Source(name, str(path), facts.st_size, facts.st_mtime_ns)
+    source = Source(name, str(path), facts.st_size, facts.st_mtime_ns, is_format_given=format is not None)
     head = _head(source)
     if compression := _matching(_MAGIC, head):
         head = _head(source := replace(source, compression=compression))
@@ -150,7 +152,8 @@ def _inspect(name: str | os.PathLike[str], format: str | None, encoding: str | N
         if compression:
             raise ValueError(f"{name} is Parquet inside {compression}, which cannot be read in parts: unpack it first")
         return replace(source, format=PARQUET)
-    format = formats.choose(name, head.decode(encoding_of(head, encoding), "replace"), format, field)
+    start = head.decode(encoding_of(head, encoding), "replace")
+    format = formats.choose(name, start, len(head) == _HEAD_BYTES, format, field)
     found = encoding_of(head, encoding or (None if format in (JSON, JSON_LINES) else "utf-8"))
     if not encoding and found == "utf-8" and b"\0" in head and format not in (JSON, JSON_LINES):
         raise ValueError(

@@ -6,13 +6,12 @@ The UTF-8 is parsed as Latin-1, so that lengths are in bytes, and each row is de
 import codecs
 import csv
 import io
-import sys
 from collections.abc import Iterator
-from importlib.util import module_from_spec
 from itertools import islice
 from typing import Any, BinaryIO, NamedTuple, Self
 
 from kernelproof.readers import formats, records, streams
+from kernelproof.readers.delimited import DELIMITERS, Row, may_be_several_rows, rows_of, unlimited_csv
 from kernelproof.readers.records import BrokenRecordError, Fault, Part
 from kernelproof.readers.sequential import Record, SequentialReader
 from kernelproof.readers.sources import Source
@@ -22,12 +21,6 @@ _NO_DELIMITER = "\u0100"  # never in Latin-1
 _MARK = codecs.BOM_UTF8.decode("latin-1")
 _SINGLE_LINES, _STRETCH_BYTES = 64, 1 << 16  # past so many lines, a cell is taken in stretches
 _REREADS = 4  # of the bytes so far, in all, after open quotes. More could take quadratic time
-
-# csv's limit on a field, 128 KiB, is the module's own. So that the program's stays as it is, this is a second instance.
-_spec: Any = sys.modules["_csv"].__spec__
-_csv: Any = module_from_spec(_spec)
-_spec.loader.exec_module(_csv)
-_csv.field_size_limit(2**31 - 1)
 
 
 class _Header(NamedTuple):
@@ -53,7 +46,9 @@ class TableReader(SequentialReader):
             lines.start_row()
             heading = next(lines).removeprefix(_MARK).rstrip()
         blank = f" \t\r\n{header.dialect['delimiter']}"
-        rows = _csv.reader(lines, strict=True, **header.dialect)
+        has_tabs = header.dialect["delimiter"] == "\t" or (width == 1 and source.format == formats.TSV)
+        may_be_unquoted = has_tabs and not source.is_format_given
+        rows = unlimited_csv.reader(lines, strict=True, **header.dialect)
         while True:
             line = lines.start_row()
             try:
@@ -70,13 +65,18 @@ class TableReader(SequentialReader):
                 if last > line:
                     yield Fault(last, f"it ends the record that is too long, from line {line + 1} on"), 1
                 continue
-            except _csv.Error:
+            except unlimited_csv.Error:
                 problem = _quote_problem(source)
                 if lost := lines.retry_after_first():
                     problem += f"; it takes the next {lost:,} lines with it"
                 yield Fault(line, problem), lines.size
                 continue
             spelled = "".join(lines.row)
+            if may_be_unquoted and len(lines.row) > 1 and may_be_several_rows(spelled, "\t", width):
+                raise ValueError(
+                    f"{source.name}, line {line + 1}: a quoted cell spans lines that could each be a row. Give "
+                    "--format tsv if it is one cell, or --format tsv-unquoted if quotes are just text here"
+                )
             if not spelled.strip(blank):
                 continue
             if width > 1 and (not any(row) or spelled.removeprefix(_MARK).rstrip() == heading):  # `cat` repeats it
@@ -93,22 +93,22 @@ class TableReader(SequentialReader):
         if source.is_blank():
             return None
         with source.opened() as (stream, _):
-            start = stream.read(_HEADER_BYTES).decode("latin-1").removeprefix(_MARK)
+            start = stream.read(_HEADER_BYTES).decode("utf-8-sig", "replace")
         lines = list(islice(io.StringIO(start, newline=""), 10 * _HEADER_ROWS))
-        delimiters = "\t" if source.format == formats.UNQUOTED_TSV else formats.DELIMITERS
+        delimiters = "\t" if source.format == formats.UNQUOTED_TSV else DELIMITERS
         quoting = csv.QUOTE_NONE if source.format == formats.UNQUOTED_TSV else csv.QUOTE_MINIMAL
-        tables = {delimiter: _first_rows(lines, delimiter, quoting) for delimiter in delimiters}
-        found = [(*row, delimiter) for delimiter, rows in tables.items() if (row := self._header_among(rows))]
+        tables = {each: list(islice(rows_of(lines, each, quoting), _HEADER_ROWS)) for each in delimiters}
+        found = [(row, delimiter) for delimiter, rows in tables.items() if (row := self._header_among(rows))]
         if not found:
-            names = max((cells for rows in tables.values() for cells, _ in rows[:1]), key=len, default=[])
+            names = max((rows[0].cells for rows in tables.values() if rows), key=len, default=[])
             raise ValueError(
                 f"{source.name} needs a header with the column {self._field!r}, and starts with "
                 f"{[name[:40] for name in names[:20]]}: choose the column with --field NAME"
                 + ", or the file's --encoding NAME"
                 * any("\ufffd" in name for name in names)
             )
-        cells, end, delimiter = min(found, key=lambda each: (each[1], -len(each[0])))
-        column, *others = self._columns(cells)
+        (end, cells, _), delimiter = min(found, key=lambda each: (each[0].line, -len(each[0].cells)))
+        column, *others = formats.columns_named(cells, self._field)
         if others:
             raise ValueError(f"{source.name}, line {end}: the header has the column {self._field!r} more than once")
         dialect = {
@@ -118,28 +118,16 @@ class TableReader(SequentialReader):
         }
         return _Header(cells, column, end, dialect)
 
-    def _columns(self, cells: list[str]) -> list[int]:
-        """Those named as the field is, or else in another case."""
-        alike = [at for at, cell in enumerate(cells) if cell.casefold() == self._field.casefold()]
-        return [at for at in alike if cells[at] == self._field] or alike
-
-    def _header_among(self, rows: list[tuple[list[str], int]]) -> tuple[list[str], int] | None:
+    def _header_among(self, rows: list[Row]) -> Row | None:
         """Only narrower rows are taken for titles: else a cell that spells the field would pass for the header."""
         widest = 0
-        for at, (cells, end) in enumerate(rows):
+        for at, (_, cells, _) in enumerate(rows):
             width = max(number for number, cell in enumerate(cells, 1) if cell)
-            if self._columns(cells):
-                fits_body = not at or all(len(below) == len(cells) for below, _ in rows[at + 1 : at + 2])
-                return (cells, end) if width > widest and fits_body else None
+            if formats.columns_named(cells, self._field):
+                fits_body = not at or all(len(below.cells) == len(cells) for below in rows[at + 1 : at + 2])
+                return rows[at] if width > widest and fits_body else None
             widest = max(widest, width)
         return None
-
-
-def _first_rows(lines: list[str], delimiter: str, quoting: int) -> list[tuple[list[str], int]]:
-    """Those that are not blank, each with the number of its last line."""
-    rows = _csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True)
-    named = ([cell.encode("latin-1").decode(errors="replace").strip() for cell in row] for row in rows)
-    return list(islice(((cells, rows.line_num) for cells in named if any(cells)), _HEADER_ROWS))
 
 
 def _quote_problem(source: Source) -> str:

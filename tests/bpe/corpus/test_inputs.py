@@ -4,6 +4,7 @@ import json
 import os
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from corpus_files import ids_in, json_array, json_lines, parquet, read, saved, table
 from samples import MANUAL
@@ -33,6 +34,31 @@ def test_records_under_another_name_are_not_read_as_prose(tmp_path, name, field)
         assert read(file, format="text") == [content]
 
 
+@pytest.mark.parametrize("name", ["part-3", "x.csv.1"])
+@pytest.mark.parametrize(
+    ("format", "content"),
+    [
+        ("csv", 'Review Id,Review Text\n1,"a, b"\n2,c\n'),
+        ("csv", "Review Text,Review Id\n" + "long " * 1000 + ",1\n"),
+        ("csv", "Price ($);Why?\n" + "1,5;a, b\n" * 900),
+        ("csv", "id, text\n1, a\n2, b\n"),
+        ("csv", "1, a b\n2, c\n3, d\n"),
+        ("csv", 'text\n"a, b"\n"c ""q"""\n'),
+        ("csv", 'Review Text\nplain\n"a, b"\n'),
+        ("tsv", "1\thello there\n2\tgeneral\n3\tfoo\n"),
+        ("tsv", '1\t"open\n' + "2\tb\n" * 2000),
+        ("jsonl", '"one, two"\n"three"\n'),
+        ("jsonl", '["a", "b"]\n["c", "d"]\n'),
+        ("jsonl", '[1, "a"]\r\n' * 900),
+        ("json", '[["a", 1], ["b", 2]]'),
+    ],
+    ids=range(13),
+)
+def test_records_of_other_shapes_are_not_read_as_prose(tmp_path, name, format, content):
+    with pytest.raises(ValueError, match=f"--format {format} "):
+        read(saved(tmp_path / name, content))
+
+
 @pytest.mark.parametrize(
     "prose",
     [
@@ -41,8 +67,15 @@ def test_records_under_another_name_are_not_read_as_prose(tmp_path, name, field)
         "[1] A note",
         "{\\rtf1 a}",
         MANUAL[:5000],
+        "Roses are red, they say\nViolets are blue, I hear\nSugar is sweet, at times\n",
+        '"Hello," she said.\n"Goodbye," he said.\n',
+        " \n = Robert Boulter = \n \n He is an English film , television and theatre actor . \n",
+        "all: a\n\tcc a.c\n\tcc b.c\n\tcc c.c\n",
+        "int a;\nint b;\nint c;\n",
+        'import os\n"""A docstring."""\n',
+        "# Colours\n# by hand\nA = 1\nB = [\n" + "    (1, 2, 3),\n" * 400,
     ],
-    ids=range(5),
+    ids=range(12),
 )
 def test_prose_is_not_taken_for_records(tmp_path, prose):
     assert read(saved(tmp_path / "notes", prose)) == [prose]
@@ -58,6 +91,21 @@ def test_a_field_is_not_given_in_vain(run, tmp_path, capsys):
     assert len(ids_in(tmp_path / "out")) == 3
     with pytest.raises(ValueError, match="part-0 is read as plain text"):
         run([saved(tmp_path / "b.jsonl", json_lines(TEXTS, "body")), unnamed], field="body")
+
+
+def test_a_parquet_column_is_found_as_a_headers_is(tmp_path):
+    assert read(parquet(tmp_path / "a.parquet", TEXTS, "Text")) == TEXTS
+    pq.write_table(pa.table({"Text": ["a"], "text": ["b"], "BODY": ["c"], "Body": ["d"]}), tmp_path / "b.parquet")
+    assert read(tmp_path / "b.parquet") == ["b"]
+    with pytest.raises(ValueError, match="needs one column 'body'"):
+        read(tmp_path / "b.parquet", field="body")
+
+
+def test_parquet_files_joined_end_to_end(tmp_path):
+    first, second = (parquet(tmp_path / f"{text}.parquet", [text]).read_bytes() for text in "ab")
+    with pytest.raises(ValueError, match="joined end to end"):
+        read(saved(tmp_path / "both.parquet", first + second))
+    assert read(parquet(tmp_path / "c.parquet", ["PAR1PAR1"], write_page_index=True)) == ["PAR1PAR1"]
 
 
 def test_one_file_named_twice(run, tmp_path, monkeypatch):

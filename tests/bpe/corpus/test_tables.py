@@ -26,7 +26,7 @@ def test_whatever_pandas_writes(tmp_path, delimiter, quoting):
         frame.to_csv(
             tmp_path / "a.csv", sep=delimiter, quoting=quoting, index=rng.random() < 0.5, lineterminator="\r\n"
         )
-        assert read(tmp_path / "a.csv") == texts
+        assert read(tmp_path / "a.csv", format="tsv" if delimiter == "\t" else None) == texts
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def test_whatever_pandas_writes(tmp_path, delimiter, quoting):
         table(TEXTS).rstrip(),
         table(TEXTS, field="TEXT"),
         table(TEXTS).encode("utf-8-sig"),
-        table(TEXTS, "\t").encode("utf-16"),
+        table(TEXTS, "|").encode("utf-16"),
         "\n" * 80 + table(TEXTS),
         "sep=;\r\n" + table(TEXTS, ";"),
         "Reviews;\nas of 1,5 May\n;\n\n" + table(TEXTS, ";") + ";\n;\n \n",
@@ -129,6 +129,23 @@ def test_open_quotes_on_every_line_take_linear_time(run, tmp_path, monkeypatch):
     monkeypatch.setattr(tables._Lines, "__next__", lambda lines: taken.append(1) or take(lines))
     folder = run(saved(tmp_path / "a.csv", "id,text\n1,a\n" + 'a","b\n' * 2000), skip_broken=True).folder
     assert len(taken) < 20_000 and "lines with it" in skipped_in(folder)[-1]["problem"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.tsv", 'id\ttext\n1\t"He began\n2\tmiddle\n3\tand ended"\n4\tz\n'),
+        ("a.csv", 'id\ttext\r\n1\t"He began\r\n\r\n2\tmiddle\r\n3\tand ended"\r\n4\tz'),
+        ("a.tsv", 'text\n"He began\nmiddle\nand ended"\nz\n'),
+    ],
+    ids=range(3),
+)
+def test_tsv_whose_quotes_may_swallow_rows(run, tmp_path, name, content):
+    file = saved(tmp_path / name, content)
+    with pytest.raises(ValueError, match=r"line 2: .*--format tsv .*--format tsv-unquoted"):
+        run(file, skip_broken=True)
+    assert len(read(file, format="tsv")) == 2
+    assert read(file, format="tsv-unquoted") == ['"He began', "middle", 'and ended"', "z"]
 
 
 def test_tsv_whose_quotes_are_just_text(tmp_path):

@@ -8,7 +8,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -19,6 +19,7 @@ from filelock import FileLock, Timeout
 from kernelproof.bpe.corpus import shards
 from kernelproof.bpe.corpus.plan import Plan, Task
 from kernelproof.gpu.files import written_whole
+from kernelproof.readers.sources import Source
 
 UNFINISHED = ".unfinished"
 _JOB, _LOCK = "job.json", "lock"
@@ -135,7 +136,9 @@ class Folder:
                 shutil.rmtree(self.scratch)
 
     def job(self) -> dict[str, Any]:
-        return {"settings": asdict(self.plan.settings), "inputs": list(map(asdict, self.plan.files))}
+        stored = [each.name for each in fields(Source) if each.repr]
+        inputs = [{name: getattr(source, name) for name in stored} for source in self.plan.files]
+        return {"settings": asdict(self.plan.settings), "inputs": inputs}
 
     def _refuse_other_job(self, then: dict[str, Any], what: str) -> None:
         now = self.job()
