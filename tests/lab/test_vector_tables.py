@@ -16,7 +16,7 @@ WORDS = ["1984", "a, b", "café", "nan", *(f"word {number}" for number in range(
 TABLES = {
     "named": FRAME,
     "numbered": pd.DataFrame(X),
-    "ids and labels": FRAME.assign(label=IDS % 3).set_index(pd.Index(IDS, name="doc_id")).reset_index(),
+    "ids": FRAME.set_index(pd.Index(IDS, name="doc_id")).reset_index(),
     "shuffled index": FRAME.set_index(IDS),
     "words": pd.DataFrame(X, columns=["0", "1", "2"]).assign(word=WORDS),
     "lists": pd.DataFrame({"text": WORDS, "stars": IDS % 5, "embedding": X.tolist()}),
@@ -77,10 +77,24 @@ def test_rows_beyond_the_sample(tmp_path):
 
 
 def test_columns_that_are_left_out_are_named(tmp_path):
-    TABLES["ids and labels"].to_csv(tmp_path / "v.csv", index=False)
-    with pytest.warns(UserWarning, match="v.csv: left out as ids, labels or text: 'doc_id', 'label'$"):
+    TABLES["ids"].assign(word=WORDS).to_csv(tmp_path / "v.csv", index=False)
+    with pytest.warns(UserWarning, match="v.csv: left out as ids or text: 'doc_id', 'word'$"):
         load_vectors(tmp_path / "v.csv")
-    assert load_vectors(tmp_path / "v.csv:z..label").tolist() == np.column_stack([X[:, 2], IDS % 3]).tolist()
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("key", X[:, 0] + 1), ("id", X[:, 0] + 1), ("label", IDS % 3), ("price_index", IDS), ("class", IDS % 2 == 0)],
+)
+def test_a_column_that_may_be_data_is_never_left_out(tmp_path, suffix, name, values):
+    frame, path = FRAME.copy(), tmp_path / f"v.{suffix}"
+    frame.insert(1, name, values)
+    getattr(frame, f"to_{suffix}")(path, index=False)
+    with pytest.raises(ValueError, match=rf"column '{name}' .* v\.{suffix}:x\+y\.\.z$"):
+        load_vectors(path)
+    assert load_vectors(f"{path}:x+y..z").tolist() == X.tolist()
+    assert load_vectors(f"{path}:x..z").tolist() == frame.to_numpy(float).tolist()
 
 
 @pytest.mark.parametrize(
@@ -122,6 +136,7 @@ def test_one_of_several_columns_of_vectors_must_be_chosen(tmp_path):
         ("1,234\t5\n2,500\t6\n", "has '1,234' on line 1, where the comma may mark decimals or thousands"),
         ("1.234;0,5\n", "has '1.234' on line 1"),
         ("a,0.5\nb,1.5\nTotal,2.0\n", "has the columns' totals on line 3"),
+        ('0.5\t"a\n1.5\tb"\n2.5\tc\n', "has a quoted cell, up to line 2"),
         ("a,b\nc,d\n", "has no column of numbers"),
         ('v\n"[1, 2]"\n"[3]"\n', "has dimension 2 at first but 1 in line 3"),
         ({"v": [[1.0], None]}, "has no vector in row 1"),

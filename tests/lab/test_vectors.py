@@ -1,6 +1,7 @@
 import io
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -13,6 +14,11 @@ VECTORS = np.arange(12, dtype=np.float32).reshape(4, 3)
 
 def fvecs(rows):
     return b"".join(np.int32(len(row)).tobytes() + np.asarray(row, "<f4").tobytes() for row in rows)
+
+
+def torch_saved(zipped):
+    torch.save(torch.tensor(VECTORS), file := io.BytesIO(), _use_new_zipfile_serialization=zipped)
+    return file.getvalue()
 
 
 def saved(save, array):
@@ -92,6 +98,10 @@ def test_fvecs(tmp_path):
         ("v.fvecs", fvecs(VECTORS)[:-4], "is cut short"),
         ("v.fvecs", fvecs([[1, 2, 3], [1], [2]]), "has dimension 3 in row 0 but 1 in row 1"),
         ("v.npy", saved(np.save, VECTORS) * 2, "has 176 bytes after its first array"),
+        ("v.npz", saved(np.savez, VECTORS) * 2, "holds more than one save"),
+        ("v.npz", saved(np.savez, VECTORS) + saved(np.save, VECTORS), "holds more than one save"),
+        *[("v.pt", torch_saved(a) + torch_saved(b), "holds more than one save") for a in (0, 1) for b in (0, 1)],
+        ("v.parquet", saved(lambda file, x: pd.DataFrame(x).to_parquet(file), VECTORS) * 2, "is several Parquet"),
         ("v.bvecs", fvecs(VECTORS), "is cut short or not .bvecs"),
         ("v.npz", saved(np.savez, VECTORS)[:-9], "is not a whole .npz file"),
         ("v.npz", saved(np.savez, VECTORS.astype(object)), "is not a whole .npz file of numbers"),

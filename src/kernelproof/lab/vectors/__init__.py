@@ -53,6 +53,7 @@ def load_vectors(path: str | os.PathLike[str], rows: int | None = None) -> NDArr
     """The first `rows` vectors of a file, as [N, d] in the file's dtype, or in float32 if NumPy lacks that.
 
     `FILE:NAME` chooses one of several arrays or a column of vectors, and `FILE:FIRST..LAST` a table's columns.
+    `+` joins several such choices of columns.
     """
     file, choice = file_and_choice(path)
     if not file.exists():

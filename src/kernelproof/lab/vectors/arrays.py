@@ -1,5 +1,6 @@
 """Vectors from files of arrays. An error's message follows the file's name."""
 
+import os
 import pickle
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     import torch
 
 NAMES_SHOWN = 12
+_ZIP_END_BYTES = 22
+_SEVERAL = "holds more than one save, end to end, and only one would be read. Join the arrays, and save that once"
 
 
 def read_npy(file: Path, rows: int | None) -> NDArray[Any]:
@@ -43,6 +46,7 @@ def read_vecs(file: Path, rows: int | None) -> NDArray[Any]:
 
 def read_npz(file: Path, choice: str | None, rows: int | None) -> NDArray[Any]:
     npy, shapes = np.lib.format, {}
+    _check_one_archive(file, ".npz file")
     with expecting(".npz file"), zipfile.ZipFile(file) as archive:
         for member in archive.namelist():
             if member.endswith(".npy"):
@@ -68,11 +72,17 @@ def read_safetensors(file: Path, choice: str | None, rows: int | None) -> NDArra
 def read_pt(file: Path, choice: str | None, rows: int | None) -> NDArray[Any]:
     import torch
 
-    with expecting("file of tensors from torch.save"):
+    kind = "file of tensors from torch.save"
+    if is_zip := zipfile.is_zipfile(file):
+        _check_one_archive(file, kind)
+    with expecting(kind), file.open("rb") as stream:
         try:
-            content = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+            content = torch.load(file if is_zip else stream, "cpu", weights_only=True, mmap=is_zip)
         except pickle.UnpicklingError:  # whose own message advises turning the protection off
             raise ValueError("it is damaged, or holds other objects, whose loading could run code") from None
+        has_more = not is_zip and stream.read(1)
+    if has_more:
+        raise ValueError(_SEVERAL)
     tensors = dict(_tensors_in(content, ""))
     return _as_array(tensors[_chosen(file, {name: tensor.shape for name, tensor in tensors.items()}, choice)], rows)
 
@@ -92,6 +102,17 @@ def some_of(names: Iterable[str]) -> str:
     listed = list(names)
     rest = f" and {len(listed) - NAMES_SHOWN:,} more" if len(listed) > NAMES_SHOWN else ""
     return ", ".join(listed[:NAMES_SHOWN]) + rest if listed else "nothing"
+
+
+def _check_one_archive(file: Path, kind: str) -> None:
+    """A zip reader passes over whatever lies before or after the last archive, and over the first of two namesakes."""
+    with expecting(kind), file.open("rb") as stream, zipfile.ZipFile(stream) as archive:
+        start = min((member.header_offset for member in archive.infolist()), default=archive.start_dir)
+        names = archive.namelist()
+        stream.seek(-_ZIP_END_BYTES - len(archive.comment), os.SEEK_END)
+        is_last = stream.read(4) == b"PK\5\6"
+    if start or not is_last or len(set(names)) < len(names):
+        raise ValueError(_SEVERAL)
 
 
 def _chosen(file: Path, shapes: Mapping[str, Sequence[int]], choice: str | None) -> str:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from kernelproof.lab.vectors.arrays import expecting
 from kernelproof.lab.vectors.columns import SAMPLE_ROWS, Column, data_columns, stacked
+from kernelproof.readers.parquet import JOINED, is_joined
 
 
 def read_parquet(file: Path, choice: str | None, rows: int | None) -> NDArray[Any]:
@@ -16,8 +17,11 @@ def read_parquet(file: Path, choice: str | None, rows: int | None) -> NDArray[An
     import pyarrow.parquet as pq
 
     def first(count: int | None, names: list[str] | None = None) -> pa.Table:
-        with expecting("Parquet file"), pq.ParquetFile(file) as source:
+        with expecting("Parquet file"), file.open("rb") as opened, pq.ParquetFile(opened) as source:
+            joined = is_joined(opened, source.metadata)
             batches = list(islice(source.iter_batches(SAMPLE_ROWS, columns=names), count and -(-count // SAMPLE_ROWS)))
+        if joined:
+            raise ValueError(JOINED)
         if not batches:
             raise ValueError("holds no vectors")
         return pa.Table.from_batches(batches)[:count]
@@ -27,10 +31,12 @@ def read_parquet(file: Path, choice: str | None, rows: int | None) -> NDArray[An
 
     def numbers(values: pa.ChunkedArray) -> NDArray[Any]:
         """NaN where one is missing."""
+        if pa.types.is_boolean(values.type):
+            values = values.cast(pa.uint8())
         return (values.cast(pa.float64()) if pa.types.is_decimal(values.type) else values).to_numpy()
 
     def described(name: str, values: pa.ChunkedArray) -> Column:
-        if is_number(values.type) and name not in index:
+        if (is_number(values.type) or pa.types.is_boolean(values.type)) and name not in index:
             return Column(name, "numbers", numbers(values))
         is_list = isinstance(values.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
         return Column(name, "vectors" if is_list and is_number(values.type.value_type) else "other")
