@@ -38,7 +38,7 @@ class Handler(BaseHTTPRequestHandler):
         headers = {"Content-Length": len(body)}
         if status == 200:
             headers |= {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(body).hexdigest()}"'}
-        elif status == 404 and not hub.is_mirror:
+        elif status == 404 and content is None and not hub.is_mirror:
             headers |= {"X-Repo-Commit": commit, "X-Error-Code": "EntryNotFound"}
         for header, value in headers.items():
             self.send_header(header, str(value))
@@ -61,11 +61,12 @@ def hub(request, tmp_path, monkeypatch):
         for name, value in {
             "ENDPOINT": address,
             "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path),
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
             "HF_HUB_OFFLINE": False,
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
         }.items():
             monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("KERNELPROOF_CACHE", str(tmp_path / "ours"))
         monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the client's retries
         thread = threading.Thread(target=server.serve_forever, args=(0.001,))
         thread.start()
@@ -84,7 +85,7 @@ def load(**options):
 def test_a_failed_download_is_not_a_missing_file(hub, file, fault):
     for failing in (file, ("GET", file)):
         hub.faults = {failing: fault}
-        with pytest.raises(ValueError, match=f"the hub gave no {file}"):
+        with pytest.raises(ValueError, match=f"^the hub gave no {file}"):
             load()
     with pytest.raises(ValueError, match=f"only part of {NAME}: it has no {file}"):
         load(local_files_only=True)
@@ -92,12 +93,37 @@ def test_a_failed_download_is_not_a_missing_file(hub, file, fault):
     assert load() == (8, "<a>")
 
 
-def test_a_missing_file_is_asked_for_once(hub):
+def test_a_missing_file_is_asked_for_again_only_of_a_mirror(hub):
     del hub.files[LEGACY]
     assert load() == (8, None)
     hub.asked.clear()
     assert load() == (8, None)
-    assert hub.asked == ["tokenizer.json"]
+    assert set(hub.asked) == {"tokenizer.json", *[LEGACY, "added_tokens.json"] * hub.is_mirror}
+    assert load(local_files_only=True) == (8, None)
+
+
+def test_a_proxys_404_is_not_remembered(hub, tmp_path):
+    hub.faults = {LEGACY: 404}
+    load()
+    assert not list((tmp_path / "hub").rglob(LEGACY))
+    hub.faults = {LEGACY: 503}
+    with pytest.raises(ValueError, match=f"gave no {LEGACY}"):
+        load()
+    hub.faults = {}
+    assert load() == load(local_files_only=True) == (8, "<a>")
+
+
+def test_a_hub_that_is_down_is_not_blamed_on_the_name(hub):
+    hub.faults = {"tokenizer.json": 503}
+    with pytest.raises(ValueError, match=r"(?s)^the hub gave no tokenizer\.json .*503"):
+        load()
+
+
+def test_a_complete_cache_needs_no_connection(hub):
+    load()
+    hub.shutdown()
+    hub.server_close()
+    assert load() == (8, "<a>")
 
 
 def test_a_stale_cache_is_brought_up_to_date(hub):

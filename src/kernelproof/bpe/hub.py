@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from kernelproof.bpe import storage
 from kernelproof.gpu.arguments import check_flag
 
 FILE_NAME = "tokenizer.json"
@@ -64,16 +65,24 @@ class Revision:
         snapshot = self.tokenizer.parent
         if (snapshot / file).is_file():
             return snapshot / file
-        marker = self._repository / ".no_exist" / snapshot.name / file
-        if marker.exists() or self._is_unlisted(file):
+        if (self._repository / ".no_exist" / snapshot.name / file).exists() or self._is_unlisted(file):
+            return None
+        if self._is_offline and self._marker(file).exists():
             return None
         if (path := self._download(file)) is None:
-            with suppress(OSError):  # the client leaves this marker only for a 404 that names the commit
-                marker.parent.mkdir(parents=True, exist_ok=True)
-                marker.touch()
+            with suppress(OSError):
+                self._marker(file).parent.mkdir(parents=True, exist_ok=True)
+                self._marker(file).touch()
         elif path.parent.name != snapshot.name:
             raise ValueError(f"{self._name} changed on the hub while it was being loaded: load it again")
         return path
+
+    def _marker(self, file: str) -> Path:
+        """Our record of a 404. A mirror's leaves none in the hub's cache, and may be a proxy's passing fault.
+
+        So it lies apart from that cache, which transformers reads too, and counts only offline.
+        """
+        return storage.folder() / "not-on-hub" / self._repository.name / self.tokenizer.parent.name / file
 
     def _cached_tokenizer(self) -> Path | None:
         commit = self._options.get("revision") or "main"
@@ -103,14 +112,22 @@ class Revision:
             is_unreachable = not isinstance(error, OSError | ValueError)
             if file == FILE_NAME and is_unreachable and (cached := self._cached_tokenizer()):
                 return cached
-            if file != FILE_NAME and self._is_offline:
-                raise ValueError(
-                    f"the hub's cache holds only part of {self._name}: it has no {file}, and no record that the model "
-                    "has none. Load it once with the hub in reach"
-                ) from error
-            raise ValueError(
-                f"name {self._name!r} is no file or folder, and the hub gave no {file} for it: {cause or error}"
-            ) from error
+            has_no_connection = cause is not None and not isinstance(cause, OSError)  # an HTTP status is an OSError
+            if file != FILE_NAME and has_no_connection and self._marker(file).exists():
+                return None
+            raise ValueError(self._failure(file, cause or error)) from error
+
+    def _failure(self, file: str, error: BaseException) -> str:
+        from huggingface_hub import errors
+
+        if self._is_offline and file != FILE_NAME:
+            return (
+                f"the hub's cache holds only part of {self._name}: it has no {file}, and no record that the model "
+                "has none. Load it once with the hub in reach"
+            )
+        if self._is_offline or type(error) in (errors.RepositoryNotFoundError, errors.HFValidationError):
+            return f"name {self._name!r} is no file or folder, and the hub gave no {file} for it: {error}"
+        return f"the hub gave no {file} for {self._name!r}: {error}"
 
 
 def _check_options(options: dict[str, Any]) -> None:
