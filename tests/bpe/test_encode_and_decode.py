@@ -94,6 +94,15 @@ def test_decode_from_transformers_files():
         tok.decode_bytes(row)
 
 
+def test_decode_takes_each_librarys_name_for_the_ids():
+    tok = ours(ROBERTA)
+    assert tok.decode(token_ids=[0, 30086, 2], skip_special_tokens=True) == tok.decode(tokens=[30086]) == "Hi"
+    assert tok.decode(token_ids=0) == tok.decode(ids=[0]) == "<s>"
+    for arguments in {}, {"ids": [0], "token_ids": [0]}:
+        with pytest.raises(TypeError, match="takes one of"):
+            tok.decode(**arguments)
+
+
 def test_an_unknown_keyword_is_named():
     with pytest.raises(TypeError, match="add_special_token"):
         ours(GPT2).encode("a", add_special_token=False)

@@ -68,6 +68,14 @@ def test_a_setting_that_would_have_no_effect(folder, name):
         setattr(Tokenizer.from_pretrained(folder, "cpu"), name, True)
 
 
+def test_a_misspelt_model_input(folder):
+    names = ["input_ids", "atention_mask"]
+    with pytest.raises(ValueError, match=r"model_input_names.*'atention_mask'"):
+        Tokenizer.from_pretrained(folder, "cpu", model_input_names=names)
+    with pytest.raises(ValueError, match=r"model_input_names.*'atention_mask'"):
+        Tokenizer.from_pretrained(folder, "cpu").model_input_names = names
+
+
 def test_the_loaders_own_options(folder):
     for option, value in {"local_files_only": "no", "revision": 1, "token": 1, "cache_dir": 1}.items():
         with pytest.raises(TypeError, match=option):

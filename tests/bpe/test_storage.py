@@ -65,12 +65,6 @@ def test_the_cache_is_bounded(cache, monkeypatch):
     assert len(list(cache.iterdir())) == 3
 
 
-def test_a_pickle_without_a_format_number_opens():
-    tok = pickle.loads((Path(__file__).parent / "released" / "tokenizer.pickle").read_bytes())
-    assert tok.encode("abcab<end>", allowed_special="all") == [257, 256, 258]
-    assert tok("ab<end>").input_ids == [256, 258]
-
-
 @pytest.mark.parametrize(
     ("origin", "expected"),
     [
@@ -93,6 +87,17 @@ def test_a_first_format_pickle_follows_the_library_that_it_came_from(origin, exp
         else:
             with pytest.raises(ValueError, match="disallowed special token"):
                 tok.encode("ab<end>")
+
+
+def test_a_first_format_pickle_opens_alike_in_every_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for file in Path("tiny/tokenizer.json"), Path("org/model"):  # the names of an encoding, and of a model on the hub
+        file.parent.mkdir()
+        file.touch()
+    loaded = pickle.loads((Path(__file__).parent / "released" / "tokenizers.pickle").read_bytes())
+    assert loaded["whole pieces from the hub"].encode("ab<end>") == [256, 257]
+    with pytest.raises(ValueError, match="disallowed special token"):
+        loaded["encoding"].encode("ab<end>")
 
 
 def test_a_pickle_of_a_later_format_is_refused(tmp_path, monkeypatch):

@@ -1,6 +1,5 @@
 """Fits in chunks, against scikit-learn, float64 and the fit in one piece."""
 
-import pickle
 import tracemalloc
 import weakref
 from unittest import mock
@@ -307,12 +306,3 @@ def test_a_pool_beyond_the_limit_is_announced():
 def test_in_inference_mode(device):
     with torch.inference_mode():
         assert_same_fit(*both(X, 400, device, max_iter=1), bits=False)
-
-
-def test_a_pickle_from_before_these_options():
-    model = KMeans(3, random_state=0, device="cpu").fit(X)
-    for name in ("memory_limit", "checkpoint", "checkpoint_interval", "process_group"):
-        delattr(model, name)
-    old = pickle.loads(pickle.dumps(model))
-    assert repr(old) == "KMeans(n_clusters=3, random_state=0, device='cpu')"
-    assert old.predict(X).tolist() == old.fit(X).labels_.tolist() == model.labels_.tolist()

@@ -24,6 +24,7 @@ _USUAL_NAMES = {
 _ROLES = tuple(_USUAL_NAMES)
 _SIDES = ("padding_side", "truncation_side")
 CALL_SETTINGS = (*_SIDES, "model_max_length", "model_input_names", "split_special_tokens")
+_MODEL_INPUTS = ("input_ids", "token_type_ids", "attention_mask", "special_tokens_mask", "position_ids")
 _PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")  # they add nothing to the files
 
 
@@ -80,6 +81,8 @@ def checked(name: str, value: Any) -> Any:
     elif name == "model_input_names":
         if not isinstance(value, list | tuple) or not all(isinstance(each, str) for each in value):
             raise TypeError(f"{name} must be a list of names, not {value!r}")
+        for each in value:
+            check_choice(f"each of {name}", each, _MODEL_INPUTS)
         return list(value)
     elif name == "model_max_length":
         if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating | None):

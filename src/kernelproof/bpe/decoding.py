@@ -45,9 +45,11 @@ class Decoder:
 
     def decode(
         self,
-        ids: Ids | int,
+        ids: Ids | int | None = None,
         errors: str | bool = "replace",
         *,
+        token_ids: Ids | int | None = None,
+        tokens: Ids | None = None,
         skip_special_tokens: bool = False,
         clean_up_tokenization_spaces: bool | None = None,
     ) -> Any:
@@ -55,13 +57,16 @@ class Decoder:
 
         An id past the vocabulary raises in a tokenizer from tiktoken. One from transformers' files skips it, since many
         models have spare rows, and makes a list of texts from rows of ids. As there, `skip_special_tokens` can come
-        second, and `clean_up_tokenization_spaces` leaves byte-level text alone.
+        second, and `clean_up_tokenization_spaces` leaves byte-level text alone. `token_ids` and `tokens` are
+        transformers' and tiktoken's names for `ids`.
         """
+        if len(given := [each for each in (ids, token_ids, tokens) if each is not None]) != 1:
+            raise TypeError("decode takes one of ids, token_ids and tokens")
         if isinstance(errors, bool):
             skip_special_tokens |= errors
             errors = "replace"
         is_lenient = self.conventions.library == "transformers"
-        items = _items(ids)
+        items = _items(given[0])
         if items and _is_row(items[0]):
             if not is_lenient:
                 raise ValueError("ids must have one dimension: see decode_batch")

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from pathlib import Path
+from pathlib import PurePosixPath
 from typing import Any
 
 from kernelproof.bpe.conventions import Conventions
@@ -39,9 +39,7 @@ def _needs_hugging_face(vocabulary: Vocabulary, conventions: Conventions) -> boo
 
 
 def _names_pretrained(name: str) -> bool:
-    """`name` is what the loader was given: a hub name, folder or JSON file, or else an encoding or a rank file."""
-    path = Path(name).expanduser()
-    if path.suffix == ".json" or (name and (path / "tokenizer.json").is_file()):
-        return True
-    is_rank_file = path.is_file() or path.suffix in (".tiktoken", ".model", ".bpe", ".txt")
-    return not is_rank_file and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) is not None
+    """`name` is what the loader was given. Only its spelling counts, so that a pickle opens alike in every folder."""
+    suffix = PurePosixPath(name).suffix
+    is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) is not None
+    return suffix == ".json" or (is_hub_name and suffix not in (".tiktoken", ".model", ".bpe", ".txt"))

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelproof.bpe import text_tables
+from kernelproof.bpe.added_tokens import MAX_SPECIAL_TOKENS
 from kernelproof.bpe.levels import chains, merge_levels
 from kernelproof.bpe.variant import Variant
-from kernelproof.bpe.vocabulary import MAX_SPECIAL_TOKENS, MAX_WHOLE_BYTES, Vocabulary
+from kernelproof.bpe.vocabulary import MAX_WHOLE_BYTES, Vocabulary
 
 Table: TypeAlias = NDArray[Any]
 
@@ -33,11 +34,6 @@ def constants(variant: Variant) -> dict[str, int]:
         "MAX_SPECIAL_TOKENS": MAX_SPECIAL_TOKENS,
         **{f"FACTOR_{index}": factor for index, factor in enumerate(_FACTORS.tolist())},
     }
-
-
-# GPT-2's. Nothing here reads them, but they are released names.
-CONSTANTS = constants(Variant())
-NO_TOKEN, WORD_BYTES, WORD_BITS, PAIR_BITS = Variant().no_token, Variant().word_bytes, *[Variant().hash_bits] * 2
 
 
 def build(vocabulary: Vocabulary) -> NDArray[np.uint8]:

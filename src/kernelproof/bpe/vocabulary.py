@@ -11,11 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelproof.bpe import added_tokens, patterns
-from kernelproof.bpe.added_tokens import MAX_SPECIAL_BYTES, MAX_SPECIAL_TOKENS, AddedToken
+from kernelproof.bpe.added_tokens import AddedToken
 from kernelproof.bpe.reference import merge
 from kernelproof.bpe.storage import Arrays
-
-__all__ = ["MAX_ID", "MAX_SPECIAL_BYTES", "MAX_SPECIAL_TOKENS", "Merge", "Vocabulary"]
 
 MAX_ID = (1 << 22) - 1
 MAX_TOKENS = 1 << 19
@@ -100,8 +98,7 @@ class Vocabulary:
         return {"arrays": self.arrays}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Pickles without a format number hold the dictionaries."""
-        self._adopt(state.get("arrays") or Vocabulary(state["ranks"], state["special_tokens"]).arrays)
+        self._adopt(state["arrays"])
 
     @cached_property
     def digest(self) -> bytes:

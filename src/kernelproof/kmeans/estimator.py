@@ -42,12 +42,6 @@ class KMeans(Clusterer):
     float64 and integers.
     """
 
-    # For pickles from before these options.
-    memory_limit: int | None = None
-    checkpoint: str | os.PathLike[str] | None = None
-    checkpoint_interval: float = 60.0
-    process_group: Group = None
-
     def __init__(
         self,
         n_clusters: int = 8,
