@@ -143,7 +143,7 @@ def test_a_file_that_is_not_what_its_name_says_is_refused(run, tmp_path):
     (tmp_path / "loop").symlink_to("loop")
     cases = [
         (lines, {}, "looks like JSON Lines"),
-        (saved(tmp_path / "a.dat", "body\na"), {"field": "body"}, "has no fields"),
+        (saved(tmp_path / "a.dat", "some prose"), {"field": "body"}, "has no fields"),
         (tmp_path / "page.txt.gz", {}, "not compressed"),
         (shutil.make_archive(tmp_path / "b", "zip", tmp_path, lines.name), {}, "zip archive"),
         (shutil.make_archive(tmp_path / "b", "gztar", tmp_path, lines.name), {}, "tar archive"),
