@@ -24,7 +24,6 @@ def draw(results):
     style.lines(left, summary, "tokens")
     style.log_axis(left, "x", base=2)
     style.published(left, "1.7×", x=8, y=1.7)
-    style.ceiling(left, "PCIe", y=5)
     style.bars(right, summary[:2])
     style.published(right, "9%", x=1.09)
     return figure

@@ -131,15 +131,10 @@ def log_axis(ax: Axes, which: str, base: int = 10) -> None:
 def published(ax: Axes, text: str, *, x: float | None = None, y: float | None = None) -> None:
     """Mark the paper's figure: a star at a point, or a dashed line if only x or y is given."""
     if x is None or y is None:
-        _rule(ax, f"published: {text}", x, y, INK, "--")
+        _rule(ax, f"published: {text}", x, y)
         return
     ax.plot(x, y, marker="*", markersize=14, color=INK, markeredgecolor="white", linestyle="", zorder=5)
     ax.annotate(f"published: {text}", (x, y), (0, -9), **_NOTE, ha="center", va="top", bbox=CLEARED)
-
-
-def ceiling(ax: Axes, text: str, *, x: float | None = None, y: float | None = None) -> None:
-    """Mark a measured limit of the machine."""
-    _rule(ax, text, x, y, MUTED, ":")
 
 
 def legend(figure: Figure, entries: Mapping[Any, Any] | None = None) -> None:
@@ -201,13 +196,13 @@ def _look(contender: str) -> tuple[str, str]:
     return _LOOKS[max(matches, key=len)] if matches else (MUTED, ".")
 
 
-def _rule(ax: Axes, text: str, x: float | None, y: float | None, shade: str, dashes: str) -> None:
-    note: dict[str, Any] = {**_NOTE, "color": SMALL_PRINT if shade == MUTED else shade, "bbox": CLEARED}
+def _rule(ax: Axes, text: str, x: float | None, y: float | None) -> None:
+    note: dict[str, Any] = {**_NOTE, "color": INK, "bbox": CLEARED}
     if x is not None and y is None:
-        ax.axvline(x, color=shade, linestyle=dashes, linewidth=1.2)
+        ax.axvline(x, color=INK, linestyle="--", linewidth=1.2)
         ax.annotate(text, (x, 0), (-3, 3), ax.get_xaxis_transform(), rotation=90, ha="right", va="bottom", **note)
     elif y is not None and x is None:
-        ax.axhline(y, color=shade, linestyle=dashes, linewidth=1.2)
+        ax.axhline(y, color=INK, linestyle="--", linewidth=1.2)
         ax.annotate(text, (0, y), (4, 3), ax.get_yaxis_transform(), **note)
     else:
         raise ValueError("give exactly one of x and y")

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelproof.lab import parameters
+from kernelproof.lab.parameters import VECTORS_PARAMETER
 from kernelproof.lab.vectors import arrays, delimited, parquet
 
-VECTORS_PARAMETER = "vectors"  # the notebook parameter that names one such file, or a list of them
 Paths = str | os.PathLike[str] | list[str] | tuple[str, ...] | None
 
 _OF_ONE_ARRAY = {".npy": arrays.read_npy, ".fvecs": arrays.read_vecs, ".bvecs": arrays.read_vecs}
