@@ -11,7 +11,7 @@ from rank_files import fetch_rank_files
 from samples import GPT2
 
 from kernelproof.bpe import loading
-from kernelproof.gpu import cuda
+from kernelproof.gpu import streams
 from kernelproof.gpu.device import resolve_device
 from kernelproof.lab import display
 from kernelproof.lab.project import Project
@@ -67,7 +67,7 @@ def rank_files(oracle):
 @pytest.fixture
 def host_stream(monkeypatch):
     """Sends every kernel launch to the host build."""
-    monkeypatch.setattr(cuda, "current_stream", lambda device: _HOST_STREAM)
+    monkeypatch.setattr(streams, "current_stream", lambda device: _HOST_STREAM)
     return _HOST_STREAM
 
 

@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src" / "kernelproof"
 LIBRARIES = ["bpe", "kmeans", "tbe", "lce"]
 # From the bottom up. A part imports itself and lower layers, and nothing else of its own layer.
-LAYERS = [["gpu"], ["readers"], [*LIBRARIES, "lab"], ["studies"], ["commands"], ["cli"], ["__main__"]]
+LAYERS = [["_utils"], ["gpu"], ["readers"], [*LIBRARIES, "lab"], ["studies"], ["commands"], ["cli"], ["__main__"]]
 LAYER_OF = {part: height for height, parts in enumerate(LAYERS) for part in parts}
 FILES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
@@ -94,7 +94,7 @@ def test_the_libraries_import_only_what_the_base_package_installs():
         # CuPy is needed only with a GPU, and scikit-learn only by callers who have it.
         return package not in installed and (found.on_load or package not in ("cupy", "sklearn"))
 
-    assert offences([*LIBRARIES, "readers", "gpu"], is_wrong) == []
+    assert offences([*LIBRARIES, "readers", "gpu", "_utils"], is_wrong) == []
 
 
 def test_no_modules_import_each_other_as_they_load():
@@ -120,7 +120,7 @@ def test_the_public_names_load_nothing_of_the_lab():
     done = subprocess.run([sys.executable, "-c", script], cwd=PACKAGE.parent, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     loaded = done.stdout.split()
-    assert set(map(part_of, loaded)) == {None, "gpu", *LIBRARIES}
+    assert set(map(part_of, loaded)) == {None, "_utils", "gpu", *LIBRARIES}
     of_the_lab = "IPython|ipykernel|jupyter|nbformat|papermill|pandas|matplotlib|seaborn|sklearn|transformers|faiss"
     assert [module for module in loaded if re.match(of_the_lab, module)] == []
 

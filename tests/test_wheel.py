@@ -14,8 +14,9 @@ from pathlib import Path
 import pytest
 
 from kernelproof.cli import main
-from kernelproof.lab import Run, project, provenance
+from kernelproof.lab import Run, project
 from kernelproof.lab.project import REFERENCE, SCORECARD, Project
+from kernelproof.lab.results import provenance
 
 ROOT = Path(__file__).parents[1]
 OUTSIDE = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "KERNELPROOF_ROOT")}

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from doc_blocks.record import Record
 
-from kernelproof.gpu.files import written_whole
+from kernelproof._utils.io import atomic_write
 from kernelproof.lab.project import Project
 
 START, END = "<!-- generated:", "<!-- end generated -->"
@@ -60,7 +60,7 @@ def main(root: Path, argv: Sequence[str] | None = None) -> int:
         return 2
     for page, text in stale.items():
         if not options.check:
-            with written_whole(page) as file:
+            with atomic_write(page) as file:
                 file.write(text.encode())
         print("Stale:" if options.check else "Updated:", page.relative_to(root))
     return int(options.check and bool(stale))

@@ -13,13 +13,14 @@ from fontTools.ttLib import TTFont
 from PIL import Image
 
 from kernelproof.cli import main
-from kernelproof.lab import scorecard
-from kernelproof.lab.attempts import Attempt, save_attempt
-from kernelproof.lab.claims import load_register
+from kernelproof.lab.claims import scorecard
+from kernelproof.lab.claims.register import load_register
 from kernelproof.lab.export import choices, workers
 from kernelproof.lab.export.files import save
 from kernelproof.lab.project import REFERENCE, SCORECARD
-from kernelproof.lab.results import Results, replace_folder
+from kernelproof.lab.results import Results
+from kernelproof.lab.results.status import Attempt, save_attempt
+from kernelproof.lab.results.store import replace_folder
 from kernelproof.studies.gallery import GALLERY
 
 CLUSTERS, PARITY = "50_pipeline", "10_bpe_parity"

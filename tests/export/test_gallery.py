@@ -11,8 +11,10 @@ import pytest
 from matplotlib.colors import to_hex, to_rgb
 from matplotlib.text import Text
 
-from kernelproof.lab import canvas, overview, style
-from kernelproof.lab.claims import load_register
+from kernelproof.lab import style
+from kernelproof.lab.claims import overview
+from kernelproof.lab.claims.register import load_register
+from kernelproof.lab.plotting import canvas
 from kernelproof.lab.project import SCORECARD
 from kernelproof.studies.gallery import GALLERY
 

@@ -9,7 +9,8 @@ import pandas as pd
 import pytest
 from markdown_it import MarkdownIt
 
-from kernelproof.lab import latex, stats, tables
+from kernelproof.lab import latex, tables
+from kernelproof.lab.bench import stats
 from kernelproof.lab.export import digests
 from kernelproof.lab.export.files import write
 from kernelproof.studies.gallery import GALLERY

@@ -12,8 +12,7 @@ from triton_scripts import check_compile_script
 
 from kernelproof.bpe import program
 from kernelproof.bpe.variant import Variant
-from kernelproof.gpu.cuda import COMPILE_OPTIONS, HOPPER_ONLY, Program
-from kernelproof.gpu.nvrtc import CompileError, cached_cubin
+from kernelproof.gpu.jit import COMPILE_OPTIONS, HOPPER_ONLY, CompileError, Program, cached_cubin
 from kernelproof.kmeans import gpu_sort
 from kernelproof.lce import hopper, hopper_tiles
 from kernelproof.lce.hopper_tiles import Job, tiles_for

@@ -9,7 +9,7 @@ from host_stream import HostStream
 from kmeans_fits import assert_same_bits, chunks_of
 
 from kernelproof import KMeans
-from kernelproof.gpu import locking
+from kernelproof.gpu import host_register as locking
 from kernelproof.kmeans import operations
 from kernelproof.kmeans.source import Source
 
@@ -22,11 +22,11 @@ class Driver(HostStream):
         super().__init__()
         self.willing, self.locked = willing, set()
 
-    def lock_pages(self, address, size):
+    def host_register(self, address, size):
         self.locked.update([address] * self.willing)
         return self.willing
 
-    def unlock_pages(self, address):
+    def host_unregister(self, address):
         self.locked.remove(address)
 
 
@@ -66,8 +66,8 @@ def test_another_call_s_lock_is_not_relied_on(monkeypatch):
 
 def test_an_interrupt_leaves_nothing_locked():
     class Interrupted(Driver):
-        def lock_pages(self, address, size):
-            super().lock_pages(address, size)
+        def host_register(self, address, size):
+            super().host_register(address, size)
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):

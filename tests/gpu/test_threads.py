@@ -11,7 +11,7 @@ from samples import GPT2
 from tbe_oracles import random_bags
 
 from kernelproof import TableBatchedEmbeddingBag, Tokenizer, kmeans, linear_compress
-from kernelproof.lab.processes import child_environment
+from kernelproof.lab.bench.processes import child_environment
 
 pytestmark = pytest.mark.gpu
 

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import torch
 
-from kernelproof.gpu import cuda, upload
+from kernelproof.gpu import streams, upload
 
 
 @pytest.fixture(params=["host build", pytest.param("gpu", marks=pytest.mark.gpu)])
 def stream(request):
     if request.param == "gpu":
-        return cuda.current_stream(torch.device("cuda", 0))
+        return streams.current_stream(torch.device("cuda", 0))
     return request.getfixturevalue("host_stream")
 
 

@@ -9,7 +9,7 @@ from marks import thorough
 
 pytest.importorskip("triton")
 
-from kernelproof.gpu import cuda
+from kernelproof.gpu import streams
 from kernelproof.kmeans import hopper_rank
 from kernelproof.kmeans.gpu_assign import Assigner, rechecked_share
 from kernelproof.kmeans.points import Points
@@ -152,7 +152,7 @@ def test_few_rows_need_float64(device, scale, offset):
 
 
 def test_a_compiler_without_hopper_falls_back_and_says_so(kernel_device, monkeypatch):
-    stream = cuda.current_stream(kernel_device)
+    stream = streams.current_stream(kernel_device)
     monkeypatch.setattr(stream, "capability", (9, 0))
     monkeypatch.setattr(stream, "compile_error", lambda program: "no such target")
     x, centroids = gaussian(1, 20, 40).float(), gaussian(1, 6, 40, seed=1).float()

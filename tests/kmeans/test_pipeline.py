@@ -39,12 +39,12 @@ class Queue(HostStream):
         self.sources.append(source)
         self.add(partial(ctypes.memmove, target, source, size))
 
-    def mark(self):
+    def record_event(self):
         event = HostStream()
         event.synchronize = partial(self.synchronize, self.queued)
         return event
 
-    def wait(self, event):
+    def wait_event(self, event):
         self.add(event.synchronize)
 
     def fork(self):

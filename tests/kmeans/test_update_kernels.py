@@ -6,7 +6,7 @@ from marks import thorough
 
 pytest.importorskip("triton")
 
-from kernelproof.gpu import cuda
+from kernelproof.gpu import streams
 from kernelproof.kmeans import gpu_distances, gpu_update, lloyd
 from kernelproof.kmeans.gpu_sort import Sorter
 from kernelproof.kmeans.gpu_steps import GraphedSteps
@@ -32,7 +32,7 @@ def skewed_labels(batch, n, k):
 def test_the_sort_is_stable(kernel_device, batch, n, k):
     labels = skewed_labels(batch, n, k)
     sorter = Sorter(labels.to(kernel_device), k)
-    with cuda.current_stream(kernel_device).selected():
+    with streams.current_stream(kernel_device).selected():
         sorter.run()
     keys, order = labels.where(labels >= 0, k).sort(stable=True)
     assert torch.equal(sorter.order.cpu().view(batch, n).long(), order)

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from kernelproof.lab import Estimate
-from kernelproof.lab.claims import load_register
+from kernelproof.lab.claims.register import load_register
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,10 @@ import psutil
 import pytest
 from tiny_notebooks import write_notebook
 
-from kernelproof.lab import head_start, processes
-from kernelproof.lab.runner import make_plan
-from kernelproof.lab.terminal import run_all
+from kernelproof.lab.bench import processes
+from kernelproof.lab.runner import head_start
+from kernelproof.lab.runner.jobs import make_plan
+from kernelproof.lab.runner.terminal import run_all
 
 SAVE = "from kernelproof.lab import Run\nRun({!r}, profile=profile, label=label, device=device).save()"
 
@@ -27,14 +28,14 @@ def write(project, name, code, timed=True):
 
 
 def test_a_call_apart_gives_its_result_or_none():
-    with processes.called_apart(os.getpid) as pid, processes.called_apart(partial(int, "x")) as failed:
+    with processes.run_in_subprocess(os.getpid) as pid, processes.run_in_subprocess(partial(int, "x")) as failed:
         assert isinstance(pid(), int) and pid() != os.getpid()
         assert failed() is None
 
 
 def test_a_late_call_is_ended_with_its_block():
     before = set(psutil.Process().children())
-    with processes.called_apart(partial(time.sleep, 600), background=True) as result:
+    with processes.run_in_subprocess(partial(time.sleep, 600), background=True) as result:
         (child,) = set(psutil.Process().children()) - before
         assert result(0.05) is None and child.is_running()
     assert not child.is_running()

@@ -10,10 +10,10 @@ import psutil
 import pytest
 from tiny_notebooks import BUSY, SOURCE, busy_command, still_running, wait_for, write_notebook
 
-from kernelproof.lab import notebooks
 from kernelproof.lab.ipykernels import kernel_pool
 from kernelproof.lab.ipykernels.kernel_pool import batch_size, kernels_for, preloads
 from kernelproof.lab.project import Project
+from kernelproof.lab.runner import notebooks
 
 
 @pytest.fixture

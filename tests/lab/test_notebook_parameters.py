@@ -13,10 +13,11 @@ from papermill import inspect_notebook
 from papermill.cli import _resolve_type
 from papermill.translators import PythonTranslator
 
-from kernelproof.lab import Run, notebook_parameters
+from kernelproof.lab import Run
 from kernelproof.lab.explore import front_end
 from kernelproof.lab.project import Project
 from kernelproof.lab.results import load_results
+from kernelproof.lab.runner import notebook_parameters
 
 CHECKOUT = Project(Path(__file__).parents[2])
 NAME = "11_bpe_latency"

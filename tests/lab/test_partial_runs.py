@@ -9,7 +9,8 @@ from jupyter_client.manager import start_new_kernel
 from nbformat.v4 import new_code_cell
 from tiny_notebooks import SOURCE, write_notebook
 
-from kernelproof.lab.results import load_results, read_folder
+from kernelproof.lab.results import load_results
+from kernelproof.lab.results.store import read_folder
 
 NAME, LABEL = "60_mine", "cpu-quick"
 PARAMETERS, START, FIRST, SECOND, SAVE = range(5)

@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 
 from kernelproof.lab import Results, display
-from kernelproof.lab.results import load_results, replace_folder
+from kernelproof.lab.results import load_results
+from kernelproof.lab.results.store import replace_folder
 
 AWKWARD = [
     "NA",

@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 from tiny_notebooks import write_notebook
 
-from kernelproof.lab import Run, datasets, inputs, notebooks, runner, terminal
+from kernelproof.lab import Run, datasets
+from kernelproof.lab.results import inputs
+from kernelproof.lab.runner import jobs as runner
+from kernelproof.lab.runner import notebooks, terminal
 from kernelproof.lab.sweep.plan import make_sweep
 from kernelproof.lab.sweep.request import Request
 from kernelproof.lab.sweep.yaml_file import read_request

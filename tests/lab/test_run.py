@@ -6,8 +6,10 @@ import matplotlib.pyplot as plt
 import pandas as pd
 import pytest
 
-from kernelproof.lab import Estimate, Run, load_peer, provenance, scorecard, style
-from kernelproof.lab.results import load_results, read_folder
+from kernelproof.lab import Estimate, Run, load_peer, style
+from kernelproof.lab.claims import scorecard
+from kernelproof.lab.results import load_results, provenance
+from kernelproof.lab.results.store import read_folder
 from kernelproof.studies import hardware
 
 LATENCY = "11_bpe_latency"

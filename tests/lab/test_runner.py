@@ -9,10 +9,13 @@ import pytest
 from tiny_notebooks import write_notebook
 
 from kernelproof.cli import main
-from kernelproof.lab import Run, notebooks, parameters, scorecard
+from kernelproof.lab import Run
+from kernelproof.lab.claims import scorecard
 from kernelproof.lab.project import Project
-from kernelproof.lab.results import load_results, read_folder
-from kernelproof.lab.runner import make_plan
+from kernelproof.lab.results import load_results
+from kernelproof.lab.results.store import read_folder
+from kernelproof.lab.runner import notebooks, parameters
+from kernelproof.lab.runner.jobs import make_plan
 from kernelproof.lab.sweep.plan import make_sweep
 from kernelproof.lab.sweep.request import Request
 
@@ -107,7 +110,7 @@ def test_failures_stop_nothing_else_and_hide_nothing(project, capsys, shown):
 
 
 def test_resume_skips_only_what_is_current(project, capsys, monkeypatch):
-    monkeypatch.setattr("kernelproof.lab.provenance.source_hash", lambda: "unchanged")
+    monkeypatch.setattr("kernelproof.lab.results.provenance.source_hash", lambda: "unchanged")
     source = write(project, PARITY, JUDGE)
     untouched = source.read_bytes()
     assert run("--resume") == 0

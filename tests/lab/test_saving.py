@@ -14,9 +14,11 @@ from marks import thorough
 from tiny_notebooks import SOURCE, write_notebook
 
 from kernelproof.cli import main
-from kernelproof.lab import Run, saving, scorecard, style
+from kernelproof.lab import Run, style
+from kernelproof.lab.claims import scorecard
 from kernelproof.lab.project import REFERENCE, SCORECARD
-from kernelproof.lab.results import load_results, read_folder, replace_folder
+from kernelproof.lab.results import load_results, saving
+from kernelproof.lab.results.store import read_folder, replace_folder
 
 NAME, LABEL = "10_bpe_parity", "cpu-quick"
 ON_THE_CPU = ["-p", "device", "cpu"]

@@ -10,9 +10,12 @@ import pytest
 from tiny_notebooks import BUSY, SOURCE, busy_command, still_running, wait_for, write_notebook
 
 from kernelproof.cli import main
-from kernelproof.lab import Run, notebooks, scorecard, style
+from kernelproof.lab import Run, style
+from kernelproof.lab.claims import scorecard
 from kernelproof.lab.ipykernels.kernel_pool import KernelPool
-from kernelproof.lab.results import load_results, read_folder
+from kernelproof.lab.results import load_results
+from kernelproof.lab.results.store import read_folder
+from kernelproof.lab.runner import notebooks
 from kernelproof.lab.sweep import draw, is_sweep
 
 NOTEBOOK, FOLDER = "10_bpe_parity", "sweep-10_bpe_parity-size"

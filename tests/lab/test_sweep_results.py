@@ -5,7 +5,7 @@ import pytest
 from tiny_notebooks import SOURCE, write_notebook
 
 from kernelproof.lab import Run, style
-from kernelproof.lab.claims import load_register
+from kernelproof.lab.claims.register import load_register
 from kernelproof.lab.project import REFERENCE, SCORECARD, Project
 from kernelproof.lab.results import Results, load_results
 from kernelproof.lab.sweep import draw, gather

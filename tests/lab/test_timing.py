@@ -10,7 +10,7 @@ import torch
 
 from kernelproof.gpu.device import resolve_device
 from kernelproof.lab import Contender, break_even, measure, median, ratio, speedup, speedups, summarize
-from kernelproof.lab.stats import geometric_mean
+from kernelproof.lab.bench.stats import geometric_mean
 
 CPU = torch.device("cpu")
 

@@ -7,7 +7,7 @@ import torch
 from lce_oracles import check_output, random_problem
 
 from kernelproof import linear_compress
-from kernelproof.gpu import cuda
+from kernelproof.gpu import streams
 from kernelproof.lce import paths
 
 pytestmark = pytest.mark.filterwarnings("error:linear_compress")
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("error:linear_compress")
 def hopper_calls(kernel_device, monkeypatch):
     from kernelproof.lce import gpu_forward, hopper
 
-    if cuda.current_stream(kernel_device).capability != (9, 0):
+    if streams.current_stream(kernel_device).capability != (9, 0):
         pytest.skip("needs a Hopper card")
     calls, compress = [], hopper.compress
     monkeypatch.setattr(paths, "on_gpu", lambda tensor: True)
@@ -37,7 +37,7 @@ def test_hopper_serves_16_bit_products_that_are_not_empty(kernel_device, hopper_
 
 
 def test_another_card_gets_triton_without_a_warning(kernel_device, hopper_calls, monkeypatch):
-    monkeypatch.setattr(cuda.current_stream(kernel_device), "capability", (8, 9))
+    monkeypatch.setattr(streams.current_stream(kernel_device), "capability", (8, 9))
     problem = random_problem(dtype=torch.float16, device=kernel_device)
     check_output(linear_compress(*problem), problem)
     assert not hopper_calls

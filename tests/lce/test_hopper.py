@@ -11,7 +11,7 @@ from lce_oracles import Problem, check_output, random_problem
 from marks import thorough
 
 from kernelproof import linear_compress
-from kernelproof.gpu import cuda
+from kernelproof.gpu import streams as cuda
 from kernelproof.gpu.device import resolve_device
 from kernelproof.lce import hopper, hopper_layout, hopper_tiles
 from kernelproof.lce.hopper_tiles import Plan, Tile

@@ -4,8 +4,9 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import pytest
 
-from kernelproof.lab import notebooks, style
+from kernelproof.lab import style
 from kernelproof.lab.results import load_results
+from kernelproof.lab.runner import notebooks
 from kernelproof.studies import hardware
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"

@@ -12,7 +12,9 @@ from samples import GPT2
 
 from kernelproof import Tokenizer
 from kernelproof.bpe import loading
-from kernelproof.lab import Run, canvas, datasets, scorecard, style
+from kernelproof.lab import Run, datasets, style
+from kernelproof.lab.claims import scorecard
+from kernelproof.lab.plotting import canvas
 from kernelproof.studies import pipeline
 from kernelproof.studies.flash_kmeans import vector_sets
 from kernelproof.studies.gputok import generation, vocabularies, workloads

@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kernelproof.lab import Run, provenance
+from kernelproof.lab import Run
+from kernelproof.lab.results import provenance
 from kernelproof.lab.style import EMBEDDING_BAG, FBGEMM, FBGEMM_CPU, OURS
 from kernelproof.studies.fbtriton import batches, catalogue, host_time, kernel_times, layers, overheads, trial
 from kernelproof.studies.fbtriton.lineup import DESIGN, DESIGN_32, DESIGN_SYNC, ENTRIES, Entry, Lineup

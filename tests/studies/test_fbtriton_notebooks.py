@@ -9,7 +9,8 @@ import pytest
 import torch
 from marks import thorough
 
-from kernelproof.lab import Run, provenance
+from kernelproof.lab import Run
+from kernelproof.lab.results import provenance
 from kernelproof.lab.style import EMBEDDING_BAG, FBGEMM, OURS
 from kernelproof.studies import hardware
 from kernelproof.studies.fbtriton import catalogue, kernel_times, layers, lineup, memory, training, trial

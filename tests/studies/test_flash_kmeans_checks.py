@@ -7,7 +7,9 @@ import pandas as pd
 import pytest
 import torch
 
-from kernelproof.lab import Run, scorecard, style, timing
+from kernelproof.lab import Run, style
+from kernelproof.lab.bench import timing
+from kernelproof.lab.claims import scorecard
 from kernelproof.studies.flash_kmeans import assignment, end_to_end, figures, first_result, iteration, oracle, scatter
 from kernelproof.studies.flash_kmeans.libraries import Fit, Library
 from kernelproof.studies.flash_kmeans.lineup import DESIGN, Lineup

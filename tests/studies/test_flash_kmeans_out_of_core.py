@@ -5,7 +5,8 @@ import pytest
 
 from kernelproof.kmeans import operations
 from kernelproof.kmeans.chunked import pipeline
-from kernelproof.lab import Run, scorecard, style
+from kernelproof.lab import Run, style
+from kernelproof.lab.claims import scorecard
 from kernelproof.studies.flash_kmeans import out_of_core, projections
 from kernelproof.studies.flash_kmeans.lineup import DESIGN
 from kernelproof.studies.flash_kmeans.out_of_core import COMPUTE, LINK, STAGING

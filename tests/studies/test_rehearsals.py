@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from kernelproof.lab.processes import called_apart
+from kernelproof.lab.bench.processes import run_in_subprocess
 from kernelproof.lab.project import Project
 from kernelproof.studies import rehearsals
 
@@ -31,5 +31,5 @@ def test_they_run_on_a_cpu(project, name):
 @pytest.mark.parametrize("name", REHEARSED)
 def test_they_run_on_a_gpu(project, name):
     for call in rehearsals.for_notebooks({name: {"profile": "quick", "device": torch.cuda.current_device()}}):
-        with called_apart(call) as result:  # as in a run, since it limits its process's share of the card
+        with run_in_subprocess(call) as result:  # as in a run, since it limits its process's share of the card
             assert result() is True

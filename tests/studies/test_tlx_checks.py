@@ -10,7 +10,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils.flop_counter import FlopCounterMode
 
 from kernelproof.lab import Run
-from kernelproof.lab.claims import load_register
+from kernelproof.lab.claims.register import load_register
 from kernelproof.lab.style import BASELINE, OURS
 from kernelproof.studies.tlx import amdahl, contenders, costs, forms, ladder, memory, other_work
 from kernelproof.studies.tlx.contenders import DECOMPOSED, ENTRIES, FUSED, IN_PLACE, OURS_TRITON, Entry

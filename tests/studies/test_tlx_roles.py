@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 
-from kernelproof.gpu import cuda
+from kernelproof.gpu import streams
 from kernelproof.lab import Run
 from kernelproof.lce.hopper_tiles import Tile
 from kernelproof.studies.tlx import lineup, roles, roles_kernel, roles_timeline, workloads
@@ -37,7 +37,7 @@ def host_as_gpu(host_stream, monkeypatch):
 
 @pytest.mark.parametrize("separate", [True, False])
 def test_the_clocks_follow_the_order_that_the_barriers_enforce(kernel_device, separate):
-    if cuda.current_stream(kernel_device).capability != (9, 0):
+    if streams.current_stream(kernel_device).capability != (9, 0):
         pytest.skip("needs Hopper")
     inputs = workloads.generate(SHAPE, kernel_device)
     clocks = roles_kernel.blank_clocks(TILE, kernel_device)

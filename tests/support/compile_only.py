@@ -7,7 +7,7 @@ import triton
 from host_stream import HostStream
 from triton.backends.compiler import GPUTarget
 
-from kernelproof.gpu import cuda
+from kernelproof.gpu import streams
 
 SHARED_LIMITS = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 
@@ -45,7 +45,7 @@ class Card(HostStream):
 def pretend(architecture):
     card = Card(architecture)
     triton.runtime.driver.set_active(card)
-    cuda.current_stream = lambda device: card
+    streams.current_stream = lambda device: card
     triton.JITFunction.__getitem__ = lambda function, grid: (
         lambda *args, **kwargs: card.compile(function, *args, **kwargs)
     )

@@ -4,10 +4,10 @@ import torch
 from lce_oracles import check_output, random_problem
 
 from kernelproof import linear_compress
-from kernelproof.gpu import cuda
+from kernelproof.gpu import streams
 from kernelproof.lce import hopper, hopper_tiles
 
-stream = cuda.current_stream(torch.device("cuda", 0))
+stream = streams.current_stream(torch.device("cuda", 0))
 if stream.capability == (9, 0):
     stream.multiprocessors = 2  # several tiles a block, at a size that the sanitizer gets through
     tiles = hopper_tiles.tiles_for(433)

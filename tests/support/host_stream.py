@@ -1,4 +1,4 @@
-"""Stands in for `kernelproof.gpu.cuda.Stream`, so that the real launchers run the real kernels, built by g++."""
+"""Stands in for `kernelproof.gpu.streams.Stream`, so that the real launchers run the real kernels, built by g++."""
 
 import ctypes
 import functools
@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from kernelproof.gpu.cuda import HOPPER_ONLY
+from kernelproof.gpu.jit import HOPPER_ONLY
 
 INCLUDE = Path(__file__).with_name("include")
 BUILDS = Path(__file__).parents[2] / ".pytest_cache" / "host-builds"
@@ -102,7 +102,7 @@ class HostStream:
             for start in (storage.data_ptr(), storage.data_ptr() + storage.nbytes() - GUARD_BYTES):
                 assert ctypes.string_at(start, GUARD_BYTES) == bytes([POISON]) * GUARD_BYTES, f"{name} wrote outside"
 
-    def launch_with_record(self, program, name, blocks, threads, record, shared_bytes=0, *, early=False):
+    def launch_with_params(self, program, name, blocks, threads, record, shared_bytes=0, *, pdl=False):
         self.launch(program, name, blocks, threads, *memoryview(record).cast("q"), shared_bytes=shared_bytes)
 
     def tensor_map(self, address, shape, strides, box_rows):
@@ -127,7 +127,7 @@ class HostStream:
 
     pinned = empty
 
-    def keep(self, tensor):
+    def record_stream(self, tensor):
         pass
 
     def copy(self, target, source, size):
@@ -136,10 +136,10 @@ class HostStream:
     def zero(self, target, size):
         ctypes.memset(target, 0, size)
 
-    def mark(self):
+    def record_event(self):
         return self
 
-    def wait(self, event):
+    def wait_event(self, event):
         pass
 
     def is_capturing(self):

@@ -7,7 +7,7 @@ pytest.importorskip("triton")
 
 from tbe_oracles import Bags, gaussian, offsets_of, random_bags
 
-from kernelproof.gpu import cuda
+from kernelproof.gpu import streams
 from kernelproof.tbe import gpu_sort
 from kernelproof.tbe.batch import accept_batch
 from kernelproof.tbe.gpu_records import table_records
@@ -18,7 +18,7 @@ from kernelproof.tbe.layout import accept_layout
 
 def sort(device, layout, bags, threshold):
     """Each table's sorted keys, and the runs. The sort never reads the tables, so they can be of any size."""
-    stream, count = cuda.current_stream(device), len(layout.rows)
+    stream, count = streams.current_stream(device), len(layout.rows)
     plan = gpu_sort.Plan(layout, table_records(layout, [torch.empty(0, device=device)] * count, [()] * count))
     batch = accept_batch(layout, device, *bags)
     with stream.selected():

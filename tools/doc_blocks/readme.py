@@ -4,7 +4,7 @@ import pandas as pd
 
 from doc_blocks.record import Record
 from doc_blocks.verdicts import CLAIM_COLUMNS, TARGET_COLUMNS
-from kernelproof.lab.claims import FAILS, HOLDS, MET, MISSED, NOT_TESTED, WEAKER
+from kernelproof.lab.claims.register import FAILS, HOLDS, MET, MISSED, NOT_TESTED, WEAKER
 from kernelproof.lab.project import REFERENCE, SCORECARD
 from kernelproof.lab.tables import markdown
 

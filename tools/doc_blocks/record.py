@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from kernelproof.lab import scorecard
-from kernelproof.lab.claims import number
+from kernelproof.lab.claims import scorecard
+from kernelproof.lab.claims.register import number
 from kernelproof.lab.project import REFERENCE, Project
 from kernelproof.lab.results import Results, load_results
 from kernelproof.lab.tables import markdown

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from doc_blocks.record import Record, listed, medians, shown
-from kernelproof.lab.stats import break_even
+from kernelproof.lab.bench.stats import break_even
 from kernelproof.lab.style import OURS
 
 _CPU_PEERS = ("fastokens", "gigatoken", "tiktoken")

@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from kernelproof._utils.validation import check_choice, check_flag
 from kernelproof.bpe.vocabulary import Vocabulary
-from kernelproof.gpu.arguments import check_choice, check_flag
 
 UNLIMITED = int(1e30)  # transformers' value for a model without a longest input
 

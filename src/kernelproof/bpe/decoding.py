@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from kernelproof._utils.validation import check_flag
 from kernelproof.bpe.conventions import Conventions
 from kernelproof.bpe.texts import utf8
 from kernelproof.bpe.tokenizer_json import name_of, spelling_of
 from kernelproof.bpe.vocabulary import Vocabulary
-from kernelproof.gpu.arguments import check_flag
 
 Ids: TypeAlias = Iterable[int] | torch.Tensor
 

@@ -17,9 +17,10 @@ from kernelproof.bpe.texts import Text
 from kernelproof.bpe.tiled_text import Engine, TiledText
 from kernelproof.bpe.variant import Variant
 from kernelproof.bpe.vocabulary import Vocabulary
-from kernelproof.gpu import cuda
-from kernelproof.gpu.cuda import Stream
+from kernelproof.gpu import streams
 from kernelproof.gpu.device import refuse_forked_process
+from kernelproof.gpu.jit import ceil_div
+from kernelproof.gpu.streams import Stream
 
 PINNED_IDS = 1 << 18  # up to here, ids meant for the host are written straight to it
 GUESSED_BYTES = 8 << 20  # up to here, waiting for the number of ids before gathering them is a noticeable cost
@@ -54,7 +55,7 @@ class GpuEncoder:
         variant = Variant.of(vocabulary)
         built = storage.cached([b"tables", vocabulary.digest], lambda: {"tables": tables.build(vocabulary)})
         kernels = program.kernels_for(variant)
-        stream = cuda.current_stream(device)
+        stream = streams.current_stream(device)
         with stream.selected():
             self._tables = torch.from_numpy(built["tables"]).to(stream.device)
             self._report = Report(stream)
@@ -128,13 +129,13 @@ class GpuEncoder:
                 arrays = [
                     0 if array is None else array.data_ptr() for array in (ids, spans, *map(outputs.get, OUTPUTS))
                 ]
-                grid = cuda.ceil_div(layout.size, TILE_THREADS), TILE_THREADS
+                grid = ceil_div(layout.size, TILE_THREADS), TILE_THREADS
                 stream.launch(self._engine.kernels, "lay_out", *grid, on_device.data_ptr(), *sizes, *arrays)
         return list(outputs.values())
 
     def _stream(self) -> Stream:
         refuse_forked_process()
-        return cuda.current_stream(self._device)
+        return streams.current_stream(self._device)
 
     def _rules(self, stream: Stream, allowed: Collection[str], disallowed: Collection[str]) -> _Rules:
         key = frozenset(allowed), frozenset(disallowed)
@@ -193,7 +194,7 @@ class GpuEncoder:
         total = tiled.finish(found).total
         ids, byte_starts = stream.empty(total, torch.int32), stream.empty(total, torch.int64) if traced else None
         tiled.gather(ids, id_starts, 0 if byte_starts is None else byte_starts.data_ptr())
-        stream.keep(self._tables)
+        stream.record_stream(self._tables)
         return _Encoded(ids, total, byte_starts, text=text.memory if traced else None)
 
     def _first_fault(self, found: Findings, text: DeviceText) -> texts.TextError:

@@ -10,7 +10,8 @@ from kernelproof.bpe import texts
 from kernelproof.bpe.program import SUM_THREADS, TILE_THREADS, TRANSCODE_CHARACTERS, Report
 from kernelproof.bpe.string_memory import Strings, code_points
 from kernelproof.bpe.texts import Bytes, Packed, Text
-from kernelproof.gpu.cuda import Program, Stream, ceil_div
+from kernelproof.gpu.jit import Program, ceil_div
+from kernelproof.gpu.streams import Stream
 from kernelproof.gpu.upload import ROW_BYTES, Span, Uploader
 
 HOST_ENCODED_CHARACTERS = 32_768  # up to here `str.encode` takes less time than the transcoder's launches

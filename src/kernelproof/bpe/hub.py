@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from kernelproof._utils.validation import check_flag
 from kernelproof.bpe import storage
-from kernelproof.gpu.arguments import check_flag
 
 FILE_NAME = "tokenizer.json"
 OPTIONS = ("revision", "token", "cache_dir", "local_files_only")  # for the hub's client

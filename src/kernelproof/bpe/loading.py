@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from kernelproof._utils.io import encoding_of
+from kernelproof._utils.validation import check_flag
 from kernelproof.bpe import conventions, hub, storage, tokenizer_json
 from kernelproof.bpe.conventions import Conventions
 from kernelproof.bpe.hub import locate
 from kernelproof.bpe.vocabulary import Vocabulary
-from kernelproof.gpu.arguments import check_flag
-from kernelproof.gpu.files import encoding_of
 
 if TYPE_CHECKING:
     import tiktoken

@@ -11,7 +11,8 @@ import torch
 from kernelproof.bpe import tables
 from kernelproof.bpe.added_tokens import AddedToken
 from kernelproof.bpe.variant import Variant
-from kernelproof.gpu.cuda import Program, Stream
+from kernelproof.gpu.jit import Program
+from kernelproof.gpu.streams import Stream
 from kernelproof.gpu.upload import ROW_BYTES
 
 TILE_THREADS = 256

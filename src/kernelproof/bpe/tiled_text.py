@@ -16,7 +16,8 @@ from kernelproof.bpe.program import (
     Findings,
     Report,
 )
-from kernelproof.gpu.cuda import Program, Stream, ceil_div
+from kernelproof.gpu.jit import Program, ceil_div
+from kernelproof.gpu.streams import Stream
 
 
 class Engine(NamedTuple):

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kernelproof._utils.arrays import Device
+from kernelproof._utils.validation import check_flag
 from kernelproof.bpe import hub, loading, pickles, shaping, special_rules
 from kernelproof.bpe.conventions import checked, usual
 from kernelproof.bpe.cpu_encoder import CpuEncoder
@@ -21,8 +23,6 @@ from kernelproof.bpe.spans import SpanFinder
 from kernelproof.bpe.special_rules import NOTHING, Numbered, Rules, Specials
 from kernelproof.bpe.texts import TextLike, accept, accept_batch, accept_rows
 from kernelproof.bpe.vocabulary import Vocabulary
-from kernelproof.gpu.arguments import check_flag
-from kernelproof.gpu.arrays import Device
 from kernelproof.gpu.device import resolve_device, start_early
 
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@ import argparse
 import sys
 from contextlib import ExitStack
 
+from kernelproof._utils.io import absolute
 from kernelproof.commands import refuse, refuse_without_lab
-from kernelproof.gpu.files import absolute
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,9 +37,12 @@ def _export(options: argparse.Namespace, held: ExitStack) -> int:
         import matplotlib
         from tqdm import tqdm
 
-        from kernelproof.lab import canvas, names, saving, scorecard
+        from kernelproof.lab import names
+        from kernelproof.lab.claims import scorecard
         from kernelproof.lab.export import choices, exhibits, files
+        from kernelproof.lab.plotting import canvas
         from kernelproof.lab.project import SCORECARD, Project
+        from kernelproof.lab.results import saving
         from kernelproof.studies.gallery import GALLERY
     except ModuleNotFoundError as error:
         return refuse_without_lab(error)

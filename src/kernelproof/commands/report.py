@@ -3,8 +3,8 @@
 import argparse
 import sys
 
+from kernelproof._utils.io import absolute
 from kernelproof.commands import refuse, refuse_without_lab
-from kernelproof.gpu.files import absolute
 
 MOST_LABELS = 6
 

@@ -33,9 +33,9 @@ def main(options: argparse.Namespace) -> int:
 
     try:
         from kernelproof.lab.project import Project
-        from kernelproof.lab.runner import make_plan
-        from kernelproof.lab.saving import LabelBusyError
-        from kernelproof.lab.terminal import run_all
+        from kernelproof.lab.results.saving import LabelBusyError
+        from kernelproof.lab.runner.jobs import make_plan
+        from kernelproof.lab.runner.terminal import run_all
         from kernelproof.studies import rehearsals
     except ModuleNotFoundError as error:
         return refuse_without_lab(error)

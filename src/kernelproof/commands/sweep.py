@@ -42,7 +42,7 @@ def main(options: argparse.Namespace) -> int:
 
     try:
         from kernelproof.lab.project import Project
-        from kernelproof.lab.saving import LabelBusyError
+        from kernelproof.lab.results.saving import LabelBusyError
         from kernelproof.lab.sweep import yaml_file
         from kernelproof.lab.sweep.execution import run_sweep
         from kernelproof.lab.sweep.plan import make_sweep

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from kernelproof.gpu.arrays import Device
+from kernelproof._utils.arrays import Device
 from kernelproof.gpu.driver import library
 
 _USE_THE_CPU = 'To use the CPU on purpose, pass device="cpu" or set CUDA_VISIBLE_DEVICES="".'

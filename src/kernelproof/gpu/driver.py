@@ -51,7 +51,7 @@ def tensor_map(address: int, shape: tuple[int, ...], strides: tuple[int, ...], b
     return ctypes.string_at(aligned, TENSOR_MAP_BYTES)
 
 
-def launch(kernel: int, blocks: int, threads: int, shared_bytes: int, stream: int, record: bytes, early: bool) -> None:
-    attributes = int(early and _can_overlap())
+def launch(kernel: int, blocks: int, threads: int, shared_bytes: int, stream: int, record: bytes, pdl: bool) -> None:
+    attributes = int(pdl and _can_overlap())
     settings = _LAUNCH.pack(blocks, 1, 1, threads, 1, 1, shared_bytes, stream, ctypes.addressof(_OVERLAP), attributes)
     _call("cuLaunchKernelEx", settings, ctypes.c_void_p(kernel), ctypes.byref(ctypes.c_char_p(record)), None)

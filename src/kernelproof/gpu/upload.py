@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kernelproof.gpu.cuda import Stream
+from kernelproof.gpu.streams import Stream
 
 SLOT_BYTES = 8 << 20
 SLOTS = 3
@@ -53,7 +53,7 @@ class Uploader:
                 source, size, filled = source + step, size - step, filled + step
                 if filled == SLOT_BYTES:
                     stream.copy(target, self._address + slot * SLOT_BYTES, filled)
-                    in_flight.append(stream.mark())
+                    in_flight.append(stream.record_event())
                     target, slot, filled = target + filled, (slot + 1) % SLOTS, 0
                     if len(in_flight) == SLOTS:
                         in_flight.popleft().synchronize()

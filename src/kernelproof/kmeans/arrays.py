@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from kernelproof.gpu.arrays import Array, Device, Library, as_tensor, export, library_of
+from kernelproof._utils.arrays import Array, Device, Library, as_tensor, export, library_of
 from kernelproof.gpu.device import resolve_device
 from kernelproof.kmeans.points import MAX_CLUSTERS, MAX_DIMENSIONS, MAX_ROWS
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from kernelproof.gpu.cuda import ceil_div
+from kernelproof.gpu.jit import ceil_div
 from kernelproof.kmeans import seeding
 from kernelproof.kmeans.chunked.pipeline import SLOTS
 from kernelproof.kmeans.measures import BLOCK_ELEMENTS

@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from kernelproof.gpu.arguments import check_flag, check_integer
-from kernelproof.gpu.arrays import Array, Device
-from kernelproof.gpu.files import absolute
+from kernelproof._utils.arrays import Array, Device
+from kernelproof._utils.io import absolute
+from kernelproof._utils.validation import check_flag, check_integer
 from kernelproof.gpu.ranks import Group, Ranks
 from kernelproof.kmeans import budget, measures, operations, pairwise
 from kernelproof.kmeans.arrays import Kind, accept_centroids, accept_weights, working_device

@@ -2,8 +2,8 @@
 
 import torch
 
-from kernelproof.gpu.arguments import check_flag
-from kernelproof.gpu.arrays import Array, Device
+from kernelproof._utils.arrays import Array, Device
+from kernelproof._utils.validation import check_flag
 from kernelproof.kmeans import operations
 from kernelproof.kmeans.arrays import accept_centroids, accept_labels, accept_values, accept_weights, refuse_rows
 from kernelproof.kmeans.measures import inverse_norms, is_cosine

@@ -4,8 +4,8 @@ import warnings
 
 import torch
 
-from kernelproof.gpu import cuda
-from kernelproof.gpu.cuda import ceil_div
+from kernelproof.gpu import streams
+from kernelproof.gpu.jit import ceil_div
 from kernelproof.kmeans import gpu_rows, hopper_rank
 from kernelproof.kmeans.kernels.frame import choose_frame, pack_centroids
 from kernelproof.kmeans.kernels.rank import rank
@@ -22,7 +22,7 @@ class Assigner:
     """Owns its working memory, so that `run` allocates nothing. Each run reads `centroids` afresh."""
 
     def __init__(self, points: Points, centroids: torch.Tensor, exact: bool) -> None:
-        self._stream = stream = cuda.current_stream(points.values.device)
+        self._stream = stream = streams.current_stream(points.values.device)
         self._rows, self._vector = gpu_rows.describe(points)
         self._centroids, self._exact, self._cosine = centroids, exact, points.cosine
         batch, n, d = points.values.shape
@@ -86,7 +86,7 @@ class Assigner:
         batch, n, _ = values.shape
         pieces = ceil_div(n, kernel.rows)
         blocks = min(batch * pieces, self._stream.multiprocessors)
-        cuda.current_stream(values.device).launch(
+        streams.current_stream(values.device).launch(
             kernel.program, "rank", blocks, kernel.threads,
             values.data_ptr(), batch_stride * self._vector, row_stride * self._vector,
             0 if inverse_norms is None else inverse_norms.data_ptr(),

@@ -2,7 +2,8 @@
 
 import torch
 
-from kernelproof.gpu import cuda
+from kernelproof.gpu import streams
+from kernelproof.gpu.jit import ceil_div
 from kernelproof.kmeans import gpu_rows
 from kernelproof.kmeans.kernels.distances import own_distances
 from kernelproof.kmeans.points import Points
@@ -11,14 +12,14 @@ from kernelproof.kmeans.points import Points
 def squared_distances(
     points: Points, labels: torch.Tensor, centroids: torch.Tensor, out: torch.Tensor | None = None
 ) -> torch.Tensor:
-    stream = cuda.current_stream(labels.device)
+    stream = streams.current_stream(labels.device)
     batch, n, d = points.values.shape
     if out is None:
         out = stream.empty(batch * n, torch.float64)
     arguments, vector = gpu_rows.describe(points)
     rows, dims = gpu_rows.tile(d, elements=2048, widest=128)
     with stream.selected():
-        own_distances[(batch * cuda.ceil_div(n, rows),)](
+        own_distances[(batch * ceil_div(n, rows),)](
             *arguments, labels, centroids, out, n, centroids.shape[1], d, vector, rows, dims, points.cosine
         )
     return out.view(batch, n)

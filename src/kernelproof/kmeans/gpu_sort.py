@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import torch
 
-from kernelproof.gpu import cuda
-from kernelproof.gpu.cuda import ceil_div
+from kernelproof.gpu import streams
+from kernelproof.gpu.jit import Program, ceil_div
 
 THREADS = 15 * 32
 ROUND = 8 * THREADS  # rows that a block ranks at a time
 MAX_BINS = 2**13 + 1  # with a chunk as long, this fills the 99 KiB of the smallest supported card
 MAX_CHUNK = 4 * ROUND  # two blocks then share a multiprocessor, and one works while the other waits
-KERNELS = cuda.Program(Path(__file__).parent / "kernels" / "sort.cu", {"SORT_THREADS": THREADS, "ROUND": ROUND})
+KERNELS = Program(Path(__file__).parent / "kernels" / "sort.cu", {"SORT_THREADS": THREADS, "ROUND": ROUND})
 
 
 class Digit(NamedTuple):
@@ -30,7 +30,7 @@ class Sorter:
     def __init__(
         self, labels: torch.Tensor, k: int, order: torch.Tensor | None = None, spare: torch.Tensor | None = None
     ) -> None:
-        stream = cuda.current_stream(labels.device)
+        stream = streams.current_stream(labels.device)
         batch, n = labels.shape
         self.labels, self._k, self._digits = labels, k, _digits(k)
         bins = max(digit.bins for digit in self._digits)
@@ -49,7 +49,7 @@ class Sorter:
         self.bad_label_flag = stream.pinned(1, torch.int32).zero_()
 
     def run(self) -> None:
-        stream = cuda.current_stream(self.labels.device)
+        stream = streams.current_stream(self.labels.device)
         (batch, n), k = self.labels.shape, self._k
         labels, counts, starts = self.labels.data_ptr(), self._counts.data_ptr(), self.starts.data_ptr()
         blocks, earlier, one_pass = batch * self._chunks, 0, len(self._digits) == 1

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from kernelproof.gpu import cuda
+from kernelproof.gpu import streams
 from kernelproof.kmeans import gpu_distances
 from kernelproof.kmeans.gpu_assign import Assigner
 from kernelproof.kmeans.gpu_sort import Sorter
@@ -18,7 +18,7 @@ class GraphedSteps(Steps):
 
     def __init__(self, points: Points, start: torch.Tensor, exact: bool) -> None:
         super().__init__(points, start, exact)
-        self._stream = cuda.current_stream(start.device)
+        self._stream = streams.current_stream(start.device)
         assigner = Assigner(points, self.centroids, exact)
         self.labels = assigner.labels
         self._spare = assigner.pending_classes
@@ -36,7 +36,7 @@ class GraphedSteps(Steps):
     def update(self) -> None:
         self._update()
         with self._stream.selected():
-            self._updated = self._stream.mark()
+            self._updated = self._stream.record_event()
 
     def report(self) -> list[list[float]]:
         self._updated.synchronize()
@@ -51,7 +51,7 @@ class GraphedSteps(Steps):
 class _Replayed:
     """Runs the `parts` plainly the first time, which compiles their kernels, and as a graph from then on."""
 
-    def __init__(self, stream: cuda.Stream, *parts: Callable[[], object]) -> None:
+    def __init__(self, stream: streams.Stream, *parts: Callable[[], object]) -> None:
         self._stream, self._parts = stream, parts
         self._has_run = False
         self._graph: Callable[[], None] | None = None

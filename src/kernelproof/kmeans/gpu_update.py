@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from kernelproof.gpu import cuda
-from kernelproof.gpu.cuda import ceil_div
+from kernelproof.gpu import streams
+from kernelproof.gpu.jit import ceil_div
 from kernelproof.kmeans import gpu_rows
 from kernelproof.kmeans.gpu_sort import Sorter
 from kernelproof.kmeans.kernels.sums import AT_ONCE, STRETCH, finish_means, report_iteration, sum_spans, sum_stretches
@@ -27,11 +27,11 @@ def means(
     points: Points, labels: torch.Tensor, centroids: torch.Tensor, check: bool = True
 ) -> tuple[torch.Tensor, torch.Tensor, bool]:
     """Also each cluster's weight, and whether a label was out of range and so ignored. Only that `check` waits."""
-    stream = cuda.current_stream(labels.device)
+    stream = streams.current_stream(labels.device)
     with stream.selected():
         sorter = Sorter(labels, centroids.shape[1])
         sorter.run()
-        sorted_labels = stream.mark() if check else None
+        sorted_labels = stream.record_event() if check else None
         found = torch.empty_like(centroids)
         summer = Summer(points, sorter, centroids, found)
         summer.run()
@@ -51,7 +51,7 @@ class Summer:
         means: torch.Tensor,
         iteration: Iteration | None = None,
     ) -> None:
-        stream = cuda.current_stream(centroids.device)
+        stream = streams.current_stream(centroids.device)
         self._rows, vector = gpu_rows.describe(points)
         self._weights, self._labels, self._centroids, self._means = points.weights, sorter.labels, centroids, means
         self._sorter, self._iteration = sorter, iteration

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
-from kernelproof.gpu.arrays import Array, Library, as_tensor, export, library_of
+from kernelproof._utils.arrays import Array, Library, as_tensor, export, library_of
 
 _LIVE = "process_group"  # its connections cannot be copied: a clone shares it, and a pickle leaves it out
 

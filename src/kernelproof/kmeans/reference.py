@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from kernelproof.gpu.arrays import add_in_order
+from kernelproof._utils.arrays import add_in_order
 from kernelproof.kmeans.points import Points
 
 BLOCK_ELEMENTS = 2**20  # of any temporary, unless one row needs more

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import torch
 
-from kernelproof.gpu.arrays import Array, as_tensor, library_of
+from kernelproof._utils.arrays import Array, as_tensor, library_of
 from kernelproof.kmeans.arrays import WIDE_INTEGERS, Kind, as_points, check_shape, readable, refuse_wide_integers
 from kernelproof.kmeans.measures import BLOCK_ELEMENTS
 

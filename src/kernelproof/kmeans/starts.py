@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 import torch
 
-from kernelproof.gpu.arrays import Array
+from kernelproof._utils.arrays import Array
 from kernelproof.kmeans import measures, reference, seeding
 from kernelproof.kmeans.arrays import Kind, accept_centroids, refuse_rows
 from kernelproof.kmeans.chunked.checkpoint import as_json

@@ -1,12 +1,12 @@
 """The test bench: timing, verdicts, results and figures. Needs the `lab` extra; the libraries never import it."""
 
 from kernelproof.lab import display, style
+from kernelproof.lab.bench.peers import Peer, load_peer
+from kernelproof.lab.bench.stats import Estimate, break_even, median, milliseconds, ratio, speedup, speedups, summarize
+from kernelproof.lab.bench.timing import Contender, measure
 from kernelproof.lab.datasets import Corpus, load_corpus
-from kernelproof.lab.peers import Peer, load_peer
 from kernelproof.lab.results import Results
 from kernelproof.lab.run import Run
-from kernelproof.lab.stats import Estimate, break_even, median, milliseconds, ratio, speedup, speedups, summarize
-from kernelproof.lab.timing import Contender, measure
 from kernelproof.lab.vectors import load_vectors
 
 __all__ = [

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from kernelproof.lab.claims import load_register
+from kernelproof.lab.claims.register import load_register
 from kernelproof.lab.names import suggestion
 
 REFERENCE = "reference-h100"

@@ -12,18 +12,20 @@ import torch
 from numpy.typing import NDArray
 
 from kernelproof.gpu.device import resolve_device
-from kernelproof.lab import display, inputs, notebook_parameters, provenance, saving, style
-from kernelproof.lab.claims import Claim, Entry, Target, load_register
+from kernelproof.lab import display, style
+from kernelproof.lab.bench.peers import Peer, load_peer
+from kernelproof.lab.bench.stats import Estimate
+from kernelproof.lab.claims.findings import Finding, claim_row, target_row
+from kernelproof.lab.claims.register import Claim, Entry, Target, load_register
 from kernelproof.lab.datasets import WIKITEXT_ON_HUB, Corpus, load_corpus
 from kernelproof.lab.explore.front_end import by_hand, in_batch
 from kernelproof.lab.explore.progress import Progress
 from kernelproof.lab.explore.reruns import Reruns
-from kernelproof.lab.findings import Finding, claim_row, target_row
-from kernelproof.lab.peers import Peer, load_peer
-from kernelproof.lab.pictures import Picture
+from kernelproof.lab.plotting.pictures import Picture
 from kernelproof.lab.project import REFERENCE, SCORECARD, Project, check_name, resolve_label, resolve_profile
-from kernelproof.lab.results import Results, load_results, read_folder
-from kernelproof.lab.stats import Estimate
+from kernelproof.lab.results import Results, inputs, load_results, provenance, saving
+from kernelproof.lab.results.store import read_folder
+from kernelproof.lab.runner import notebook_parameters
 
 T = TypeVar("T")
 

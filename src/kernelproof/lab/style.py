@@ -13,8 +13,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator
 
-from kernelproof.lab import canvas, images
-from kernelproof.lab.results import Results, fallback_notes
+from kernelproof.lab.plotting import canvas, images
+from kernelproof.lab.results import Results
+from kernelproof.lab.results.store import fallback_notes
 
 T = TypeVar("T")
 Draw = Callable[[Results], Figure | None]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kernelproof.gpu.arrays import Array, as_tensor, library_of
+from kernelproof._utils.arrays import Array, as_tensor, library_of
 from kernelproof.lce.groups import out_of_range
 
 DIMENSIONS = {

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from kernelproof.gpu.arguments import check_flag
-from kernelproof.gpu.arrays import Array, export, library_of
+from kernelproof._utils.arrays import Array, export, library_of
+from kernelproof._utils.validation import check_flag
 from kernelproof.lce import operators
 from kernelproof.lce.arguments import as_tensors, refuse_nested
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kernelproof.gpu.cuda import Stream
+from kernelproof.gpu.streams import Stream
 from kernelproof.lce.kernels.fused import compress_candidates, compress_users
 from kernelproof.lce.operands import VECTOR_BYTES, is_aligned, launcher, padded, tiling_for, vector_of
 

@@ -5,7 +5,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from kernelproof.gpu import cuda
+from kernelproof.gpu import streams
 from kernelproof.lce import fused, hopper, reference
 from kernelproof.lce.arguments import assert_range, check_range
 from kernelproof.lce.gpu_indices import start_check
@@ -15,7 +15,7 @@ _warned = False
 
 
 def compress(w_user: Tensor, w_cand: Tensor, user: Tensor, cand: Tensor, cand_to_user: Tensor, check: bool) -> Tensor:
-    stream, indices = cuda.current_stream(cand.device), as_indices(cand_to_user)
+    stream, indices = streams.current_stream(cand.device), as_indices(cand_to_user)
     with stream.selected():
         if check and cand.is_cuda and torch.cuda.is_current_stream_capturing():
             assert_range(indices, user.shape[0])
@@ -28,7 +28,7 @@ def compress(w_user: Tensor, w_cand: Tensor, user: Tensor, cand: Tensor, cand_to
 
 
 def _product(
-    w_user: Tensor, w_cand: Tensor, user: Tensor, cand: Tensor, indices: Tensor, stream: cuda.Stream
+    w_user: Tensor, w_cand: Tensor, user: Tensor, cand: Tensor, indices: Tensor, stream: streams.Stream
 ) -> Tensor:
     if cand.dtype is torch.float64:
         return reference.compress(w_user, w_cand, user, cand, indices)
@@ -37,7 +37,7 @@ def _product(
     return fused.compress(w_user, w_cand, user, cand, indices, stream)
 
 
-def _suits_hopper(w_cand: Tensor, user: Tensor, cand: Tensor, stream: cuda.Stream) -> bool:
+def _suits_hopper(w_cand: Tensor, user: Tensor, cand: Tensor, stream: streams.Stream) -> bool:
     global _warned
     if stream.capability != (9, 0) or cand.itemsize != 2 or not (w_cand.numel() and user.numel() and cand.numel()):
         return False

@@ -5,9 +5,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from kernelproof.gpu import cuda
-from kernelproof.gpu.cuda import Stream, ceil_div
-from kernelproof.gpu.launcher import Launcher
+from kernelproof.gpu import streams
+from kernelproof.gpu.jit import ceil_div
+from kernelproof.gpu.streams import Stream
+from kernelproof.gpu.triton_launch import Launcher
 from kernelproof.lce.groups import group_by_user
 from kernelproof.lce.kernels.gradients import feature_gradients, sum_groups, weight_gradients
 from kernelproof.lce.operands import as_indices, is_aligned, launcher, padded, tiling_for, vector_of
@@ -22,7 +23,7 @@ WEIGHT_STAGES = 6  # each step first looks up its user, and Triton gives that lo
 def cand_gradients(
     grad: Tensor, w_cand: Tensor, cand: Tensor, cand_to_user: Tensor, users: int, of_weights: bool, of_features: bool
 ) -> tuple[Tensor | None, Tensor | None]:
-    stream, owners = cuda.current_stream(cand.device), as_indices(cand_to_user)
+    stream, owners = streams.current_stream(cand.device), as_indices(cand_to_user)
     total = w_cand.new_empty(w_cand.shape) if of_weights else None
     each = cand.new_empty(cand.shape) if of_features else None
     if not cand.numel():
@@ -39,7 +40,7 @@ def user_gradients(
     grad: Tensor, w_user: Tensor, user: Tensor, cand_to_user: Tensor, of_weights: bool, of_features: bool
 ) -> tuple[Tensor | None, Tensor | None]:
     """Sums each user's candidates first, so that the products are made once a user."""
-    stream, users = cuda.current_stream(user.device), len(user)
+    stream, users = streams.current_stream(user.device), len(user)
     total = w_user.new_zeros(w_user.shape, dtype=torch.float32) if of_weights else None
     each = user.new_zeros(user.shape) if of_features else None
     if user.numel():

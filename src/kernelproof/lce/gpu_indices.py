@@ -7,8 +7,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kernelproof.gpu.cuda import Stream, ceil_div
-from kernelproof.gpu.launcher import Launcher
+from kernelproof.gpu.jit import ceil_div
+from kernelproof.gpu.streams import Stream
+from kernelproof.gpu.triton_launch import Launcher
 from kernelproof.lce.kernels.indices import flag_outsiders
 
 CHECKED_AT_ONCE = 1024
@@ -30,7 +31,7 @@ def start_check(indices: Tensor, users: int, stream: Stream) -> Callable[[], boo
     flag.value = 0
     programs = ceil_div(count, CHECKED_AT_ONCE)
     _check((stream.device, indices.dtype), programs, stream, indices, count, users, _thread.memory)
-    checked = stream.mark()
+    checked = stream.record_event()
 
     def verdict() -> bool:
         checked.synchronize()

@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from kernelproof.gpu.cuda import HOPPER_ONLY, Program, Stream
 from kernelproof.gpu.driver import STRIP
+from kernelproof.gpu.jit import HOPPER_ONLY, Program
+from kernelproof.gpu.streams import Stream
 from kernelproof.lce import hopper_tiles
 from kernelproof.lce.hopper_layout import TILING_THREADS, Launch, lay_out
 from kernelproof.lce.hopper_tiles import PART_ROWS, Plan
@@ -39,7 +40,7 @@ def multiply(launch: Launch, problem: bytes, dtype: torch.dtype, index_dtype: to
     tile, job, blocks, _ = launch
     program = hopper_tiles.program(tile, job, dtype, index_dtype)
     threads = 128 * (tile.consumers + 1)
-    stream.launch_with_record(program, "multiply", blocks, threads, problem, tile.shared_bytes, early=True)
+    stream.launch_with_params(program, "multiply", blocks, threads, problem, tile.shared_bytes, pdl=True)
 
 
 def compress(
@@ -60,7 +61,7 @@ def compress(
         w_user.data_ptr(), user_weights, *w_user.stride(), layout.user_matrix,
         w_cand.data_ptr(), weights, *w_cand.stride(), layout.cand_matrix,
     )  # fmt: skip
-    stream.launch_with_record(TILING, "tile_weights", layout.tiling_blocks, TILING_THREADS, matrices)
+    stream.launch_with_params(TILING, "tile_weights", layout.tiling_blocks, TILING_THREADS, matrices)
 
     user_map, out_map = _map(user, layout.user_depth, stream), _map(out, PART_ROWS, stream)
     kinds, rest = (cand.dtype, cand_to_user.dtype), (user_weights, user_sums, cand_to_user.data_ptr())

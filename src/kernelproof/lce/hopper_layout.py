@@ -4,8 +4,8 @@ import struct
 from functools import lru_cache
 from typing import NamedTuple
 
-from kernelproof.gpu.cuda import ceil_div
 from kernelproof.gpu.driver import STRIP
+from kernelproof.gpu.jit import ceil_div
 from kernelproof.lce import hopper_tiles
 from kernelproof.lce.hopper_tiles import PART_ROWS, Job, Plan, Tile
 

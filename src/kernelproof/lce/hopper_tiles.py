@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from kernelproof.gpu.cuda import HOPPER_ONLY, SHARED_LIMIT, Program, ceil_div
 from kernelproof.gpu.driver import STRIP
+from kernelproof.gpu.jit import HOPPER_ONLY, SHARED_LIMIT, Program, ceil_div
 
 SOURCE = Path(__file__).parent / "kernels" / "hopper.cu"
 PART_ROWS = 32

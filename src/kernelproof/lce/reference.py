@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from kernelproof.gpu.arrays import add_in_order
+from kernelproof._utils.arrays import add_in_order
 from kernelproof.lce.groups import group_by_user, out_of_range
 
 CHUNK_ELEMENTS = 1 << 21  # of features or outputs that are widened at a time

@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
-from kernelproof.gpu.arguments import check_choice
-from kernelproof.gpu.files import absolute, encoding_of
+from kernelproof._utils.io import absolute, encoding_of
+from kernelproof._utils.validation import check_choice
 from kernelproof.readers import formats, streams
 from kernelproof.readers.formats import DEFAULT_FIELD, JSON, JSON_LINES, PARQUET, TEXT
 

@@ -7,7 +7,7 @@ from functools import partial
 
 import pandas as pd
 
-from kernelproof.lab import scorecard
+from kernelproof.lab.claims import scorecard
 from kernelproof.lab.export.digests import without_empty_columns
 from kernelproof.lab.export.exhibits import Exhibits
 from kernelproof.studies import hardware, pipeline_figures

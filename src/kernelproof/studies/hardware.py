@@ -9,7 +9,8 @@ import pandas as pd
 import torch
 from matplotlib.figure import Figure
 
-from kernelproof.lab import Contender, Results, Run, canvas, measure, style, summarize
+from kernelproof.lab import Contender, Results, Run, measure, style, summarize
+from kernelproof.lab.plotting import canvas
 from kernelproof.lab.results import load_results
 
 NOTEBOOK = "01_hardware_limits"

@@ -5,7 +5,8 @@ import textwrap
 import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
 
-from kernelproof.lab import Results, canvas, style
+from kernelproof.lab import Results, style
+from kernelproof.lab.plotting import canvas
 
 
 def draw_clusters(results: Results) -> Figure:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from kernelproof.lab import Run, style
-from kernelproof.lab.head_start import Rehearsal
+from kernelproof.lab.runner.head_start import Rehearsal
 
 Parameters = Mapping[str, Any]
 
@@ -111,7 +111,7 @@ def _rebuilt_compressions(run: Run) -> None:
 
 def _our_compressions(run: Run) -> None:
     from kernelproof import linear_compress
-    from kernelproof.lab.roster import THE_DATA
+    from kernelproof.lab.bench.roster import THE_DATA
     from kernelproof.studies.tlx import other_work, sweeps
     from kernelproof.studies.tlx.lineup import Lineup
 

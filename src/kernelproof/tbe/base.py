@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from kernelproof.gpu.arguments import check_flag
+from kernelproof._utils.validation import check_flag
 from kernelproof.tbe.engine import Engine
 from kernelproof.tbe.optimizer import Optimizer, accept_number
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from kernelproof.gpu.arrays import Array, as_tensor
+from kernelproof._utils.arrays import Array, as_tensor
 from kernelproof.tbe.layout import Layout
 
 MAX_COUNT = 2**31 - 2**20  # of lookups or bags: the kernels count in 32 bits, and look a little ahead

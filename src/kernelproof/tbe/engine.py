@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from kernelproof.gpu.arguments import check_choice
+from kernelproof._utils.validation import check_choice
 from kernelproof.gpu.device import resolve_device
 from kernelproof.gpu.ranks import Ranks
 from kernelproof.tbe import loop

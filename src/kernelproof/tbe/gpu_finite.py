@@ -2,8 +2,9 @@
 
 import torch
 
-from kernelproof.gpu.cuda import Stream, ceil_div
-from kernelproof.gpu.launcher import Launcher
+from kernelproof.gpu.jit import ceil_div
+from kernelproof.gpu.streams import Stream
+from kernelproof.gpu.triton_launch import Launcher
 from kernelproof.tbe.batch import Batch
 from kernelproof.tbe.gpu_records import out_vector, upload, width_class
 from kernelproof.tbe.kernels.finite import check_gradient, count_step

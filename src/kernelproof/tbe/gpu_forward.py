@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from kernelproof.gpu.cuda import Stream, ceil_div
-from kernelproof.gpu.launcher import Launcher
+from kernelproof.gpu.jit import ceil_div
+from kernelproof.gpu.streams import Stream
+from kernelproof.gpu.triton_launch import Launcher
 from kernelproof.tbe.batch import Batch, offsets_rise
 from kernelproof.tbe.gpu_records import (
     TRITON_TYPES,

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernelproof.gpu import cuda
-from kernelproof.gpu.cuda import ceil_div
+from kernelproof.gpu import streams
+from kernelproof.gpu.jit import Program, ceil_div
 from kernelproof.tbe.batch import Batch
 from kernelproof.tbe.gpu_records import features_by_table, width_class
 from kernelproof.tbe.kernels.records import PLACE_BITS, RECORD
@@ -21,7 +21,7 @@ THREADS = 512
 TILE = 16 * THREADS  # lookups that a block sorts
 MAX_BITS = 11  # in a pass
 MIN_CHUNK = 256
-KERNELS = cuda.Program(
+KERNELS = Program(
     Path(__file__).parent / "kernels" / "sort.cu",
     {
         "SORT_THREADS": THREADS,
@@ -71,7 +71,7 @@ class Sorter:
 
     _unfinished: Any = None  # an event
 
-    def __init__(self, stream: cuda.Stream, plan: Plan, batch: Batch, threshold: int, copying: bool = False) -> None:
+    def __init__(self, stream: streams.Stream, plan: Plan, batch: Batch, threshold: int, copying: bool = False) -> None:
         self._home, self._plan, self._batch, self._threshold = stream, plan, batch, threshold
         layout, chunk, bins = plan.layout, plan.chunk, plan.digits[0][1]
         n, table_count = batch.indices.numel(), len(layout.rows)
@@ -101,20 +101,20 @@ class Sorter:
         """A forward that no backward follows must not give its memory back while the sort is using it."""
         if self._unfinished is not None and not self._home.is_capturing():  # torch waits before it captures
             with self._home.selected():
-                self._home.wait(self._unfinished)
+                self._home.wait_event(self._unfinished)
 
     def factor(self) -> torch.Tensor:
         """A 1 for the gradient of this batch, once `gather` has run."""
         return self._factor.view(torch.float32)
 
-    def leave_running(self, stream: cuda.Stream) -> None:
-        self._unfinished = stream.mark()
+    def leave_running(self, stream: streams.Stream) -> None:
+        self._unfinished = stream.record_event()
 
-    def finish(self, stream: cuda.Stream) -> Runs:
+    def finish(self, stream: streams.Stream) -> Runs:
         """Makes `stream` wait for the runs, and frees the scratch memory for the update."""
         if self._unfinished is not None:
             for waiting in {stream, self._home}:
-                waiting.wait(self._unfinished)
+                waiting.wait_event(self._unfinished)
         self._unfinished = None
         del self._scratch, self._batch
         return self.runs
@@ -125,7 +125,7 @@ class Sorter:
         begins = (feature_begins * (malformed[0] == 0)).tolist()
         return [keys[begins[first] : begins[end]] for first, end in self._plan.tables[:, -2:].tolist()]
 
-    def gather(self, stream: cuda.Stream, fault_flag: torch.Tensor) -> None:
+    def gather(self, stream: streams.Stream, fault_flag: torch.Tensor) -> None:
         """The only step that reads the batch."""
         plan, layout, (indices, offsets, weights, size) = self._plan, self._plan.layout, self._batch
         tiles, tables, blocks, n = (
@@ -148,7 +148,7 @@ class Sorter:
             self._counts[0], plan.digits[0][1], fault_flag.data_ptr(), *copies,
         )  # fmt: skip
 
-    def sort(self, stream: cuda.Stream) -> None:
+    def sort(self, stream: streams.Stream) -> None:
         tiles, blocks, table_count = self.runs.tiles.data_ptr(), self.runs.tile_count, len(self._plan.layout.rows)
         counts, (source, target) = self._counts, self._sides
         for shift, bins in self._plan.digits:
@@ -161,7 +161,7 @@ class Sorter:
             )  # fmt: skip
             source, target = target, source
 
-    def encode(self, stream: cuda.Stream) -> None:
+    def encode(self, stream: streams.Stream) -> None:
         runs = self.runs
         stream.launch(
             KERNELS, "encode_runs", runs.tile_count, THREADS, runs.tiles.data_ptr(), self._malformed,

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from kernelproof.gpu import cuda
+from kernelproof.gpu import streams
 from kernelproof.tbe.batch import Batch
 from kernelproof.tbe.gpu_finite import Checker
 from kernelproof.tbe.gpu_forward import Reader
@@ -40,7 +40,7 @@ class GpuTables:
             self._updater = Updater(layout, weights[0].dtype, optimizer)
         self._checker = Checker(layout, self._device)
         self._norms: dict[float, Updater] = {}  # by order
-        stream = cuda.current_stream(self._device)
+        stream = streams.current_stream(self._device)
         self._unread_total = stream.empty(1, torch.int64)
         self._flag = _spare_flags.pop() if _spare_flags else stream.pinned(1, torch.int32)
         _on_host(self._flag).value = 0
@@ -51,7 +51,7 @@ class GpuTables:
         copying: bool,
     ) -> tuple[torch.Tensor, Sorter | None, bool]:  # fmt: skip
         """With a `fault_total` to add to, the host does not wait, and so learns of a fault only in a later call."""
-        stream = cuda.current_stream(self._device)
+        stream = streams.current_stream(self._device)
         out = torch.empty(batch.out_shape(self._layout), dtype=dtype, device=self._device)
         sorter = checked = None
         with stream.selected():
@@ -69,7 +69,7 @@ class GpuTables:
                 try:
                     self._reader.forward(stream, batch, out, faults)
                     sorter.gather(beside, faults[1])
-                    checked = beside.mark() if fault_total is None else None
+                    checked = beside.record_event() if fault_total is None else None
                 finally:
                     stream.join()  # now, so that the caller may reuse the inputs
                 try:
@@ -87,12 +87,12 @@ class GpuTables:
         return out, sorter, bool(_on_host(faults[1]).value)
 
     def weight_gradient(self, batch: Batch, grad: torch.Tensor) -> torch.Tensor:
-        with cuda.current_stream(self._device).selected():
+        with streams.current_stream(self._device).selected():
             return self._reader.weight_gradient(batch, grad)
 
     def gradients(self, batch: Batch, grad: torch.Tensor, threshold: int) -> Iterator[RowGradients]:
         """One step of SGD with a rate of -1, on tables of zeros that have only the rows in use."""
-        layout, stream = self._layout, cuda.current_stream(self._device)
+        layout, stream = self._layout, streams.current_stream(self._device)
         distinct, sums = [], []
         with stream.selected():
             sorter = self._sorted(stream, batch, threshold)
@@ -114,7 +114,7 @@ class GpuTables:
 
     def accept(self, delivery: Delivery, factor: torch.Tensor, copying: bool) -> Delivery:
         """The check runs beside what is left of the sort."""
-        stream, (batch, grad, version, sorter) = cuda.current_stream(self._device), delivery
+        stream, (batch, grad, version, sorter) = streams.current_stream(self._device), delivery
         with stream.selected():
             self._checker.check(stream, batch, _aligned(grad), factor)
             runs = sorter and sorter.finish(stream)
@@ -126,14 +126,14 @@ class GpuTables:
         return Delivery(batch, grad, version, runs)
 
     def sort(self, batch: Batch, threshold: int) -> Runs:
-        stream = cuda.current_stream(self._device)
+        stream = streams.current_stream(self._device)
         with stream.selected():
             sorter = self._sorted(stream, batch, threshold)
             sorter.encode(stream)
         return sorter.runs
 
     def norm(self, delivery: Delivery, threshold: int, factor: torch.Tensor, order: float) -> torch.Tensor:
-        stream, runs = cuda.current_stream(self._device), delivery.runs
+        stream, runs = streams.current_stream(self._device), delivery.runs
         if order not in self._norms:
             self._norms[order] = Updater(self._layout, torch.float32, _SUM, order)
         norms, grad = torch.zeros_like(runs.sources, dtype=torch.float32), _aligned(delivery.grad)
@@ -144,14 +144,14 @@ class GpuTables:
     def update(
         self, delivery: Delivery | None, threshold: int, factor: torch.Tensor, optimizer: Optimizer, schedule: Schedule
     ) -> None:
-        stream = cuda.current_stream(self._device)
+        stream = streams.current_stream(self._device)
         with stream.selected():
             if delivery is not None:
                 scalars, grad = (factor, *schedule[:3]), _aligned(delivery.grad)
                 self._updater.update(stream, self._plan.tables, delivery.runs, grad, scalars, optimizer)
             self._checker.count(stream, factor, schedule)
 
-    def _sorted(self, stream: cuda.Stream, batch: Batch, threshold: int) -> Sorter:
+    def _sorted(self, stream: streams.Stream, batch: Batch, threshold: int) -> Sorter:
         sorter = Sorter(stream, self._plan, batch, threshold)
         sorter.gather(stream, self._flag)
         sorter.sort(stream)

@@ -4,8 +4,9 @@ from itertools import pairwise
 
 import torch
 
-from kernelproof.gpu.cuda import Stream, ceil_div
-from kernelproof.gpu.launcher import Launcher
+from kernelproof.gpu.jit import ceil_div
+from kernelproof.gpu.streams import Stream
+from kernelproof.gpu.triton_launch import Launcher
 from kernelproof.tbe import gpu_sort
 from kernelproof.tbe.gpu_records import TRITON_TYPES, Shape, blocks_for, out_vector, width_class
 from kernelproof.tbe.gpu_sort import Runs

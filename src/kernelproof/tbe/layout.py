@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
-from kernelproof.gpu.arguments import check_choice, check_integer
+from kernelproof._utils.validation import check_choice, check_integer
 
 MAX_ROWS = 2**31 - 1  # in one table
 MAX_WIDTH = 2048

@@ -6,8 +6,8 @@ from typing import Any, Self
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from kernelproof.gpu.arguments import check_choice, check_flag, check_integer
-from kernelproof.gpu.arrays import Array, Device
+from kernelproof._utils.arrays import Array, Device
+from kernelproof._utils.validation import check_choice, check_flag, check_integer
 from kernelproof.gpu.device import resolve_device
 from kernelproof.tbe.anchor import AnchorGradient, attach
 from kernelproof.tbe.autograd import look_up

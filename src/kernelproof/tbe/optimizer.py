@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernelproof.gpu.arguments import check_choice, check_flag
+from kernelproof._utils.validation import check_choice, check_flag
 
 STATE_NAMES: dict[str | None, tuple[str, ...]] = {
     "sgd": (),

@@ -129,7 +129,7 @@ void call(void (*kernel)(Parameters...), const int64_t* arguments, std::index_se
   kernel((Parameters)arguments[Index]...);
 }
 
-// Stream.launch_with_record passes one struct, of as many words as it takes.
+// Stream.launch_with_params passes one struct, of as many words as it takes.
 template <class Record, std::enable_if_t<std::is_class_v<Record>, int> = 0>
 void call(void (*kernel)(Record), const int64_t* arguments, std::index_sequence<0>) {
   Record record;

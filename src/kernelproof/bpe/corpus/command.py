@@ -12,9 +12,9 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
+from kernelproof._utils.arrays import Device
 from kernelproof.bpe.corpus import BrokenRecordError, Shards, shards, tokenize_files
 from kernelproof.bpe.tokenizer import Tokenizer
-from kernelproof.gpu.arrays import Device
 from kernelproof.gpu.device import GpuUnusableError
 from kernelproof.gpu.ranks import Group, RankError
 from kernelproof.readers.formats import DEFAULT_FIELD

@@ -16,9 +16,9 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from filelock import FileLock, Timeout
 
+from kernelproof._utils.io import atomic_write
 from kernelproof.bpe.corpus import shards
 from kernelproof.bpe.corpus.plan import Plan, Task
-from kernelproof.gpu.files import written_whole
 from kernelproof.readers.sources import Source
 
 UNFINISHED = ".unfinished"
@@ -59,7 +59,7 @@ class Folder:
         return self.scratch / f"{name}.faults"
 
     def written(self, path: Path) -> AbstractContextManager[BinaryIO]:
-        return written_whole(path, self.scratch)
+        return atomic_write(path, self.scratch)
 
     def write_json(self, path: Path, content: dict[str, Any]) -> None:
         with self.written(path) as file:

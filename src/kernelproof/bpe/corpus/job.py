@@ -9,6 +9,8 @@ from contextlib import ExitStack
 
 from tqdm import tqdm
 
+from kernelproof._utils.io import absolute
+from kernelproof._utils.validation import check_flag, check_integer
 from kernelproof.bpe.corpus.finish import finish
 from kernelproof.bpe.corpus.folder import Folder, Receipt
 from kernelproof.bpe.corpus.plan import Plan, Settings, Task
@@ -16,8 +18,6 @@ from kernelproof.bpe.corpus.shards import Shards
 from kernelproof.bpe.corpus.writer import Writer
 from kernelproof.bpe.decoding import UnknownTokenError
 from kernelproof.bpe.tokenizer import Tokenizer
-from kernelproof.gpu.arguments import check_flag, check_integer
-from kernelproof.gpu.files import absolute
 from kernelproof.gpu.ranks import Group, Ranks
 from kernelproof.readers import sources
 from kernelproof.readers.formats import DEFAULT_FIELD

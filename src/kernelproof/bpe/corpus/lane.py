@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from kernelproof.bpe.corpus.plan import Settings
 from kernelproof.bpe.texts import Bytes, Packed
 from kernelproof.bpe.tokenizer import Specials, Tokenizer
-from kernelproof.gpu import cuda
+from kernelproof.gpu import streams
 from kernelproof.readers.records import Batch, Column
 
 
@@ -24,7 +24,7 @@ class Lane:
         }
         size = 2 * settings.block_bytes  # a block, with what the one before left over
         if tokenizer.device.type == "cuda":
-            stream = cuda.current_stream(tokenizer.device)
+            stream = streams.current_stream(tokenizer.device)
             with stream.selected():
                 self._buffer = stream.pinned(size).numpy()
         else:

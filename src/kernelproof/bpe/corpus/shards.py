@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelproof.gpu.files import absolute
+from kernelproof._utils.io import absolute
 
 FORMAT, VERSION = "kernelproof-shards", 1
 MANIFEST, OFFSETS, SKIPPED = "manifest.json", "offsets.npy", "skipped.jsonl"

@@ -4,7 +4,7 @@
 // Every byte has a slot. A token's code sits in the slot of its first byte, and its other slots hold NO_TOKEN.
 // A block fills the slots of one tile, and reads a halo on each side so that it needs nothing from other blocks.
 #pragma once
-#include "../../gpu/block.cuh"
+#include "../../gpu/include/block.cuh"
 
 constexpr int SPAN = 16;                    // bytes a thread
 constexpr int WINDOW = TILE_THREADS * SPAN;  // a tile and its halos

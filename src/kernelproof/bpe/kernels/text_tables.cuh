@@ -1,6 +1,6 @@
 // What a text is read by, before any merging. text_tables.py builds it and supplies the upper-case constants.
 #pragma once
-#include "../../gpu/block.cuh"
+#include "../../gpu/include/block.cuh"
 
 // For GPT-2's split. A character's kind, as unicode.py numbers them, is also its class.
 enum Class { LETTER, NUMBER, SPACE, CONTINUATION, BLANK, QUOTE, BEYOND_ASCII, OPENS_SPECIAL, CLASSES };

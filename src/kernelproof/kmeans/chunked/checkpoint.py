@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from kernelproof.gpu.files import written_whole
+from kernelproof._utils.io import atomic_write
 from kernelproof.gpu.ranks import Ranks
 from kernelproof.kmeans.lloyd import Progress
 
@@ -64,7 +64,7 @@ class Checkpoint:
         arrays = {name: tensor.cpu().double().numpy() for name, tensor in tensors.items() if tensor is not None}
         header = {"format": FORMAT, "version": VERSION, "identity": self._identity, "state": fields}
         try:
-            with written_whole(self._path) as file:
+            with atomic_write(self._path) as file:
                 np.savez(file, allow_pickle=False, header=np.frombuffer(as_json(header).encode(), np.uint8), **arrays)
         except OSError as error:
             raise self._cannot_write(error) from None

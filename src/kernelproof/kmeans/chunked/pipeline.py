@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from kernelproof.gpu import cuda, locking
+from kernelproof.gpu import host_register, streams
 from kernelproof.kmeans.measures import blocks
 from kernelproof.kmeans.source import Source
 
@@ -49,11 +49,11 @@ def run(
             for number, span in enumerate(spans):
                 chunk, copied = loads.popleft().result()
                 if stream:
-                    stream.wait(copied)
+                    stream.wait_event(copied)
                 work(span, chunk)
                 if number + SLOTS < len(spans):
                     slot = slots[number % SLOTS]
-                    slot.worked = stream.mark() if stream else None
+                    slot.worked = stream.record_event() if stream else None
                     loads.append(reader.submit(slot.load, spans[number + SLOTS], link))
         finally:  # after an error too, nothing may still be writing to the slots when they are freed
             reader.shutdown(cancel_futures=True)
@@ -70,26 +70,26 @@ def ready_for_many_passes(source: Source, device: torch.device) -> Iterator[None
     if not stream or source.shape[0] != 1 or (array := source.whole_allocation()) is None:
         yield
         return
-    with locking.locked_in_place(stream, array) as source.locked:
+    with host_register.locked_in_place(stream, array) as source.locked:
         try:
             yield
         finally:
             source.locked = False
 
 
-def stream_of(device: torch.device) -> cuda.Stream | None:
-    return cuda.current_stream(device) if device.type == "cuda" else None
+def stream_of(device: torch.device) -> streams.Stream | None:
+    return streams.current_stream(device) if device.type == "cuda" else None
 
 
 class _Link:
     """The second stream, and the pinned pieces that any other data is converted into on its way."""
 
-    def __init__(self, stream: cuda.Stream, piece_bytes: int) -> None:
+    def __init__(self, stream: streams.Stream, piece_bytes: int) -> None:
         self.stream, self._piece_bytes = stream, piece_bytes
         self._pieces: deque[tuple[torch.Tensor, Any]] = deque()  # each with the event after which it is free
 
     def send(self, part: torch.Tensor, target: torch.Tensor, locked: bool) -> None:
-        if part.dtype == target.dtype and part.is_contiguous() and (locked or locking.stays_pinned(part)):
+        if part.dtype == target.dtype and part.is_contiguous() and (locked or host_register.stays_pinned(part)):
             self.stream.copy(target.data_ptr(), part.data_ptr(), part.nbytes)
             return
         batch, rows, d = part.shape
@@ -97,7 +97,7 @@ class _Link:
             piece, landing = self._free_piece(), target[block]
             piece[: landing.nbytes].view(target.dtype).view(landing.shape).copy_(part[block])
             self.stream.copy(landing.data_ptr(), piece.data_ptr(), landing.nbytes)
-            self._pieces.append((piece, self.stream.mark()))
+            self._pieces.append((piece, self.stream.record_event()))
 
     def _free_piece(self) -> torch.Tensor:
         if len(self._pieces) < PIECES:
@@ -110,7 +110,7 @@ class _Link:
 class _Slot:
     """Room on the device for one chunk of each source."""
 
-    def __init__(self, sources: Sequence[Source], longest: slice, stream: cuda.Stream | None) -> None:
+    def __init__(self, sources: Sequence[Source], longest: slice, stream: streams.Stream | None) -> None:
         self._sources = sources
         rows = longest.stop - longest.start
         sizes = [(source.shape[0] * rows * source.shape[2], source.dtype) for source in sources]
@@ -139,4 +139,4 @@ class _Slot:
                         link.send(part, target, source.locked)
                     else:
                         target.copy_(part)
-            return chunk, link.stream.mark() if link else None
+            return chunk, link.stream.record_event() if link else None

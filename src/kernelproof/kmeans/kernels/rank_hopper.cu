@@ -2,7 +2,7 @@
 //
 // Blocks are persistent. One producer thread streams the packed centroids through a ring, and each of CONSUMERS warp
 // groups holds 64 points: while one is reducing its scores or fetching new points, the others have the tensor cores.
-#include "../../gpu/ring.cuh"
+#include "../../gpu/include/ring.cuh"
 #include "contest.cuh"
 
 constexpr int TILE = 128;  // centroids

@@ -1,6 +1,6 @@
 // Reads points of any dtype, moves them into the centroids' frame, and rounds them to fp16 for the tensor cores.
 #pragma once
-#include "../../gpu/hopper.cuh"
+#include "../../gpu/include/hopper.cuh"
 
 struct Half {
   u16 bits;

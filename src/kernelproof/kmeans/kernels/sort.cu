@@ -2,7 +2,7 @@
 //
 // A problem is cut into chunks, one to a block. `counts` is [problem][chunks + 1][bins]: count_digits fills the first
 // rows, and sum_counts turns each column into its running sum, which leaves the totals in the last row.
-#include "../../gpu/columns.cuh"
+#include "../../gpu/include/columns.cuh"
 
 constexpr int WARPS = SORT_THREADS / 32;
 constexpr int ITEMS = ROUND / SORT_THREADS;

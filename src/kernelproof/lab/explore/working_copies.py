@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from kernelproof.gpu.files import written_whole
+from kernelproof._utils.io import atomic_write
 from kernelproof.lab.project import Project
 
 FOLDER = "my-notebooks"  # beside notebooks/, so that links to ../docs still work
@@ -37,7 +37,7 @@ def update(project: Project) -> list[Path]:
                 behind.append(path)
                 continue
         original["metadata"][_ORIGIN] = latest
-        with written_whole(path) as file:
+        with atomic_write(path) as file:
             file.write(f"{json.dumps(original, indent=1, ensure_ascii=False)}\n".encode())
     return behind
 

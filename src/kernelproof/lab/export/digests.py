@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from kernelproof.lab.stats import is_timings, milliseconds
+from kernelproof.lab.bench.stats import is_timings, milliseconds
 
 _PARTS_OF_A_CASE = ["n", "k", "d", "batch", "dtype", "data"]  # its name spells them out
 _ALSO_SET = ("case", "work", "sweep", "size", "slots", "bytes", "clock")  # may follow the contender

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
-from kernelproof.lab import scorecard, style, sweep
+from kernelproof.lab import style, sweep
+from kernelproof.lab.claims import scorecard
 from kernelproof.lab.export.digests import without_empty_columns
 from kernelproof.lab.project import SCORECARD, Project
 from kernelproof.lab.results import Results

@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from kernelproof.gpu.files import written_whole
-from kernelproof.lab import canvas, images, overview, style, tables
+from kernelproof._utils.io import atomic_write
+from kernelproof.lab import style, tables
+from kernelproof.lab.claims import overview
 from kernelproof.lab.export.digests import digest
 from kernelproof.lab.export.exhibits import Exhibits, exhibits_of
 from kernelproof.lab.export.workers import Failure, spread
+from kernelproof.lab.plotting import canvas, images
 from kernelproof.lab.project import SCORECARD
 from kernelproof.lab.results import Results
 
@@ -54,7 +56,7 @@ def write(
 
 def save(path: Path, content: bytes) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with written_whole(path) as file:
+    with atomic_write(path) as file:
         file.write(content)
     return path
 

@@ -13,11 +13,13 @@ from matplotlib.figure import Figure
 from PIL import Image
 from tqdm import tqdm
 
-from kernelproof.lab import canvas, images, scorecard, style
-from kernelproof.lab.claims import Claim, Target, load_register
+from kernelproof.lab import style
+from kernelproof.lab.claims import scorecard
+from kernelproof.lab.claims.findings import CHIPS, plain_verdict
+from kernelproof.lab.claims.register import Claim, Target, load_register
 from kernelproof.lab.export.exhibits import Exhibits, exhibits_of, load
 from kernelproof.lab.export.workers import Failure, spread
-from kernelproof.lab.findings import CHIPS, plain_verdict
+from kernelproof.lab.plotting import canvas, images
 from kernelproof.lab.project import SCORECARD, Project
 from kernelproof.lab.results import Results
 

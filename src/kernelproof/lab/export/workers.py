@@ -13,7 +13,7 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from kernelproof.lab.host import usable_cores
+from kernelproof.lab.bench.host import usable_cores
 
 T = TypeVar("T")
 

@@ -10,9 +10,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from kernelproof.lab import notebooks
-from kernelproof.lab.host import host_bytes, usable_cores
+from kernelproof.lab.bench.host import host_bytes, usable_cores
 from kernelproof.lab.ipykernels.kernel import Kernel
+from kernelproof.lab.runner import notebooks
 
 _LARGEST_BATCH = 13
 _BYTES_PER_KERNEL = 2**30  # with torch's CUDA build and transformers imported

@@ -9,12 +9,14 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from kernelproof.lab import provenance, saving, style, terminal
+from kernelproof.lab import style
 from kernelproof.lab.ipykernels.kernel_pool import kernels_for
 from kernelproof.lab.names import suggestion
 from kernelproof.lab.project import REFERENCE
-from kernelproof.lab.results import Results, read_folder, replace_folder
-from kernelproof.lab.runner import run_job, will_run
+from kernelproof.lab.results import Results, provenance, saving
+from kernelproof.lab.results.store import read_folder, replace_folder
+from kernelproof.lab.runner import terminal
+from kernelproof.lab.runner.jobs import run_job, will_run
 from kernelproof.lab.sweep.figure import draw
 from kernelproof.lab.sweep.gather import gather
 from kernelproof.lab.sweep.keeping import folder_for

@@ -6,11 +6,11 @@ from typing import Any
 
 import pandas as pd
 
-from kernelproof.lab import inputs, provenance, runner
-from kernelproof.lab.attempts import INTERRUPTED, load_attempt
-from kernelproof.lab.claims import load_register
-from kernelproof.lab.notebooks import KERNEL_DIED
-from kernelproof.lab.results import Results
+from kernelproof.lab.claims.register import load_register
+from kernelproof.lab.results import Results, inputs, provenance
+from kernelproof.lab.results.status import INTERRUPTED, load_attempt
+from kernelproof.lab.runner import jobs as runner
+from kernelproof.lab.runner.notebooks import KERNEL_DIED
 from kernelproof.lab.sweep import measurements
 from kernelproof.lab.sweep.layout import FAILED, KILLED, NAME, NOT_RUN, OK, OUT_OF_MEMORY, column_of, spelt
 from kernelproof.lab.sweep.plan import Point, Sweep

@@ -2,8 +2,9 @@
 
 from itertools import count
 
-from kernelproof.lab.results import Results, read_folder
-from kernelproof.lab.saving import readable
+from kernelproof.lab.results import Results
+from kernelproof.lab.results.saving import readable
+from kernelproof.lab.results.store import read_folder
 from kernelproof.lab.sweep.layout import NAME, OK, is_sweep
 from kernelproof.lab.sweep.plan import Sweep
 

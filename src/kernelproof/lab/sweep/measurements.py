@@ -8,10 +8,10 @@ import pandas as pd
 from pandas.api.types import is_bool_dtype, is_float_dtype, is_integer_dtype
 
 from kernelproof.lab import style
-from kernelproof.lab.claims import Claim, Register
-from kernelproof.lab.findings import Finding
+from kernelproof.lab.bench.stats import is_timings, median
+from kernelproof.lab.claims.findings import Finding
+from kernelproof.lab.claims.register import Claim, Register
 from kernelproof.lab.results import Results
-from kernelproof.lab.stats import is_timings, median
 from kernelproof.lab.sweep.layout import MEASUREMENT
 
 FINDINGS = "findings"

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from kernelproof.gpu.device import resolve_device
-from kernelproof.lab import fingerprints, notebooks, parameters, provenance, runner
-from kernelproof.lab.claims import load_register
-from kernelproof.lab.inputs import file_and_suffix
+from kernelproof.lab.claims.register import load_register
 from kernelproof.lab.names import matching, suggestion
 from kernelproof.lab.project import REFERENCE, SCORECARD, Project, check_name, resolve_label, resolve_profile
-from kernelproof.lab.results import load_results
+from kernelproof.lab.results import fingerprints, load_results, provenance
+from kernelproof.lab.results.inputs import file_and_suffix
+from kernelproof.lab.runner import jobs as runner
+from kernelproof.lab.runner import notebooks, parameters
 from kernelproof.lab.sweep.layout import PREFIX, spelt
 from kernelproof.lab.sweep.measurements import FINDINGS
 from kernelproof.lab.sweep.request import MOST_POINTS, Request

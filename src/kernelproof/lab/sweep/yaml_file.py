@@ -10,9 +10,9 @@ from pathlib import Path
 
 import yaml
 
-from kernelproof.gpu.files import encoding_of
+from kernelproof._utils.io import encoding_of
 from kernelproof.lab.names import suggestion
-from kernelproof.lab.parameters import Quoted, Written
+from kernelproof.lab.runner.parameters import Quoted, Written
 from kernelproof.lab.sweep.request import MOST_POINTS, SETTINGS, Request, axis
 
 SUFFIXES = (".yaml", ".yml")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelproof.gpu.files import encoding_of
+from kernelproof._utils.io import encoding_of
 from kernelproof.lab.vectors.arrays import some_of
 from kernelproof.lab.vectors.columns import SAMPLE_ROWS, Column, data_columns, stacked
 from kernelproof.readers.delimited import Row, below_titles, delimiters_in, may_be_several_rows, rows_of

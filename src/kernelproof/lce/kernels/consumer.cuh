@@ -4,7 +4,7 @@
 // The epilogue is cut into PARTS and spread between those turns, so that the tensor cores never wait for it long:
 // each part adds a slice of the user's sums to this tile, and sends off a slice of the tile before.
 #pragma once
-#include "../../gpu/turns.cuh"
+#include "../../gpu/include/turns.cuh"
 #include "outbox.cuh"
 #include "product.cuh"
 #include "user_sums.cuh"

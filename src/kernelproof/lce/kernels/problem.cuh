@@ -4,8 +4,8 @@
 // weights their second, whose side may be any multiple of 8. Strips are counted through all items (users or
 // candidates). A tile is CONSUMERS neighbouring strips by ROWS rows, and a chunk is DEPTH of its K.
 #pragma once
-#include "../../gpu/ring.cuh"
-#include "../../gpu/tma.cuh"
+#include "../../gpu/include/ring.cuh"
+#include "../../gpu/include/tma.cuh"
 
 using Index = INDEX_TYPE;
 

@@ -1,6 +1,6 @@
 // Pads both weight matrices with zeros and reorders them, so that a chunk of a tile is one contiguous copy:
 // [row tile][step of 16 in K][8 rows][half of the step][row][8 in K].
-#include "../../gpu/hopper.cuh"
+#include "../../gpu/include/hopper.cuh"
 
 struct Matrix {
   const u16* source;

@@ -12,7 +12,7 @@ import torch
 import triton
 from torch import Tensor
 
-from kernelproof.gpu.cuda import ceil_div
+from kernelproof.gpu.jit import ceil_div
 from kernelproof.studies.fbtriton import design_kernels, design_runs
 
 UPDATE_KERNELS: tuple[str, ...] = ("update_short_runs", "sum_chunks", "update_long_runs")

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import pandas as pd
 import torch
 
-from kernelproof.lab import comparison
-from kernelproof.lab.roster import join
+from kernelproof.lab.bench.roster import join
+from kernelproof.lab.plotting import comparison
 from kernelproof.lab.style import FBGEMM, FBGEMM_CPU, OURS
 from kernelproof.studies.fbtriton import trial
 from kernelproof.studies.fbtriton.lineup import DESIGN, Lineup

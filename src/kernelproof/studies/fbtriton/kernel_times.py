@@ -7,7 +7,7 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from kernelproof.lab import Contender
-from kernelproof.lab.timing import FLUSH_BYTES
+from kernelproof.lab.bench.timing import FLUSH_BYTES
 
 
 def measure(contender: Contender, kernels: Sequence[str], calls: int, device: torch.device) -> list[float]:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from kernelproof.bpe import Tokenizer
-from kernelproof.lab import Run, provenance, style
-from kernelproof.lab.roster import Roster
+from kernelproof.lab import Run, style
+from kernelproof.lab.bench.roster import Roster
+from kernelproof.lab.results import provenance
 from kernelproof.lab.style import EMBEDDING_BAG, FBGEMM, FBGEMM_CPU, OURS
 from kernelproof.studies.fbtriton import catalogue, layers
 from kernelproof.studies.fbtriton.layers import Layer, Tables

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from kernelproof.lab import Results, milliseconds, style
-from kernelproof.lab.claims import number
-from kernelproof.lab.roster import join
+from kernelproof.lab.bench.roster import join
+from kernelproof.lab.claims.register import number
 from kernelproof.lab.style import FBGEMM_CPU, OURS
 from kernelproof.studies.fbtriton import batches, figures
 from kernelproof.studies.fbtriton.layers import Forward

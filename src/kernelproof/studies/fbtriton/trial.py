@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from kernelproof.lab import Contender, measure
-from kernelproof.lab.comparison import fastest
-from kernelproof.lab.roster import THE_DATA, join
+from kernelproof.lab.bench.roster import THE_DATA, join
+from kernelproof.lab.bench.timing import Clock
+from kernelproof.lab.plotting.comparison import fastest
 from kernelproof.lab.style import EMBEDDING_BAG, FBGEMM
-from kernelproof.lab.timing import Clock
 from kernelproof.studies.fbtriton import batches
 from kernelproof.studies.fbtriton.layers import Forward, Layer
 from kernelproof.studies.fbtriton.lineup import DESIGN, ENTRIES, Lineup

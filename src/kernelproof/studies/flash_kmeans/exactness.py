@@ -9,9 +9,9 @@ import torch
 from matplotlib.figure import Figure
 
 from kernelproof.lab import Results, style
-from kernelproof.lab.claims import HOLDS, number
-from kernelproof.lab.comparison import published_claim
-from kernelproof.lab.findings import CHIPS
+from kernelproof.lab.claims.findings import CHIPS
+from kernelproof.lab.claims.register import HOLDS, number
+from kernelproof.lab.plotting.comparison import published_claim
 from kernelproof.studies.flash_kmeans import figures, oracle
 from kernelproof.studies.flash_kmeans.lineup import DESIGN, Lineup
 from kernelproof.studies.flash_kmeans.vector_sets import PAPERS_DATA, VectorSet

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernelproof.lab.scratch import MEMORY_BACKED, has_room
+from kernelproof.lab.bench.scratch import MEMORY_BACKED, has_room
 
 
 def direct(pinned: Tensor, rows: int, device: torch.device) -> Callable[[], None]:

@@ -9,7 +9,7 @@ import torch
 
 from kernelproof import kmeans
 from kernelproof.lab import measure, style
-from kernelproof.lab.timing import FEW_SAMPLES, MIN_SAMPLES
+from kernelproof.lab.bench.timing import FEW_SAMPLES, MIN_SAMPLES
 from kernelproof.studies.flash_kmeans import oracle, workloads
 from kernelproof.studies.flash_kmeans.faiss_calls import iteration_times
 from kernelproof.studies.flash_kmeans.libraries import Fit, Lloyd

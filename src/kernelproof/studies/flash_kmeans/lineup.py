@@ -5,8 +5,9 @@ from typing import TypeVar
 
 import torch
 
-from kernelproof.lab import Run, provenance, style
-from kernelproof.lab.roster import THE_DATA, Roster, describe, join
+from kernelproof.lab import Run, style
+from kernelproof.lab.bench.roster import THE_DATA, Roster, describe, join
+from kernelproof.lab.results import provenance
 from kernelproof.studies.flash_kmeans import libraries, workloads
 from kernelproof.studies.flash_kmeans.faiss_calls import Faiss
 from kernelproof.studies.flash_kmeans.libraries import Library

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 import pandas as pd
 
 from kernelproof.lab import Estimate, median, speedup, style
-from kernelproof.lab.comparison import fastest, has, of_case
-from kernelproof.lab.roster import Roster
+from kernelproof.lab.bench.roster import Roster
+from kernelproof.lab.plotting.comparison import fastest, has, of_case
 from kernelproof.studies.flash_kmeans.lineup import CUTE, DESIGN, Lineup
 from kernelproof.studies.flash_kmeans.workloads import Case, Shape
 

@@ -17,8 +17,8 @@ from matplotlib.figure import Figure
 from kernelproof.bpe import Tokenizer, reference
 from kernelproof.bpe.unicode import CODE_POINTS
 from kernelproof.lab import Estimate, Results, Run, display, measure, milliseconds, style, summarize
-from kernelproof.lab.host import usable_cores
-from kernelproof.lab.timing import FEW_SAMPLES
+from kernelproof.lab.bench.host import usable_cores
+from kernelproof.lab.bench.timing import FEW_SAMPLES
 from kernelproof.studies.gputok import stress, workloads
 from kernelproof.studies.gputok.contenders import Entry, optional_peers, require
 from kernelproof.studies.gputok.vocabularies import Source

@@ -15,8 +15,8 @@ from tiktoken_ext.openai_public import ENDOFTEXT, r50k_pat_str
 
 from kernelproof.bpe import Tokenizer, loading
 from kernelproof.lab import Contender, Run, style
+from kernelproof.lab.bench.timing import Clock
 from kernelproof.lab.datasets import GPT2_ON_HUB
-from kernelproof.lab.timing import Clock
 from kernelproof.studies.gputok.design import PaperTokenizer
 
 HUGGING_FACE_BACKEND = f"{style.HUGGING_FACE} (backend)"

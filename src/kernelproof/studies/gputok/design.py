@@ -17,15 +17,15 @@ from numpy.typing import NDArray
 from kernelproof.bpe import program, reference, tables
 from kernelproof.bpe.texts import utf8
 from kernelproof.bpe.vocabulary import Vocabulary
-from kernelproof.gpu import cuda
-from kernelproof.gpu.cuda import ceil_div
+from kernelproof.gpu import streams
+from kernelproof.gpu.jit import Program, ceil_div
 
 SEQUENCE_BYTES = 2048
 SEQUENCE_THREADS = 256
 RELEASED_ROUNDS = 50
 _MAP_FACTOR = 0x1E3779B97F4A7C15
 
-KERNELS = cuda.Program(
+KERNELS = Program(
     Path(__file__).with_suffix(".cu"),
     {
         **program.KERNELS.constants,
@@ -47,7 +47,7 @@ class PaperTokenizer:
 
     def __init__(self, vocabulary: Vocabulary, device: torch.device) -> None:
         self._device = device
-        stream = cuda.current_stream(device)
+        stream = streams.current_stream(device)
         self._tables = torch.from_numpy(tables.build(vocabulary)).to(stream.device)
         self._map = torch.from_numpy(_merge_map(vocabulary).view(np.int64)).to(stream.device)
         self._status = stream.empty(program.STATUS_BYTES)
@@ -59,7 +59,7 @@ class PaperTokenizer:
         if not (length := len(data)):
             return []
         ids, extents = np.empty(length, np.int32), np.empty((ceil_div(length, SEQUENCE_BYTES), 2), np.uint32)
-        stream = cuda.current_stream(self._device)
+        stream = streams.current_stream(self._device)
         with stream.selected(), ExitStack() as buffers:
             text_at, tokens_at, ids_at, spare_at, extents_at = (
                 buffers.enter_context(self._buffer(stream, size, allocation))
@@ -86,7 +86,7 @@ class PaperTokenizer:
         self.api_ms[kind] += (perf_counter() - start) * 1e3
 
     @contextmanager
-    def _buffer(self, stream: cuda.Stream, size: int, allocation: Allocation) -> Iterator[int]:
+    def _buffer(self, stream: streams.Stream, size: int, allocation: Allocation) -> Iterator[int]:
         if allocation == "pool":
             with self._timed("allocation"):
                 pooled = stream.empty(size)

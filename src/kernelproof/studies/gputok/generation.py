@@ -11,8 +11,8 @@ import torch
 from matplotlib.figure import Figure
 
 from kernelproof.lab import Estimate, Results, Run, style
+from kernelproof.lab.bench.stats import mean
 from kernelproof.lab.datasets import GPT2_ON_HUB
-from kernelproof.lab.stats import mean
 from kernelproof.studies.gputok.contenders import OURS_LIST, Lineup
 from kernelproof.studies.gputok.design import encode_as_released
 

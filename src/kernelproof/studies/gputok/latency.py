@@ -10,8 +10,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from kernelproof.lab import Contender, Results, Run, measure, milliseconds, speedups, style
-from kernelproof.lab.comparison import mark_speedups
-from kernelproof.lab.timing import FEW_SAMPLES, MIN_SAMPLES
+from kernelproof.lab.bench.timing import FEW_SAMPLES, MIN_SAMPLES
+from kernelproof.lab.plotting.comparison import mark_speedups
 from kernelproof.studies.gputok.contenders import HUGGING_FACE_BACKEND, OURS_LIST, Entry, Lineup
 from kernelproof.studies.gputok.workloads import Windows
 

@@ -20,10 +20,12 @@ from matplotlib.figure import Figure
 from kernelproof.bpe import loading
 from kernelproof.bpe.corpus import Shards, plan
 from kernelproof.bpe.cuts import Cuts
-from kernelproof.lab import Estimate, Results, Run, comparison, speedup, stats, style, summarize
-from kernelproof.lab.claims import number
-from kernelproof.lab.processes import child_environment
-from kernelproof.lab.scratch import MEMORY_BACKED, has_room
+from kernelproof.lab import Estimate, Results, Run, speedup, style, summarize
+from kernelproof.lab.bench import stats
+from kernelproof.lab.bench.processes import child_environment
+from kernelproof.lab.bench.scratch import MEMORY_BACKED, has_room
+from kernelproof.lab.claims.register import number
+from kernelproof.lab.plotting import comparison
 from kernelproof.readers.lines import TextReader
 from kernelproof.readers.sources import inspect_all
 from kernelproof.studies.gputok import streaming_process

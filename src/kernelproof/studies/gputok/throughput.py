@@ -12,7 +12,7 @@ import torch
 from matplotlib.figure import Figure
 
 from kernelproof.lab import Contender, Results, Run, measure, milliseconds, style, summarize
-from kernelproof.lab.timing import FEW_SAMPLES
+from kernelproof.lab.bench.timing import FEW_SAMPLES
 from kernelproof.studies import hardware
 from kernelproof.studies.gputok import workloads
 from kernelproof.studies.gputok.contenders import HUGGING_FACE_BACKEND, Lineup, require

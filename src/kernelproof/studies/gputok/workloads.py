@@ -10,7 +10,7 @@ import tiktoken
 from tiktoken_ext.openai_public import ENDOFTEXT
 
 from kernelproof.bpe import Tokenizer, reference
-from kernelproof.gpu.cuda import ceil_div
+from kernelproof.gpu.jit import ceil_div
 from kernelproof.lab import Run
 
 Windows = Mapping[int, Callable[[int], str]]

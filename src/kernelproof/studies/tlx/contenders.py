@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from kernelproof import linear_compress
-from kernelproof.gpu import cuda
+from kernelproof.gpu import streams
 from kernelproof.lab.style import BASELINE, DESIGN, OURS, TORCH, TORCH_COMPILE
 from kernelproof.studies.tlx import design, forms
 from kernelproof.studies.tlx.forms import Call, Form
@@ -57,7 +57,7 @@ def _ours_in_triton(inputs: Inputs) -> Call:
     from kernelproof.lce import fused  # needs Triton, which a machine without a GPU may lack
 
     def call() -> Tensor:
-        stream = cuda.current_stream(inputs.cand.device)
+        stream = streams.current_stream(inputs.cand.device)
         with stream.selected():
             return fused.compress(*inputs, stream)
 

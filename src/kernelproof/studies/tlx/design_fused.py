@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelproof.gpu.cuda import ceil_div
+from kernelproof.gpu.jit import ceil_div
 
 
 @triton.jit(do_not_specialize=["users"], do_not_specialize_on_alignment=["cand_to_user"])

@@ -20,7 +20,8 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from kernelproof.gpu import cuda
+from kernelproof.gpu import streams
+from kernelproof.gpu.jit import ceil_div
 
 GROUP_WARPS = gl.constexpr(4)
 # Per thread. The three warp groups have 504 between them, and the first consumer gets what the other two leave.
@@ -286,9 +287,9 @@ def launch(
     stages: int,
 ) -> Tensor:
     m, (users, k_user, n), (candidates, k_cand, _) = w_cand.shape[0], user.shape, cand.shape
-    row_tiles = cuda.ceil_div(m, rows)
-    tiles = row_tiles * cuda.ceil_div(n, columns)
-    blocks = min(cuda.current_stream(cand.device).multiprocessors, (users + candidates) * tiles)
+    row_tiles = ceil_div(m, rows)
+    tiles = row_tiles * ceil_div(n, columns)
+    blocks = min(streams.current_stream(cand.device).multiprocessors, (users + candidates) * tiles)
 
     out, user_results = cand.new_empty(candidates, m, n), cand.new_empty(users, m, n)
     flags = cand_to_user.new_zeros(users, tiles)
@@ -297,7 +298,7 @@ def launch(
             _in_blocks(w_user, rows, depth), _in_blocks(user, 1, depth, columns),
             _in_blocks(w_cand, rows, depth), _in_blocks(cand, 1, depth, columns),
             _in_blocks(out, 1, rows, columns // 2), user_results, flags, cand_to_user, users, candidates,
-            m, n, row_tiles, tiles, cuda.ceil_div(k_user, depth), cuda.ceil_div(k_cand, depth), stages,
+            m, n, row_tiles, tiles, ceil_div(k_user, depth), ceil_div(k_cand, depth), stages,
             num_warps=GROUP_WARPS.value, launch_cooperative_grid=True,
         )  # fmt: skip
     return out

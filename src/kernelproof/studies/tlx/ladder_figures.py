@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from kernelproof.lab import Results, milliseconds, style
-from kernelproof.lab.claims import number
+from kernelproof.lab.claims.register import number
 from kernelproof.studies import hardware
 from kernelproof.studies.tlx.contenders import OURS_UNPADDED, RUNGS
 from kernelproof.studies.tlx.costs import Roof

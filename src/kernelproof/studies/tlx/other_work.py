@@ -8,8 +8,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from kernelproof.gpu.cuda import ceil_div
-from kernelproof.lab.roster import THE_DATA, join
+from kernelproof.gpu.jit import ceil_div
+from kernelproof.lab.bench.roster import THE_DATA, join
 from kernelproof.lab.style import OURS
 from kernelproof.studies.tlx import forms
 from kernelproof.studies.tlx.contenders import IN_PLACE, PADDED

@@ -8,13 +8,13 @@ import pandas as pd
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from kernelproof.gpu import cuda
-from kernelproof.gpu.cuda import ceil_div
+from kernelproof.gpu import streams
 from kernelproof.gpu.driver import STRIP
+from kernelproof.gpu.jit import ceil_div
 from kernelproof.lab import Results, speedup, style
-from kernelproof.lab.claims import number
-from kernelproof.lab.roster import THE_DATA, join
-from kernelproof.lab.stats import milliseconds
+from kernelproof.lab.bench.roster import THE_DATA, join
+from kernelproof.lab.bench.stats import milliseconds
+from kernelproof.lab.claims.register import number
 from kernelproof.lce import hopper
 from kernelproof.lce.hopper_tiles import Tile
 from kernelproof.studies.tlx import roles_kernel
@@ -66,7 +66,7 @@ def predict(shape: Shape) -> pd.DataFrame:
 def prepare(lineup: Lineup) -> tuple[Inputs, Oracle] | None:
     """None, with the reason kept, where the kernel cannot run."""
     reason: str | None = "needs a GPU of the Hopper generation"
-    if lineup.run.on_gpu and (stream := cuda.current_stream(lineup.run.device)).capability == (9, 0):
+    if lineup.run.on_gpu and (stream := streams.current_stream(lineup.run.device)).capability == (9, 0):
         if (inputs := lineup.attempt(THE_DATA, "", lineup.generate, lineup.shape)) is None:
             return None
         with stream.selected():

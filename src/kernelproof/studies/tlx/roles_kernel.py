@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kernelproof.gpu import cuda, nvrtc
+from kernelproof.gpu import jit, streams
+from kernelproof.gpu.jit import COMPILE_OPTIONS, Program
 from kernelproof.lce import hopper, hopper_tiles
 from kernelproof.lce.hopper_layout import Launch
 from kernelproof.lce.hopper_tiles import Job, Plan, Tile
@@ -27,7 +28,7 @@ class Variant(NamedTuple):
     tile: Tile
     separate: bool
 
-    def program(self, dtype: torch.dtype, traced: bool = False) -> cuda.Program:
+    def program(self, dtype: torch.dtype, traced: bool = False) -> Program:
         return _program(self, dtype, traced)
 
     def warpgroups(self, traced: bool) -> int:
@@ -36,16 +37,16 @@ class Variant(NamedTuple):
 
 def compress(variant: Variant, inputs: Inputs, clocks: Tensor | None = None) -> Tensor:
     """Only the candidates' launch differs from the library's. `clocks` comes from `blank_clocks`."""
-    tile, stream, traced = variant.tile, cuda.current_stream(inputs.cand.device), clocks is not None
+    tile, stream, traced = variant.tile, streams.current_stream(inputs.cand.device), clocks is not None
     (users, k_user, n), m = inputs.user.shape, len(inputs.w_user)
     user_tile = _fastest(Job.SUM_USERS, users, m, n, (k_user,), stream.multiprocessors)
 
-    def multiply(launch: Launch, problem: bytes, dtype: torch.dtype, _: torch.dtype, stream: cuda.Stream) -> None:
+    def multiply(launch: Launch, problem: bytes, dtype: torch.dtype, _: torch.dtype, stream: streams.Stream) -> None:
         study = problem + _CLOCKS.pack(0 if clocks is None else clocks.data_ptr())
         threads, size = 128 * variant.warpgroups(traced), _extra_bytes(tile, traced)
         program = variant.program(dtype, traced)
-        stream.launch_with_record(
-            program, "multiply", launch.blocks, threads, study, tile.shared_bytes + size, early=True
+        stream.launch_with_params(
+            program, "multiply", launch.blocks, threads, study, tile.shared_bytes + size, pdl=True
         )
 
     with stream.selected():
@@ -56,10 +57,10 @@ def blank_clocks(tile: Tile, device: torch.device) -> Tensor:
     return torch.zeros(tile.consumers + 1, TRACED_CHUNKS, len(MOMENTS), dtype=torch.int32, device=device)
 
 
-def compile_together(programs: Iterable[cuda.Program]) -> None:
+def compile_together(programs: Iterable[Program]) -> None:
     """Fills the disk cache on every core."""
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda p: nvrtc.cached_cubin(p.source(), cuda.COMPILE_OPTIONS + p.options), programs))
+        list(pool.map(lambda p: jit.cached_cubin(p.source(), COMPILE_OPTIONS + p.options), programs))
 
 
 def _extra_bytes(tile: Tile, traced: bool) -> int:
@@ -67,7 +68,7 @@ def _extra_bytes(tile: Tile, traced: bool) -> int:
 
 
 @cache
-def _program(variant: Variant, dtype: torch.dtype, traced: bool) -> cuda.Program:
+def _program(variant: Variant, dtype: torch.dtype, traced: bool) -> Program:
     if not variant.separate and variant.tile.slots < 2:
         raise ValueError("a consumer that loads for itself needs a ring of at least 2 slots")
     library = hopper_tiles.program(variant.tile, Job.ADD_USER_SUMS, dtype, torch.int32)

@@ -10,10 +10,11 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
-from kernelproof.gpu.cuda import ceil_div
-from kernelproof.lab import Results, canvas, style
-from kernelproof.lab.roster import join
-from kernelproof.lab.stats import milliseconds
+from kernelproof.gpu.jit import ceil_div
+from kernelproof.lab import Results, style
+from kernelproof.lab.bench.roster import join
+from kernelproof.lab.bench.stats import milliseconds
+from kernelproof.lab.plotting import canvas
 from kernelproof.studies.tlx import roles, roles_kernel
 from kernelproof.studies.tlx.lineup import Lineup
 from kernelproof.studies.tlx.oracle import Oracle

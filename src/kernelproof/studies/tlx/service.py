@@ -9,10 +9,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from kernelproof.lab import Results, comparison, speedup, style
-from kernelproof.lab.claims import number
-from kernelproof.lab.comparison import has
-from kernelproof.lab.roster import THE_DATA, join
+from kernelproof.lab import Results, speedup, style
+from kernelproof.lab.bench.roster import THE_DATA, join
+from kernelproof.lab.claims.register import number
+from kernelproof.lab.plotting import comparison
+from kernelproof.lab.plotting.comparison import has
 from kernelproof.lab.style import BASELINE
 from kernelproof.studies.tlx import amdahl
 from kernelproof.studies.tlx.contenders import BASELINE_COPYING, ENTRIES, FUSED, IN_PLACE, OURS_UNPADDED, PERSISTENT

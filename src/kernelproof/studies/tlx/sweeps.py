@@ -7,8 +7,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from kernelproof.lab import Estimate, Results, comparison, milliseconds, speedups, style
-from kernelproof.lab.roster import THE_DATA, join
+from kernelproof.lab import Estimate, Results, milliseconds, speedups, style
+from kernelproof.lab.bench.roster import THE_DATA, join
+from kernelproof.lab.plotting import comparison
 from kernelproof.lab.style import BASELINE, OURS, TORCH
 from kernelproof.studies.tlx import ladder
 from kernelproof.studies.tlx.contenders import AUTOTUNED, BASELINE_PADDED, OURS_CHECKING, PERSISTENT, TORCH_FORMS

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kernelproof.gpu.arguments import check_integer
-from kernelproof.gpu.cuda import ceil_div
+from kernelproof._utils.validation import check_integer
+from kernelproof.gpu.jit import ceil_div
 
 ALIGNMENT = 8  # elements of fp16 in 16 bytes, which the fast loads need a row of weights to start on
 

@@ -1,7 +1,7 @@
 // One pass of a radix sort within each table. It is stable, so that a row's gradients are always added in one order.
 // `counts` is [tile][bin] and `totals` is [table][bin]. The number of bins is a power of two, and at least 32.
 #pragma once
-#include "../../gpu/columns.cuh"
+#include "../../gpu/include/columns.cuh"
 #include "tiles.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)

@@ -1,7 +1,7 @@
 // Lookups are put in order of table, and each table's are cut into tiles, one to a block. Only the GPU knows how many
 // lookups a table has, so the host launches the most tiles there can be, and the spare ones are empty.
 #pragma once
-#include "../../gpu/block.cuh"
+#include "../../gpu/include/block.cuh"
 
 constexpr int THREADS = SORT_THREADS, WARPS = THREADS / 32, ITEMS = TILE / THREADS;
 

@@ -15,7 +15,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemType
 
-from kernelproof.gpu.files import absolute
+from kernelproof._utils.io import absolute
 from kernelproof.tbe.sharded.state import VERSION_KEY, ShardedState, check_version, rows_in_piece
 
 Folder = str | os.PathLike[str]

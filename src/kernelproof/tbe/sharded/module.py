@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from kernelproof.gpu.arguments import check_choice, check_flag, check_integer
-from kernelproof.gpu.arrays import Array
+from kernelproof._utils.arrays import Array
+from kernelproof._utils.validation import check_choice, check_flag, check_integer
 from kernelproof.gpu.ranks import Group, Ranks
 from kernelproof.tbe.anchor import attach
 from kernelproof.tbe.base import EmbeddingModule

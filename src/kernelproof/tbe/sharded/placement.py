@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from kernelproof.gpu.arguments import check_choice, check_integer
-from kernelproof.gpu.cuda import ceil_div
+from kernelproof._utils.validation import check_choice, check_integer
+from kernelproof.gpu.jit import ceil_div
 from kernelproof.tbe.layout import Layout, listed
 
 SHARDINGS = ("auto", "table", "row")

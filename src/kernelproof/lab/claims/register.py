@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from kernelproof.lab.stats import Estimate
+from kernelproof.lab.bench.stats import Estimate
 
 HOLDS, WEAKER, FAILS, NOT_TESTED = "holds", "weaker", "fails", "not tested"
 MET, MISSED = "met", "missed"

@@ -11,9 +11,11 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from kernelproof.lab import head_start, saving, scorecard
+from kernelproof.lab.claims import scorecard
 from kernelproof.lab.ipykernels.kernel_pool import kernels_for
-from kernelproof.lab.runner import Job, Outcome, Plan, run_job, will_run
+from kernelproof.lab.results import saving
+from kernelproof.lab.runner import head_start
+from kernelproof.lab.runner.jobs import Job, Outcome, Plan, run_job, will_run
 
 
 def run_all(plan: Plan, *, resume: bool, rehearsals: head_start.Rehearsals = lambda _: ()) -> int:

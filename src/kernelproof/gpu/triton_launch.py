@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
-from kernelproof.gpu.cuda import Stream
+from kernelproof.gpu.streams import Stream
 
 _NO_HOOKS = None, None, None
 

@@ -24,7 +24,7 @@ def encoding_of(head: bytes, unmarked: str | None = "utf-8") -> str:
 
 
 @contextmanager
-def written_whole(path: Path, drafts: Path | None = None) -> Iterator[BinaryIO]:
+def atomic_write(path: Path, drafts: Path | None = None) -> Iterator[BinaryIO]:
     """A draft, beside `path` or in `drafts`, that takes its place once the block has ended and it is on disk."""
     draft = (drafts or path.parent) / f".{secrets.token_hex(8)}.draft"
     try:

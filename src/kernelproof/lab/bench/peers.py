@@ -4,7 +4,7 @@ import importlib
 from dataclasses import dataclass
 from types import ModuleType
 
-from kernelproof.lab import provenance
+from kernelproof.lab.results import provenance
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from kernelproof.gpu.device import gpu_facts
-from kernelproof.lab.host import usable_cores
-from kernelproof.lab.parameters import is_path
+from kernelproof.lab.bench.host import usable_cores
+from kernelproof.lab.runner.parameters import is_path
 
 PACKAGES = (
     *("torch", "triton", "cupy-cuda12x", "cupy-cuda13x", "numpy", "pandas", "pyarrow", "seaborn", "papermill"),
@@ -65,7 +65,7 @@ def commit(root: Path) -> str | None:
 
 def source_hash() -> str:
     """SHA-256 of the package as installed, kernels included."""
-    package, digest = Path(__file__).parents[1], hashlib.sha256()
+    package, digest = Path(__file__).parents[2], hashlib.sha256()
     for path in sorted(package.rglob("*")):
         if path.suffix in (".py", ".cu", ".cuh", ".txt", ".toml") and not path.is_relative_to(package / "bundle"):
             digest.update(path.relative_to(package).as_posix().encode() + b"\0" + path.read_bytes() + b"\0")
@@ -84,7 +84,7 @@ def portable(value: Any, name: str = "") -> Any:
 
 
 def _installed_commit() -> str | None:
-    for package in metadata.distributions(name="kernelproof", path=[str(Path(__file__).parents[2])]):
+    for package in metadata.distributions(name="kernelproof", path=[str(Path(__file__).parents[3])]):
         return json.loads(package.read_text("direct_url.json") or "{}").get("vcs_info", {}).get("commit_id")
     return None
 

@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from kernelproof.lab.claims import FAILS, HOLDS, MET, MISSED, NOT_TESTED, WEAKER, Claim, Target
-from kernelproof.lab.stats import Estimate
+from kernelproof.lab.bench.stats import Estimate
+from kernelproof.lab.claims.register import FAILS, HOLDS, MET, MISSED, NOT_TESTED, WEAKER, Claim, Target
 
 # Blue against orange and red-orange, which colour-blind readers can tell apart; the word is always there too.
 CHIPS = {

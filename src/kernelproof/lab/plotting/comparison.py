@@ -8,10 +8,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from kernelproof.lab import canvas, display, style
-from kernelproof.lab.claims import Claim, load_register, number
+from kernelproof.lab import display, style
+from kernelproof.lab.bench.stats import milliseconds
+from kernelproof.lab.claims.register import Claim, load_register, number
+from kernelproof.lab.plotting import canvas
 from kernelproof.lab.project import Project
-from kernelproof.lab.stats import milliseconds
 
 
 def of_case(table: pd.DataFrame, case: object) -> pd.DataFrame:

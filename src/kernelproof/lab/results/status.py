@@ -3,9 +3,9 @@
 import json
 from dataclasses import asdict, dataclass, field
 
-from kernelproof.gpu.files import written_whole
+from kernelproof._utils.io import atomic_write
 from kernelproof.lab.project import Project
-from kernelproof.lab.results import Results
+from kernelproof.lab.results.store import Results
 
 INTERRUPTED = "it was interrupted"  # the error on record while a notebook runs
 
@@ -34,7 +34,7 @@ def load_attempt(project: Project, label: str, notebook: str) -> Attempt | None:
 
 
 def save_attempt(project: Project, label: str, notebook: str, attempt: Attempt) -> None:
-    with written_whole(project.runs(label) / f"{notebook}.json") as file:
+    with atomic_write(project.runs(label) / f"{notebook}.json") as file:
         file.write(json.dumps(asdict(attempt), indent=2).encode())
 
 

@@ -10,10 +10,11 @@ from functools import partial
 from typing import Any
 
 from kernelproof.gpu.device import resolve_device
-from kernelproof.lab import notebooks, provenance
-from kernelproof.lab.host import host_bytes
-from kernelproof.lab.processes import called_apart
-from kernelproof.lab.runner import Job, Outcome, Plan, run_job
+from kernelproof.lab.bench.host import host_bytes
+from kernelproof.lab.bench.processes import run_in_subprocess
+from kernelproof.lab.results import provenance
+from kernelproof.lab.runner import notebooks
+from kernelproof.lab.runner.jobs import Job, Outcome, Plan, run_job
 
 Rehearsal = Callable[[], object]
 Rehearsals = Callable[[Mapping[str, Mapping[str, Any]]], Sequence[Rehearsal]]  # from each notebook's parameters
@@ -44,8 +45,8 @@ def run(plan: Plan, untimed: Sequence[Job], rehearsals: Sequence[Rehearsal]) -> 
     """
     deadline = time.monotonic() + _REHEARSAL_SECONDS
     with ExitStack() as stack:
-        running = [stack.enter_context(called_apart(partial(run_job, plan, job))) for job in untimed]
-        rehearsing = [stack.enter_context(called_apart(call, background=True)) for call in rehearsals]
+        running = [stack.enter_context(run_in_subprocess(partial(run_job, plan, job))) for job in untimed]
+        rehearsing = [stack.enter_context(run_in_subprocess(call, background=True)) for call in rehearsals]
         outcomes = [result() for result in running]
         for result in rehearsing:
             result(max(0.0, deadline - time.monotonic()))

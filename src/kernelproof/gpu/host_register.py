@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from kernelproof.gpu.cuda import Stream
+from kernelproof.gpu.streams import Stream
 
 LEAST_BYTES = 64 << 20  # malloc gives so large an array pages of its own
 _MAPPING = re.compile(r"^(\w+)-(\w+) .*?^Private_Dirty: +(\d+) kB.*?^Anonymous: +(\d+) kB", re.MULTILINE | re.DOTALL)
@@ -25,7 +25,7 @@ def locked_in_place(stream: Stream, array: torch.Tensor) -> Iterator[bool]:
         with stream.selected(), _guard:
             if len(span) >= LEAST_BYTES and not (_is_borrowed(span) or array.is_pinned()) and is_own_memory(span):
                 is_ours = True  # already, since Ctrl-C during the long call arrives before its answer
-                is_ours = stream.lock_pages(span.start, len(span))
+                is_ours = stream.host_register(span.start, len(span))
             if is_ours:
                 _locked.add(span)
         yield is_ours
@@ -33,7 +33,7 @@ def locked_in_place(stream: Stream, array: torch.Tensor) -> Iterator[bool]:
         if is_ours:
             with stream.selected(), _guard:
                 _locked.discard(span)
-                stream.unlock_pages(span.start)
+                stream.host_unregister(span.start)
 
 
 def stays_pinned(array: torch.Tensor) -> bool:

@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from kernelproof.gpu.device import resolve_device
-from kernelproof.lab import fingerprints, inputs, names, notebooks, parameters, provenance, saving
-from kernelproof.lab.attempts import INTERRUPTED, Attempt, created, forget_attempt, load_attempt, save_attempt
-from kernelproof.lab.claims import load_register
+from kernelproof.lab import names
+from kernelproof.lab.claims.register import load_register
 from kernelproof.lab.datasets import fetch_from_hub, inspect_corpus, load_corpus
 from kernelproof.lab.ipykernels.kernel_pool import KernelPool
-from kernelproof.lab.parameters import TEXT_PARAMETERS, VECTORS_PARAMETER
 from kernelproof.lab.project import REFERENCE, SCORECARD, Project, resolve_label, resolve_profile
-from kernelproof.lab.results import Results
+from kernelproof.lab.results import Results, fingerprints, inputs, provenance, saving
+from kernelproof.lab.results.status import INTERRUPTED, Attempt, created, forget_attempt, load_attempt, save_attempt
+from kernelproof.lab.runner import notebooks, parameters
+from kernelproof.lab.runner.parameters import TEXT_PARAMETERS, VECTORS_PARAMETER
 from kernelproof.lab.vectors import load_vectors, vector_files
 
 

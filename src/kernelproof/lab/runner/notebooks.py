@@ -11,10 +11,10 @@ import papermill
 from nbclient.exceptions import DeadKernelError
 from nbformat import NotebookNode
 
-from kernelproof.gpu.files import written_whole
+from kernelproof._utils.io import atomic_write
 from kernelproof.lab.ipykernels.kernel import Kernel
 from kernelproof.lab.project import Project
-from kernelproof.lab.saving import SaveError
+from kernelproof.lab.results.saving import SaveError
 
 KERNEL_DIED = "the kernel died; it crashed, or was killed for lack of memory"
 
@@ -90,7 +90,7 @@ def copy_outputs(executed: Path, source: Path, private_paths: Iterable[Path]) ->
     for count, (cell, ran) in enumerate(code, start=1):
         cell.execution_count = count
         cell.outputs = [_tidy(output, count, folders) for output in ran.outputs if not _is_noise(output)]
-    with written_whole(source) as file:
+    with atomic_write(source) as file:
         file.write(f"{nbformat.writes(notebook)}\n".encode())
 
 

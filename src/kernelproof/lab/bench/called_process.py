@@ -1,4 +1,4 @@
-"""The other side of `processes.called_apart`. It is run by its path, so that the watch begins before any import."""
+"""The child of `run_in_subprocess`. It is run by its path, so that the watch begins before any import."""
 
 import os
 import pickle

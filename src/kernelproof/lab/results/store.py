@@ -13,7 +13,7 @@ from typing import Any
 
 import pandas as pd
 
-from kernelproof.lab import provenance
+from kernelproof.lab.results import provenance
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from kernelproof.lab.project import SCORECARD, Project
-from kernelproof.lab.results import Results, load_results, read_folder, recover, replace_folder, unsettled
+from kernelproof.lab.results.store import Results, load_results, read_folder, recover, replace_folder, unsettled
 
 _HELD = "KERNELPROOF_HELD_LABEL"  # how a command tells the kernels that it starts that they write for it
 # The manifest's fields that a repeat shares.

@@ -9,9 +9,10 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from kernelproof.lab import inputs, notebooks, parameters, provenance
-from kernelproof.lab.claims import load_register
+from kernelproof.lab.claims.register import load_register
 from kernelproof.lab.project import Project
+from kernelproof.lab.results import inputs, provenance
+from kernelproof.lab.runner import notebooks, parameters
 
 _IMPORTED = re.compile(r"^\s*(?:from|import)\s+(\w+)", re.MULTILINE)
 

@@ -35,7 +35,7 @@ def outputs_in_turn(commands: Sequence[Sequence[str]]) -> list[str]:
 
 
 @contextmanager
-def called_apart(call: Callable[[], object], *, background: bool = False) -> Iterator[Callable[..., Any]]:
+def run_in_subprocess(call: Callable[[], object], *, background: bool = False) -> Iterator[Callable[..., Any]]:
     """Starts `call` in a process that does not outlive the block, or this one. A `background` call yields its core.
 
     Gives a function that waits for the result, for at most its `seconds`. That is None if the call raised or is late.

@@ -10,12 +10,14 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from kernelproof.lab import canvas, overview, style
-from kernelproof.lab.attempts import load_attempt
-from kernelproof.lab.claims import load_register
-from kernelproof.lab.findings import CHIPS, Finding, claim_row, plain_verdict, target_row
+from kernelproof.lab import style
+from kernelproof.lab.claims import overview
+from kernelproof.lab.claims.findings import CHIPS, Finding, claim_row, plain_verdict, target_row
+from kernelproof.lab.claims.register import load_register
+from kernelproof.lab.plotting import canvas
 from kernelproof.lab.project import Project
 from kernelproof.lab.results import Results, load_results
+from kernelproof.lab.results.status import load_attempt
 
 _COLUMNS = {  # the share of the width that each takes
     "claims": {"claim": 0.34, "published": 0.17, "published design here": 0.19, "verdict": 0.12, "ours": 0.18},

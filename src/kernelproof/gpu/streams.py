@@ -1,85 +1,21 @@
-"""CUDA C++ compiled through CuPy, and run on torch's memory and current stream."""
+"""Kernel launches, copies, events and graphs on torch's memory and current stream."""
 
 import ctypes
-import re
 import struct
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from kernelproof.gpu import driver, nvrtc
+from kernelproof.gpu import driver
+from kernelproof.gpu.jit import Program, compile_error, load_kernel
 
-COMPILE_OPTIONS = ("--std=c++17", "--generate-line-info")
-HOPPER_ONLY = "-arch=sm_90a"
-SHARED_LIMIT = 227 * 1024  # bytes for a block of such a program
 MAX_ARGUMENTS = 32
 _FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
 _PREFERRED_CARVEOUT = 9  # CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-_LOCAL_INCLUDE = re.compile(r'#include "(.+)"')
-
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-@dataclass(frozen=True, eq=False)
-class Program:
-    """A `.cu` file, with the constants that it shares with its Python launcher."""
-
-    path: Path
-    constants: Mapping[str, int | str]
-    options: tuple[str, ...] = ()  # for the compiler, beyond COMPILE_OPTIONS
-
-    def source(self) -> str:
-        """One self-contained text. CuPy keys its disk cache on it, so an edited header is never stale."""
-        defines = "".join(f"#define {name} {value}\n" for name, value in self.constants.items())
-        return defines + _with_headers(self.path.resolve(), set())
-
-
-def _with_headers(path: Path, seen: set[Path]) -> str:
-    if path in seen:
-        return ""
-    seen.add(path)
-    lines = [f'#line 1 "{path.name}"']
-    for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), 1):
-        if include := _LOCAL_INCLUDE.match(line):
-            lines += [_with_headers((path.parent / include[1]).resolve(), seen), f'#line {number + 1} "{path.name}"']
-        else:
-            lines.append("" if line == "#pragma once" else line)
-    return "\n".join(lines) + "\n"
-
-
-@cache
-def _module(program: Program, device_index: int) -> Any:
-    import cupy
-
-    options = COMPILE_OPTIONS + program.options
-    if HOPPER_ONLY in options:
-        return cupy.RawModule(path=str(nvrtc.cached_cubin(program.source(), options)))
-    return cupy.RawModule(code=program.source(), options=options)
-
-
-@cache
-def _kernel(program: Program, name: str, device_index: int, shared_limit: int = 0) -> Any:
-    function = _module(program, device_index).get_function(name)
-    if shared_limit:
-        function.max_dynamic_shared_size_bytes = shared_limit - function.shared_size_bytes
-    return function.kernel
-
-
-@cache
-def _compile_error(program: Program, device_index: int) -> str | None:
-    try:
-        _module(program, device_index)
-    except nvrtc.CompileError as error:
-        return str(error)
-    return None
 
 
 @cache
@@ -156,19 +92,19 @@ class Stream:
         self, program: Program, name: str, blocks: int, threads: int, *arguments: int, shared_bytes: int = 0
     ) -> None:
         """Every parameter of the kernel is 64 bits wide: an address or an integer."""
-        kernel = _kernel(program, name, self._index, shared_bytes and self.shared_limit)
+        kernel = load_kernel(program, name, self._index, shared_bytes and self.shared_limit)
         struct.pack_into(f"{len(arguments)}q", _arguments.values, 0, *arguments)
         self._cuda.driver.launchKernel(
             kernel.ptr, blocks, 1, 1, threads, 1, 1, shared_bytes, self.handle, _arguments.address, 0
         )
 
-    def launch_with_record(
+    def launch_with_params(
         self, program: Program, name: str, blocks: int, threads: int, record: bytes, shared_bytes: int = 0,
-        *, early: bool = False,
+        *, pdl: bool = False,
     ) -> None:  # fmt: skip
-        """The kernel's one parameter is a struct. An `early` kernel must call `wait_for_earlier_kernels` itself."""
-        kernel = _kernel(program, name, self._index, shared_bytes and self.shared_limit)
-        driver.launch(kernel.ptr, blocks, threads, shared_bytes, self.handle, record, early)
+        """The kernel's one parameter is a struct. An `pdl` kernel must call `wait_for_earlier_kernels` itself."""
+        kernel = load_kernel(program, name, self._index, shared_bytes and self.shared_limit)
+        driver.launch(kernel.ptr, blocks, threads, shared_bytes, self.handle, record, pdl)
 
     def set_carveout(self, function: int, percent: int) -> None:
         self._cuda.driver.funcSetAttribute(function, _PREFERRED_CARVEOUT, percent)
@@ -177,7 +113,7 @@ class Stream:
 
     def compile_error(self, program: Program) -> str | None:
         """Compiles a HOPPER_ONLY program if need be, and says what went wrong, if anything did."""
-        return _compile_error(program, self._index)
+        return compile_error(program, self._index)
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
         """Records what `work` launches as a CUDA graph, without running it. Calling the result runs it on this stream.
@@ -201,7 +137,7 @@ class Stream:
         """Host memory that kernels and asynchronous copies can address."""
         return torch.empty(count, dtype=dtype, device="cpu", pin_memory=True)
 
-    def lock_pages(self, address: int, size: int) -> bool:
+    def host_register(self, address: int, size: int) -> bool:
         """Makes host memory pinned where it lies, if the driver will."""
         try:
             self._runtime.hostRegister(address, size, _FOR_EVERY_GPU)
@@ -209,11 +145,11 @@ class Stream:
             return False
         return True
 
-    def unlock_pages(self, address: int) -> None:
+    def host_unregister(self, address: int) -> None:
         with suppress(self._runtime.CUDARuntimeError):  # it may never have been locked
             self._runtime.hostUnregister(address)
 
-    def keep(self, tensor: torch.Tensor) -> None:
+    def record_stream(self, tensor: torch.Tensor) -> None:
         """Stops torch reusing memory from another stream, should it be freed before this stream's work is done."""
         tensor.record_stream(torch.cuda.current_stream(self.device))
 
@@ -223,14 +159,14 @@ class Stream:
     def zero(self, target: int, size: int) -> None:
         self._runtime.memsetAsync(target, 0, size, self.handle)
 
-    def mark(self) -> Any:
+    def record_event(self) -> Any:
         """An event whose `synchronize()` waits for the work queued so far."""
         event = self._cuda.Event(disable_timing=True)
         event.record(self._stream)
         return event
 
-    def wait(self, event: Any) -> None:
-        """Makes this stream, but not the host, wait for another's `mark`."""
+    def wait_event(self, event: Any) -> None:
+        """Makes this stream, but not the host, wait for another's event."""
         self._runtime.streamWaitEvent(self.handle, event.ptr)
 
     def is_capturing(self) -> bool:

@@ -9,9 +9,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from kernelproof.lab import canvas, style
-from kernelproof.lab.claims import FAILS, HOLDS, MET, MISSED, NOT_TESTED, WEAKER, number
-from kernelproof.lab.findings import CHIPS, plain_verdict
+from kernelproof.lab import style
+from kernelproof.lab.claims.findings import CHIPS, plain_verdict
+from kernelproof.lab.claims.register import FAILS, HOLDS, MET, MISSED, NOT_TESTED, WEAKER, number
+from kernelproof.lab.plotting import canvas
 from kernelproof.lab.results import Results
 
 _SIGNS = {HOLDS: "✓", WEAKER: "~", FAILS: "✗", NOT_TESTED: "–"}

@@ -1,0 +1,1 @@
+"""The published claims, what was found about each, and the scorecard."""

@@ -1,0 +1,1 @@
+"""Drawing figures from stored results."""

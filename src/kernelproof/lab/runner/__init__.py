@@ -1,0 +1,1 @@
+"""Runs notebooks through papermill, one after another."""
