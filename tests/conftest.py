@@ -79,7 +79,7 @@ def kernel_device(request, monkeypatch):
     pytest.importorskip("triton")
     if torch.cuda.is_available():
         pytest.skip("the real kernels run instead")
-    monkeypatch.setattr("kernelproof.kmeans.gpu_assign.PACKED_AT_ONCE", 128)  # the interpreter is slow per program
+    monkeypatch.setattr("kernelproof.kmeans.cuda.assignment.PACKED_AT_ONCE", 128)  # the interpreter is slow per program
     return request.getfixturevalue("host_stream").device
 
 

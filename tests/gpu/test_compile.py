@@ -13,7 +13,7 @@ from triton_scripts import check_compile_script
 from kernelproof.bpe import program
 from kernelproof.bpe.variant import Variant
 from kernelproof.gpu.jit import COMPILE_OPTIONS, HOPPER_ONLY, CompileError, Program, cached_cubin
-from kernelproof.kmeans import gpu_sort
+from kernelproof.kmeans.cuda import sort
 from kernelproof.lce import hopper, hopper_tiles
 from kernelproof.lce.hopper_tiles import Job, tiles_for
 from kernelproof.studies.gputok import design
@@ -51,7 +51,7 @@ def compile_to_cubin(nvrtc, source, options):
 
 @pytest.mark.parametrize("architecture", ["sm_75", thorough("sm_80"), thorough("sm_89"), "sm_90"])
 @pytest.mark.parametrize(
-    "kernels", [program.KERNELS, design.KERNELS, gpu_sort.KERNELS], ids=lambda kernels: kernels.path.name
+    "kernels", [program.KERNELS, design.KERNELS, sort.KERNELS], ids=lambda kernels: kernels.path.name
 )
 def test_compiles(nvrtc, kernels, architecture):
     check_compiles(nvrtc, kernels, architecture)
@@ -87,7 +87,7 @@ def check_compiles(nvrtc, kernels, architecture):
     ],
 )
 def test_the_hopper_ranking_compiles(nvrtc, d, dtype, vector, cosine):
-    kernels = pytest.importorskip("kernelproof.kmeans.hopper_rank").kernel(d, dtype, vector, cosine, True).program
+    kernels = pytest.importorskip("kernelproof.kmeans.cuda.hopper").kernel(d, dtype, vector, cosine, True).program
     options = [*COMPILE_OPTIONS, *kernels.options, f"-I{INCLUDE}"]
     assert b".text.rank" in compile_to_cubin(nvrtc, kernels.source(), options)
 

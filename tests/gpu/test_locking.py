@@ -10,8 +10,8 @@ from kmeans_fits import assert_same_bits, chunks_of
 
 from kernelproof import KMeans
 from kernelproof.gpu import host_register as locking
-from kernelproof.kmeans import operations
-from kernelproof.kmeans.source import Source
+from kernelproof.kmeans import dispatch
+from kernelproof.kmeans.inputs.source import Source
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux says whose memory is")
 SIZE = locking.LEAST_BYTES
@@ -86,9 +86,9 @@ def fit(x):
 
 @pytest.mark.gpu
 def test_a_fit_locks_an_array_until_it_ends(x, tmp_path, monkeypatch):
-    expected, seen, assign = fit(x), [], operations.assign
+    expected, seen, assign = fit(x), [], dispatch.assign
     np.save(tmp_path / "x.npy", x.numpy())
-    monkeypatch.setattr(operations, "assign", lambda *given: seen.append(x.is_pinned()) or assign(*given))
+    monkeypatch.setattr(dispatch, "assign", lambda *given: seen.append(x.is_pinned()) or assign(*given))
     with chunks_of(100_000):
         found = fit(x)
         assert all(seen) and seen and not x.is_pinned()

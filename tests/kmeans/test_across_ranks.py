@@ -162,15 +162,15 @@ def test_a_killed_rank_stops_the_others_and_the_fit_resumes(tmp_path):
     }
 
     def work(group, x, names, victim):
-        from kernelproof.kmeans import operations
+        from kernelproof.kmeans import dispatch
 
-        calls, sums = [], operations.sums
+        calls, sums = [], dispatch.sums
 
         def counted(*given):
             calls.append(1)
             return os.kill(os.getpid(), signal.SIGKILL) if (group.rank(), len(calls)) == (victim, 8) else sums(*given)
 
-        operations.sums, own = counted, np.array_split(x, 3)[group.rank()]
+        dispatch.sums, own = counted, np.array_split(x, 3)[group.rank()]
         with chunks_of(100):
             return [
                 KMeans(**options, process_group=group, checkpoint=tmp_path / name).fit(own) for name in names

@@ -10,9 +10,9 @@ from marks import thorough
 pytest.importorskip("triton")
 
 from kernelproof.gpu import streams
-from kernelproof.kmeans import hopper_rank
-from kernelproof.kmeans.gpu_assign import Assigner, rechecked_share
-from kernelproof.kmeans.points import Points
+from kernelproof.kmeans.cuda import hopper
+from kernelproof.kmeans.cuda.assignment import Assigner, rechecked_share
+from kernelproof.kmeans.inputs.points import Points
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy reports overflows
 
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpr
 @pytest.fixture(params=["hopper", "portable"])
 def device(request, kernel_device, monkeypatch):
     if request.param == "portable":
-        monkeypatch.setattr(hopper_rank, "MAX_DIMENSIONS", 0)
+        monkeypatch.setattr(hopper, "MAX_DIMENSIONS", 0)
     return kernel_device
 
 

@@ -13,8 +13,8 @@ from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
 from kernelproof import KMeans
-from kernelproof.kmeans import measures
-from kernelproof.kmeans.points import Points
+from kernelproof.kmeans.inputs import stats
+from kernelproof.kmeans.inputs.points import Points
 
 X = blobs(400, 16, 4, spread=8)
 
@@ -58,7 +58,7 @@ def test_close_starts_among_ordinary_rows_are_no_fault(device):
 @pytest.mark.parametrize("cosine", [False, True])
 def test_mean_variance(device, cosine):
     x = (gaussian(2, 300, 16) + torch.tensor([1, 1000])[:, None, None]).to(device)
-    found = measures.mean_variance(Points(x, None, measures.inverse_norms(x) if cosine else None))
+    found = stats.mean_variance(Points(x, None, stats.inverse_norms(x) if cosine else None))
     expected = (oracles.unit(x) if cosine else oracles.on_host(x)).var(1, correction=0).mean(1)
     torch.testing.assert_close(found.cpu(), expected, rtol=1e-6, atol=0)
 
@@ -100,7 +100,7 @@ def test_too_few_different_rows_get_scikit_learn_s_warning(device, init, rows):
 
 @pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
 def test_every_label_of_every_problem_counts_towards_the_warning(device, monkeypatch):
-    monkeypatch.setattr(measures, "LABELS_AT_ONCE", 10)
+    monkeypatch.setattr(stats, "LABELS_AT_ONCE", 10)
     x = np.zeros((2, 23, 1))
     x[0, -1] = 1
     model = KMeans(2, random_state=0, device=device)
@@ -173,7 +173,7 @@ def test_cosine_is_k_means_on_the_sphere(device, init):
     [(torch.float32, 1e6, 1), (torch.float64, 1e13, 1), (torch.float64, 10, 2.0**600), (torch.float64, 10, 2.0**-600)],
 )
 def test_transform_is_accurate_far_from_the_origin(device, monkeypatch, dtype, gap, scale):
-    monkeypatch.setattr(measures, "BLOCK_ELEMENTS", 500)
+    monkeypatch.setattr(stats, "BLOCK_ELEMENTS", 500)
     x = gaussian(90, 16, dtype=dtype) + gap * (torch.arange(90, dtype=dtype)[:, None] % 3 + 1)
     model = KMeans(6, device=device)
     model.cluster_centers_ = x[:6] * scale

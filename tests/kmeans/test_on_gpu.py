@@ -10,7 +10,8 @@ pytest.importorskip("triton")
 import triton
 import triton.language as tl
 
-from kernelproof.kmeans import KMeans, assign, hopper_rank, update
+from kernelproof.kmeans import KMeans, assign, update
+from kernelproof.kmeans.cuda import hopper
 from kernelproof.studies.flash_kmeans.oracle import nearest
 
 pytestmark = pytest.mark.gpu
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture(params=["fastest", "portable"])
 def any_ranking(request, monkeypatch):
     if request.param == "portable":
-        monkeypatch.setattr(hopper_rank, "MAX_DIMENSIONS", 0)
+        monkeypatch.setattr(hopper, "MAX_DIMENSIONS", 0)
 
 
 def gaussian(*shape, seed=0):
@@ -68,7 +69,7 @@ def test_a_half_precision_fit_of_many_blocks_is_float32_s(dtype, offset):
 
 @pytest.mark.usefixtures("any_ranking")
 @pytest.mark.parametrize("d", [129, 450])
-@pytest.mark.parametrize("dtype", hopper_rank.DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", hopper.DTYPES, ids=str)
 def test_every_dtype_on_rows_that_are_read_in_parts(dtype, d):
     x = (gaussian(1000, d).abs() * 20).to(dtype)
     assert torch.equal(assign(x, x[:200]).long(), nearest(x, x[:200])[1])

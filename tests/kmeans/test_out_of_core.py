@@ -16,10 +16,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from kernelproof import KMeans
-from kernelproof.kmeans import budget, operations, seeding
-from kernelproof.kmeans.chunked import pipeline
-from kernelproof.kmeans.points import Points
-from kernelproof.kmeans.source import Source
+from kernelproof.kmeans import dispatch
+from kernelproof.kmeans.chunked import budget, pipeline
+from kernelproof.kmeans.init import plusplus
+from kernelproof.kmeans.inputs.points import Points
+from kernelproof.kmeans.inputs.source import Source
 
 pytestmark = pytest.mark.filterwarnings("ignore:k-means.. exceeds memory_limit")
 
@@ -68,7 +69,7 @@ def test_a_seed_gives_the_fit_in_one_piece(device, init, metric, weights):
 
 @pytest.mark.parametrize("metric", ["euclidean", thorough("cosine")])
 def test_more_centres_than_a_pool_can_judge(device, monkeypatch, metric):
-    monkeypatch.setattr(seeding, "MAX_POOL", 128)
+    monkeypatch.setattr(plusplus, "MAX_POOL", 128)
     assert_same_fit(*both(X, 300, device, WEIGHTS, n_clusters=40, max_iter=1, metric=metric), bits=False)
 
 
@@ -83,7 +84,7 @@ def test_a_chunk_s_whole_sums_are_recovered_from_its_means(device):
     expected = np.zeros((61, 41))
     np.add.at(expected, labels, np.column_stack([x, np.ones(3000)]))
     points = Points(torch.tensor(x[None], device=device))
-    assert operations.sums(points, torch.tensor(labels[None], device=device), 61)[0].tolist() == expected.tolist()
+    assert dispatch.sums(points, torch.tensor(labels[None], device=device), 61)[0].tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("rows", [1, 13])
@@ -92,7 +93,7 @@ def test_any_length_of_chunk(device, rows):
 
 
 def test_a_batch_keeps_its_problems_apart(device, monkeypatch):
-    monkeypatch.setattr(seeding, "GROUP_ELEMENTS", 2 * 200 * 200)
+    monkeypatch.setattr(plusplus, "GROUP_ELEMENTS", 2 * 200 * 200)
     x = np.stack([blobs(200, 3, 4, seed, spread) for seed, spread in enumerate((0.1, 9, 4))])
     chunked, whole = both(x, 77, device, WEIGHTS[:600].reshape(3, 200), n_clusters=4, n_init=2)
     assert len(set(whole.n_iter_)) > 1
@@ -271,7 +272,7 @@ def test_a_gpu_with_little_room(pinned):
     ("value", "metric", "message"), [(np.nan, "euclidean", "NaN or infinity"), (0, "cosine", "x is zero")]
 )
 def test_a_bad_row_is_named_by_its_place_in_the_whole(device, monkeypatch, value, metric, message):
-    monkeypatch.setattr(seeding, "GROUP_ELEMENTS", 1)
+    monkeypatch.setattr(plusplus, "GROUP_ELEMENTS", 1)
     x, model = X.copy(), KMeans(2, metric=metric, device=device)
     x[654] = value
     with chunks_of(100):

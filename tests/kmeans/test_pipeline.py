@@ -14,7 +14,7 @@ from kmeans_fits import assert_same_fit, chunks_of, whole_numbers
 from kernelproof import KMeans
 from kernelproof.kmeans import reference
 from kernelproof.kmeans.chunked import pipeline
-from kernelproof.kmeans.source import Source
+from kernelproof.kmeans.inputs.source import Source
 
 CPU = torch.device("cpu")
 SPANS = [slice(first, min(first + 4, 39)) for first in range(0, 39, 4)]
@@ -112,15 +112,15 @@ def test_an_error_leaves_nothing_in_flight(stream, failing):
 
 
 def test_a_streamed_fit_on_the_kernels(kernel_device, monkeypatch):
-    from kernelproof.kmeans import gpu_assign, gpu_distances, gpu_update
+    from kernelproof.kmeans.cuda import assignment, centroid_update, distances
 
     x, weights = whole_numbers(70, 8, 3).astype("f2"), np.arange(70) % 3
     expected = KMeans(3, x[:3], max_iter=1, tol=None, device="cpu").fit(x, sample_weight=weights)
     if kernel_device == CPU:
         monkeypatch.setattr(pipeline, "stream_of", lambda device: Queue(False, Queue(True)))
-        monkeypatch.setattr(reference, "assign", lambda *given: gpu_assign.Assigner(*given).run())
-        monkeypatch.setattr(reference, "update", lambda *given: gpu_update.means(*given)[:2])
-        monkeypatch.setattr(reference, "squared_distances", gpu_distances.squared_distances)
+        monkeypatch.setattr(reference, "assign", lambda *given: assignment.Assigner(*given).run())
+        monkeypatch.setattr(reference, "update", lambda *given: centroid_update.means(*given)[:2])
+        monkeypatch.setattr(reference, "squared_distances", distances.squared_distances)
     with chunks_of(41):
         found = KMeans(3, x[:3], max_iter=1, tol=None, device=kernel_device).fit(x, sample_weight=weights)
     assert_same_fit(found, expected, bits=True)

@@ -4,7 +4,7 @@ import torch
 from kmeans_oracles import gaussian
 
 from kernelproof.kmeans import reference
-from kernelproof.kmeans.points import Points
+from kernelproof.kmeans.inputs.points import Points
 
 
 def assign(x, centres, device, exact=True):

@@ -7,10 +7,11 @@ from marks import thorough
 pytest.importorskip("triton")
 
 from kernelproof.gpu import streams
-from kernelproof.kmeans import gpu_distances, gpu_update, lloyd
-from kernelproof.kmeans.gpu_sort import Sorter
-from kernelproof.kmeans.gpu_steps import GraphedSteps
-from kernelproof.kmeans.points import Points
+from kernelproof.kmeans import lloyd
+from kernelproof.kmeans.cuda import centroid_update, distances
+from kernelproof.kmeans.cuda.graphs import GraphedSteps
+from kernelproof.kmeans.cuda.sort import Sorter
+from kernelproof.kmeans.inputs.points import Points
 from kernelproof.kmeans.steps import Steps
 
 
@@ -57,7 +58,7 @@ def test_means(kernel_device, batch, n, k, d, dtype, weighted, cosine):
     inverse_norms = 1 / x.double().norm(dim=2) if cosine else None
     points = Points(x, weights, inverse_norms)
     centroids = torch.full((batch, k, d), 7, dtype=torch.float64 if cosine else points.centre_dtype, device=x.device)
-    means, totals, met_bad_label = gpu_update.means(points, labels, centroids)
+    means, totals, met_bad_label = centroid_update.means(points, labels, centroids)
     assert not met_bad_label
 
     shares = (labels[:, None] == torch.arange(k, device=x.device)[:, None]).double()
@@ -69,7 +70,7 @@ def test_means(kernel_device, batch, n, k, d, dtype, weighted, cosine):
 
     own = means.double().gather(1, labels.clamp(min=0).long()[..., None].expand(-1, -1, d))
     expected = (rows - own).square().sum(2).where(labels >= 0, torch.nan)
-    found = gpu_distances.squared_distances(points, labels, means)
+    found = distances.squared_distances(points, labels, means)
     torch.testing.assert_close(found, expected, rtol=1e-12, atol=0, equal_nan=True)
 
 
@@ -77,7 +78,7 @@ def test_means(kernel_device, batch, n, k, d, dtype, weighted, cosine):
 def test_a_label_out_of_range_is_reported_and_touches_nothing(kernel_device, label):
     x = torch.arange(4.0, device=kernel_device).view(1, 4, 1)
     labels = torch.tensor([[0, 1, label, 2]], dtype=torch.int32, device=kernel_device)
-    means, _, met_bad_label = gpu_update.means(Points(x), labels, torch.zeros(1, 3, 1, device=kernel_device))
+    means, _, met_bad_label = centroid_update.means(Points(x), labels, torch.zeros(1, 3, 1, device=kernel_device))
     assert met_bad_label
     assert means.flatten().tolist() == [0, 1, 3]
 

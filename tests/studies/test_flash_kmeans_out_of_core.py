@@ -3,7 +3,7 @@
 import pandas as pd
 import pytest
 
-from kernelproof.kmeans import operations
+from kernelproof.kmeans import dispatch
 from kernelproof.kmeans.chunked import pipeline
 from kernelproof.lab import Run, style
 from kernelproof.lab.claims import scorecard
@@ -40,7 +40,7 @@ def test_the_notebook(execute, monkeypatch):
 
 
 def test_it_stops_when_ours_is_wrong(execute, monkeypatch):
-    monkeypatch.setattr(operations, "sums", lambda *given, sums=operations.sums: sums(*given) + 1)
+    monkeypatch.setattr(dispatch, "sums", lambda *given, sums=dispatch.sums: sums(*given) + 1)
     with pytest.raises(AssertionError, match="streamed fit differs"):
         execute(NOTEBOOK)
 

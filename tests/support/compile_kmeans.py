@@ -5,9 +5,9 @@ import sys
 import compile_only
 import torch
 
-from kernelproof.kmeans.gpu_steps import GraphedSteps
-from kernelproof.kmeans.kernels import seed
-from kernelproof.kmeans.points import Points
+from kernelproof.kmeans.cuda import selection
+from kernelproof.kmeans.cuda.graphs import GraphedSteps
+from kernelproof.kmeans.inputs.points import Points
 
 architecture, d, dtype = int(sys.argv[1]), int(sys.argv[2]), getattr(torch, sys.argv[3])
 card = compile_only.pretend(architecture)
@@ -19,7 +19,9 @@ def kernels_after(batch, n, k):
     steps.assign()
     steps.update()
     steps.squared_distances()
-    seed.pick_in_pool(*(torch.empty(batch, min(n, 2048), min(k, 16), dtype=torch.int32) for _ in range(3)), shrink=4)
+    selection.pick_in_pool(
+        *(torch.empty(batch, min(n, 2048), min(k, 16), dtype=torch.int32) for _ in range(3)), shrink=4
+    )
     return len(card.compiled), len(card.programs)
 
 

@@ -2,7 +2,8 @@
 
 import torch
 
-from kernelproof.kmeans import KMeans, assign, hopper_rank, update
+from kernelproof.kmeans import KMeans, assign, update
+from kernelproof.kmeans.cuda import hopper
 
 torch.manual_seed(0)
 for batch, n, k, d in [(2, 333, 130, 37), (1, 8300, 8201, 37), (1, 70, 3, 450)]:
@@ -12,6 +13,6 @@ for batch, n, k, d in [(2, 333, 130, 37), (1, 8300, 8201, 37), (1, 70, 3, 450)]:
     labels = model.labels_.clone()
     labels[:, -1] = -1
     assert update(x, labels, model.cluster_centers_).isfinite().all()
-hopper_rank.MAX_DIMENSIONS = 0
+hopper.MAX_DIMENSIONS = 0
 assert torch.equal(assign(x, model.cluster_centers_), model.labels_)
 KMeans(5, max_iter=1).fit(x, sample_weight=torch.rand(n, device="cuda"))

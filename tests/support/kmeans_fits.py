@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from kernelproof.kmeans import budget
+from kernelproof.kmeans.chunked import budget
 
 few_rows = pytest.mark.filterwarnings("ignore:Number of distinct clusters")
 

@@ -12,18 +12,19 @@ from kernelproof._utils.arrays import Array, Device
 from kernelproof._utils.io import absolute
 from kernelproof._utils.validation import check_flag, check_integer
 from kernelproof.gpu.ranks import Group, Ranks
-from kernelproof.kmeans import budget, measures, operations, pairwise
-from kernelproof.kmeans.arrays import Kind, accept_centroids, accept_weights, working_device
-from kernelproof.kmeans.chunked import agreement
+from kernelproof.kmeans import dispatch, pairwise
+from kernelproof.kmeans.chunked import budget, handshake
 from kernelproof.kmeans.chunked.checkpoint import Checkpoint
 from kernelproof.kmeans.chunked.checksum import checksum
-from kernelproof.kmeans.chunked.share import Share
-from kernelproof.kmeans.data import Data, InMemory
-from kernelproof.kmeans.points import MAX_CLUSTERS, Points
+from kernelproof.kmeans.chunked.dataset import Share
+from kernelproof.kmeans.init.initializer import METHODS, Seed, Starts
+from kernelproof.kmeans.init.runs import Restarts
+from kernelproof.kmeans.inputs import stats
+from kernelproof.kmeans.inputs.dataset import Data, InMemory
+from kernelproof.kmeans.inputs.points import MAX_CLUSTERS, Points
+from kernelproof.kmeans.inputs.source import Source
+from kernelproof.kmeans.inputs.validation import Kind, accept_centroids, accept_weights, working_device
 from kernelproof.kmeans.protocol import Clusterer, column_names, warn_of_unused_clusters
-from kernelproof.kmeans.restarts import Restarts
-from kernelproof.kmeans.source import Source
-from kernelproof.kmeans.starts import METHODS, Seed, Starts
 
 
 class KMeans(Clusterer):
@@ -85,7 +86,7 @@ class KMeans(Clusterer):
             starts = Starts(data, kind, int(self.n_clusters), self.init, self.n_init, self.random_state)
             options = starts.options() | self._options(x, kind) if isinstance(data, Share) else {}
         if isinstance(data, Share):
-            agreement.join(data, ranks, options)
+            handshake.join(data, ranks, options)
             starts.rng.bit_generator.state = ranks.gather_objects(starts.rng.bit_generator.state)[0]
             self._require_rows(data.shape[1])
         if data.weights is not None and not data.largest(data.weights).all():
@@ -100,7 +101,7 @@ class KMeans(Clusterer):
         if not best.centroids.isfinite().all():
             raise ValueError("a cluster's weighted sum overflows float64: scale x or sample_weight down")
         k = int(self.n_clusters)
-        used = ranks.sum(measures.clusters_used(best.labels, k).int())
+        used = ranks.sum(stats.clusters_used(best.labels, k).int())
         warn_of_unused_clusters(used.count_nonzero(1).tolist(), k, kind.batched)
 
         centres, labels = kind.result(best.centroids), kind.result(best.labels)
@@ -119,7 +120,7 @@ class KMeans(Clusterer):
     def predict(self, x: Array) -> Array:
         """Each row's nearest centre: int32 [N] or [B, N]."""
         data, centres, kind = self._accept(x)
-        (labels,) = data.per_row(lambda points: (operations.assign(points, centres, bool(self.exact)),), torch.int32)
+        (labels,) = data.per_row(lambda points: (dispatch.assign(points, centres, bool(self.exact)),), torch.int32)
         return kind.result(labels)
 
     def transform(self, x: Array) -> Array:
@@ -134,8 +135,8 @@ class KMeans(Clusterer):
         data, centres, kind = self._accept(x, sample_weight)
 
         def inertia(points: Points) -> torch.Tensor:
-            labels = operations.assign(points, centres, bool(self.exact))
-            return points.weighted_sum(operations.squared_distances(points, labels, centres))
+            labels = dispatch.assign(points, centres, bool(self.exact))
+            return points.weighted_sum(dispatch.squared_distances(points, labels, centres))
 
         return _per_problem(-data.total(inertia), kind)
 
@@ -168,11 +169,11 @@ class KMeans(Clusterer):
             check_integer("memory_limit", self.memory_limit, 1)
         source.check_integers()
         limit = None if self.memory_limit is None else int(self.memory_limit)
-        kind, device, cosine = source.kind, working_device(self.device, source.kind), measures.is_cosine(self.metric)
+        kind, device, cosine = source.kind, working_device(self.device, source.kind), stats.is_cosine(self.metric)
         plan = budget.plan(source, device, limit, work._replace(weighted=sample_weight is not None, cosine=cosine))
         if plan.resident and not work.shared:
             values = source.read(slice(None), device)
-            return InMemory(measures.checked_points(values, kind, cosine, accept_weights(sample_weight, values, kind)))
+            return InMemory(stats.checked_points(values, kind, cosine, accept_weights(sample_weight, values, kind)))
         return Share(source, accept_weights(sample_weight, source.outline(), kind), cosine, device, plan)
 
     def _require_rows(self, n: int) -> None:
@@ -196,7 +197,7 @@ class KMeans(Clusterer):
             check_integer("random_state", seed, 0)
         check_flag("exact", self.exact)
         check_flag("progress", self.progress)
-        measures.is_cosine(self.metric)
+        stats.is_cosine(self.metric)
 
     def _options(self, x: Array, kind: Kind) -> dict[str, Any]:
         """What ranks must agree on besides the starts, and a checkpoint too, as plain values."""

@@ -2,8 +2,8 @@
 
 import torch
 
-from kernelproof.kmeans.measures import BLOCK_ELEMENTS, blocks, norms_in_two_factors
-from kernelproof.kmeans.points import Points
+from kernelproof.kmeans.inputs.points import Points
+from kernelproof.kmeans.inputs.stats import BLOCK_ELEMENTS, blocks, norms_in_two_factors
 from kernelproof.kmeans.reference import unit_rows
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from kernelproof._utils.arrays import add_in_order
-from kernelproof.kmeans.points import Points
+from kernelproof.kmeans.inputs.points import Points
 
 BLOCK_ELEMENTS = 2**20  # of any temporary, unless one row needs more
 

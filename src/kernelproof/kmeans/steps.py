@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 
 import torch
 
-from kernelproof.kmeans import operations
-from kernelproof.kmeans.points import Points
+from kernelproof.kmeans import dispatch
+from kernelproof.kmeans.inputs.points import Points
 
 
 class BaseSteps(ABC):
@@ -70,10 +70,10 @@ class Steps(BaseSteps):
         self.assigns_in_background = points.values.is_cuda
 
     def assign(self) -> None:
-        self.labels = operations.assign(self.points, self.centroids, self.exact)
+        self.labels = dispatch.assign(self.points, self.centroids, self.exact)
 
     def means(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return operations.update_with_totals(self.points, self.labels, self.previous)
+        return dispatch.update_with_totals(self.points, self.labels, self.previous)
 
     def fill_empty_clusters(self, problems: list[int]) -> None:
         distances = self.points.without_weightless(self.squared_distances())
@@ -93,7 +93,7 @@ class Steps(BaseSteps):
 
     def squared_distances(self) -> torch.Tensor:
         """The caller may overwrite the result, which lasts until the next step."""
-        return operations.squared_distances(self.points, self.labels, self.centroids)
+        return dispatch.squared_distances(self.points, self.labels, self.centroids)
 
 
 def farthest_rows(squares: torch.Tensor, count: int) -> torch.Tensor:

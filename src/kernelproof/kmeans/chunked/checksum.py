@@ -2,9 +2,9 @@
 
 import torch
 
-from kernelproof.kmeans.chunked.share import Share
-from kernelproof.kmeans.measures import blocks
-from kernelproof.kmeans.points import Points
+from kernelproof.kmeans.chunked.dataset import Share
+from kernelproof.kmeans.inputs.points import Points
+from kernelproof.kmeans.inputs.stats import blocks
 
 _WORDS = {1: torch.int8, 2: torch.int16}  # wider values are read as int32, so that no product loses a high bit
 _ODD = 0x5851F42D4C957F2D

@@ -18,8 +18,8 @@ from typing import Any
 import torch
 
 from kernelproof.gpu import host_register, streams
-from kernelproof.kmeans.measures import blocks
-from kernelproof.kmeans.source import Source
+from kernelproof.kmeans.inputs.source import Source
+from kernelproof.kmeans.inputs.stats import blocks
 
 SLOTS = 3
 # The pieces together should stay in the CPU's last cache: through whole chunks, the host copies at half the speed.

@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from kernelproof.kmeans import operations
-from kernelproof.kmeans.points import Points
+from kernelproof.kmeans import dispatch
+from kernelproof.kmeans.inputs.points import Points
 from kernelproof.kmeans.steps import BaseSteps, farthest_rows
 
 if TYPE_CHECKING:
-    from kernelproof.kmeans.chunked.share import Share
+    from kernelproof.kmeans.chunked.dataset import Share
 
 
 class ChunkedSteps(BaseSteps):
@@ -26,8 +26,8 @@ class ChunkedSteps(BaseSteps):
 
     def means(self) -> tuple[torch.Tensor, torch.Tensor]:
         _, k, d = self.centroids.shape
-        sums = self._share.add_up(lambda span, points: operations.sums(points, self._labels(span, points), k), k, d + 1)
-        means, totals = operations.update_from_sums(sums, self.previous, self._share.cosine)
+        sums = self._share.add_up(lambda span, points: dispatch.sums(points, self._labels(span, points), k), k, d + 1)
+        means, totals = dispatch.update_from_sums(sums, self.previous, self._share.cosine)
         return self._share.ranks.broadcast(means), totals
 
     def report(self) -> list[list[float]]:
@@ -41,7 +41,7 @@ class ChunkedSteps(BaseSteps):
 
         def search(span: slice, points: Points) -> None:
             labels = self._labels(span, points)
-            squares = points.without_weightless(operations.squared_distances(points, labels, self.centroids))
+            squares = points.without_weightless(dispatch.squared_distances(points, labels, self.centroids))
             for problem, known in farthest.items():
                 rows = farthest_rows(squares[problem], len(known))
                 columns = squares[problem, rows], rows + (share.first_row + span.start), labels[problem, rows]
@@ -58,15 +58,15 @@ class ChunkedSteps(BaseSteps):
         inertia = self.totals.new_zeros(len(self.totals))
 
         def label(points: Points) -> tuple[torch.Tensor]:
-            labels = operations.assign(points, self.centroids, self.exact)
-            inertia.add_(points.weighted_sum(operations.squared_distances(points, labels, self.centroids)))
+            labels = dispatch.assign(points, self.centroids, self.exact)
+            inertia.add_(points.weighted_sum(dispatch.squared_distances(points, labels, self.centroids)))
             return (labels,)
 
         (labels,) = self._share.per_row(label, torch.int32)
         return labels, self._share.ranks.sum(inertia)
 
     def _labels(self, span: slice, points: Points) -> torch.Tensor:
-        labels = operations.assign(points, self.centroids, self.exact)
+        labels = dispatch.assign(points, self.centroids, self.exact)
         for problem, (rows, clusters) in self._moves.items():
             places = rows - (self._share.first_row + span.start)
             here = (places >= 0) & (places < labels.shape[1])

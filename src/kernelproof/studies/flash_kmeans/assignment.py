@@ -9,7 +9,7 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from kernelproof.kmeans.points import Points
+from kernelproof.kmeans.inputs.points import Points
 from kernelproof.lab import Contender, Estimate, Results, measure, milliseconds, ratio, speedup, style
 from kernelproof.lab.plotting.comparison import mark_speedups, published_claim
 from kernelproof.studies import hardware
@@ -176,7 +176,7 @@ def _one_case(lineup: Lineup, case: Case, names: tuple[str, ...], *, timed: bool
         if name == style.OURS and row["wrong"]:
             raise AssertionError(f"{name} gives {row['wrong']} wrong labels of {check.checked} at {case}")
         if name == style.OURS and lineup.run.on_gpu:
-            from kernelproof.kmeans.gpu_assign import rechecked_share
+            from kernelproof.kmeans.cuda.assignment import rechecked_share
 
             row["rechecked"] = rechecked_share(Points(x), c)
         calls[name] = call

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 from sklearn.datasets import load_digits, load_sample_image
 
-from kernelproof.kmeans.points import MAX_DIMENSIONS
+from kernelproof.kmeans.inputs.points import MAX_DIMENSIONS
 from kernelproof.lab import Run, load_vectors
 from kernelproof.lab.datasets import GPT2_ON_HUB, fetch_from_hub
 from kernelproof.lab.vectors import Paths, vector_files

@@ -86,7 +86,7 @@ def counts(name: str, given: object) -> list[int] | None:
 
 def parse_shape(given: object) -> Shape | None:
     """The notebook parameter `shape`."""
-    from kernelproof.kmeans.points import MAX_DIMENSIONS  # not at the top: `fresh_process` times this import
+    from kernelproof.kmeans.inputs.points import MAX_DIMENSIONS  # not at the top: `fresh_process` times this import
 
     if (sizes := counts("shape", given)) is None:
         return None

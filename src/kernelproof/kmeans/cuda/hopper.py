@@ -57,5 +57,5 @@ def kernel(d: int, dtype: torch.dtype, vector: int, cosine: bool, exact: bool) -
         "FRAME_LENGTH": ceil_div(d, CHUNK.value) * CHUNK.value + FRAME_TAIL.value,
         "ROOT_DIMS": math.ceil(math.sqrt(d)),
     }
-    program = Program(Path(__file__).parent / "kernels" / "rank_hopper.cu", constants, OPTIONS)
+    program = Program(Path(__file__).parents[1] / "kernels" / "rank_hopper.cu", constants, OPTIONS)
     return Kernel(program, 64 * consumers, 128 * (consumers + 1), constants["SHARED_BYTES"])

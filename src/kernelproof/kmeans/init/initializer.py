@@ -7,14 +7,16 @@ import numpy as np
 import torch
 
 from kernelproof._utils.arrays import Array
-from kernelproof.kmeans import measures, reference, seeding
-from kernelproof.kmeans.arrays import Kind, accept_centroids, refuse_rows
+from kernelproof.kmeans import reference
 from kernelproof.kmeans.chunked.checkpoint import as_json
-from kernelproof.kmeans.data import Data
+from kernelproof.kmeans.init import plusplus
+from kernelproof.kmeans.inputs import stats
+from kernelproof.kmeans.inputs.dataset import Data
+from kernelproof.kmeans.inputs.validation import Kind, accept_centroids, refuse_rows
 
 Seed: TypeAlias = "int | np.random.Generator | np.random.RandomState | None"
 
-METHODS = {"k-means++": seeding.kmeans_plus_plus, "random": seeding.random_rows}
+METHODS = {"k-means++": plusplus.kmeans_plus_plus, "random": plusplus.random_rows}
 
 
 class Starts:
@@ -45,7 +47,7 @@ class Starts:
             refuse_rows((init == 0).all(2), kind, "the cosine metric needs a direction, but init is zero")
             init = reference.unit_rows(init)
         start = init.to(data.centre_dtype, copy=True)
-        measures.refuse_non_finite(start, kind, f"init, as {data.centre_dtype},")
+        stats.refuse_non_finite(start, kind, f"init, as {data.centre_dtype},")
         return start
 
     def options(self) -> dict[str, str | int]:

@@ -9,9 +9,10 @@ import scipy.sparse
 import torch
 from kmeans_oracles import gaussian
 
-from kernelproof.kmeans import KMeans, assign, source, update
-from kernelproof.kmeans.arrays import accept_values
-from kernelproof.kmeans.points import MAX_CLUSTERS, MAX_DIMENSIONS, MAX_ROWS
+from kernelproof.kmeans import KMeans, assign, update
+from kernelproof.kmeans.inputs import source
+from kernelproof.kmeans.inputs.points import MAX_CLUSTERS, MAX_DIMENSIONS, MAX_ROWS
+from kernelproof.kmeans.inputs.validation import accept_values
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from kernelproof.kmeans.points import Points
+from kernelproof.kmeans.inputs.points import Points
 
 
 class Rows(NamedTuple):

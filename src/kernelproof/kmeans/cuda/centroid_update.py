@@ -6,10 +6,10 @@ import torch
 
 from kernelproof.gpu import streams
 from kernelproof.gpu.jit import ceil_div
-from kernelproof.kmeans import gpu_rows
-from kernelproof.kmeans.gpu_sort import Sorter
+from kernelproof.kmeans.cuda import addressing
+from kernelproof.kmeans.cuda.sort import Sorter
+from kernelproof.kmeans.inputs.points import Points
 from kernelproof.kmeans.kernels.sums import AT_ONCE, STRETCH, finish_means, report_iteration, sum_spans, sum_stretches
-from kernelproof.kmeans.points import Points
 
 WIDEST_PART = 128  # dimensions
 WANTED_SPANS, SHORTEST_SPAN, LONGEST_SPAN = 2**15, 128, 1024
@@ -52,12 +52,12 @@ class Summer:
         iteration: Iteration | None = None,
     ) -> None:
         stream = streams.current_stream(centroids.device)
-        self._rows, vector = gpu_rows.describe(points)
+        self._rows, vector = addressing.describe(points)
         self._weights, self._labels, self._centroids, self._means = points.weights, sorter.labels, centroids, means
         self._sorter, self._iteration = sorter, iteration
         (batch, k, d), n = centroids.shape, sorter.labels.shape[1]
 
-        rows, dims = gpu_rows.tile(d, elements=32 * vector, widest=WIDEST_PART)  # one load by one warp
+        rows, dims = addressing.tile(d, elements=32 * vector, widest=WIDEST_PART)  # one load by one warp
         self._parts = ceil_div(d, dims)
         self._common = {"D": d, "DIMS": dims, "WEIGHTED": points.weights is not None}
         self._reading = {"VECTOR": vector, "ROWS": rows, "COSINE": points.cosine, "num_warps": 1}

@@ -4,9 +4,9 @@ import torch
 
 from kernelproof.gpu import streams
 from kernelproof.gpu.jit import ceil_div
-from kernelproof.kmeans import gpu_rows
+from kernelproof.kmeans.cuda import addressing
+from kernelproof.kmeans.inputs.points import Points
 from kernelproof.kmeans.kernels.distances import own_distances
-from kernelproof.kmeans.points import Points
 
 
 def squared_distances(
@@ -16,8 +16,8 @@ def squared_distances(
     batch, n, d = points.values.shape
     if out is None:
         out = stream.empty(batch * n, torch.float64)
-    arguments, vector = gpu_rows.describe(points)
-    rows, dims = gpu_rows.tile(d, elements=2048, widest=128)
+    arguments, vector = addressing.describe(points)
+    rows, dims = addressing.tile(d, elements=2048, widest=128)
     with stream.selected():
         own_distances[(batch * ceil_div(n, rows),)](
             *arguments, labels, centroids, out, n, centroids.shape[1], d, vector, rows, dims, points.cosine

@@ -6,12 +6,12 @@ import torch
 
 from kernelproof.gpu import streams
 from kernelproof.gpu.jit import ceil_div
-from kernelproof.kmeans import gpu_rows, hopper_rank
-from kernelproof.kmeans.kernels.frame import choose_frame, pack_centroids
+from kernelproof.kmeans.cuda import addressing, hopper
+from kernelproof.kmeans.inputs.points import Points
+from kernelproof.kmeans.kernels.pack import choose_frame, pack_centroids
 from kernelproof.kmeans.kernels.rank import rank
 from kernelproof.kmeans.kernels.refine import refine
 from kernelproof.kmeans.kernels.rows import CHUNK, FRAME_TAIL, TILE
-from kernelproof.kmeans.points import Points
 
 PACKED_AT_ONCE = 8  # centroids
 REFINERS_PER_MULTIPROCESSOR = 32
@@ -23,7 +23,7 @@ class Assigner:
 
     def __init__(self, points: Points, centroids: torch.Tensor, exact: bool) -> None:
         self._stream = stream = streams.current_stream(points.values.device)
-        self._rows, self._vector = gpu_rows.describe(points)
+        self._rows, self._vector = addressing.describe(points)
         self._centroids, self._exact, self._cosine = centroids, exact, points.cosine
         batch, n, d = points.values.shape
         self._tiles = ceil_div(centroids.shape[1], TILE.value)
@@ -31,7 +31,7 @@ class Assigner:
         self._hopper = self._hopper_kernel()
 
         dtype = points.values.dtype
-        self._frames = stream.empty(batch * (self._padded + FRAME_TAIL.value), hopper_rank.work_dtype(dtype))
+        self._frames = stream.empty(batch * (self._padded + FRAME_TAIL.value), hopper.work_dtype(dtype))
         self._extents = stream.empty(4 * batch, torch.float32)
         self._packed = stream.empty(batch * self._tiles * TILE.value * self._padded, torch.float16)
         self._half_norms = stream.empty(batch * self._tiles * TILE.value, torch.float32)
@@ -51,11 +51,11 @@ class Assigner:
             self._refine()
         return self.labels
 
-    def _hopper_kernel(self) -> hopper_rank.Kernel | None:
+    def _hopper_kernel(self) -> hopper.Kernel | None:
         values = self._rows.values
-        if self._stream.capability != (9, 0) or values.shape[2] > hopper_rank.MAX_DIMENSIONS:
+        if self._stream.capability != (9, 0) or values.shape[2] > hopper.MAX_DIMENSIONS:
             return None
-        kernel = hopper_rank.kernel(values.shape[2], values.dtype, self._vector, self._cosine, self._exact)
+        kernel = hopper.kernel(values.shape[2], values.dtype, self._vector, self._cosine, self._exact)
         with self._stream.selected():
             error = self._stream.compile_error(kernel.program)
         if error:
@@ -81,7 +81,7 @@ class Assigner:
         prepared = self._frames, self._extents, self._packed, self._half_norms
         return *prepared, self.labels, self.pending_counts, self.pending_rows, self.pending_classes
 
-    def _rank_on_hopper(self, kernel: hopper_rank.Kernel) -> None:
+    def _rank_on_hopper(self, kernel: hopper.Kernel) -> None:
         values, batch_stride, row_stride, inverse_norms = self._rows
         batch, n, _ = values.shape
         pieces = ceil_div(n, kernel.rows)
@@ -105,7 +105,7 @@ class Assigner:
 
     def _refine(self) -> None:
         batch, n, d = self._rows.values.shape
-        rows, dims = gpu_rows.tile(d, elements=256, widest=256)
+        rows, dims = addressing.tile(d, elements=256, widest=256)
         rows = min(rows, 32)
         programs = min(ceil_div(n, rows), ceil_div(REFINERS_PER_MULTIPROCESSOR * self._stream.multiprocessors, batch))
         any_scale = torch.float64 in (self._rows.values.dtype, self._centroids.dtype)

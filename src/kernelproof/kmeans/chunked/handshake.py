@@ -3,7 +3,7 @@
 from typing import Any
 
 from kernelproof.gpu.ranks import Ranks, require_same
-from kernelproof.kmeans.chunked.share import Share
+from kernelproof.kmeans.chunked.dataset import Share
 
 
 def join(share: Share, ranks: Ranks, options: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ import torch
 
 from kernelproof._utils.arrays import Array, Device, Library, as_tensor, export, library_of
 from kernelproof.gpu.device import resolve_device
-from kernelproof.kmeans.points import MAX_CLUSTERS, MAX_DIMENSIONS, MAX_ROWS
+from kernelproof.kmeans.inputs.points import MAX_CLUSTERS, MAX_DIMENSIONS, MAX_ROWS
 
 _FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 _READ_IN_PLACE = _FLOATS | {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}

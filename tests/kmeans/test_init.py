@@ -5,14 +5,14 @@ import torch
 from kmeans_oracles import blobs, gaussian
 from sklearn.cluster import kmeans_plusplus
 
-from kernelproof.kmeans import seeding
-from kernelproof.kmeans.data import InMemory
-from kernelproof.kmeans.points import Points
+from kernelproof.kmeans.init import plusplus
+from kernelproof.kmeans.inputs.dataset import InMemory
+from kernelproof.kmeans.inputs.points import Points
 
-METHODS = [seeding.random_rows, seeding.kmeans_plus_plus]
+METHODS = [plusplus.random_rows, plusplus.kmeans_plus_plus]
 
 
-def start(x, k, device, seed=0, weights=None, method=seeding.kmeans_plus_plus):
+def start(x, k, device, seed=0, weights=None, method=plusplus.kmeans_plus_plus):
     """x is [B, N, d]."""
     weights = None if weights is None else torch.as_tensor(weights).double().expand(x.shape[:2]).contiguous().to(device)
     return method(InMemory(Points(torch.as_tensor(x).to(device), weights)), k, np.random.default_rng(seed)).cpu()
@@ -67,7 +67,7 @@ def test_groups_are_found_at_scales_far_apart(device, copies):
 
 
 def test_problems_seeded_in_groups_keep_their_own_rows_and_weights(device, monkeypatch):
-    monkeypatch.setattr(seeding, "GROUP_ELEMENTS", 2 * 30 * 30)
+    monkeypatch.setattr(plusplus, "GROUP_ELEMENTS", 2 * 30 * 30)
     x, weights = gaussian(5, 30, 3), torch.arange(30) // 4 == torch.arange(5)[:, None]
     for rows, weighted, centres in zip(x, weights, start(x, 4, device, weights=weights), strict=True):
         assert rows_of(centres) == rows_of(rows[weighted])
@@ -99,17 +99,17 @@ def test_the_kernel_picks_as_the_cpu_does(device, size, steps, trials, shrink):
     triton = pytest.importorskip("triton")
     if (device.type == "cpu") != triton.knobs.runtime.interpret:
         pytest.skip("Triton runs on either the GPU or its interpreter")
-    from kernelproof.kmeans.kernels import seed
+    from kernelproof.kmeans.cuda import selection
 
     rng = np.random.default_rng(size)
-    most = seeding.POOL_COST // size
+    most = plusplus.POOL_COST // size
     costs = rng.integers(most, size=(3, size)) * (rng.random((3, size)) < [[1], [0], [0.5]])
     offers = rng.integers(4 * most, size=(3, size, size)) * ~np.eye(size, dtype=bool)
     draws = rng.integers(2**31, size=(3, steps, trials))
     draws[0, 0], draws[2, 0] = 2**31 - 1, 0
     arguments = [torch.from_numpy(array).int() for array in (costs, offers, draws)]
 
-    picks, counts = seed.pick_in_pool(*(tensor.to(device) for tensor in arguments), shrink)
-    expected_picks, expected_counts = seeding.pick_in_pool(*arguments, shrink)
+    picks, counts = selection.pick_in_pool(*(tensor.to(device) for tensor in arguments), shrink)
+    expected_picks, expected_counts = plusplus.pick_in_pool(*arguments, shrink)
     assert (picks.tolist(), counts.tolist()) == (expected_picks.tolist(), expected_counts.tolist())
     assert counts[0] > counts[1] == 0

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from kernelproof.kmeans.chunked.checkpoint import Checkpoint, State
-from kernelproof.kmeans.data import Data
+from kernelproof.kmeans.init.initializer import Starts
+from kernelproof.kmeans.inputs.dataset import Data
 from kernelproof.kmeans.lloyd import Fit, Progress, lloyd
-from kernelproof.kmeans.starts import Starts
 
 
 @dataclass

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 
 from kernelproof.gpu.jit import ceil_div
-from kernelproof.kmeans import seeding
 from kernelproof.kmeans.chunked.pipeline import SLOTS
-from kernelproof.kmeans.measures import BLOCK_ELEMENTS
-from kernelproof.kmeans.points import centre_dtype_of
-from kernelproof.kmeans.source import Source
+from kernelproof.kmeans.init import plusplus
+from kernelproof.kmeans.inputs.points import centre_dtype_of
+from kernelproof.kmeans.inputs.source import Source
+from kernelproof.kmeans.inputs.stats import BLOCK_ELEMENTS
 
 CHUNK_BYTES = 256 << 20  # milliseconds on the link, which hide a chunk's launches
 SURELY_FITS = 64 << 20  # for rows that need less, asking the driver would be a noticeable part of the call
@@ -93,10 +93,10 @@ class _Needs:
         sets, self.pool = [(self._batch, work.k)], 0  # problems, and the centres of each
         if work.pooled:  # the pool's scratch is used between passes, when no chunk is held
             # A share's pool is drawn from all the ranks' rows, however few this rank has.
-            size, group = seeding.pool_shape(max(self._n, seeding.MAX_POOL * work.shared), work.k, d)
+            size, group = plusplus.pool_shape(max(self._n, plusplus.MAX_POOL * work.shared), work.k, d)
             rows = min(group, self._batch) * size
             self.pool = 4 * rows * size + 8 * min(rows * size, BLOCK_ELEMENTS) + 8 * BLOCK_COPIES * rows * (d + 2)
-            if work.k * seeding.FAIR_SAMPLE > size:  # then the pool's rows serve as centres
+            if work.k * plusplus.FAIR_SAMPLE > size:  # then the pool's rows serve as centres
                 sets.append((rows // size, size))
         self._centres = max(problems * k * (d + 1) * 8 for problems, k in sets)
         padded = max(problems * ceil_div(k, 128) * 128 for problems, k in sets) * ceil_div(d, 64) * 64

@@ -4,10 +4,16 @@ import torch
 
 from kernelproof._utils.arrays import Array, Device
 from kernelproof._utils.validation import check_flag
-from kernelproof.kmeans import operations
-from kernelproof.kmeans.arrays import accept_centroids, accept_labels, accept_values, accept_weights, refuse_rows
-from kernelproof.kmeans.measures import inverse_norms, is_cosine
-from kernelproof.kmeans.points import Points, centre_dtype_of
+from kernelproof.kmeans import dispatch
+from kernelproof.kmeans.inputs.points import Points, centre_dtype_of
+from kernelproof.kmeans.inputs.stats import inverse_norms, is_cosine
+from kernelproof.kmeans.inputs.validation import (
+    accept_centroids,
+    accept_labels,
+    accept_values,
+    accept_weights,
+    refuse_rows,
+)
 from kernelproof.kmeans.reference import exponent_of, power_of_two
 
 
@@ -27,7 +33,7 @@ def assign(
     if not values.numel():
         return kind.result(values.new_empty(values.shape[:2], dtype=torch.int32))
     return kind.result(
-        operations.assign(Points(values, None, inverse_norms(values) if cosine else None), centres, bool(exact))
+        dispatch.assign(Points(values, None, inverse_norms(values) if cosine else None), centres, bool(exact))
     )
 
 
@@ -60,4 +66,4 @@ def update(
         no_direction = ~((inverse > 0) & (inverse < torch.inf)) & (clusters >= 0)
         fault = "the cosine metric needs a direction, but x is zero, NaN or infinite"
         refuse_rows(no_direction, kind, fault, ". The label -1 leaves a row out")
-    return kind.result(operations.update(Points(values, weights, inverse), clusters, centres))
+    return kind.result(dispatch.update(Points(values, weights, inverse), clusters, centres))

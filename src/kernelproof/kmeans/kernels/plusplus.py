@@ -1,12 +1,7 @@
 """Greedy k-means++ within a pool of rows: one block picks a whole round's centres, without returning to the host."""
 
-import torch
 import triton
 import triton.language as tl
-
-from kernelproof.kmeans.points import MAX_POOL, MAX_TRIALS
-
-WARPS = 16
 
 
 @triton.jit(do_not_specialize=["size", "steps", "trials", "shrink"])
@@ -41,17 +36,3 @@ def pick_centres(
         tl.store(picks + step, pick)
         step += 1
     tl.store(counts + problem, step)
-
-
-def pick_in_pool(
-    costs: torch.Tensor, offers: torch.Tensor, draws: torch.Tensor, shrink: int
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """As `seeding.pick_in_pool`, bit for bit. The tensors are contiguous int32."""
-    batch, steps, trials = draws.shape
-    picks, counts = draws.new_zeros((batch, steps)), draws.new_empty(batch)
-    with torch.cuda.device_of(costs):
-        pick_centres[(batch,)](
-            costs, offers, draws, picks, counts, costs.shape[1], steps, trials, shrink, MAX_POOL, MAX_TRIALS,
-            num_warps=WARPS,
-        )  # fmt: skip
-    return picks, counts

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 
 from kernelproof.gpu.ranks import Ranks
-from kernelproof.kmeans import operations
-from kernelproof.kmeans.data import Data
-from kernelproof.kmeans.measures import blocks, one_cluster
-from kernelproof.kmeans.points import MAX_POOL, MAX_TRIALS, Points
+from kernelproof.kmeans import dispatch
+from kernelproof.kmeans.inputs.dataset import Data
+from kernelproof.kmeans.inputs.points import MAX_POOL, MAX_TRIALS, Points
+from kernelproof.kmeans.inputs.stats import blocks, one_cluster
 from kernelproof.kmeans.reference import unit_rows
 
 POOL_ROWS_PER_CENTRE = 128
@@ -81,9 +81,9 @@ def _choose(data: Data, k: int, size: int, rng: np.random.Generator) -> torch.Te
     device, home = data.device, data.home
     pick = pick_in_pool
     if device.type == "cuda":
-        from kernelproof.kmeans.kernels import seed  # the CPU path needs no Triton
+        from kernelproof.kmeans.cuda import selection  # the CPU path needs no Triton
 
-        pick = seed.pick_in_pool
+        pick = selection.pick_in_pool
     # A sample stands for the data only while much of it is unserved. The whole data is limited by rounding alone.
     most_steps, shrink = (k, 1024) if size == n else (size // 8, 4)
     trials = min(MAX_TRIALS, 2 + int(math.log(k)))
@@ -119,8 +119,8 @@ def _measure(data: Data, rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
     centres = data.values_at(rows).to(data.centre_dtype)
 
     def measure(points: Points) -> tuple[torch.Tensor, torch.Tensor]:
-        labels = one_cluster(points.values) if rows.shape[1] == 1 else operations.assign(points, centres)
-        squares = operations.squared_distances(points, labels, centres)
+        labels = one_cluster(points.values) if rows.shape[1] == 1 else dispatch.assign(points, centres)
+        squares = dispatch.squared_distances(points, labels, centres)
         if points.cosine:  # rounding leaves a row just short of its own direction
             squares.masked_fill_(squares < 2.0**-90, 0)
         return labels, squares

@@ -7,14 +7,15 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 
 from kernelproof.gpu.ranks import Ranks
-from kernelproof.kmeans import measures, operations
-from kernelproof.kmeans.budget import Plan
+from kernelproof.kmeans import dispatch
 from kernelproof.kmeans.chunked import pipeline
+from kernelproof.kmeans.chunked.budget import Plan
 from kernelproof.kmeans.chunked.steps import ChunkedSteps
-from kernelproof.kmeans.data import Data, RowWork
-from kernelproof.kmeans.measures import one_cluster
-from kernelproof.kmeans.points import Points, centre_dtype_of
-from kernelproof.kmeans.source import Source
+from kernelproof.kmeans.inputs import stats
+from kernelproof.kmeans.inputs.dataset import Data, RowWork
+from kernelproof.kmeans.inputs.points import Points, centre_dtype_of
+from kernelproof.kmeans.inputs.source import Source
+from kernelproof.kmeans.inputs.stats import one_cluster
 
 
 class Share(Data):
@@ -49,10 +50,10 @@ class Share(Data):
         def visit(span: slice, parts: list[torch.Tensor]) -> None:
             values, weights = parts[0], parts[1][..., 0].contiguous() if parts[1:] else None
             if self._checked:
-                points = Points(values, weights, measures.inverse_norms(values) if self.cosine else None)
+                points = Points(values, weights, stats.inverse_norms(values) if self.cosine else None)
             else:
                 kind = self._kind._replace(first_row=span.start)
-                points = measures.checked_points(values, kind, self.cosine, weights)
+                points = stats.checked_points(values, kind, self.cosine, weights)
             work(span, points)
 
         step, end = self._chunk_rows, self.own_rows
@@ -106,7 +107,7 @@ class Share(Data):
 
     def compared_at(self, rows: torch.Tensor) -> torch.Tensor:
         values = self.values_at(rows)
-        return values.double() * measures.inverse_norms(values)[..., None] if self.cosine else values.double()
+        return values.double() * stats.inverse_norms(values)[..., None] if self.cosine else values.double()
 
     def at(self, per_row: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         return self._fetch(lambda own: per_row.gather(1, own)[..., None], rows, per_row.dtype, 1)[..., 0]
@@ -136,14 +137,14 @@ class Share(Data):
         batch, n, d = self.shape
 
         def sums(_: slice, points: Points) -> torch.Tensor:
-            return operations.sums(Points(points.values, None, points.inverse_norms), one_cluster(points.values), 1)
+            return dispatch.sums(Points(points.values, None, points.inverse_norms), one_cluster(points.values), 1)
 
         def spread(points: Points) -> torch.Tensor:
-            return operations.squared_distances(points, one_cluster(points.values), mean).sum(1)
+            return dispatch.squared_distances(points, one_cluster(points.values), mean).sum(1)
 
         first = self.values_at(torch.zeros((batch, 1), dtype=torch.int64, device=self.home)).to(self.centre_dtype)
-        mean, _ = operations.update_from_sums(self.add_up(sums, 1, d + 1), first, self.cosine)
-        return measures.variance_of(self.total(spread) / n, d, self.cosine)
+        mean, _ = dispatch.update_from_sums(self.add_up(sums, 1, d + 1), first, self.cosine)
+        return stats.variance_of(self.total(spread) / n, d, self.cosine)
 
     def steps(self, start: torch.Tensor, exact: bool) -> ChunkedSteps:
         return ChunkedSteps(self, start, exact)

@@ -8,8 +8,15 @@ import numpy as np
 import torch
 
 from kernelproof._utils.arrays import Array, as_tensor, library_of
-from kernelproof.kmeans.arrays import WIDE_INTEGERS, Kind, as_points, check_shape, readable, refuse_wide_integers
-from kernelproof.kmeans.measures import BLOCK_ELEMENTS
+from kernelproof.kmeans.inputs.stats import BLOCK_ELEMENTS
+from kernelproof.kmeans.inputs.validation import (
+    WIDE_INTEGERS,
+    Kind,
+    as_points,
+    check_shape,
+    readable,
+    refuse_wide_integers,
+)
 
 
 class Source:

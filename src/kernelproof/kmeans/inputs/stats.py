@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import torch
 
-from kernelproof.kmeans import operations
-from kernelproof.kmeans.arrays import Kind, refuse_rows
-from kernelproof.kmeans.points import Points
+from kernelproof.kmeans import dispatch
+from kernelproof.kmeans.inputs.points import Points
+from kernelproof.kmeans.inputs.validation import Kind, refuse_rows
 
 BLOCK_ELEMENTS = 2**21  # of any temporary, unless one row needs more
 LABELS_AT_ONCE = 2**19
@@ -49,7 +49,7 @@ def inverse_norms(values: torch.Tensor) -> torch.Tensor:
     if values.dtype != torch.float64 and values.numel():
         points = Points(values)
         origin = values.new_zeros((batch, 1, d), dtype=points.centre_dtype)
-        return operations.squared_distances(points, one_cluster(values), origin).sqrt_().reciprocal_()
+        return dispatch.squared_distances(points, one_cluster(values), origin).sqrt_().reciprocal_()
     inverse = values.new_empty((batch, n), dtype=torch.float64)
     for block in blocks(batch, n, d):
         peaks, lengths = norms_in_two_factors(values[block].double())
@@ -71,8 +71,8 @@ def mean_variance(points: Points) -> torch.Tensor:
     """
     unweighted = Points(points.values, None, points.inverse_norms)
     labels = one_cluster(points.values)
-    mean = operations.update(unweighted, labels, points.values[:, :1].to(points.centre_dtype).contiguous())
-    spread = operations.squared_distances(unweighted, labels, mean).mean(1)
+    mean = dispatch.update(unweighted, labels, points.values[:, :1].to(points.centre_dtype).contiguous())
+    spread = dispatch.squared_distances(unweighted, labels, mean).mean(1)
     return variance_of(spread, points.values.shape[2], points.cosine)
 
 

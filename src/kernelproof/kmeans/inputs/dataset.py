@@ -9,8 +9,8 @@ from typing import TypeAlias
 import torch
 
 from kernelproof.gpu.ranks import Ranks
-from kernelproof.kmeans import measures
-from kernelproof.kmeans.points import Points
+from kernelproof.kmeans.inputs import stats
+from kernelproof.kmeans.inputs.points import Points
 from kernelproof.kmeans.steps import BaseSteps, Steps
 
 RowWork: TypeAlias = Callable[[Points], tuple[torch.Tensor, ...]]
@@ -94,7 +94,7 @@ class Data(ABC):
 
     @abstractmethod
     def mean_variance(self) -> torch.Tensor:
-        """As `measures.mean_variance`."""
+        """As `stats.mean_variance`."""
 
     @abstractmethod
     def steps(self, start: torch.Tensor, exact: bool) -> BaseSteps: ...
@@ -149,11 +149,11 @@ class InMemory(Data):
         return torch.searchsorted(tickets, drawn.minimum(ends - 1), right=True) % n
 
     def mean_variance(self) -> torch.Tensor:
-        return measures.mean_variance(self._points)
+        return stats.mean_variance(self._points)
 
     def steps(self, start: torch.Tensor, exact: bool) -> BaseSteps:
         if self.device.type != "cuda" or self.cosine:
             return Steps(self._points, start, exact)
-        from kernelproof.kmeans.gpu_steps import GraphedSteps
+        from kernelproof.kmeans.cuda.graphs import GraphedSteps
 
         return GraphedSteps(self._points, start, exact)

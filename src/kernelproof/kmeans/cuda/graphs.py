@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 
 from kernelproof.gpu import streams
-from kernelproof.kmeans import gpu_distances
-from kernelproof.kmeans.gpu_assign import Assigner
-from kernelproof.kmeans.gpu_sort import Sorter
-from kernelproof.kmeans.gpu_update import Iteration, Summer
-from kernelproof.kmeans.points import Points
+from kernelproof.kmeans.cuda import distances
+from kernelproof.kmeans.cuda.assignment import Assigner
+from kernelproof.kmeans.cuda.centroid_update import Iteration, Summer
+from kernelproof.kmeans.cuda.sort import Sorter
+from kernelproof.kmeans.inputs.points import Points
 from kernelproof.kmeans.steps import Steps
 
 
@@ -43,9 +43,7 @@ class GraphedSteps(Steps):
         return self._report.tolist()
 
     def squared_distances(self) -> torch.Tensor:
-        return gpu_distances.squared_distances(
-            self.points, self.labels, self.centroids, self._spare.view(torch.float64)
-        )
+        return distances.squared_distances(self.points, self.labels, self.centroids, self._spare.view(torch.float64))
 
 
 class _Replayed:

@@ -6,7 +6,7 @@ The GPU modules are imported on first use, because a machine without a GPU may h
 import torch
 
 from kernelproof.kmeans import reference
-from kernelproof.kmeans.points import Points
+from kernelproof.kmeans.inputs.points import Points
 
 
 def assign(points: Points, centroids: torch.Tensor, exact: bool = True) -> torch.Tensor:
@@ -14,7 +14,7 @@ def assign(points: Points, centroids: torch.Tensor, exact: bool = True) -> torch
     centroids = _as_compared(points, centroids)
     if not points.values.is_cuda:
         return reference.assign(points, centroids, exact)
-    from kernelproof.kmeans.gpu_assign import Assigner
+    from kernelproof.kmeans.cuda.assignment import Assigner
 
     return Assigner(points, centroids, exact).run()
 
@@ -62,9 +62,9 @@ def squared_distances(points: Points, labels: torch.Tensor, centroids: torch.Ten
     centroids = _as_compared(points, centroids)
     if not points.values.is_cuda:
         return reference.squared_distances(points, labels, centroids)
-    from kernelproof.kmeans import gpu_distances
+    from kernelproof.kmeans.cuda import distances
 
-    return gpu_distances.squared_distances(points, labels.contiguous(), centroids)
+    return distances.squared_distances(points, labels.contiguous(), centroids)
 
 
 def _directions(means: torch.Tensor, totals: torch.Tensor, centroids: torch.Tensor) -> torch.Tensor:
@@ -80,9 +80,9 @@ def _means(
     if not points.values.is_cuda:
         _check_labels(labels, centroids.shape[1])
         return reference.update(points, labels, centroids)
-    from kernelproof.kmeans import gpu_update
+    from kernelproof.kmeans.cuda import centroid_update
 
-    means, totals, met_bad_label = gpu_update.means(points, labels.contiguous(), centroids.contiguous(), check)
+    means, totals, met_bad_label = centroid_update.means(points, labels.contiguous(), centroids.contiguous(), check)
     if met_bad_label:
         _check_labels(labels, centroids.shape[1])
     return means, totals

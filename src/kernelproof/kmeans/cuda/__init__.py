@@ -1,0 +1,1 @@
+"""Launchers of the GPU kernels. They need Triton, so callers import them on first use."""
