@@ -10,7 +10,7 @@ from host_stream import HostStream
 from rank_files import fetch_rank_files
 from samples import GPT2
 
-from kernelproof.bpe import loading
+from kernelproof.bpe.vocab import loading
 from kernelproof.gpu import streams
 from kernelproof.gpu.device import resolve_device
 from kernelproof.lab import display

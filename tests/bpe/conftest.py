@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kernelproof import Tokenizer
-from kernelproof.bpe.gpu_encoder import GpuEncoder
+from kernelproof.bpe.cuda.encoder import GpuEncoder
 from kernelproof.studies.gputok import vocabularies
 
 KERNELS = ["host build", pytest.param("gpu", marks=pytest.mark.gpu)]

@@ -8,8 +8,9 @@ import torch
 from marks import thorough
 from samples import END, MANUAL, random_text
 
-from kernelproof.bpe import gpu_input, string_memory, texts
-from kernelproof.bpe.program import TILE, TRANSCODE_CHARACTERS
+from kernelproof.bpe import texts
+from kernelproof.bpe.cuda import string_memory, upload
+from kernelproof.bpe.cuda.program import TILE, TRANSCODE_CHARACTERS
 
 
 def filler(size):
@@ -67,10 +68,10 @@ def test_unaligned_and_strided_tensors(kernels, oracle):
 
 
 @pytest.mark.parametrize("widest", ["z", "é", "水", "🙂"])
-@pytest.mark.parametrize("short_bytes", [0, gpu_input.SHORT_BYTES])
+@pytest.mark.parametrize("short_bytes", [0, upload.SHORT_BYTES])
 def test_strings_of_each_width_are_transcoded(kernels, oracle, monkeypatch, widest, short_bytes):
-    monkeypatch.setattr(gpu_input, "HOST_ENCODED_CHARACTERS", 0)
-    monkeypatch.setattr(gpu_input, "SHORT_BYTES", short_bytes)
+    monkeypatch.setattr(upload, "HOST_ENCODED_CHARACTERS", 0)
+    monkeypatch.setattr(upload, "SHORT_BYTES", short_bytes)
     text = "".join(c for c in random_text(random.Random(1), 9000) + MANUAL[:20_000] if c <= widest) + widest
     for variant in (text, widest * 20_000):
         assert string_memory.code_points(variant) is not None
@@ -79,7 +80,7 @@ def test_strings_of_each_width_are_transcoded(kernels, oracle, monkeypatch, wide
 
 @pytest.mark.parametrize("character", ["a", thorough("é"), "水", thorough("🙂")])
 def test_texts_that_just_fill_the_standing_buffer(kernels, oracle, character):
-    for count in (fits := gpu_input.SHORT_BYTES // len(character.encode()), fits + 1):
+    for count in (fits := upload.SHORT_BYTES // len(character.encode()), fits + 1):
         assert kernels.decode(ids := kernels.encode(character * count)) == character * count
         assert ids[:4] == oracle.encode(character * 100)[:4]
 
@@ -89,7 +90,7 @@ def test_surrogates_in_long_strings(tok, oracle):
     text = (
         "a" * (TRANSCODE_CHARACTERS - 1)
         + "\ud83d\ude42"
-        + "".join(rng.choices("\ude42 \ud83da", k=gpu_input.HOST_ENCODED_CHARACTERS))
+        + "".join(rng.choices("\ude42 \ud83da", k=upload.HOST_ENCODED_CHARACTERS))
     )
     for variant in (text + "\ud83d", "\ude42" + text + "🙂"):
         assert tok.encode(variant) == oracle.encode(variant)

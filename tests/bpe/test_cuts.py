@@ -5,8 +5,8 @@ from marks import thorough
 from samples import MANUAL
 
 from kernelproof import Tokenizer
-from kernelproof.bpe.added_tokens import AddedToken
-from kernelproof.bpe.cuts import Cuts
+from kernelproof.bpe.pretokenize.cut_points import Cuts
+from kernelproof.bpe.vocab.added_tokens import AddedToken
 from kernelproof.bpe.vocabulary import Vocabulary
 from kernelproof.studies.gputok import stress, vocabularies
 

@@ -9,7 +9,7 @@ from samples import END, GPT2
 from transformers import AutoTokenizer
 
 from kernelproof import Tokenizer
-from kernelproof.bpe import loading
+from kernelproof.bpe.vocab import loading
 
 ROBERTA, SMOLLM = "FacebookAI/roberta-base", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = ["Hi", "", f"a <mask>{END} naïve </s><|im_end|>"]

@@ -10,8 +10,9 @@ import pytest
 import torch
 from samples import END
 
-from kernelproof.bpe import gpu_input, texts
-from kernelproof.bpe.program import TILE
+from kernelproof.bpe import texts
+from kernelproof.bpe.cuda import upload
+from kernelproof.bpe.cuda.program import TILE
 from kernelproof.bpe.vocabulary import Vocabulary
 
 
@@ -81,7 +82,7 @@ def test_one_text_is_not_a_batch(tok):
 
 def test_too_much_text_is_refused(kernels, monkeypatch):
     monkeypatch.setattr(texts, "MAX_BYTES", 50_000)
-    monkeypatch.setattr(gpu_input, "SHORT_BYTES", 1000)
+    monkeypatch.setattr(upload, "SHORT_BYTES", 1000)
     for text in ("a" * 50_001, "水" * 40_000, b"a" * 50_001):
         with pytest.raises(ValueError, match="one call takes 50,000"):
             kernels.encode(text)

@@ -8,8 +8,10 @@ from rank_files import as_rank_file
 from samples import END, GPT2
 
 from kernelproof import Tokenizer
-from kernelproof.bpe import loading, patterns, tables
-from kernelproof.bpe.unicode import Kind, kinds
+from kernelproof.bpe.cuda import tables
+from kernelproof.bpe.pretokenize import patterns
+from kernelproof.bpe.pretokenize.unicode import Kind, kinds
+from kernelproof.bpe.vocab import loading
 from kernelproof.bpe.vocabulary import Merge, Vocabulary
 
 BYTES = {bytes([byte]): byte for byte in range(256)}

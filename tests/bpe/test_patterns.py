@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import tiktoken
 
-from kernelproof.bpe import patterns
-from kernelproof.bpe.automaton import compile_pattern
-from kernelproof.bpe.patterns import Pattern
+from kernelproof.bpe.pretokenize import patterns
+from kernelproof.bpe.pretokenize.dfa import compile_pattern
+from kernelproof.bpe.pretokenize.patterns import Pattern
 from kernelproof.bpe.vocabulary import Vocabulary
 from kernelproof.studies.gputok import stress
 

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from kernelproof import Tokenizer
-from kernelproof.bpe import loading
+from kernelproof.bpe.vocab import loading
 
 BAD = [
     ("padding_side", "up"),

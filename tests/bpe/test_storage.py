@@ -8,8 +8,10 @@ import pytest
 from rank_files import as_rank_file
 
 from kernelproof import Tokenizer
-from kernelproof.bpe import pickles, storage, tables, vocabulary
-from kernelproof.bpe.gpu_encoder import GpuEncoder
+from kernelproof.bpe import vocabulary
+from kernelproof.bpe.cuda import tables
+from kernelproof.bpe.cuda.encoder import GpuEncoder
+from kernelproof.bpe.vocab import disk_cache, pickles
 
 BYTES = {bytes([byte]): byte for byte in range(256)}
 
@@ -59,9 +61,9 @@ def test_a_cache_that_cannot_be_written_only_warns(tmp_path, cache):
 
 
 def test_the_cache_is_bounded(cache, monkeypatch):
-    monkeypatch.setattr(storage, "MAX_BYTES", 35_000)
+    monkeypatch.setattr(disk_cache, "MAX_BYTES", 35_000)
     for key in range(6):
-        storage.cached([bytes([key])], lambda: {"data": np.zeros(10_000, np.uint8)})
+        disk_cache.cached([bytes([key])], lambda: {"data": np.zeros(10_000, np.uint8)})
     assert len(list(cache.iterdir())) == 3
 
 

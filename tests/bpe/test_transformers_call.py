@@ -15,8 +15,8 @@ from tokenizers import processors
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 from kernelproof import Tokenizer
-from kernelproof.bpe import loading
-from kernelproof.bpe.added_tokens import AddedToken
+from kernelproof.bpe.vocab import loading
+from kernelproof.bpe.vocab.added_tokens import AddedToken
 from kernelproof.bpe.vocabulary import Vocabulary
 from kernelproof.studies.gputok import stress, vocabularies
 

@@ -7,8 +7,9 @@ import pytest
 from marks import thorough
 from samples import CORPORA, MANUAL
 
-from kernelproof.bpe import gpu_input, program, unicode
-from kernelproof.bpe.variant import Variant
+from kernelproof.bpe.cuda import program, upload
+from kernelproof.bpe.cuda.variant import Variant
+from kernelproof.bpe.pretokenize import unicode
 from kernelproof.studies.gputok import stress, vocabularies
 
 # test_ids.py covers r50k_base, and test_transformers_call.py RoBERTa. The others are close to r50k and o200k_harmony.
@@ -84,7 +85,7 @@ def test_words_of_other_scripts_run_together(each_kernels, source):
 
 
 def test_long_strings_are_transcoded_first(each_kernels, source, monkeypatch):
-    monkeypatch.setattr(gpu_input, "HOST_ENCODED_CHARACTERS", 0)
+    monkeypatch.setattr(upload, "HOST_ENCODED_CHARACTERS", 0)
     text = "e\u0301" + "5" * 9000 + " naïve" * 500
     assert [each_kernels.encode_ordinary(text)] == source.ids([text])
 

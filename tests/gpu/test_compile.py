@@ -10,8 +10,8 @@ from host_stream import INCLUDE, kernel_names
 from marks import thorough
 from triton_scripts import check_compile_script
 
-from kernelproof.bpe import program
-from kernelproof.bpe.variant import Variant
+from kernelproof.bpe.cuda import program
+from kernelproof.bpe.cuda.variant import Variant
 from kernelproof.gpu.jit import COMPILE_OPTIONS, HOPPER_ONLY, CompileError, Program, cached_cubin
 from kernelproof.kmeans.cuda import sort
 from kernelproof.lce import hopper, hopper_tiles

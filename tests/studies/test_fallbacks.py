@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from samples import GPT2
 
 from kernelproof import Tokenizer
-from kernelproof.bpe import loading
+from kernelproof.bpe.vocab import loading
 from kernelproof.lab import Run, datasets, style
 from kernelproof.lab.claims import scorecard
 from kernelproof.lab.plotting import canvas

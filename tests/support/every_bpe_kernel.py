@@ -7,9 +7,9 @@ import torch
 from samples import GPT2, MANUAL, random_text
 
 from kernelproof import Tokenizer
-from kernelproof.bpe import gpu_input
-from kernelproof.bpe.added_tokens import AddedToken
-from kernelproof.bpe.program import TILE
+from kernelproof.bpe.cuda import upload
+from kernelproof.bpe.cuda.program import TILE
+from kernelproof.bpe.vocab.added_tokens import AddedToken
 from kernelproof.bpe.vocabulary import Vocabulary
 from kernelproof.studies.gputok import stress
 
@@ -22,7 +22,7 @@ resident = torch.tensor(list(b"word " * TILE), dtype=torch.uint8, device="cuda")
 strings = ["", "a", long_pieces, "".join(batch), "é" * 40_000, MANUAL[:40_000] + "水\ud800"]
 for text in [*strings, resident, resident[3:-1], *strings]:
     if text is resident:
-        gpu_input.SHORT_BYTES = -1  # from here on as long texts go, each in memory of its own
+        upload.SHORT_BYTES = -1  # from here on as long texts go, each in memory of its own
     assert gpu.encode(text, allowed_special="all") == cpu.encode(text, allowed_special="all")
     assert gpu.encode_to_tensor(text, allowed_special="all").tolist() == gpu.encode(text, allowed_special="all")
 assert gpu.encode_batch(batch, allowed_special="all") == cpu.encode_batch(batch, allowed_special="all")
@@ -31,7 +31,7 @@ for faulty in (rng.randbytes(3 * TILE), b"\xff" * TILE, b"a\xf0\x9f", "".join(ba
         gpu.encode(faulty, disallowed_special="all")
         raise SystemExit("a faulty text was accepted")
 
-gpu_input.SHORT_BYTES = 1 << 20
+upload.SHORT_BYTES = 1 << 20
 # A wide vocabulary with NFC, and one that drops bytes and strips spaces: the stages that GPT-2 never needs.
 runs = [*stress.random_strings(0, 100, ["<x>"]), "7" * 9000, "A" + "ʰ" * 5000 + "b", "e" + "\u0323\u0301" * 40, "  <x>"]
 ranks = {token: 70_000 + id_ for token, id_ in gpu.vocabulary.ranks.items()} | {b"\xff%d" % n: n for n in range(20_000)}

@@ -12,7 +12,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from kernelproof.bpe import storage
+from kernelproof.bpe.vocab import disk_cache
 
 
 def cached_name(encoding):
@@ -37,7 +37,7 @@ def as_rank_file(ranks):
 
 def fetch_rank_files(gpt2):
     """The folder: KERNELPROOF_TEST_RANK_FILES, or one in the cache. Only what it lacks is fetched."""
-    folder = Path(os.environ.get("KERNELPROOF_TEST_RANK_FILES") or storage.folder() / "rank-files")
+    folder = Path(os.environ.get("KERNELPROOF_TEST_RANK_FILES") or disk_cache.folder() / "rank-files")
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
 

@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 
 from kernelproof.bpe import reference, texts
-from kernelproof.bpe.model_input import Layout
-from kernelproof.bpe.spans import Trace, character_of_each_byte
 from kernelproof.bpe.texts import Text
+from kernelproof.bpe.transformers.batch_encoding import Layout
+from kernelproof.bpe.transformers.offsets import Trace, character_of_each_byte
 from kernelproof.bpe.vocabulary import Vocabulary
 
 

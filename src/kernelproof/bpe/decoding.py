@@ -12,7 +12,7 @@ import torch
 from kernelproof._utils.validation import check_flag
 from kernelproof.bpe.conventions import Conventions
 from kernelproof.bpe.texts import utf8
-from kernelproof.bpe.tokenizer_json import name_of, spelling_of
+from kernelproof.bpe.vocab.tokenizer_json import name_of, spelling_of
 from kernelproof.bpe.vocabulary import Vocabulary
 
 Ids: TypeAlias = Iterable[int] | torch.Tensor

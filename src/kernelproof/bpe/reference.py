@@ -5,8 +5,8 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 
-from kernelproof.bpe import normalization, patterns
-from kernelproof.bpe.unicode import stand_ins, white_space
+from kernelproof.bpe.pretokenize import normalization, patterns
+from kernelproof.bpe.pretokenize.unicode import stand_ins, white_space
 
 
 def split(text: str, pattern: str = patterns.GPT2) -> Iterator[str]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kernelproof.bpe.string_memory import all_code_points
+from kernelproof.bpe.cuda.string_memory import all_code_points
 
 if TYPE_CHECKING:
 

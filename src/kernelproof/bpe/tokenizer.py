@@ -12,16 +12,18 @@ from numpy.typing import NDArray
 
 from kernelproof._utils.arrays import Device
 from kernelproof._utils.validation import check_flag
-from kernelproof.bpe import hub, loading, pickles, shaping, special_rules
 from kernelproof.bpe.conventions import checked, usual
 from kernelproof.bpe.cpu_encoder import CpuEncoder
+from kernelproof.bpe.cuda.encoder import GpuEncoder
 from kernelproof.bpe.decoding import Ids, UnknownTokenError
-from kernelproof.bpe.gpu_encoder import GpuEncoder
-from kernelproof.bpe.model_input import Layout, ModelInput, chosen_outputs
-from kernelproof.bpe.settings import Settings, refuse_unknown
-from kernelproof.bpe.spans import SpanFinder
-from kernelproof.bpe.special_rules import NOTHING, Numbered, Rules, Specials
+from kernelproof.bpe.pretokenize import special_rules
+from kernelproof.bpe.pretokenize.special_rules import NOTHING, Numbered, Rules, Specials
 from kernelproof.bpe.texts import TextLike, accept, accept_batch, accept_rows
+from kernelproof.bpe.transformers.batch_encoding import Layout, ModelInput, chosen_outputs
+from kernelproof.bpe.transformers.offsets import SpanFinder
+from kernelproof.bpe.transformers.padding import resolve_shape
+from kernelproof.bpe.transformers.settings import Settings, refuse_unknown
+from kernelproof.bpe.vocab import hub, loading, pickles
 from kernelproof.bpe.vocabulary import Vocabulary
 from kernelproof.gpu.device import resolve_device, start_early
 
@@ -154,7 +156,7 @@ class Tokenizer(Settings):
     ) -> ModelInput:
         """As a transformers tokenizer is called. With `return_tensors="pt"` the int64 tensors are built on `device`."""
         conventions = self.conventions
-        shape = shaping.resolve(conventions, padding, truncation, max_length, pad_to_multiple_of, padding_side)
+        shape = resolve_shape(conventions, padding, truncation, max_length, pad_to_multiple_of, padding_side)
         if return_tensors not in (None, "pt", "np"):
             raise ValueError(f'return_tensors must be "pt", "np" or None, not {return_tensors!r}')
         check_flag("add_special_tokens", add_special_tokens)

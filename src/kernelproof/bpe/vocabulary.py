@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelproof.bpe import added_tokens, patterns
-from kernelproof.bpe.added_tokens import AddedToken
+from kernelproof.bpe.pretokenize import patterns
 from kernelproof.bpe.reference import merge
-from kernelproof.bpe.storage import Arrays
+from kernelproof.bpe.vocab import added_tokens
+from kernelproof.bpe.vocab.added_tokens import AddedToken
+from kernelproof.bpe.vocab.disk_cache import Arrays
 
 MAX_ID = (1 << 22) - 1
 MAX_TOKENS = 1 << 19

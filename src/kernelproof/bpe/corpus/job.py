@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from kernelproof._utils.io import absolute
 from kernelproof._utils.validation import check_flag, check_integer
-from kernelproof.bpe.corpus.finish import finish
+from kernelproof.bpe.corpus.finalize import finish
 from kernelproof.bpe.corpus.folder import Folder, Receipt
 from kernelproof.bpe.corpus.plan import Plan, Settings, Task
 from kernelproof.bpe.corpus.shards import Shards

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from kernelproof.bpe.cuts import Cuts
+from kernelproof.bpe.pretokenize.cut_points import Cuts
 from kernelproof.bpe.vocabulary import Vocabulary
 from kernelproof.readers.documents import record_reader
 from kernelproof.readers.formats import TEXT

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelproof.bpe.corpus.folder import Folder, Receipt
-from kernelproof.bpe.corpus.lane import Lane
 from kernelproof.bpe.corpus.plan import Task
+from kernelproof.bpe.corpus.worker import Lane
 from kernelproof.bpe.texts import TextError
 from kernelproof.bpe.tokenizer import Tokenizer
 from kernelproof.readers.records import Batch, Block, BrokenRecordError, Part

@@ -15,7 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from kernelproof.bpe import Tokenizer, reference
-from kernelproof.bpe.unicode import CODE_POINTS
+from kernelproof.bpe.pretokenize.unicode import CODE_POINTS
 from kernelproof.lab import Estimate, Results, Run, display, measure, milliseconds, style, summarize
 from kernelproof.lab.bench.host import usable_cores
 from kernelproof.lab.bench.timing import FEW_SAMPLES

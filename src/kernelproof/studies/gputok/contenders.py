@@ -13,7 +13,8 @@ from huggingface_hub import hf_hub_download
 from tiktoken.load import data_gym_to_mergeable_bpe_ranks
 from tiktoken_ext.openai_public import ENDOFTEXT, r50k_pat_str
 
-from kernelproof.bpe import Tokenizer, loading
+from kernelproof.bpe import Tokenizer
+from kernelproof.bpe.vocab import loading
 from kernelproof.lab import Contender, Run, style
 from kernelproof.lab.bench.timing import Clock
 from kernelproof.lab.datasets import GPT2_ON_HUB

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kernelproof.bpe import program, reference, tables
+from kernelproof.bpe import reference
+from kernelproof.bpe.cuda import program, tables
 from kernelproof.bpe.texts import utf8
 from kernelproof.bpe.vocabulary import Vocabulary
 from kernelproof.gpu import streams

@@ -17,9 +17,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from matplotlib.figure import Figure
 
-from kernelproof.bpe import loading
 from kernelproof.bpe.corpus import Shards, plan
-from kernelproof.bpe.cuts import Cuts
+from kernelproof.bpe.pretokenize.cut_points import Cuts
+from kernelproof.bpe.vocab import loading
 from kernelproof.lab import Estimate, Results, Run, speedup, style, summarize
 from kernelproof.lab.bench import stats
 from kernelproof.lab.bench.processes import child_environment

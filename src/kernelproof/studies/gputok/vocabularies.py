@@ -13,8 +13,10 @@ from typing import Any
 import tiktoken
 import tokenizers
 
-from kernelproof.bpe import Tokenizer, loading, patterns, storage
+from kernelproof.bpe import Tokenizer
+from kernelproof.bpe.pretokenize import patterns
 from kernelproof.bpe.tokenizer import Device
+from kernelproof.bpe.vocab import disk_cache, loading
 from kernelproof.lab import Run, style
 from kernelproof.lab.datasets import GPT2_ON_HUB
 from kernelproof.studies.gputok.contenders import tiktoken_encoding
@@ -154,7 +156,7 @@ def _converted(encoding: tiktoken.Encoding, nfc: bool, with_specials: bool) -> P
 
 
 def _kept(key: bytes, write: Callable[[Path], object]) -> Path:
-    path = storage.folder() / "converted" / f"{hashlib.sha256(key).hexdigest()}.json"
+    path = disk_cache.folder() / "converted" / f"{hashlib.sha256(key).hexdigest()}.json"
     if not path.is_file():
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from kernelproof.bpe.conventions import Conventions
-from kernelproof.bpe.unicode import white_space
+from kernelproof.bpe.pretokenize.unicode import white_space
 from kernelproof.bpe.vocabulary import Vocabulary
 
 

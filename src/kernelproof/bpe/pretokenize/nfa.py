@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import TypeAlias
 
-from kernelproof.bpe.patterns import BRACKETS, Pattern
-from kernelproof.bpe.unicode import ALPHABET
+from kernelproof.bpe.pretokenize.patterns import BRACKETS, Pattern
+from kernelproof.bpe.pretokenize.unicode import ALPHABET
 
 END = ""  # in place of a symbol: the text is over
 _ANYTHING = frozenset([*ALPHABET, END])

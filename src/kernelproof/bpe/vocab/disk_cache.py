@@ -64,6 +64,6 @@ def _write(path: Path, arrays: Arrays) -> None:
 
 @cache
 def _code_digest() -> bytes:
-    package = Path(__file__).parent
-    files = sorted(file for kind in ("*.py", "*.txt", "patterns/*.*") for file in package.glob(kind))
+    package = Path(__file__).parents[1]
+    files = sorted(file for kind in ("*.py", "*.txt", "*.toml") for file in package.rglob(kind))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()

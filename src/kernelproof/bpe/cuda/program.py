@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 
-from kernelproof.bpe import tables
-from kernelproof.bpe.added_tokens import AddedToken
-from kernelproof.bpe.variant import Variant
+from kernelproof.bpe.cuda import tables
+from kernelproof.bpe.cuda.variant import Variant
+from kernelproof.bpe.vocab.added_tokens import AddedToken
 from kernelproof.gpu.jit import Program
 from kernelproof.gpu.streams import Stream
 from kernelproof.gpu.upload import ROW_BYTES
@@ -49,7 +49,7 @@ def tile_bytes(variant: Variant) -> int:
 @cache
 def kernels_for(variant: Variant) -> Program:
     return Program(
-        Path(__file__).parent / "kernels" / "bpe.cu",
+        Path(__file__).parents[1] / "kernels" / "bpe.cu",
         {
             **tables.constants(variant),
             **{str(rule.name): rule.value for rule in Rule},

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 
-from kernelproof.bpe import unicode
+from kernelproof.bpe.pretokenize import unicode
 
 GPT2 = "gpt2"
 

@@ -8,14 +8,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kernelproof.bpe import program, storage, tables, texts
-from kernelproof.bpe.gpu_input import DeviceText, TextUploader
-from kernelproof.bpe.model_input import OUTPUTS, Layout
-from kernelproof.bpe.program import TILE_THREADS, Findings, Report, Rule
-from kernelproof.bpe.spans import Trace, character_of_each_byte
+from kernelproof.bpe import texts
+from kernelproof.bpe.cuda import program, tables
+from kernelproof.bpe.cuda.program import TILE_THREADS, Findings, Report, Rule
+from kernelproof.bpe.cuda.stages import Engine, TiledText
+from kernelproof.bpe.cuda.upload import DeviceText, TextUploader
+from kernelproof.bpe.cuda.variant import Variant
 from kernelproof.bpe.texts import Text
-from kernelproof.bpe.tiled_text import Engine, TiledText
-from kernelproof.bpe.variant import Variant
+from kernelproof.bpe.transformers.batch_encoding import OUTPUTS, Layout
+from kernelproof.bpe.transformers.offsets import Trace, character_of_each_byte
+from kernelproof.bpe.vocab import disk_cache
 from kernelproof.bpe.vocabulary import Vocabulary
 from kernelproof.gpu import streams
 from kernelproof.gpu.device import refuse_forked_process
@@ -53,7 +55,7 @@ class GpuEncoder:
         self._lock = threading.Lock()  # the pinned buffers serve one call at a time
         self._known_rules: dict[tuple[frozenset[str], frozenset[str]], _Rules] = {}
         variant = Variant.of(vocabulary)
-        built = storage.cached([b"tables", vocabulary.digest], lambda: {"tables": tables.build(vocabulary)})
+        built = disk_cache.cached([b"tables", vocabulary.digest], lambda: {"tables": tables.build(vocabulary)})
         kernels = program.kernels_for(variant)
         stream = streams.current_stream(device)
         with stream.selected():

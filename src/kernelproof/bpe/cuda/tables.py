@@ -6,10 +6,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelproof.bpe import text_tables
-from kernelproof.bpe.added_tokens import MAX_SPECIAL_TOKENS
-from kernelproof.bpe.levels import chains, merge_levels
-from kernelproof.bpe.variant import Variant
+from kernelproof.bpe.cuda import text_tables
+from kernelproof.bpe.cuda.variant import Variant
+from kernelproof.bpe.vocab.added_tokens import MAX_SPECIAL_TOKENS
+from kernelproof.bpe.vocab.merge_schedule import chains, merge_levels
 from kernelproof.bpe.vocabulary import MAX_WHOLE_BYTES, Vocabulary
 
 Table: TypeAlias = NDArray[Any]

@@ -61,7 +61,7 @@ def _longest_first(sizes: Counts, room: int) -> Counts:
     return np.where(sizes[0] > sizes[1], [longer, shorter], [shorter, longer])
 
 
-def resolve(
+def resolve_shape(
     conventions: Conventions,
     padding: bool | str,
     truncation: bool | str | None,

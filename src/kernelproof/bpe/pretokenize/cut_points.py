@@ -6,8 +6,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelproof.bpe import normalization, patterns, unicode
-from kernelproof.bpe.automaton import Answer, compile_pattern
+from kernelproof.bpe.pretokenize import normalization, patterns, unicode
+from kernelproof.bpe.pretokenize.dfa import Answer, compile_pattern
 from kernelproof.bpe.vocabulary import Vocabulary
 
 _FIRST_WINDOW = 256  # bytes; most texts have a cut in every word

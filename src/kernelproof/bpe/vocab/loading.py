@@ -12,9 +12,10 @@ import numpy as np
 
 from kernelproof._utils.io import encoding_of
 from kernelproof._utils.validation import check_flag
-from kernelproof.bpe import conventions, hub, storage, tokenizer_json
+from kernelproof.bpe import conventions
 from kernelproof.bpe.conventions import Conventions
-from kernelproof.bpe.hub import locate
+from kernelproof.bpe.vocab import disk_cache, hub, tokenizer_json
+from kernelproof.bpe.vocab.hub import locate
 from kernelproof.bpe.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -33,16 +34,16 @@ def from_tiktoken(encoding: "tiktoken.Encoding | str") -> Vocabulary:
             return from_tiktoken(tiktoken.get_encoding(name))
         # That module pins the hash of each file, so it stands for them, and tiktoken need not build its own tables.
         key = Path(openai_public.__file__).read_bytes(), name.encode()
-        return Vocabulary.from_arrays(storage.cached(key, lambda: _from_encoding(tiktoken.get_encoding(name))))
+        return Vocabulary.from_arrays(disk_cache.cached(key, lambda: _from_encoding(tiktoken.get_encoding(name))))
     if not isinstance(encoding, tiktoken.Encoding):
         raise TypeError(f"encoding must be a tiktoken.Encoding or its name, not {type(encoding).__name__}")
     ranks = encoding._mergeable_ranks
     numbers = np.fromiter([*map(len, ranks), *ranks.values()], np.int64).tobytes()
     contents = b"".join(ranks), numbers, ascii((encoding._pat_str, encoding._special_tokens)).encode()
-    return Vocabulary.from_arrays(storage.cached(contents, lambda: _from_encoding(encoding)))
+    return Vocabulary.from_arrays(disk_cache.cached(contents, lambda: _from_encoding(encoding)))
 
 
-def _from_encoding(encoding: "tiktoken.Encoding") -> storage.Arrays:
+def _from_encoding(encoding: "tiktoken.Encoding") -> disk_cache.Arrays:
     with _faults_of(f"encoding {encoding.name!r}"):
         return Vocabulary(encoding._mergeable_ranks, encoding._special_tokens, pattern=encoding._pat_str).arrays
 
@@ -60,11 +61,11 @@ def from_rank_file(
         raise ValueError(f"path {os.fspath(path)!r} is not a file")
     data = file.read_bytes()
 
-    def build() -> storage.Arrays:
+    def build() -> disk_cache.Arrays:
         with _faults_of(file):
             return Vocabulary(read_ranks(data), specials, pattern=pattern, nfc=bool(nfc)).arrays
 
-    return Vocabulary.from_arrays(storage.cached([data, ascii((pattern, specials, bool(nfc))).encode()], build))
+    return Vocabulary.from_arrays(disk_cache.cached([data, ascii((pattern, specials, bool(nfc))).encode()], build))
 
 
 def read_ranks(data: bytes) -> dict[bytes, int]:
@@ -95,14 +96,14 @@ def with_conventions(
     data = file.read_bytes()
     key = {name: value for name, value in config.items() if name not in conventions.CALL_SETTINGS}
 
-    def build() -> storage.Arrays:
+    def build() -> disk_cache.Arrays:
         description = _object(data)
         pipeline = json.dumps({key: description.get(key) for key in ("post_processor", "padding", "truncation")})
         arrays = tokenizer_json.vocabulary(description, config).arrays
         return {**arrays, "pipeline": np.frombuffer(pipeline.encode(), np.uint8)}
 
     with _faults_of(f"{file} with the settings beside it" if config else file):
-        arrays = storage.cached([data, ascii(key).encode()], build)
+        arrays = disk_cache.cached([data, ascii(key).encode()], build)
         pipeline = json.loads(arrays.pop("pipeline").tobytes())
         vocabulary = Vocabulary.from_arrays(arrays)
         return vocabulary, conventions.from_files(vocabulary, pipeline, config)

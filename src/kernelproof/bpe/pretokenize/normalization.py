@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelproof.bpe.unicode import members
+from kernelproof.bpe.pretokenize.unicode import members
 
 _HANGUL_TAILS = "".join(map(chr, [*range(0x1161, 0x1176), *range(0x11A8, 0x11C3)]))  # vowels and final consonants
 

@@ -9,7 +9,7 @@ import torch
 
 from kernelproof._utils.validation import check_flag
 from kernelproof.bpe.conventions import Part
-from kernelproof.bpe.shaping import Counts, Shape
+from kernelproof.bpe.transformers.padding import Counts, Shape
 
 OUTPUTS = ("input_ids", "token_type_ids", "attention_mask", "special_tokens_mask", "offset_mapping")
 _ARGUMENTS = [f"return_{name}".replace("offset_", "offsets_") for name in OUTPUTS]

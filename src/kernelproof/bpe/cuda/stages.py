@@ -5,8 +5,7 @@ from typing import NamedTuple
 import torch
 
 from kernelproof.bpe import texts
-from kernelproof.bpe.gpu_input import DeviceText, resident
-from kernelproof.bpe.program import (
+from kernelproof.bpe.cuda.program import (
     HUGE_SEGMENT,
     HUGE_THREADS,
     LONG_SEGMENT,
@@ -16,6 +15,7 @@ from kernelproof.bpe.program import (
     Findings,
     Report,
 )
+from kernelproof.bpe.cuda.upload import DeviceText, resident
 from kernelproof.gpu.jit import Program, ceil_div
 from kernelproof.gpu.streams import Stream
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kernelproof.bpe import normalization
-from kernelproof.bpe.unicode import white_space
+from kernelproof.bpe.pretokenize import normalization
+from kernelproof.bpe.pretokenize.unicode import white_space
 
 MAX_SPECIAL_TOKENS = 8192
 MAX_SPECIAL_BYTES = 64

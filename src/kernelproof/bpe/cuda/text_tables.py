@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelproof.bpe import normalization, patterns, unicode
-from kernelproof.bpe.added_tokens import MAX_PREFIXES
-from kernelproof.bpe.automaton import MAX_CLASSES, MAX_STATES, compile_pattern
-from kernelproof.bpe.unicode import CODE_POINTS, Kind
+from kernelproof.bpe.pretokenize import normalization, patterns, unicode
+from kernelproof.bpe.pretokenize.dfa import MAX_CLASSES, MAX_STATES, compile_pattern
+from kernelproof.bpe.pretokenize.unicode import CODE_POINTS, Kind
+from kernelproof.bpe.vocab.added_tokens import MAX_PREFIXES
 from kernelproof.bpe.vocabulary import Vocabulary
 
 _REWRITTEN_CODE_POINTS = 0x30000  # no later one is white space or normalized

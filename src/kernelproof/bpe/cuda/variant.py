@@ -4,8 +4,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from kernelproof.bpe import patterns
-from kernelproof.bpe.added_tokens import MAX_SPECIAL_BYTES
+from kernelproof.bpe.pretokenize import patterns
+from kernelproof.bpe.vocab.added_tokens import MAX_SPECIAL_BYTES
 from kernelproof.bpe.vocabulary import MAX_TOKENS, Vocabulary
 
 _NARROW_CODES = 0xFFFE  # 16 bits, less two marks

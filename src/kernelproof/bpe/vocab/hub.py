@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelproof._utils.validation import check_flag
-from kernelproof.bpe import storage
+from kernelproof.bpe.vocab import disk_cache
 
 FILE_NAME = "tokenizer.json"
 OPTIONS = ("revision", "token", "cache_dir", "local_files_only")  # for the hub's client
@@ -82,7 +82,7 @@ class Revision:
 
         So it lies apart from that cache, which transformers reads too, and counts only offline.
         """
-        return storage.folder() / "not-on-hub" / self._repository.name / self.tokenizer.parent.name / file
+        return disk_cache.folder() / "not-on-hub" / self._repository.name / self.tokenizer.parent.name / file
 
     def _cached_tokenizer(self) -> Path | None:
         commit = self._options.get("revision") or "main"

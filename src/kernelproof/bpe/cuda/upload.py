@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from kernelproof.bpe import texts
-from kernelproof.bpe.program import SUM_THREADS, TILE_THREADS, TRANSCODE_CHARACTERS, Report
-from kernelproof.bpe.string_memory import Strings, code_points
+from kernelproof.bpe.cuda.program import SUM_THREADS, TILE_THREADS, TRANSCODE_CHARACTERS, Report
+from kernelproof.bpe.cuda.string_memory import Strings, code_points
 from kernelproof.bpe.texts import Bytes, Packed, Text
 from kernelproof.gpu.jit import Program, ceil_div
 from kernelproof.gpu.streams import Stream

@@ -16,9 +16,9 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelproof.bpe.nfa import END, Graph, Node
-from kernelproof.bpe.patterns import Pattern
-from kernelproof.bpe.unicode import ALPHABET
+from kernelproof.bpe.pretokenize.nfa import END, Graph, Node
+from kernelproof.bpe.pretokenize.patterns import Pattern
+from kernelproof.bpe.pretokenize.unicode import ALPHABET
 
 MAX_STATES = 128  # of each automaton, sets included
 MAX_CLASSES = 32  # with the one for bytes that continue a character

@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from kernelproof.bpe import patterns
-from kernelproof.bpe.added_tokens import AddedToken
 from kernelproof.bpe.conventions import named_tokens, with_defaults
+from kernelproof.bpe.pretokenize import patterns
+from kernelproof.bpe.vocab.added_tokens import AddedToken
 from kernelproof.bpe.vocabulary import Vocabulary
 
 Json = Mapping[str, Any]

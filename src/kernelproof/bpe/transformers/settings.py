@@ -5,7 +5,7 @@ from typing import Any
 
 from kernelproof.bpe.conventions import checked
 from kernelproof.bpe.decoding import Decoder, UnknownTokenError
-from kernelproof.bpe.shaping import count
+from kernelproof.bpe.transformers.padding import count
 
 
 class _Setting:

@@ -1,0 +1,1 @@
+"""Uploads texts and tables, and launches the kernels in `kernels/`."""

@@ -1,0 +1,1 @@
+"""What comes before merging: special tokens, normalization, and the split into pieces."""

@@ -1,0 +1,1 @@
+"""transformers' call: padding, truncation, offsets and the settings behind them."""
