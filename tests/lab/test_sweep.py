@@ -12,7 +12,6 @@ from tiny_notebooks import BUSY, SOURCE, busy_command, still_running, wait_for, 
 from kernelproof.cli import main
 from kernelproof.lab import Run, style
 from kernelproof.lab.claims import scorecard
-from kernelproof.lab.ipykernels.kernel_pool import KernelPool
 from kernelproof.lab.results import load_results
 from kernelproof.lab.results.store import read_folder
 from kernelproof.lab.runner import notebooks
@@ -151,7 +150,6 @@ def folders(project, here, shown, monkeypatch):
         return run.save()
 
     monkeypatch.setattr(notebooks, "execute", execute)
-    monkeypatch.setattr(KernelPool, "take", lambda *_: None)
     monkeypatch.setattr(style, "render", lambda draw, results: results.manifest["created"].encode())
 
     def after(options):

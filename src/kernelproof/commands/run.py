@@ -36,7 +36,6 @@ def main(options: argparse.Namespace) -> int:
         from kernelproof.lab.results.saving import LabelBusyError
         from kernelproof.lab.runner.jobs import make_plan
         from kernelproof.lab.runner.terminal import run_all
-        from kernelproof.studies import rehearsals
     except ModuleNotFoundError as error:
         return refuse_without_lab(error)
     try:
@@ -46,6 +45,6 @@ def main(options: argparse.Namespace) -> int:
     except (GpuUnusableError, OSError, TypeError, ValueError) as error:
         return refuse(str(error))
     try:
-        return run_all(plan, resume=options.resume, rehearsals=rehearsals.for_notebooks)
+        return run_all(plan, resume=options.resume)
     except LabelBusyError as error:
         return refuse(str(error))

@@ -13,7 +13,6 @@ from kernelproof.gpu.device import resolve_device
 from kernelproof.lab import names
 from kernelproof.lab.claims.register import load_register
 from kernelproof.lab.datasets import fetch_from_hub, inspect_corpus, load_corpus
-from kernelproof.lab.ipykernels.kernel_pool import KernelPool
 from kernelproof.lab.project import REFERENCE, SCORECARD, Project, resolve_label, resolve_profile
 from kernelproof.lab.results import Results, fingerprints, inputs, provenance, saving
 from kernelproof.lab.results.status import INTERRUPTED, Attempt, created, forget_attempt, load_attempt, save_attempt
@@ -128,14 +127,7 @@ def will_run(plan: Plan, job: Job, *, resume: bool) -> bool:
     return last.revisions != inputs.hub_revisions(job.inputs) or any(_can_fetch(*file) for file in wanted)
 
 
-def run_job(
-    plan: Plan,
-    job: Job,
-    *,
-    resume: bool = False,
-    on_cell: Callable[[], None] = lambda: None,
-    kernels: KernelPool | None = None,
-) -> Outcome:
+def run_job(plan: Plan, job: Job, *, resume: bool = False, on_cell: Callable[[], None] = lambda: None) -> Outcome:
     """Run one notebook, for the holder of the label. Its failure is reported in the outcome, and the disk's raised."""
     project, label, before = plan.project, plan.label, stored_results(plan, job)
     if not will_run(plan, job, resume=resume):
@@ -146,10 +138,9 @@ def run_job(
     executed = project.runs(label) / job.path.name
     executed.parent.mkdir(parents=True, exist_ok=True)
     save_attempt(project, label, job.name, Attempt(job.fingerprint, INTERRUPTED, created(before)))
+    start = time.perf_counter()
     try:
-        kernel = kernels.take(job.path) if kernels else None
-        start = time.perf_counter()
-        error = notebooks.execute(project, job.path, executed, job.parameters, on_cell, kernel)
+        error = notebooks.execute(project, job.path, executed, job.parameters, on_cell)
     except OSError:  # no fault of the notebook's, so its earlier results still count
         forget_attempt(project, label, job.name)
         raise

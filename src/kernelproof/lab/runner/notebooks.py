@@ -12,9 +12,9 @@ from nbclient.exceptions import DeadKernelError
 from nbformat import NotebookNode
 
 from kernelproof._utils.io import atomic_write
-from kernelproof.lab.ipykernels.kernel import Kernel
 from kernelproof.lab.project import Project
 from kernelproof.lab.results.saving import SaveError
+from kernelproof.lab.runner.kernel import start_kernel
 
 KERNEL_DIED = "the kernel died; it crashed, or was killed for lack of memory"
 
@@ -36,19 +36,13 @@ def sources(notebook: NotebookNode) -> list[str]:
 
 
 def execute(
-    project: Project,
-    source: Path,
-    executed: Path,
-    parameters: dict[str, Any],
-    on_cell: Callable[[], None],
-    kernel: Kernel | None = None,
+    project: Project, source: Path, executed: Path, parameters: dict[str, Any], on_cell: Callable[[], None]
 ) -> str | None:
     """Run `source` into `executed`, with a log beside it. Returns why it failed, or None. A full disk raises.
 
-    It uses up `kernel`, or else starts its own. Either has ended, with its children, when this returns or raises.
+    The kernel and its children have ended when this returns or raises.
     """
-    with executed.with_suffix(".log").open("w", encoding="utf-8") as log:
-        kernel = kernel or Kernel(project.root)
+    with executed.with_suffix(".log").open("w", encoding="utf-8") as log, start_kernel(project.root, log) as kernel:
         logger, handler = logging.getLogger("papermill"), _Log(log)
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)
@@ -58,7 +52,7 @@ def execute(
                 parameters=parameters,
                 kernel_name="python3",
                 language="python",
-                km=kernel.manager,
+                km=kernel,
                 on_cell_complete=lambda **_: on_cell(),
                 progress_bar=False,
                 log_output=True,
@@ -75,7 +69,6 @@ def execute(
             return str(error)
         finally:
             logger.removeHandler(handler)
-            kernel.finish(log)
     return None
 
 

@@ -12,28 +12,24 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from kernelproof.lab.claims import scorecard
-from kernelproof.lab.ipykernels.kernel_pool import kernels_for
 from kernelproof.lab.results import saving
-from kernelproof.lab.runner import head_start
-from kernelproof.lab.runner.jobs import Job, Outcome, Plan, run_job, will_run
+from kernelproof.lab.runner.jobs import Outcome, Plan, run_job
+from kernelproof.lab.runner.kernel import interrupt_on_termination
 
 
-def run_all(plan: Plan, *, resume: bool, rehearsals: head_start.Rehearsals = lambda _: ()) -> int:
+def run_all(plan: Plan, *, resume: bool) -> int:
     """Returns the exit status: 1 if a notebook failed. A claim that fails is a result, not an error."""
-    with saving.lend_label(plan.project, plan.label):
-        return _run_all(plan, resume, rehearsals)
+    with saving.lend_label(plan.project, plan.label), interrupt_on_termination():
+        return _run_all(plan, resume)
 
 
-def _run_all(plan: Plan, resume: bool, rehearsals: head_start.Rehearsals) -> int:
+def _run_all(plan: Plan, resume: bool) -> int:
     console, start = open_console(), time.perf_counter()
     console.print(f"Label {plan.label}, {plan.profile} profile. {plan.hardware}.")
-    due = [job for job in plan.jobs if will_run(plan, job, resume=resume)]
-    done = _take_head_start(console, plan, due, rehearsals)
-    outcomes = list(done.values())
-    with kernels_for(plan.project.root, [job.path for job in due if job.name not in done]) as pool:
-        for number, job in enumerate((job for job in plan.jobs if job.name not in done), start=len(done) + 1):
-            work = partial(run_job, plan, job, resume=resume, kernels=pool)
-            outcomes.append(follow(console, f"[{number}/{len(plan.jobs)}] {job.name}", job.cells, work))
+    outcomes = []
+    for number, job in enumerate(plan.jobs, start=1):
+        work = partial(run_job, plan, job, resume=resume)
+        outcomes.append(follow(console, f"[{number}/{len(plan.jobs)}] {job.name}", job.cells, work))
 
     ran = {outcome.notebook for outcome in outcomes if not outcome.skipped}
     claims, targets = scorecard.claims(plan.project, plan.label), scorecard.targets(plan.project, plan.label)
@@ -69,23 +65,6 @@ def follow(console: Console, heading: str, cells: int, work: Callable[..., Outco
 
 def print_total_time(console: Console, start: float) -> None:
     console.print("Total time: {} min {} s".format(*divmod(round(time.perf_counter() - start), 60)))
-
-
-def _take_head_start(
-    console: Console, plan: Plan, due: list[Job], rehearsals: head_start.Rehearsals
-) -> dict[str, Outcome]:
-    untimed = list(filter(head_start.times_nothing, due))
-    calls = rehearsals({job.name: job.parameters for job in due})
-    if len(untimed) + len(calls) < 2 or not head_start.has_room(plan):
-        return {}
-    start = time.perf_counter()
-    console.print("First, side by side: compiling kernels, and the notebooks that time nothing.")
-    with console.status("", spinner="line"):
-        done = head_start.run(plan, untimed, calls)
-    for number, outcome in enumerate(done.values(), start=1):
-        console.print(f"[{number}/{len(plan.jobs)}] {outcome.notebook}: {_ending(outcome)}", soft_wrap=True)
-    console.print(f"That took {time.perf_counter() - start:.0f} s. The rest run one at a time.")
-    return done
 
 
 def _ending(outcome: Outcome) -> str:

@@ -10,13 +10,13 @@ from rich.console import Console
 from rich.table import Table
 
 from kernelproof.lab import style
-from kernelproof.lab.ipykernels.kernel_pool import kernels_for
 from kernelproof.lab.names import suggestion
 from kernelproof.lab.project import REFERENCE
 from kernelproof.lab.results import Results, provenance, saving
 from kernelproof.lab.results.store import read_folder, replace_folder
 from kernelproof.lab.runner import terminal
-from kernelproof.lab.runner.jobs import run_job, will_run
+from kernelproof.lab.runner.jobs import run_job
+from kernelproof.lab.runner.kernel import interrupt_on_termination
 from kernelproof.lab.sweep.figure import draw
 from kernelproof.lab.sweep.gather import gather
 from kernelproof.lab.sweep.keeping import folder_for
@@ -34,14 +34,12 @@ def run_sweep(sweep: Sweep, *, resume: bool = False) -> int:
         _prepare_workspace(sweep)
         heading = f"Sweep of {sweep.notebook.stem}, {count} point{'s' * (count > 1)}. Label {sweep.label}"
         console.print(f"{heading}, {sweep.profile} profile. {provenance.describe(sweep.machine)}.", soft_wrap=True)
-        upcoming = [point.job.path for point in sweep.points if will_run(point.plan, point.job, resume=resume)]
-        with kernels_for(sweep.workspace.root, upcoming) as pool:
+        with interrupt_on_termination():
             try:
                 for number, point in enumerate(sweep.points, start=1):
-                    work = partial(run_job, point.plan, point.job, resume=resume, kernels=pool)
+                    work = partial(run_job, point.plan, point.job, resume=resume)
                     terminal.follow(console, f"[{number}/{count}] {point}", point.job.cells, work)
             finally:
-                pool.close()
                 results = gather(sweep)
                 if (results.tables[NAME]["status"] != NOT_RUN).any():  # else an earlier sweep's results may stay
                     name = folder_for(sweep, results, resume=resume)
