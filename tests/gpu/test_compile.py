@@ -14,8 +14,8 @@ from kernelproof.bpe.cuda import program
 from kernelproof.bpe.cuda.variant import Variant
 from kernelproof.gpu.jit import COMPILE_OPTIONS, HOPPER_ONLY, CompileError, Program, cached_cubin
 from kernelproof.kmeans.cuda import sort
-from kernelproof.lce import hopper, hopper_tiles
-from kernelproof.lce.hopper_tiles import Job, tiles_for
+from kernelproof.lce.cuda import hopper, hopper_tiles
+from kernelproof.lce.cuda.hopper_tiles import Job, tiles_for
 from kernelproof.studies.gputok import design
 
 
@@ -65,7 +65,7 @@ def test_the_tokenizer_compiles_with_every_feature(nvrtc, architecture):
 
 @pytest.mark.parametrize("architecture", ["sm_80", thorough("sm_89"), "sm_90"])
 def test_the_embedding_sort_compiles(nvrtc, architecture):
-    check_compiles(nvrtc, pytest.importorskip("kernelproof.tbe.gpu_sort").KERNELS, architecture)
+    check_compiles(nvrtc, pytest.importorskip("kernelproof.tbe.cuda.sort").KERNELS, architecture)
 
 
 def check_compiles(nvrtc, kernels, architecture):

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.gpu
 FIRST_BACKWARD_IN_AUTOGRADS_THREAD = """
 import torch
 from kernelproof import TableBatchedEmbeddingBag
-from kernelproof.tbe import autograd
+from kernelproof.tbe.training import autograd
 
 autograd.CPU_LEAF = torch.empty(0)  # with the real one, autograd's thread steps only when it wins a race
 module = TableBatchedEmbeddingBag([(9, 8)], optimizer="sgd", lr=1.0, sort_in_forward=False, device="cuda")

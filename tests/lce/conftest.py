@@ -2,17 +2,17 @@ import pytest
 import torch
 
 from kernelproof.gpu.device import resolve_device
-from kernelproof.lce import paths
+from kernelproof.lce import dispatch
 
 
 def keep_off_hopper(monkeypatch):
-    monkeypatch.setattr("kernelproof.lce.gpu_forward._suits_hopper", lambda *arguments: False)
+    monkeypatch.setattr("kernelproof.lce.cuda.forward._suits_hopper", lambda *arguments: False)
 
 
 @pytest.fixture
 def triton_device(kernel_device, monkeypatch):
     """Where `linear_compress` runs its Triton kernels: on the GPU, or in the interpreter."""
-    monkeypatch.setattr(paths, "on_gpu", lambda tensor: tensor.device == kernel_device)
+    monkeypatch.setattr(dispatch, "on_gpu", lambda tensor: tensor.device == kernel_device)
     keep_off_hopper(monkeypatch)
     return kernel_device
 
@@ -40,7 +40,7 @@ def device(request, monkeypatch):
         if torch.cuda.is_available():
             pytest.skip("the real kernels run instead")
         request.getfixturevalue("host_stream")
-        monkeypatch.setattr(paths, "on_gpu", lambda tensor: True)
+        monkeypatch.setattr(dispatch, "on_gpu", lambda tensor: True)
     if request.param != "fastest":
         keep_off_hopper(monkeypatch)
     return torch.device("cpu") if request.param == "interpreter" else resolve_device()

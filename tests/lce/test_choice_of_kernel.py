@@ -8,20 +8,20 @@ from lce_oracles import check_output, random_problem
 
 from kernelproof import linear_compress
 from kernelproof.gpu import streams
-from kernelproof.lce import paths
+from kernelproof.lce import dispatch
 
 pytestmark = pytest.mark.filterwarnings("error:linear_compress")
 
 
 @pytest.fixture
 def hopper_calls(kernel_device, monkeypatch):
-    from kernelproof.lce import gpu_forward, hopper
+    from kernelproof.lce.cuda import forward, hopper
 
     if streams.current_stream(kernel_device).capability != (9, 0):
         pytest.skip("needs a Hopper card")
     calls, compress = [], hopper.compress
-    monkeypatch.setattr(paths, "on_gpu", lambda tensor: True)
-    monkeypatch.setattr(gpu_forward, "_warned", False)
+    monkeypatch.setattr(dispatch, "on_gpu", lambda tensor: True)
+    monkeypatch.setattr(forward, "_warned", False)
     monkeypatch.setattr(hopper, "compress", lambda *arguments: calls.append(arguments) or compress(*arguments))
     return calls
 

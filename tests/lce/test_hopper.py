@@ -13,8 +13,8 @@ from marks import thorough
 from kernelproof import linear_compress
 from kernelproof.gpu import streams as cuda
 from kernelproof.gpu.device import resolve_device
-from kernelproof.lce import hopper, hopper_layout, hopper_tiles
-from kernelproof.lce.hopper_tiles import Plan, Tile
+from kernelproof.lce.cuda import hopper, hopper_layout, hopper_tiles
+from kernelproof.lce.cuda.hopper_tiles import Plan, Tile
 
 TILES = hopper_tiles.tiles_for(433)
 LARGEST, SMALLEST = TILES[0], TILES[-1]

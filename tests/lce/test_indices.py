@@ -68,5 +68,5 @@ def test_good_indices_are_not_looked_at_again(triton_device, monkeypatch):
     problem = random_problem(dtype=HALF, device=triton_device)
     with pytest.raises(IndexError):
         linear_compress(*problem[:4], problem.cand_to_user + 3)
-    monkeypatch.setattr("kernelproof.lce.gpu_forward.check_range", lambda *arguments: pytest.fail("searched"))
+    monkeypatch.setattr("kernelproof.lce.cuda.forward.check_range", lambda *arguments: pytest.fail("searched"))
     check_output(linear_compress(*problem), problem)

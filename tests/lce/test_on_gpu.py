@@ -75,16 +75,16 @@ def test_unchecked_neither_pass_waits_for_the_gpu(gpu, u, dtype):
 
 
 def test_the_check_does_not_wait_for_the_product(gpu, monkeypatch):
-    from kernelproof.lce import gpu_forward
+    from kernelproof.lce.cuda import forward
 
-    problem, product = medium(), gpu_forward._product
+    problem, product = medium(), forward._product
     linear_compress(*problem)
 
     def slow_product(*arguments):
         torch.cuda._sleep(BUSY)
         return product(*arguments)
 
-    monkeypatch.setattr(gpu_forward, "_product", slow_product)
+    monkeypatch.setattr(forward, "_product", slow_product)
     out = linear_compress(*problem)
     assert not torch.cuda.current_stream().query()
     check_output(out, problem)

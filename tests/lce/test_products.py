@@ -5,7 +5,7 @@ import torch
 from lce_oracles import Problem, check_both_passes, check_gradients, check_output, gaussian, random_problem
 
 from kernelproof import linear_compress
-from kernelproof.lce import paths, reference
+from kernelproof.lce import dispatch, reference
 
 pytestmark = pytest.mark.filterwarnings("ignore:linear_compress uses its slower")
 
@@ -33,7 +33,7 @@ def test_awkward_sizes(device, sizes):
 @SHARED_AND_NOT
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
 def test_dtypes(device, dtype, u):
-    if dtype == torch.bfloat16 and device.type == "cpu" and paths.on_gpu(torch.empty(0)):
+    if dtype == torch.bfloat16 and device.type == "cpu" and dispatch.on_gpu(torch.empty(0)):
         pytest.skip("Triton's interpreter cannot multiply bf16")
     check_both_passes(linear_compress, random_problem(u=u, ku=70, dtype=dtype, device=device))
 
@@ -143,15 +143,15 @@ def test_one_gradient_alone(device, needed):
 @pytest.mark.parametrize("dtype", [HALF, torch.float64], ids=str)
 def test_work_in_several_turns(device, dtype, monkeypatch):
     monkeypatch.setattr(reference, "CHUNK_ELEMENTS", 2 * 13 * 8)
-    if paths.on_gpu(torch.empty(0, device=device)):
-        monkeypatch.setattr("kernelproof.lce.gpu_gradients.SUMS_AT_ONCE", 2 * 10 * 8)
+    if dispatch.on_gpu(torch.empty(0, device=device)):
+        monkeypatch.setattr("kernelproof.lce.cuda.backward.SUMS_AT_ONCE", 2 * 10 * 8)
     problem = random_problem(b=11, u=7, dtype=dtype, device=device)
     problem.cand_to_user[4] = -1
     check_both_passes(linear_compress, problem, check_indices=False)
 
 
 def test_weights_padded_to_cache_lines_for_a_large_batch(triton_device, monkeypatch):
-    monkeypatch.setattr("kernelproof.lce.fused.MANY_COLUMNS", 1)
+    monkeypatch.setattr("kernelproof.lce.cuda.fused.MANY_COLUMNS", 1)
     problem = random_problem(ku=72, kc=11, dtype=HALF, device=triton_device)
     check_output(linear_compress(*problem), problem)
 

@@ -7,7 +7,7 @@ import torch
 
 from kernelproof.gpu import streams
 from kernelproof.lab import Run
-from kernelproof.lce.hopper_tiles import Tile
+from kernelproof.lce.cuda.hopper_tiles import Tile
 from kernelproof.studies.tlx import lineup, roles, roles_kernel, roles_timeline, workloads
 from kernelproof.studies.tlx.oracle import Oracle
 from kernelproof.studies.tlx.roles_kernel import Variant

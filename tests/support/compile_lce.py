@@ -10,12 +10,13 @@ import compile_only
 import torch
 from lce_oracles import random_problem
 
-from kernelproof.lce import gpu_forward, linear_compress, paths
+from kernelproof.lce import dispatch, linear_compress
+from kernelproof.lce.cuda import forward
 
 architecture = int(sys.argv[1])
 card = compile_only.pretend(architecture)
-paths.on_gpu = lambda tensor: True
-gpu_forward._suits_hopper = lambda *arguments: False
+dispatch.on_gpu = lambda tensor: True
+forward._suits_hopper = lambda *arguments: False
 dtype, m, n = {80: (torch.bfloat16, 433, 8), 89: (torch.float32, 20, 4), 90: (torch.float16, 40, 3)}[architecture]
 
 

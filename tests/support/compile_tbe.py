@@ -5,7 +5,8 @@ import sys
 import compile_only
 import torch
 
-from kernelproof.tbe import EmbeddingOptimizer, TableBatchedEmbeddingBag, engine, gpu_forward
+from kernelproof.tbe import EmbeddingOptimizer, TableBatchedEmbeddingBag, engine
+from kernelproof.tbe.cuda import forward
 
 architecture = int(sys.argv[1])
 card = compile_only.pretend(architecture)
@@ -31,7 +32,7 @@ def kernels_after(tables, rows, size, length, start=0):
     return len(card.compiled), len(card.programs)
 
 
-counts = [kernels_after(2, 100, 10, length + 1) for length in gpu_forward.POOLING]
+counts = [kernels_after(2, 100, 10, length + 1) for length in forward.POOLING]
 first = counts[-1]
 assert min(counts[0]) > 0
 assert first[0] < counts[0][0] + len(counts), "only forward may depend on the bags' length"

@@ -5,7 +5,7 @@ from lce_oracles import check_output, random_problem
 
 from kernelproof import linear_compress
 from kernelproof.gpu import streams
-from kernelproof.lce import hopper, hopper_tiles
+from kernelproof.lce.cuda import hopper, hopper_tiles
 
 stream = streams.current_stream(torch.device("cuda", 0))
 if stream.capability == (9, 0):

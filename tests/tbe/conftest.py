@@ -12,8 +12,8 @@ def host_kernels(host_stream, monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("the real kernels run instead")
     monkeypatch.setattr("kernelproof.tbe.engine.has_kernels", lambda device: True)
-    monkeypatch.setattr("kernelproof.tbe.gpu_update.FEWEST_PROGRAMS", 1)  # the interpreter is slow per program
-    monkeypatch.setattr("kernelproof.tbe.gpu_update.FEWEST_SHARES", 2)
+    monkeypatch.setattr("kernelproof.tbe.cuda.update.FEWEST_PROGRAMS", 1)  # the interpreter is slow per program
+    monkeypatch.setattr("kernelproof.tbe.cuda.update.FEWEST_SHARES", 2)
 
 
 @pytest.fixture(params=["torch", "host", pytest.param("gpu", marks=pytest.mark.gpu)])

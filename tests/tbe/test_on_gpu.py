@@ -310,7 +310,7 @@ def test_backward_called_on_another_stream_than_forward(large):
 
 
 def test_a_forward_that_is_dropped_keeps_its_memory_until_its_sort_has_ended(large, monkeypatch):
-    from kernelproof.tbe.gpu_sort import Sorter
+    from kernelproof.tbe.cuda.sort import Sorter
 
     module, bags, sort = large(), batch(), Sorter.sort
     module(*bags)

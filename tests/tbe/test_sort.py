@@ -8,36 +8,35 @@ pytest.importorskip("triton")
 from tbe_oracles import Bags, gaussian, offsets_of, random_bags
 
 from kernelproof.gpu import streams
-from kernelproof.tbe import gpu_sort
 from kernelproof.tbe.batch import accept_batch
-from kernelproof.tbe.gpu_records import table_records
-from kernelproof.tbe.gpu_sort import MAX_BITS, MIN_CHUNK, THREADS, TILE
-from kernelproof.tbe.kernels import records
+from kernelproof.tbe.cuda.descriptors import table_records
+from kernelproof.tbe.cuda.sort import MAX_BITS, MIN_CHUNK, THREADS, TILE, Plan, Runs, Sorter
+from kernelproof.tbe.kernels import structs
 from kernelproof.tbe.layout import accept_layout
 
 
 def sort(device, layout, bags, threshold):
     """Each table's sorted keys, and the runs. The sort never reads the tables, so they can be of any size."""
     stream, count = streams.current_stream(device), len(layout.rows)
-    plan = gpu_sort.Plan(layout, table_records(layout, [torch.empty(0, device=device)] * count, [()] * count))
+    plan = Plan(layout, table_records(layout, [torch.empty(0, device=device)] * count, [()] * count))
     batch = accept_batch(layout, device, *bags)
     with stream.selected():
-        sorter = gpu_sort.Sorter(stream, plan, batch, threshold)
+        sorter = Sorter(stream, plan, batch, threshold)
         sorter.gather(stream, stream.empty(1, torch.int32))
         sorter.sort(stream)
         keys = [part.cpu().long() for part in sorter.sorted_keys()]
         sorter.encode(stream)
-    return keys, gpu_sort.Runs(*(part.cpu() if torch.is_tensor(part) else part for part in sorter.runs))
+    return keys, Runs(*(part.cpu() if torch.is_tensor(part) else part for part in sorter.runs))
 
 
 def listed(runs):
     """Short runs as (table, row, begin, end), and pieces of long ones with their chunk's first place after that."""
     short, long = [], []
-    tiles = runs.tiles[: runs.tile_count * records.RECORD.value].view(runs.tile_count, -1)
-    tiles = tiles[:, [records.TABLE.value, records.BEGIN.value, records.RUNS.value]].tolist()
+    tiles = runs.tiles[: runs.tile_count * structs.RECORD.value].view(runs.tile_count, -1)
+    tiles = tiles[:, [structs.TABLE.value, structs.BEGIN.value, structs.RUNS.value]].tolist()
     for table, begin, count in tiles:
         for row, extent in runs.short_runs.view(-1, 2)[begin : begin + count].tolist():
-            length, place = divmod(extent, 2**records.PLACE_BITS.value)
+            length, place = divmod(extent, 2**structs.PLACE_BITS.value)
             short += [(table, row, begin + place, begin + place + length)] * (length > 0)
     for chunk, (count, arrivals) in enumerate(runs.chunks.view(-1, 2)[: len(tiles) * TILE // runs.chunk].tolist()):
         assert count <= runs.pieces_per_chunk and arrivals == 0

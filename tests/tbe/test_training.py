@@ -126,7 +126,7 @@ def test_narrow_tables_are_summed_in_float32(make):
 @pytest.mark.parametrize("weighted", [False, True])
 def test_runs_on_either_side_of_the_threshold_and_of_a_chunk_s_end(pair, weighted):
     """Each row is looked up a chosen number of times."""
-    chunk = pytest.importorskip("kernelproof.tbe.gpu_sort").MIN_CHUNK
+    chunk = pytest.importorskip("kernelproof.tbe.cuda.sort").MIN_CHUNK
     runs = torch.tensor([7, 8, 9, chunk - 24, chunk, 1, 2 * chunk + 5, chunk - 7, 2, chunk + 1])
     rows = torch.repeat_interleave(runs)[gaussian(int(runs.sum())).argsort()]
     indices = torch.cat([rows[:77], rows])  # so that the second table starts at an odd place
@@ -137,7 +137,7 @@ def test_runs_on_either_side_of_the_threshold_and_of_a_chunk_s_end(pair, weighte
 
 
 def test_a_run_that_crosses_tiles_takes_one_step(pair):
-    tile = pytest.importorskip("kernelproof.tbe.gpu_sort").TILE
+    tile = pytest.importorskip("kernelproof.tbe.cuda.sort").TILE
     indices = torch.repeat_interleave(torch.tensor([3, tile + 100, 5]))
     check_step(*pair([(4, 4)], pooling="none"), Bags(indices.flip(0), torch.tensor([0, len(indices)])))
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from kernelproof.lce import autograd, paths
+from kernelproof.lce import autograd, dispatch
 from kernelproof.lce.arguments import check_tensors
 
 _INPUTS = "Tensor w_user, Tensor w_cand, Tensor user, Tensor cand, Tensor cand_to_user"
@@ -84,9 +84,9 @@ def _autocasting(operator: Any, device_type: str, key: str) -> Callable[..., Ten
 
 
 for _operator, _real, _fake, _function in (
-    (checked, paths.compress, _fake_output, autograd.Product),
-    (unchecked, partial(paths.compress, check_indices=False), _fake_output, autograd.Product),
-    (backward, paths.gradients, _fake_gradients, autograd.Gradients),
+    (checked, dispatch.compress, _fake_output, autograd.Product),
+    (unchecked, partial(dispatch.compress, check_indices=False), _fake_output, autograd.Product),
+    (backward, dispatch.gradients, _fake_gradients, autograd.Gradients),
 ):
     _library.impl(_operator, _real, "CompositeExplicitAutograd")
     _library.impl(_operator, autograd.kernel(_operator, _function), "Autograd", with_keyset=True)

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from kernelproof.tbe.module import TableBatchedEmbeddingBag
-from kernelproof.tbe.optim import EmbeddingOptimizer
+from kernelproof.tbe.optimizer import EmbeddingOptimizer
 
 if TYPE_CHECKING:
     from kernelproof.tbe.sharded.module import ShardedEmbeddingBag

@@ -6,7 +6,7 @@ import torch
 
 from kernelproof._utils.validation import check_flag
 from kernelproof.tbe.engine import Engine
-from kernelproof.tbe.optimizer import Optimizer, accept_number
+from kernelproof.tbe.update_rule import Optimizer, accept_number
 
 
 class EmbeddingModule(torch.nn.Module):

@@ -11,16 +11,16 @@ import torch
 from kernelproof._utils.validation import check_choice
 from kernelproof.gpu.device import resolve_device
 from kernelproof.gpu.ranks import Ranks
-from kernelproof.tbe import loop
 from kernelproof.tbe.batch import Batch, raise_first_fault
-from kernelproof.tbe.gradient import Delivery, Gradient
 from kernelproof.tbe.layout import Layout
-from kernelproof.tbe.optimizer import Optimizer, Schedule
 from kernelproof.tbe.reference import TorchTables
 from kernelproof.tbe.storage import DTYPES, SCALARS, State, TensorList, check_usable
+from kernelproof.tbe.training import hooks
+from kernelproof.tbe.training.gradient import Delivery, Gradient
+from kernelproof.tbe.update_rule import Optimizer, Schedule
 
 if TYPE_CHECKING:
-    from kernelproof.tbe.gpu_tables import GpuTables
+    from kernelproof.tbe.cuda.tables import GpuTables
 
 
 _NO_REPLAYED_SUMS = (
@@ -56,7 +56,7 @@ class Engine:
         self._addresses: list[int] = []
         self._warned, self.steps_taken, self.gradients_dropped = False, 0, 0
         self.gradient: Gradient | None = None
-        self.history = loop.History()
+        self.history = hooks.History()
         self.ranks = Ranks()  # that share the tables, and so skip a step together
 
     @property
@@ -75,7 +75,7 @@ class Engine:
             self._check(weights)
             kind: Any = TorchTables
             if has_kernels(weights[0].device):
-                from kernelproof.tbe.gpu_tables import GpuTables as kind  # imports Triton
+                from kernelproof.tbe.cuda.tables import GpuTables as kind  # imports Triton
             by_table = [[state[table].detach() for state in states] for table in range(len(weights))]
             self._backend = kind(self.layout, [table.detach() for table in weights], by_table, self.optimizer)
             self._schedule = Schedule(self.state.lr, self.state.steps, self.state.seed, self.state.skipped_steps)
@@ -141,7 +141,7 @@ class Engine:
         gradients = [(rows, sums.to(table.dtype)) for table, (rows, sums) in zip(tables, found, strict=True)]
         bad = ~torch.stack([sums.isfinite().all() for _, sums in gradients]).all()
         if self.ranks.sum(bad.int()):
-            loop.record_non_finite(self)
+            hooks.record_non_finite(self)
             if not bad:  # another rank's is, and every rank's scaler and optimizer must act alike
                 gradients = [(grad.new_zeros(1, dtype=torch.int64), table[:1] * torch.nan) for table in tables]
         sparse = [_sparse(rows, sums, table.shape) for table, (rows, sums) in zip(tables, gradients, strict=True)]

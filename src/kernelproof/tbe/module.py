@@ -9,14 +9,14 @@ from torch.nn.parallel import DistributedDataParallel
 from kernelproof._utils.arrays import Array, Device
 from kernelproof._utils.validation import check_choice, check_flag, check_integer
 from kernelproof.gpu.device import resolve_device
-from kernelproof.tbe.anchor import AnchorGradient, attach
-from kernelproof.tbe.autograd import look_up
 from kernelproof.tbe.base import EmbeddingModule, accept_step_in_backward
 from kernelproof.tbe.batch import accept_batch
 from kernelproof.tbe.engine import Engine
 from kernelproof.tbe.layout import accept_layout
-from kernelproof.tbe.optimizer import STATE_NAMES, accept_number, accept_optimizer
 from kernelproof.tbe.storage import DTYPES, Conversion, State, TensorList
+from kernelproof.tbe.training.autograd import look_up
+from kernelproof.tbe.training.proxy_gradient import AnchorGradient, attach
+from kernelproof.tbe.update_rule import STATE_NAMES, accept_number, accept_optimizer
 
 BOUNDS_CHECKS = ("raise", "warn")
 MAX_RUN_THRESHOLD = 2**16

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 
 from kernelproof.tbe.batch import Batch, impossible_bags, offsets_rise
-from kernelproof.tbe.gradient import OVERFLOW, Delivery
 from kernelproof.tbe.layout import Layout
-from kernelproof.tbe.optimizer import Optimizer, Schedule
+from kernelproof.tbe.training.gradient import OVERFLOW, Delivery
+from kernelproof.tbe.update_rule import Optimizer, Schedule
 
 ELEMENTS_AT_ONCE = 2**22  # of gathered rows
 RowGradients = tuple[torch.Tensor, torch.Tensor]  # a table's distinct rows in rising order, and their gradients

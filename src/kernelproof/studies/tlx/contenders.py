@@ -54,7 +54,7 @@ def _ours(inputs: Inputs, check_indices: bool = False) -> Call:
 
 
 def _ours_in_triton(inputs: Inputs) -> Call:
-    from kernelproof.lce import fused  # needs Triton, which a machine without a GPU may lack
+    from kernelproof.lce.cuda import fused  # needs Triton, which a machine without a GPU may lack
 
     def call() -> Tensor:
         stream = streams.current_stream(inputs.cand.device)

@@ -15,8 +15,8 @@ from kernelproof.lab import Results, speedup, style
 from kernelproof.lab.bench.roster import THE_DATA, join
 from kernelproof.lab.bench.stats import milliseconds
 from kernelproof.lab.claims.register import number
-from kernelproof.lce import hopper
-from kernelproof.lce.hopper_tiles import Tile
+from kernelproof.lce.cuda import hopper
+from kernelproof.lce.cuda.hopper_tiles import Tile
 from kernelproof.studies.tlx import roles_kernel
 from kernelproof.studies.tlx.lineup import Lineup
 from kernelproof.studies.tlx.oracle import Oracle

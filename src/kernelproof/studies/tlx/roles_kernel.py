@@ -13,9 +13,9 @@ from torch import Tensor
 
 from kernelproof.gpu import jit, streams
 from kernelproof.gpu.jit import COMPILE_OPTIONS, Program
-from kernelproof.lce import hopper, hopper_tiles
-from kernelproof.lce.hopper_layout import Launch
-from kernelproof.lce.hopper_tiles import Job, Plan, Tile
+from kernelproof.lce.cuda import hopper, hopper_tiles
+from kernelproof.lce.cuda.hopper_layout import Launch
+from kernelproof.lce.cuda.hopper_tiles import Job, Plan, Tile
 from kernelproof.studies.tlx.workloads import Inputs
 
 MOMENTS = ("wants_slot", "has_slot", "has_turn", "started", "finished")  # as in consumer.cuh

@@ -6,9 +6,9 @@ Only values that reach a row count. Dividing by an empty bag's length leaves NaN
 import triton
 import triton.language as tl
 
-from kernelproof.tbe.gradient import OVERFLOW
 from kernelproof.tbe.kernels.bags import feature_of, in_range, load_bags
 from kernelproof.tbe.kernels.rows import locate
+from kernelproof.tbe.training.gradient import OVERFLOW
 
 LIMIT = tl.constexpr(OVERFLOW)
 NAN_BITS = tl.constexpr(0x7FC00000)

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from kernelproof.tbe.kernels.bags import feature_of, in_range, load_bags, report
-from kernelproof.tbe.kernels.records import COLUMN, RECORD, ROWS, WEIGHTS
 from kernelproof.tbe.kernels.rows import load_address, load_width, locate
+from kernelproof.tbe.kernels.structs import COLUMN, RECORD, ROWS, WEIGHTS
 
 BAGS_CHECKED = tl.constexpr(128)  # by a program at a time
 

@@ -7,9 +7,9 @@ gradient many times, so rows leave the cache first.
 import triton
 import triton.language as tl
 
-from kernelproof.tbe.kernels.records import FIRST_STATE, SECOND_STATE, WEIGHTS
 from kernelproof.tbe.kernels.rounding import mix, round_stochastically
 from kernelproof.tbe.kernels.rows import load_address, locate
+from kernelproof.tbe.kernels.structs import FIRST_STATE, SECOND_STATE, WEIGHTS
 
 LARGEST_ORDER = tl.constexpr(2.0**30)  # beyond it, a norm is the maximum to fp32's precision
 

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from kernelproof.tbe.kernels.bags import in_range, load_bags, report
-from kernelproof.tbe.kernels.records import COLUMN, DIMS, FEATURE, FIRST_DIM, RECORD, ROWS, SHARE, WEIGHTS
 from kernelproof.tbe.kernels.rows import load_address, load_width, locate
+from kernelproof.tbe.kernels.structs import COLUMN, DIMS, FEATURE, FIRST_DIM, RECORD, ROWS, SHARE, WEIGHTS
 
 
 @triton.jit

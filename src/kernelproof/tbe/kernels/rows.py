@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from kernelproof.tbe.kernels.records import WIDTH
+from kernelproof.tbe.kernels.structs import WIDTH
 
 
 @triton.jit

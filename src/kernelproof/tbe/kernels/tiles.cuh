@@ -5,7 +5,7 @@
 
 constexpr int THREADS = SORT_THREADS, WARPS = THREADS / 32, ITEMS = TILE / THREADS;
 
-// records.py has the same fields, for the host and for Triton.
+// structs.py has the same fields, for the host and for Triton.
 struct Table {
   i64 weights, first_state, second_state, rows, width, dims, first_feature, end_feature;
 };

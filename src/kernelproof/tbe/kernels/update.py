@@ -8,7 +8,8 @@ import triton.language as tl
 
 from kernelproof.tbe.kernels.finite import is_finite
 from kernelproof.tbe.kernels.optimizers import prepare, read_rows, row_norms, step_rows
-from kernelproof.tbe.kernels.records import (
+from kernelproof.tbe.kernels.rows import load_width, locate
+from kernelproof.tbe.kernels.structs import (
     BEGIN,
     DIMS,
     FIRST_TILE,
@@ -19,7 +20,6 @@ from kernelproof.tbe.kernels.records import (
     TABLE,
     TABLE_BEGIN,
 )
-from kernelproof.tbe.kernels.rows import load_width, locate
 
 
 @triton.jit

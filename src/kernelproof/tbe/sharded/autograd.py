@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.autograd.function import once_differentiable
 
-from kernelproof.tbe.autograd import CPU_LEAF
 from kernelproof.tbe.sharded.exchange import Exchange, Paths
+from kernelproof.tbe.training.autograd import CPU_LEAF
 
 
 def tie_weights(

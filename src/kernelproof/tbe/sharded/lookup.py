@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from kernelproof.tbe.autograd import is_reached
 from kernelproof.tbe.batch import Batch, check_limits, raise_first_fault
 from kernelproof.tbe.module import TableBatchedEmbeddingBag
 from kernelproof.tbe.sharded.autograd import Output, tie_weights
 from kernelproof.tbe.sharded.exchange import Exchange, Share
-from kernelproof.tbe.sharded.meeting import SPARE_NUMBERS, Meeting
+from kernelproof.tbe.sharded.handshake import SPARE_NUMBERS, Meeting
 from kernelproof.tbe.sharded.routing import Outgoing, Router, untangle
+from kernelproof.tbe.training.autograd import is_reached
 
 
 @dataclass(eq=False)

@@ -13,19 +13,19 @@ from torch.nn.parallel import DistributedDataParallel
 from kernelproof._utils.arrays import Array
 from kernelproof._utils.validation import check_choice, check_flag, check_integer
 from kernelproof.gpu.ranks import Group, Ranks
-from kernelproof.tbe.anchor import attach
 from kernelproof.tbe.base import EmbeddingModule
 from kernelproof.tbe.batch import Batch, accept_batch
 from kernelproof.tbe.layout import accept_layout
 from kernelproof.tbe.module import BOUNDS_CHECKS, TableBatchedEmbeddingBag
 from kernelproof.tbe.sharded import checkpoint
+from kernelproof.tbe.sharded.handshake import Meeting, require_agreement
 from kernelproof.tbe.sharded.lookup import ShardedLookup
-from kernelproof.tbe.sharded.meeting import Meeting, require_agreement
 from kernelproof.tbe.sharded.placement import accept_placement
 from kernelproof.tbe.sharded.routing import Router
 from kernelproof.tbe.sharded.seeding import fill_uniform, rank_mask
 from kernelproof.tbe.sharded.state import FORMAT_VERSION, ShardedState
 from kernelproof.tbe.storage import DTYPES, Conversion
+from kernelproof.tbe.training.proxy_gradient import attach
 
 _SERIAL_NUMBERS = count()
 

@@ -10,10 +10,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from kernelproof.tbe.module import TableBatchedEmbeddingBag
-from kernelproof.tbe.optimizer import STATE_NAMES, accept_number
-from kernelproof.tbe.sharded.meeting import Meeting, require_agreement
+from kernelproof.tbe.sharded.handshake import Meeting, require_agreement
 from kernelproof.tbe.sharded.placement import Placement
 from kernelproof.tbe.sharded.seeding import rank_mask
+from kernelproof.tbe.update_rule import STATE_NAMES, accept_number
 
 FORMAT_VERSION = 1
 VERSION_KEY = "format_version"

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from kernelproof.gpu.streams import Stream
+from kernelproof.lce.cuda.operands import VECTOR_BYTES, is_aligned, launcher, padded, tiling_for, vector_of
 from kernelproof.lce.kernels.fused import compress_candidates, compress_users
-from kernelproof.lce.operands import VECTOR_BYTES, is_aligned, launcher, padded, tiling_for, vector_of
 
 # With fewer candidates a user, writing and reading its fp32 result costs about as much as repeating its product.
 LEAST_SHARING = 2

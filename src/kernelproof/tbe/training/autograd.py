@@ -7,11 +7,11 @@ import torch
 from torch._dynamo import compiled_autograd
 from torch.autograd.function import once_differentiable
 
-from kernelproof.tbe import loop
-from kernelproof.tbe.anchor import attach, notice_zero_grad
 from kernelproof.tbe.batch import Batch
 from kernelproof.tbe.engine import Engine
-from kernelproof.tbe.gradient import Delivery
+from kernelproof.tbe.training import hooks
+from kernelproof.tbe.training.gradient import Delivery
+from kernelproof.tbe.training.proxy_gradient import attach, notice_zero_grad
 
 NO_PASS = -1
 # A pass ends, and so steps, on the thread that runs its last node. Autograd gives a CPU leaf to the thread that called
@@ -105,7 +105,7 @@ class PendingStep:
         with torch.no_grad():
             engine.receive([delivery for delivery, _ in deliveries])
         if engine.step_in_backward is None:
-            loop.record_step_in_backward(engine, self.backward_pass)
+            hooks.record_step_in_backward(engine, self.backward_pass)
         if engine.step_in_backward:
             return
         if engine.ranks.group is None:

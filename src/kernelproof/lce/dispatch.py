@@ -22,7 +22,7 @@ def on_gpu(tensor: Tensor) -> bool:
 def _gpu_module(name: str, device: torch.device) -> ModuleType:
     """Imported on first use, because a machine without a GPU may have no Triton."""
     resolve_device(device)  # explains a missing or mismatched CuPy
-    return import_module(f"kernelproof.lce.{name}")
+    return import_module(f"kernelproof.lce.cuda.{name}")
 
 
 def compress(
@@ -30,7 +30,7 @@ def compress(
 ) -> Tensor:
     check_tensors(w_user, w_cand, user, cand, cand_to_user)
     if on_gpu(cand):
-        return _gpu_module("gpu_forward", cand.device).compress(w_user, w_cand, user, cand, cand_to_user, check_indices)
+        return _gpu_module("forward", cand.device).compress(w_user, w_cand, user, cand, cand_to_user, check_indices)
     if check_indices:
         check_range(cand_to_user, len(user))
     return reference.compress(w_user, w_cand, user, cand, cand_to_user)
@@ -52,7 +52,7 @@ def gradients(
         raise ValueError(f"grad must be like the output: {list(shape)}, {cand.dtype} and on {cand.device}")
     if not grad.numel() or not len(user):
         return [tensor.new_zeros(tensor.shape) for tensor in itertools.compress((w_user, w_cand, user, cand), needed)]
-    path = _gpu_module("gpu_gradients", cand.device) if on_gpu(cand) and cand.dtype != torch.float64 else reference
+    path = _gpu_module("backward", cand.device) if on_gpu(cand) and cand.dtype != torch.float64 else reference
     of_w_user = of_w_cand = of_user = of_cand = None
     if needed[0] or needed[2]:
         of_w_user, of_user = path.user_gradients(grad, w_user, user, cand_to_user, needed[0], needed[2])

@@ -11,12 +11,12 @@ from torch import Tensor
 from kernelproof.gpu.driver import STRIP
 from kernelproof.gpu.jit import HOPPER_ONLY, Program
 from kernelproof.gpu.streams import Stream
-from kernelproof.lce import hopper_tiles
-from kernelproof.lce.hopper_layout import TILING_THREADS, Launch, lay_out
-from kernelproof.lce.hopper_tiles import PART_ROWS, Plan
+from kernelproof.lce.cuda import hopper_tiles
+from kernelproof.lce.cuda.hopper_layout import TILING_THREADS, Launch, lay_out
+from kernelproof.lce.cuda.hopper_tiles import PART_ROWS, Plan
 
 TILING = Program(
-    Path(__file__).parent / "kernels" / "tile_weights.cu", {"TILING_THREADS": TILING_THREADS}, (HOPPER_ONLY,)
+    Path(__file__).parents[1] / "kernels" / "tile_weights.cu", {"TILING_THREADS": TILING_THREADS}, (HOPPER_ONLY,)
 )
 MAX_COUNT = 1 << 30  # of strips, rows or columns, which are all counted in 32 bits
 _MATRICES = struct.Struct("4q24s4q24s")  # as in tile_weights.cu

@@ -8,15 +8,15 @@ import torch
 
 from kernelproof.gpu import streams
 from kernelproof.tbe.batch import Batch
-from kernelproof.tbe.gpu_finite import Checker
-from kernelproof.tbe.gpu_forward import Reader
-from kernelproof.tbe.gpu_records import table_records
-from kernelproof.tbe.gpu_sort import Plan, Runs, Sorter
-from kernelproof.tbe.gpu_update import Updater
-from kernelproof.tbe.gradient import Delivery
+from kernelproof.tbe.cuda.descriptors import table_records
+from kernelproof.tbe.cuda.finite import Checker
+from kernelproof.tbe.cuda.forward import Reader
+from kernelproof.tbe.cuda.sort import Plan, Runs, Sorter
+from kernelproof.tbe.cuda.update import Updater
 from kernelproof.tbe.layout import Layout
-from kernelproof.tbe.optimizer import Optimizer, Schedule
 from kernelproof.tbe.reference import RowGradients
+from kernelproof.tbe.training.gradient import Delivery
+from kernelproof.tbe.update_rule import Optimizer, Schedule
 
 # A kernel still in the queue may yet write to a flag, so the memory of one is never used for anything else.
 _spare_flags: list[torch.Tensor] = []

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from kernelproof.gpu.driver import STRIP
 from kernelproof.gpu.jit import ceil_div
-from kernelproof.lce import hopper_tiles
-from kernelproof.lce.hopper_tiles import PART_ROWS, Job, Plan, Tile
+from kernelproof.lce.cuda import hopper_tiles
+from kernelproof.lce.cuda.hopper_tiles import PART_ROWS, Job, Plan, Tile
 
 TILING_THREADS = 256
 _MATRIX_SIZES = struct.Struct("q4I")  # how Matrix ends, in tile_weights.cu

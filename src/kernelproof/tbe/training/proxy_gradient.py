@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._foreach_utils import _foreach_supported_types
 
-from kernelproof.tbe.loop import install_hooks, require_no_step
+from kernelproof.tbe.training.hooks import install_hooks, require_no_step
 
 if TYPE_CHECKING:
     from kernelproof.tbe.engine import Engine

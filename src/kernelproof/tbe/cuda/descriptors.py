@@ -1,4 +1,4 @@
-"""Describes the tables to the kernels. kernels/records.py names the fields."""
+"""Describes the tables to the kernels. kernels/structs.py names the fields."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from kernelproof.tbe.kernels.records import Block
+from kernelproof.tbe.kernels.structs import Block
 from kernelproof.tbe.layout import MAX_WIDTH, Layout
 
 TRITON_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}

@@ -7,13 +7,13 @@ import torch
 from kernelproof.gpu.jit import ceil_div
 from kernelproof.gpu.streams import Stream
 from kernelproof.gpu.triton_launch import Launcher
-from kernelproof.tbe import gpu_sort
-from kernelproof.tbe.gpu_records import TRITON_TYPES, Shape, blocks_for, out_vector, width_class
-from kernelproof.tbe.gpu_sort import Runs
-from kernelproof.tbe.kernels.records import Rule
+from kernelproof.tbe.cuda import sort
+from kernelproof.tbe.cuda.descriptors import TRITON_TYPES, Shape, blocks_for, out_vector, width_class
+from kernelproof.tbe.cuda.sort import Runs
+from kernelproof.tbe.kernels.structs import Rule
 from kernelproof.tbe.kernels.update import update_long_runs, update_short_runs
 from kernelproof.tbe.layout import Layout
-from kernelproof.tbe.optimizer import Optimizer
+from kernelproof.tbe.update_rule import Optimizer
 
 # By the widest class that they serve. A program must hold whole rows, so wide ones have a launch of their own.
 SHORT_RUNS = {512: Shape(per_thread=16, at_once=2), 2048: Shape(per_thread=8, at_once=2, warps=4)}
@@ -43,7 +43,7 @@ class Updater:
             if blocks := blocks_for((width for width in layout.widths if narrower < width <= widest), dtype, shape):
                 self._short.append((Launcher(update_short_runs, blocks, *common, **shape.options), blocks[-1].rows))
         shape = next(shape for widest, shape in LONG_RUNS.items() if self._stride <= widest)
-        sizes = gpu_sort.TILE, gpu_sort.chunk_size(layout), self._stride
+        sizes = sort.TILE, sort.chunk_size(layout), self._stride
         self._long = Launcher(
             update_long_runs, blocks_for(layout.widths, dtype, shape), *common, *sizes, **shape.options
         )
@@ -66,7 +66,7 @@ class Updater:
                 shares = self._shares(n, side_by_side)
                 launch(variant, runs.tile_count * shares, stream, *shared, runs.short_runs, shares)
             self._long(
-                variant, runs.tile_count * gpu_sort.TILE // runs.chunk, beside, *shared, runs.chunks, runs.long_runs,
+                variant, runs.tile_count * sort.TILE // runs.chunk, beside, *shared, runs.chunks, runs.long_runs,
                 runs.pieces_per_chunk, partials,
             )  # fmt: skip
         finally:
@@ -74,5 +74,5 @@ class Updater:
 
     def _shares(self, n: int, side_by_side: int) -> int:
         programs = max(min(n, self._rows) // (ROUNDS * side_by_side), FEWEST_PROGRAMS)
-        tiles = max(ceil_div(n, gpu_sort.TILE), self._table_count)
-        return min(max(programs // tiles, FEWEST_SHARES), ceil_div(min(n, gpu_sort.TILE), side_by_side))
+        tiles = max(ceil_div(n, sort.TILE), self._table_count)
+        return min(max(programs // tiles, FEWEST_SHARES), ceil_div(min(n, sort.TILE), side_by_side))

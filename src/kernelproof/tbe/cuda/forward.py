@@ -9,7 +9,7 @@ from kernelproof.gpu.jit import ceil_div
 from kernelproof.gpu.streams import Stream
 from kernelproof.gpu.triton_launch import Launcher
 from kernelproof.tbe.batch import Batch, offsets_rise
-from kernelproof.tbe.gpu_records import (
+from kernelproof.tbe.cuda.descriptors import (
     TRITON_TYPES,
     Shape,
     block_for,
@@ -21,7 +21,7 @@ from kernelproof.tbe.gpu_records import (
 )
 from kernelproof.tbe.kernels.lookups import copy_rows, weigh_lookups
 from kernelproof.tbe.kernels.pool import pool_bags
-from kernelproof.tbe.kernels.records import Block
+from kernelproof.tbe.kernels.structs import Block
 from kernelproof.tbe.layout import Layout
 
 WIDEST = 256  # a wider row is shared among programs

@@ -10,7 +10,7 @@ import torch
 from kernelproof.gpu.driver import STRIP
 from kernelproof.gpu.jit import HOPPER_ONLY, SHARED_LIMIT, Program, ceil_div
 
-SOURCE = Path(__file__).parent / "kernels" / "hopper.cu"
+SOURCE = Path(__file__).parents[1] / "kernels" / "hopper.cu"
 PART_ROWS = 32
 # A block of four warp groups starts with 128 registers a thread, and the assembler holds each instruction to that,
 # however many the thread is given later. So there a tile with more rows takes two instructions a step.

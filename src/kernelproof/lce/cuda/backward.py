@@ -9,9 +9,9 @@ from kernelproof.gpu import streams
 from kernelproof.gpu.jit import ceil_div
 from kernelproof.gpu.streams import Stream
 from kernelproof.gpu.triton_launch import Launcher
+from kernelproof.lce.cuda.operands import as_indices, is_aligned, launcher, padded, tiling_for, vector_of
 from kernelproof.lce.groups import group_by_user
 from kernelproof.lce.kernels.gradients import feature_gradients, sum_groups, weight_gradients
-from kernelproof.lce.operands import as_indices, is_aligned, launcher, padded, tiling_for, vector_of
 
 SUMS_AT_ONCE = 1 << 24  # fp32 elements: with more users than fit, they take turns
 SUMMED_AT_ONCE = 4096  # elements: a few candidates' wide blocks, or many candidates' narrow ones

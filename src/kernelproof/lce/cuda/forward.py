@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from kernelproof.gpu import streams
-from kernelproof.lce import fused, hopper, reference
+from kernelproof.lce import reference
 from kernelproof.lce.arguments import assert_range, check_range
-from kernelproof.lce.gpu_indices import start_check
-from kernelproof.lce.operands import as_indices
+from kernelproof.lce.cuda import fused, hopper
+from kernelproof.lce.cuda.indices import start_check
+from kernelproof.lce.cuda.operands import as_indices
 
 _warned = False
 

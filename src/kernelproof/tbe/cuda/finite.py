@@ -6,10 +6,10 @@ from kernelproof.gpu.jit import ceil_div
 from kernelproof.gpu.streams import Stream
 from kernelproof.gpu.triton_launch import Launcher
 from kernelproof.tbe.batch import Batch
-from kernelproof.tbe.gpu_records import out_vector, upload, width_class
+from kernelproof.tbe.cuda.descriptors import out_vector, upload, width_class
 from kernelproof.tbe.kernels.finite import check_gradient, count_step
 from kernelproof.tbe.layout import Layout
-from kernelproof.tbe.optimizer import Schedule
+from kernelproof.tbe.update_rule import Schedule
 
 TILE = 4096  # elements
 COLUMNS = 256

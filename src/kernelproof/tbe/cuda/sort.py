@@ -13,8 +13,8 @@ import torch
 from kernelproof.gpu import streams
 from kernelproof.gpu.jit import Program, ceil_div
 from kernelproof.tbe.batch import Batch
-from kernelproof.tbe.gpu_records import features_by_table, width_class
-from kernelproof.tbe.kernels.records import PLACE_BITS, RECORD
+from kernelproof.tbe.cuda.descriptors import features_by_table, width_class
+from kernelproof.tbe.kernels.structs import PLACE_BITS, RECORD
 from kernelproof.tbe.layout import Layout
 
 THREADS = 512
@@ -22,7 +22,7 @@ TILE = 16 * THREADS  # lookups that a block sorts
 MAX_BITS = 11  # in a pass
 MIN_CHUNK = 256
 KERNELS = Program(
-    Path(__file__).parent / "kernels" / "sort.cu",
+    Path(__file__).parents[1] / "kernels" / "sort.cu",
     {
         "SORT_THREADS": THREADS,
         "TILE": TILE,

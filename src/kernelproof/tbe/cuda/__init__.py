@@ -1,0 +1,1 @@
+"""The launchers of the GPU path. They import Triton, so they are loaded only once a GPU is in use."""

@@ -1,0 +1,1 @@
+"""How the fused update joins autograd, torch's optimizers, `GradScaler` and gradient clipping."""
