@@ -4,9 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from kernelproof.lab.export import exhibits
+from kernelproof.lab.export import specs
 from kernelproof.lab.project import REFERENCE, Project
-from kernelproof.studies.gallery import GALLERY
 
 CHECKOUT = Project(Path(__file__).parents[2])
 
@@ -18,12 +17,13 @@ def checkout():
 
 @pytest.fixture(scope="session")
 def recorded():
-    return exhibits.load(CHECKOUT, REFERENCE, GALLERY)
+    return specs.load(CHECKOUT, REFERENCE)
 
 
 @pytest.fixture
 def store(project):
     """Copies one notebook of the recorded run to a label of `project`, with some fields of its manifest replaced."""
+    shutil.copytree(CHECKOUT.root / "notebooks", project.root / "notebooks", dirs_exist_ok=True)
 
     def copy(label, notebook, **fields):
         folder = shutil.copytree(CHECKOUT.results(REFERENCE) / notebook, project.results(label) / notebook)

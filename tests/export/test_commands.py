@@ -21,7 +21,6 @@ from kernelproof.lab.project import REFERENCE, SCORECARD
 from kernelproof.lab.results import Results
 from kernelproof.lab.results.status import Attempt, save_attempt
 from kernelproof.lab.results.store import replace_folder
-from kernelproof.studies.gallery import GALLERY
 
 CLUSTERS, PARITY = "50_pipeline", "10_bpe_parity"
 NAME = "<script>$a_b$ & é\x07.txt"
@@ -196,6 +195,5 @@ def test_everything_is_redrawn_without_triton_cupy_or_a_peer(tmp_path, checkout)
     program = f"import sys; sys.modules.update(dict.fromkeys({absent})); from kernelproof.cli import main; exit(main())"
     options = ["figures", "--label", REFERENCE, "--format", "pdf", "--out", tmp_path]
     subprocess.run([sys.executable, "-c", program, *options], cwd=checkout.root / "src", check=True)
-    assert {f"paper/{n}/{name}.pdf" for n, shown in GALLERY.items() for name in shown.figures} <= set(
-        files_in(tmp_path)
-    )
+    stored = files_in(checkout.figures(REFERENCE))
+    assert stored and {f"paper/{name.removesuffix('png')}pdf" for name in stored} <= set(files_in(tmp_path))

@@ -11,9 +11,9 @@ from markdown_it import MarkdownIt
 
 from kernelproof.lab import latex, tables
 from kernelproof.lab.bench import stats
-from kernelproof.lab.export import digests
+from kernelproof.lab.export import summaries
 from kernelproof.lab.export.files import write
-from kernelproof.studies.gallery import GALLERY
+from kernelproof.lab.project import REFERENCE
 
 AWKWARD = [
     *("a|b", "<b>x</b>", "*a* _b_ `c` ~~d~~", "[a](b) ![c](d)", r"\input{x} \|", "$5 & 10% #1 ^", "&amp;", "=1+1"),
@@ -77,8 +77,8 @@ def test_awkward_text_compiles_in_short_wide_and_long_tables(tmp_path):
 
 @needs_latex
 @pytest.mark.thorough
-def test_every_recorded_table_compiles_and_fits(recorded, tmp_path):
-    outcomes = list(write(recorded, GALLERY, tmp_path, "paper", ["tex"]))
+def test_every_recorded_table_compiles_and_fits(checkout, recorded, tmp_path):
+    outcomes = list(write(checkout, REFERENCE, recorded, tmp_path, "paper", ["tex"]))
     assert [outcome.problem for outcome in outcomes if outcome.problem] == []
     log = compiled(tmp_path, [file.read_text() for outcome in outcomes for file in outcome.files])
     assert re.findall(r"Overfull.*|Float too large.*", log) == []
@@ -89,7 +89,7 @@ def test_timings_become_medians_with_intervals():
         [(case, "a", "wall", i, scale * s) for case, scale in (("x", 1), ("y", 10)) for i, s in enumerate([1, 2, 9])],
         columns=["case", "contender", "clock", "sample", "seconds"],
     )
-    assert digests.digest(samples).to_dict("list") == {
+    assert summaries.summarise(samples).to_dict("list") == {
         **{"case": ["x", "y"], "contender": ["a", "a"], "median ms": [2000, 20_000]},
         **{"95% low": [1000, 10_000], "95% high": [9000, 90_000], "samples": [3, 3], "clock": ["wall", "wall"]},
     }
@@ -100,5 +100,5 @@ def test_no_recorded_summary_pools_different_workloads(recorded):
         (n, name): t for n, results in recorded.items() for name, t in results.tables.items() if stats.is_timings(t)
     }
     assert len(timed) > 20
-    keys = {place: [*digests.workload_columns(table), "contender", "sample"] for place, table in timed.items()}
+    keys = {place: [*summaries.workload_columns(table), "contender", "sample"] for place, table in timed.items()}
     assert [place for place, table in timed.items() if table.duplicated(keys[place]).any()] == []

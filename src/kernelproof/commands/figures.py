@@ -39,11 +39,10 @@ def _export(options: argparse.Namespace, held: ExitStack) -> int:
 
         from kernelproof.lab import names
         from kernelproof.lab.claims import scorecard
-        from kernelproof.lab.export import choices, exhibits, files
+        from kernelproof.lab.export import choices, files, specs
         from kernelproof.lab.plotting import canvas
         from kernelproof.lab.project import SCORECARD, Project
         from kernelproof.lab.results import saving
-        from kernelproof.studies.gallery import GALLERY
     except ModuleNotFoundError as error:
         return refuse_without_lab(error)
     matplotlib.use("agg")
@@ -53,10 +52,10 @@ def _export(options: argparse.Namespace, held: ExitStack) -> int:
         look = choices.one_of("--style", options.style, canvas.STYLES)
         project = Project.find()
         label = choices.labels(project)[0] if options.label is None else choices.label(project, options.label)
-        names.only(options.only, [SCORECARD, *exhibits.folders(project, label, GALLERY)])  # before the lock is made
+        names.only(options.only, [SCORECARD, *specs.folders(project, label)])  # before the lock is made
         if not options.out:  # otherwise the label is only read
             held.enter_context(saving.hold_label(project, label))
-        stored = exhibits.load(project, label, GALLERY)
+        stored = specs.load(project, label)
         stored = {name: stored[name] for name in names.only(options.only, list(stored))}
         folder = absolute(options.out) if options.out else project.runs(label) / "export"
         folder.mkdir(parents=True, exist_ok=True)
@@ -65,10 +64,10 @@ def _export(options: argparse.Namespace, held: ExitStack) -> int:
 
     absent = [name for name, results in stored.items() if results == scorecard.not_run(name)]
     present = {name: results for name, results in stored.items() if name not in absent}
-    outcomes = list(tqdm(files.write(present, GALLERY, folder, look, formats), label, leave=False, disable=None))
-    problems = [outcome.problem for outcome in outcomes if outcome.problem]
-    for problem in problems:
-        print(f"Left out: {problem}", file=sys.stderr)
+    outcomes = list(tqdm(files.write(project, label, present, folder, look, formats), label, leave=False, disable=None))
+    problems = [outcome for outcome in outcomes if outcome.problem]
+    for outcome in problems:
+        print(f"{'Stored PNG, not redrawn' if outcome.files else 'Left out'}: {outcome.problem}", file=sys.stderr)
     if absent:
         print(f"Not run under {label}: {', '.join(absent)}")
     for kind, part in ("Figures", look), ("Tables", "tables"):
@@ -77,4 +76,4 @@ def _export(options: argparse.Namespace, held: ExitStack) -> int:
     if not any(outcome.files for outcome in outcomes):
         print(f"{label} has nothing to export for this choice.", file=sys.stderr)
         return 1
-    return 1 if problems else 0
+    return int(any(outcome.failed for outcome in problems))

@@ -25,7 +25,6 @@ def main(options: argparse.Namespace) -> int:
 
         from kernelproof.lab.export import choices, files, report
         from kernelproof.lab.project import REFERENCE, Project
-        from kernelproof.studies.gallery import GALLERY
     except ModuleNotFoundError as error:
         return refuse_without_lab(error)
     matplotlib.use("agg")
@@ -40,7 +39,7 @@ def main(options: argparse.Namespace) -> int:
         if path.exists() and not path.is_file():
             raise ValueError(f"--out: {path} is not a file; give a name such as report.html")
         path.parent.mkdir(parents=True, exist_ok=True)
-        page, problems = report.build(project, labels, GALLERY)
+        page, problems = report.build(project, labels)
     except (OSError, ValueError) as error:
         return refuse(str(error))
     files.save(path, page.encode(errors="replace"))

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
@@ -149,8 +149,13 @@ class Run:
             display.note(f"Left out: {peer.reason}.")
         return peer
 
-    def add_table(self, name: str, table: pd.DataFrame) -> pd.DataFrame:
-        """Keep a tidy table, and return it. The index is not stored."""
+    def add_table(
+        self, name: str, table: pd.DataFrame, *, export: bool | Callable[[pd.DataFrame], pd.DataFrame] = True
+    ) -> pd.DataFrame:
+        """Keep a tidy table, and return it. The index is not stored.
+
+        `kernelproof figures` reads `export` from the notebook: False leaves the table out, and a function presents it.
+        """
         if any(table.index.names) or table.columns.empty or not table.columns.is_unique:
             raise ValueError(f"table {name}: needs uniquely named columns and no named index; try reset_index()")
         stored = Results.from_files(Results({}, {check_name("table", name): table}).to_files())
@@ -210,12 +215,15 @@ class Run:
         for rows in filter(None, (claims, targets)):
             display.table(pd.DataFrame(rows), drop_empty=True)
 
-    def figure(self, name: str, draw: style.Draw) -> None:
+    def figure(self, name: str, draw: style.Draw, *, claims: Sequence[str] = ()) -> None:
         """Show `draw(results)`, which sees only what is stored and returns None if it has nothing to draw.
 
-        Without a GPU, the recorded H100 figure of the same name follows.
+        Without a GPU, the recorded H100 figure of the same name follows. The report shows `claims` with this
+        figure, and the notebook's other claims with its first.
         """
         check_name("figure", name)
+        for claim_id in claims:
+            self._own(claim_id, self.claims)
         picture = self._pictures[name] = Picture(draw, self.results(), self._stamps)
         if picture.png:
             display.picture(picture.png)

@@ -49,6 +49,12 @@ def sources(*tables: pd.DataFrame) -> pd.DataFrame:
     return pd.concat(tables)[["notebook", "hardware", "date"]].drop_duplicates().sort_values("notebook")
 
 
+def for_print(table: pd.DataFrame) -> pd.DataFrame:
+    """What fits across a page. The report has the departures and the sources."""
+    table = table.drop(columns=["id", "departures", "notebook", "hardware", "date"], errors="ignore")
+    return table.loc[:, (table != "").any()]
+
+
 def current(project: Project, label: str, notebook: str) -> Results | str:
     """A notebook's results, or why it has none that count."""
     try:

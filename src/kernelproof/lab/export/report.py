@@ -4,20 +4,19 @@ import base64
 import io
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import jinja2
-from matplotlib.figure import Figure
 from PIL import Image
 from tqdm import tqdm
 
-from kernelproof.lab import style
 from kernelproof.lab.claims import scorecard
 from kernelproof.lab.claims.findings import CHIPS, plain_verdict
 from kernelproof.lab.claims.register import Claim, Target, load_register
-from kernelproof.lab.export.exhibits import Exhibits, exhibits_of, load
+from kernelproof.lab.export import specs
 from kernelproof.lab.export.workers import Failure, spread
 from kernelproof.lab.plotting import canvas, images
 from kernelproof.lab.project import SCORECARD, Project
@@ -31,9 +30,10 @@ class Picture(NamedTuple):
     source: str  # a data URI
     width: int
     height: int
+    note: str = ""
 
 
-class Exhibit(NamedTuple):
+class Evidence(NamedTuple):
     """A figure, after the claims that it shows."""
 
     name: str
@@ -46,21 +46,29 @@ class Section:
     notebook: str
     title: str
     absent: dict[str, str]  # by label, the reason
-    exhibits: list[Exhibit]
+    figures: list[Evidence]
     targets: list[Target]
     provenance: dict[str, dict[str, str]]  # by label
 
 
-def build(project: Project, labels: Sequence[str], gallery: Mapping[str, Exhibits]) -> tuple[str, list[str]]:
+def build(project: Project, labels: Sequence[str]) -> tuple[str, list[str]]:
     """The page, and what it had to leave out because it failed or could not be read."""
     claims, targets = load_register(project.claims)
-    stored = {label: load(project, label, gallery) for label in labels}
+    stored = {label: specs.load(project, label) for label in labels}
+    declared = {
+        (label, notebook, name): spec
+        for label, notebooks in stored.items()
+        for notebook, results in notebooks.items()
+        if isinstance(results, Results)
+        for name, spec in specs.figures(project, label, notebook).items()
+        if notebook != SCORECARD or name == _OVERVIEW
+    }
     rows = {
         label: {row["id"]: row for table in card.tables.values() for row in table.to_dict("records")}
         for label in labels
         if isinstance(card := stored[label][SCORECARD], Results)
     }
-    pictures, problems = _draw(stored, gallery)
+    pictures, problems = _draw(stored, declared)
     judging = {entry.notebook for entries in (claims, targets) for entry in entries.values()}
     notebooks, titles = sorted(judging.union(*stored.values()) - {SCORECARD}), _titles(project)
     sections = []
@@ -68,21 +76,16 @@ def build(project: Project, labels: Sequence[str], gallery: Mapping[str, Exhibit
         found = {label: stored[label].get(notebook, scorecard.not_run(notebook)) for label in labels}
         absent = {label: reason for label, reason in found.items() if isinstance(reason, str)}
         problems += [f"{label}: {why}" for label, why in absent.items() if why != scorecard.not_run(notebook)]
-        shown = exhibits_of(gallery, notebook)
-        own = [claim for claim in claims.values() if claim.notebook == notebook]
-        names = list(shown.figures) or [""]
-        exhibits = [
-            Exhibit(
-                name, [c for c in own if shown.claims.get(c.id, names[0]) == name], pictures.get((notebook, name), {})
-            )
-            for name in names
-        ]
+        shown = {name: spec.claims for (_, of, name), spec in declared.items() if of == notebook} or {"": ()}
+        figure_of = {key: name for name, keys in shown.items() for key in keys}
+        own = [(figure_of.get(c.id, next(iter(shown))), c) for c in claims.values() if c.notebook == notebook]
+        figures = [Evidence(n, [c for at, c in own if at == n], pictures.get((notebook, n), {})) for n in shown]
         sections.append(
             Section(
                 notebook,
                 titles.get(notebook, notebook),
                 absent,
-                exhibits,
+                figures,
                 [target for target in targets.values() if target.notebook == notebook],
                 {label: _provenance(results) for label, results in found.items() if isinstance(results, Results)},
             )
@@ -111,35 +114,38 @@ def build(project: Project, labels: Sequence[str], gallery: Mapping[str, Exhibit
 
 
 def _draw(
-    stored: Mapping[str, Mapping[str, Results | str]], gallery: Mapping[str, Exhibits]
+    stored: Mapping[str, Mapping[str, Results | str]], declared: Mapping[tuple[str, str, str], specs.FigureSpec]
 ) -> tuple[dict[tuple[str, str], dict[str, Picture | str]], list[str]]:
     """By notebook and figure, then by label; and the failures."""
     jobs = {
-        (label, notebook, name): partial(style.pages, draw, results, _CANVAS, _picture)
-        for label, notebooks in stored.items()
-        for notebook, results in notebooks.items()
-        for name, draw in exhibits_of(gallery, notebook).figures.items()
-        if isinstance(results, Results) and (notebook != SCORECARD or name == _OVERVIEW)
+        (label, notebook, name): partial(spec.pages, results, _CANVAS, lambda figure: _embed(images.png(figure)))
+        for (label, notebook, name), spec in declared.items()
+        if isinstance(results := stored[label][notebook], Results)
     }
     pictures: dict[tuple[str, str], dict[str, Picture | str]] = {}
     problems = []
     progress = tqdm(spread(list(jobs.values())), "figures", len(jobs), leave=False, disable=None)
     for (label, notebook, name), drawn in zip(jobs, progress, strict=True):
         by_label = pictures.setdefault((notebook, name), {})
-        if isinstance(drawn, Failure):
-            by_label[label] = f"This figure could not be drawn: {drawn.cause}"
-            problems.append(f"{label}: {notebook}/{name}: {drawn.cause}")
-        else:
+        if not isinstance(drawn, Failure):
             by_label[label] = drawn[0] if drawn else "This machine measured nothing for this figure."
+            continue
+        spec = declared[label, notebook, name]
+        by_label[label] = f"This figure could not be drawn: {drawn.cause}"
+        with suppress(OSError):  # a damaged PNG
+            if spec.png:
+                by_label[label] = _embed(spec.png.read_bytes(), f"Stored PNG, not redrawn: {drawn.cause}.")
+        if not spec.is_png_only:
+            problems.append(f"{label}: {notebook}/{name}: {drawn.cause}")
     return pictures, problems
 
 
-def _picture(figure: Figure) -> Picture:
+def _embed(png: bytes, note: str = "") -> Picture:
     """With a palette, a chart takes a third of the bytes."""
     file = io.BytesIO()
-    with Image.open(io.BytesIO(images.png(figure))) as image:
+    with Image.open(io.BytesIO(png)) as image:
         image.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(file, "png")
-        return Picture(f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}", *image.size)
+        return Picture(f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}", *image.size, note)
 
 
 def _titles(project: Project) -> dict[str, str]:

@@ -73,4 +73,4 @@ def _attempt(job: Callable[[], T]) -> T | Failure:
     except Exception as error:  # stored results may be from any version, or edited
         if isinstance(error, OSError) and error.errno in _DISK_FULL:
             raise
-        return Failure(f"{type(error).__name__}: {error}")
+        return Failure(str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}")

@@ -1,10 +1,8 @@
-"""The gallery agrees with the notebooks, and the recorded figures keep the house rules."""
+"""Every recorded figure is redrawn from its notebook, and keeps the house rules."""
 
-import ast
-import json
 import re
-from functools import partial
 from itertools import combinations
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,17 +12,17 @@ from matplotlib.text import Text
 from kernelproof.lab import style
 from kernelproof.lab.claims import overview
 from kernelproof.lab.claims.register import load_register
+from kernelproof.lab.export import specs
 from kernelproof.lab.plotting import canvas
-from kernelproof.lab.project import SCORECARD
-from kernelproof.studies.gallery import GALLERY
+from kernelproof.lab.project import REFERENCE, SCORECARD, Project
 
 CANVASES = {"notebook": canvas.NOTEBOOK, **canvas.STYLES}
 LEAST_POINTS = {"notebook": 8.5, "paper": 6, "slides": 13}
 IN_CI = {("25_kmeans_out_of_core", "race", "paper"), ("12_bpe_time_breakdown", "paper", "slides")}
+RECORDED = Project(Path(__file__).parents[2]).figures(REFERENCE)
 EVERY_FIGURE = [
     pytest.param(notebook, name, look, marks=[] if (notebook, name, look) in IN_CI else [pytest.mark.thorough])
-    for notebook, exhibits in GALLERY.items()
-    for name in exhibits.figures
+    for notebook, name in sorted((png.parent.name, png.stem) for png in RECORDED.glob("*/*.png"))
     for look in CANVASES
 ]
 # Machado, Oliveira and Fernandes (2009), at full severity, on linear RGB.
@@ -34,33 +32,20 @@ DICHROMATS = {
 }
 
 
-def figures_of(notebook):
-    """What each `run.figure` of a notebook is given."""
-    cells = json.loads(notebook.read_bytes())["cells"]
-    tree = ast.parse("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"))
-    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and ast.unparse(node.func) == "run.figure"]
-    used = {node.id for call in calls for node in ast.walk(call) if isinstance(node, ast.Name)}
-    names = {}
-    for node in ast.walk(tree):
-        if isinstance(node, ast.ImportFrom) and used & {alias.asname or alias.name for alias in node.names}:
-            exec(ast.unparse(node), names)
-    return dict(eval(ast.unparse(ast.Tuple(call.args)), names) for call in calls)
-
-
-def test_the_gallery_lists_what_the_notebooks_draw(checkout):
-    def comparable(figures):
-        return {name: (draw.func, draw.args) if isinstance(draw, partial) else draw for name, draw in figures.items()}
-
-    drawn = {path.stem: comparable(figures_of(path)) for path in checkout.notebooks()}
-    assert {notebook: comparable(exhibits.figures) for notebook, exhibits in GALLERY.items()} == drawn
-
-
-def test_the_gallery_names_real_claims_figures_and_tables(checkout, recorded):
+def test_every_figure_can_be_redrawn_and_names_its_notebooks_claims(checkout):
     claims = load_register(checkout.claims).claims
-    for notebook, exhibits in GALLERY.items():
-        assert all(claims[key].notebook == notebook for key in exhibits.claims)
-        assert set(exhibits.claims.values()) <= set(exhibits.figures)
-        assert set(exhibits.tables) <= set(recorded[notebook].tables)
+    for path in checkout.notebooks():
+        figures = specs.figures(checkout, REFERENCE, path.stem)
+        assert figures and [spec.draw for spec in figures.values() if not callable(spec.draw)] == []
+        assert all(claims[key].notebook == path.stem for spec in figures.values() for key in spec.claims)
+
+
+def test_tables_that_only_feed_a_figure_are_not_exported(checkout, recorded):
+    def left_out(notebook):
+        return set(recorded[notebook].tables) - set(specs.tables(checkout, notebook, recorded[notebook]))
+
+    assert left_out("20_kmeans_exactness") == {"photo", "palette", "digits"}
+    assert left_out("33_tbe_training") == {"losses"} and left_out("41_lce_warp_specialization") == {"timeline"}
 
 
 def visible_texts(figure):
@@ -106,8 +91,9 @@ def faults(figure, least_points):
 def test_a_recorded_figure_is_legible_and_names_its_hardware(checkout, recorded, notebook, name, look):
     results, on = recorded[notebook], CANVASES[look]
     machines = overview.machines(results) if notebook == SCORECARD else [results.hardware]
-    exhibits, claims = GALLERY[notebook], load_register(checkout.claims).claims.values()
-    of_claims = {exhibits.claims.get(c.id, next(iter(exhibits.figures))) for c in claims if c.notebook == notebook}
+    figures, claims = specs.figures(checkout, REFERENCE, notebook), load_register(checkout.claims).claims.values()
+    figure_of = {key: figure for figure, spec in figures.items() for key in spec.claims}
+    of_claims = {figure_of.get(c.id, next(iter(figures))) for c in claims if c.notebook == notebook}
 
     def check(figure):
         assert faults(figure, LEAST_POINTS[look]) == []
@@ -115,7 +101,7 @@ def test_a_recorded_figure_is_legible_and_names_its_hardware(checkout, recorded,
         assert all(machine in " ".join(figure.get_supxlabel().split()) for machine in machines)
         return " ".join(text.get_text() for text in visible_texts(figure))
 
-    pages = style.pages(GALLERY[notebook].figures[name], results, on, check)
+    pages = style.pages(figures[name].draw, results, on, check)
     assert pages
     if name in of_claims:
         assert "published" in " ".join(pages).lower()
@@ -157,7 +143,7 @@ def test_contenders_that_meet_differ_in_colour_for_colour_blind_readers(recorded
                     assert np.linalg.norm(seen(a) - seen(b)) > 0.15, (a, b)
 
 
-def test_the_published_ratio_is_marked_on_the_baselines_bar(recorded):
+def test_the_published_ratio_is_marked_on_the_baselines_bar(checkout, recorded):
     results = recorded["25_kmeans_out_of_core"]
     race = results.tables["race"]
     design = race[race["contender"].str.startswith(style.DESIGN)].groupby("k")["seconds"].median() * 1e3
@@ -165,7 +151,8 @@ def test_the_published_ratio_is_marked_on_the_baselines_bar(recorded):
     def marks(figure):
         return sorted(line.get_xdata()[0] for ax in figure.axes for line in ax.lines if line.get_marker() == "v")
 
-    [found] = style.pages(GALLERY["25_kmeans_out_of_core"].figures["race"], results, canvas.NOTEBOOK, marks)
+    draw = specs.figures(checkout, REFERENCE, "25_kmeans_out_of_core")["race"].draw
+    [found] = style.pages(draw, results, canvas.NOTEBOOK, marks)
     assert found == pytest.approx(sorted([6.3 * design[32_768], 10.5 * design[16_384]]))
 
 

@@ -9,7 +9,7 @@ _ALSO_SET = ("case", "work", "sweep", "size", "slots", "bytes", "clock")  # may 
 _ALSO_MEASURED = ("gb_per_second", "peak_bytes", "process_seconds", "allocation", "copies", "kernels")
 
 
-def digest(table: pd.DataFrame) -> pd.DataFrame:
+def summarise(table: pd.DataFrame) -> pd.DataFrame:
     if "case" in table and set(_PARTS_OF_A_CASE) <= set(table):
         table = table.drop(columns=_PARTS_OF_A_CASE)
     return without_empty_columns(timings(table) if is_timings(table) else table)
