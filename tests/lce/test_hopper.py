@@ -71,9 +71,9 @@ def test_tiles_fitted_to_other_weights(hopper_device, m, at):
     "sizes",
     [
         pytest.param({"b": 1, "u": 1, "m": 1, "ku": 1, "kc": 1, "n": 8}, id="one tile for the whole card"),
-        pytest.param({"b": 2, "m": 224, "ku": 128, "kc": 160, "n": 192}, id="whole tiles, and K fills the ring"),
+        pytest.param({"b": 2, "m": 224, "ku": 128, "kc": 160, "n": 192}, id="whole tiles, and K fills the pipeline"),
         pytest.param({"b": 2, "m": 225, "ku": 129, "kc": 161, "n": 200}, id="one more of everything"),
-        pytest.param({"b": 40, "m": 40, "ku": 3, "kc": 5, "n": 16}, id="the ring holds several tiles"),
+        pytest.param({"b": 40, "m": 40, "ku": 3, "kc": 5, "n": 16}, id="the pipeline holds several tiles"),
         pytest.param({"b": 2, "u": 9, "m": 9, "ku": 700, "kc": 1, "n": 8}, id="idle users with a long K"),
     ],
 )
@@ -172,7 +172,7 @@ def test_every_plan_fits_and_keeps_no_sums_for_a_crowd_of_users(users, batch, m,
     plan = hopper_tiles.plan(users, batch, m, 8 * strips, k_user, k_cand, 132)
     assert plan.users is None or users < batch
     for tile in filter(None, plan):
-        assert tile.shared_bytes <= hopper_tiles.SHARED_LIMIT and tile.slots >= 3
+        assert tile.shared_bytes <= hopper_tiles.SHARED_LIMIT and tile.stages >= 3
         assert tile.rows % 32 == 0 and tile.padded(m) - m < tile.rows <= 256
 
 
@@ -192,7 +192,7 @@ def test_a_large_batch_gets_large_tiles_and_a_small_one_many():
         ({"b": 150, "m": 433, "ku": 5, "kc": 9, "n": 256}, DIRECT),
         ({"b": 3, "m": 433, "ku": 1178, "kc": 866, "n": 256}, None),
     ],
-    ids=["several tiles a block", "K shorter than the ring", "fewer tiles than multiprocessors"],
+    ids=["several tiles a block", "K shorter than the pipeline", "fewer tiles than multiprocessors"],
 )
 def test_ten_thousand_launches_give_the_same_bits(card, sizes, plan):
     problem = problem_of(card, **sizes)

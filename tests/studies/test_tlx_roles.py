@@ -30,7 +30,7 @@ def host_as_gpu(host_stream, monkeypatch):
     monkeypatch.setattr(lineup, "measure", few_samples)
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     monkeypatch.setattr(roles_kernel, "compile_together", list)
-    monkeypatch.setattr(roles, "TILES", (TILE._replace(slots=2),))
+    monkeypatch.setattr(roles, "TILES", (TILE._replace(stages=2),))
     monkeypatch.setattr(roles_timeline, "VARIANTS", (Variant(TILE, False), Variant(TILE, True)))
     return host_stream
 

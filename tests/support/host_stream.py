@@ -102,8 +102,8 @@ class HostStream:
             for start in (storage.data_ptr(), storage.data_ptr() + storage.nbytes() - GUARD_BYTES):
                 assert ctypes.string_at(start, GUARD_BYTES) == bytes([POISON]) * GUARD_BYTES, f"{name} wrote outside"
 
-    def launch_with_params(self, program, name, blocks, threads, record, shared_bytes=0, *, pdl=False):
-        self.launch(program, name, blocks, threads, *memoryview(record).cast("q"), shared_bytes=shared_bytes)
+    def launch_with_params(self, program, name, blocks, threads, params, shared_bytes=0, *, pdl=False):
+        self.launch(program, name, blocks, threads, *memoryview(params).cast("q"), shared_bytes=shared_bytes)
 
     def tensor_map(self, address, shape, strides, box_rows):
         """As tma_on_host.h reads it. The assertions are the driver's own conditions."""

@@ -99,12 +99,12 @@ class Stream:
         )
 
     def launch_with_params(
-        self, program: Program, name: str, blocks: int, threads: int, record: bytes, shared_bytes: int = 0,
+        self, program: Program, name: str, blocks: int, threads: int, params: bytes, shared_bytes: int = 0,
         *, pdl: bool = False,
     ) -> None:  # fmt: skip
-        """The kernel's one parameter is a struct. An `pdl` kernel must call `wait_for_earlier_kernels` itself."""
+        """The kernel's one argument is a params struct. With `pdl`, it must call `grid_dependency_sync` itself."""
         kernel = load_kernel(program, name, self._index, shared_bytes and self.shared_limit)
-        driver.launch(kernel.ptr, blocks, threads, shared_bytes, self.handle, record, pdl)
+        driver.launch(kernel.ptr, blocks, threads, shared_bytes, self.handle, params, pdl)
 
     def set_carveout(self, function: int, percent: int) -> None:
         self._cuda.driver.funcSetAttribute(function, _PREFERRED_CARVEOUT, percent)

@@ -166,7 +166,7 @@ inline int __syncthreads_or(int value) {
 }
 inline void __syncthreads() { __syncthreads_or(0); }
 inline void __syncwarp() { host::exchange(0); }
-inline void meet_warp(unsigned place) { host::wait(host::pair_barriers[place], 64); }
+inline void sync_warp_pair(unsigned pair) { host::wait(host::pair_barriers[pair], 64); }
 inline void* dynamic_shared() { return host::dynamic_memory; }
 
 template <class T> T __shfl_sync(unsigned, T value, int lane) {

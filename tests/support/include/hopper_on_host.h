@@ -1,4 +1,4 @@
-// Stand-ins for gpu/hopper.cuh, written from the PTX manual's descriptions. Copies and products finish at once,
+// Stand-ins for gpu/include/hopper.cuh, written from the PTX manual's descriptions. TMA loads and WGMMAs finish at once,
 // except those in tma_on_host.h.
 #pragma once
 #include <cassert>
@@ -6,7 +6,7 @@
 
 namespace host {
 
-struct PhaseBarrier {
+struct Mbarrier {
   Barrier phase;
   int arrivals, missing, bytes;
 
@@ -14,8 +14,8 @@ struct PhaseBarrier {
     if (!missing && !bytes) ++phase.generation, missing = arrivals;
   }
 };
-static std::map<const void*, PhaseBarrier> phase_barriers;
-static Barrier warpgroup_barriers[MAX_THREADS / 128], signal_barriers[7];
+static std::map<const void*, Mbarrier> mbarriers;
+static Barrier warpgroup_barriers[MAX_THREADS / 128], named_barriers[7];
 
 inline float half_at(uint16_t bits) {
   _Float16 half;
@@ -47,47 +47,47 @@ inline void accumulate(float (&sums)[64], const float (&a)[2][16], const void* b
 
 }  // namespace host
 
-inline void barrier_init(void* barrier, int arrivals) { host::phase_barriers[barrier] = {{}, arrivals, arrivals, 0}; }
+inline void mbarrier_init(void* barrier, int arrivals) { host::mbarriers[barrier] = {{}, arrivals, arrivals, 0}; }
 
-inline void barrier_expect(void* barrier, int bytes) {
-  host::PhaseBarrier& state = host::phase_barriers.at(barrier);
+inline void mbarrier_arrive_expect_tx(void* barrier, int bytes) {
+  host::Mbarrier& state = host::mbarriers.at(barrier);
   state.bytes += bytes, --state.missing;
   state.settle();
 }
-inline void barrier_arrive(void* barrier) { barrier_expect(barrier, 0); }
+inline void mbarrier_arrive(void* barrier) { mbarrier_arrive_expect_tx(barrier, 0); }
 
-inline void barrier_wait(void* barrier, unsigned parity) {
-  host::Barrier& phase = host::phase_barriers.at(barrier).phase;
+inline void mbarrier_wait(void* barrier, unsigned parity) {
+  host::Barrier& phase = host::mbarriers.at(barrier).phase;
   if (phase.generation % 2 != parity) return;
   host::threads[threadIdx.x].waits_at = &phase;
   host::threads[threadIdx.x].waits_for = phase.generation + 1;
   host::yield();
 }
 
-inline void bulk_copy(void* target, const void* source, int bytes, void* barrier) {
+inline void tma_bulk_load(void* target, const void* source, int bytes, void* barrier) {
   assert((uintptr_t(target) | uintptr_t(source) | bytes) % 16 == 0);
   memcpy(target, source, bytes);
-  host::PhaseBarrier& state = host::phase_barriers.at(barrier);
+  host::Mbarrier& state = host::mbarriers.at(barrier);
   state.bytes -= bytes;
   state.settle();
 }
 
 inline void* uniform_shared() { return dynamic_shared(); }
-inline void let_next_kernel_start() {}
-inline void wait_for_earlier_kernels() {}
-inline void publish_shared() {}
+inline void launch_dependent_grids() {}
+inline void grid_dependency_sync() {}
+inline void fence_proxy_async() {}
 inline void sync_warpgroup() { host::wait(host::warpgroup_barriers[threadIdx.x / 128], 128); }
-inline void signal_warpgroup(unsigned target) {
-  host::Barrier& barrier = host::signal_barriers[target];
+inline void named_barrier_arrive(unsigned target) {
+  host::Barrier& barrier = host::named_barriers[target];
   if (++barrier.arrived == 256) barrier.arrived = 0, ++barrier.generation;
 }
-inline void wait_for_signal(unsigned own) { host::wait(host::signal_barriers[own], 256); }
-inline unsigned kernel_clock() {
+inline void named_barrier_sync(unsigned own) { host::wait(host::named_barriers[own], 256); }
+inline unsigned sm_clock() {
   static unsigned ticks;
   return ++ticks;
 }
-template <int COUNT> void shrink_registers() {}
-template <int COUNT> void grow_registers() {}
+template <int COUNT> void setmaxnreg_dec() {}
+template <int COUNT> void setmaxnreg_inc() {}
 
 inline float half_to_float(uint16_t bits) { return host::half_at(bits); }
 inline unsigned pack_halves(float low, float high) {
@@ -106,14 +106,14 @@ unsigned round_pair(float low, float high) {
   return IN_BFLOAT ? round(high) << 16 | round(low) : pack_halves(low, high);
 }
 
-inline void store_transposed(void* target, const unsigned (&pairs)[4]) {
+inline void stmatrix_transposed(void* target, const unsigned (&pairs)[4]) {
   const uint64_t* targets = host::exchange(uintptr_t(target));
   const int lane = threadIdx.x % 32;
   for (int i = 0; i < 4; ++i)
     for (int e = 0; e < 2; ++e) ((uint16_t*)targets[8 * i + 2 * (lane % 4) + e])[lane / 4] = pairs[i] >> 16 * e;
 }
 
-inline void multiply_add(float (&sums)[64], const unsigned (&a)[4], const void* b) {
+inline void wgmma_rs(float (&sums)[64], const unsigned (&a)[4], const void* b) {
   float rows[2][16];
   for (int i = 0; i < 2; ++i) {
     const uint64_t* lanes = host::exchange(uint64_t(a[2 * i + 1]) << 32 | a[2 * i]) + threadIdx.x % 32 / 4 * 4;
@@ -123,15 +123,15 @@ inline void multiply_add(float (&sums)[64], const unsigned (&a)[4], const void* 
   host::accumulate(sums, rows, b);
 }
 
-inline void multiply_add_shared(float (&sums)[64], const void* a, const void* b) {
+inline void wgmma_ss(float (&sums)[64], const void* a, const void* b) {
   float rows[2][16];
   for (int half = 0; half < 2; ++half)
     for (int k = 0; k < 16; ++k) rows[half][k] = host::operand(a, threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half, k);
   host::accumulate(sums, rows, b);
 }
 
-inline void begin_products(float*) {}
-inline void end_products() {}
-inline void wait_for_earlier_products() {}
+inline void wgmma_fence(float*) {}
+inline void wgmma_commit() {}
+inline void wgmma_wait_previous() {}
 
 #include "tma_on_host.h"

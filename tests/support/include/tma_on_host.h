@@ -1,5 +1,5 @@
-// Stand-ins for gpu/tma.cuh, and for the product in lce/kernels/product.cuh that reads its boxes.
-// A store or a product reads its box only when it is waited for, so that a box which is overwritten too early shows.
+// Stand-ins for gpu/include/tma.cuh, and for the WGMMA in lce/kernels/wgmma.cuh that reads its boxes.
+// A TMA store or a WGMMA reads its box only when it is waited for, so that a box which is overwritten too early shows.
 #pragma once
 
 namespace host {
@@ -18,9 +18,9 @@ static std::vector<std::function<void()>> stores[MAX_THREADS], products[MAX_THRE
 
 }  // namespace host
 
-inline void prefetch_map(const void*) {}
+inline void prefetch_tensor_map(const void*) {}
 
-inline void load_box(void* target, const void* map, int item, int row, int column, void* barrier) {
+inline void tma_load(void* target, const void* map, int item, int row, int column, void* barrier) {
   assert(uintptr_t(target) % 1024 == 0);
   const auto& tensor = *(const host::TensorMap*)map;
   for (int r = 0; r < tensor.box_rows; ++r)
@@ -28,12 +28,12 @@ inline void load_box(void* target, const void* map, int item, int row, int colum
       const uint16_t* source = tensor.find(item, row + r, column + c);
       host::operand_bits(target, r, c) = source ? *source : 0;
     }
-  host::PhaseBarrier& state = host::phase_barriers.at(barrier);
+  host::Mbarrier& state = host::mbarriers.at(barrier);
   state.bytes -= 128 * tensor.box_rows;
   state.settle();
 }
 
-inline void store_box(const void* map, int item, int row, int column, const void* source) {
+inline void tma_store(const void* map, int item, int row, int column, const void* source) {
   assert(uintptr_t(source) % 1024 == 0);
   host::stores[threadIdx.x].push_back([=, tensor = *(const host::TensorMap*)map] {
     for (int r = 0; r < tensor.box_rows; ++r)
@@ -42,21 +42,21 @@ inline void store_box(const void* map, int item, int row, int column, const void
   });
 }
 
-inline void wait_for_stores() {
+inline void tma_store_wait() {
   for (const auto& store : std::exchange(host::stores[threadIdx.x], {})) store();
 }
 
-inline uint64_t strip_descriptor(const void* first) { return uintptr_t(first) / 16; }
+inline uint64_t features_descriptor(const void* first) { return uintptr_t(first) / 16; }
 inline uint64_t weights_descriptor(const void* first) { return uintptr_t(first) / 16; }
 
 template <int SIDE, bool IN_BFLOAT>
-void finish_step(float* sums, uint64_t strip, uint64_t weights, bool keep) {
+void finish_step(float* sums, uint64_t features, uint64_t weights, bool keep) {
   const auto widen = [](uint16_t bits) { return IN_BFLOAT ? __uint_as_float(bits << 16) : host::half_at(bits); };
   const int lane = threadIdx.x % 32, warp = threadIdx.x % 128 / 32;
   float columns[2][16];
   for (int half = 0; half < 2; ++half)
     for (int k = 0; k < 16; ++k)
-      columns[half][k] = widen(host::operand_bits((void*)(16 * strip), k, 16 * warp + lane / 4 + 8 * half));
+      columns[half][k] = widen(host::operand_bits((void*)(16 * features), k, 16 * warp + lane / 4 + 8 * half));
   for (int i = 0; i < SIDE / 2; ++i) {
     const uint16_t* row = (const uint16_t*)(16 * weights) + i / 4 * 128 + (lane % 4 * 2 + i % 2) * 8;
     float sum = keep ? sums[i] : 0;
@@ -66,11 +66,11 @@ void finish_step(float* sums, uint64_t strip, uint64_t weights, bool keep) {
 }
 
 template <int SIDE, bool IN_BFLOAT>
-void multiply_step(float* sums, uint64_t strip, uint64_t weights, bool keep) {
-  host::products[threadIdx.x].push_back([=] { finish_step<SIDE, IN_BFLOAT>(sums, strip, weights, keep); });
+void wgmma_step(float* sums, uint64_t features, uint64_t weights, bool keep) {
+  host::products[threadIdx.x].push_back([=] { finish_step<SIDE, IN_BFLOAT>(sums, features, weights, keep); });
 }
 
-inline void wait_for_products(float*) {
+inline void wgmma_wait_all(float*) {
   if (host::products[threadIdx.x].empty()) return;
   host::let_other_warps_run();
   for (const auto& product : std::exchange(host::products[threadIdx.x], {})) product();

@@ -1,4 +1,4 @@
-// Integer names and block-wide sums. CUB has these too, but would add seconds to every first compilation.
+// Integer aliases, and warp- and block-wide scans and reductions. CUB would add seconds to every first compilation.
 #pragma once
 
 using u8 = unsigned char;
@@ -16,8 +16,8 @@ __device__ inline void* dynamic_shared() {
   return memory;
 }
 
-// Two warps wait for each other, and then see each other's writes. There are 15 places, beside __syncthreads' own.
-__device__ inline void meet_warp(u32 place) { asm volatile("bar.sync %0, 64;" ::"r"(1 + place) : "memory"); }
+// A named barrier for two warps, which then see each other's writes. There are 15, beside __syncthreads' own.
+__device__ inline void sync_warp_pair(u32 pair) { asm volatile("bar.sync %0, 64;" ::"r"(1 + pair) : "memory"); }
 #endif
 
 __device__ inline int lowest_bit(u32 bits) { return __ffs(bits) - 1; }
@@ -46,7 +46,7 @@ struct Sums {
   u32 total;
 };
 
-// Like block_min, this keeps its own shared memory: put a barrier between two calls.
+// An exclusive prefix sum. Like block_min, it keeps its own shared memory: put a barrier between two calls.
 template <int THREADS>
 __device__ inline Sums block_sums(u32 value) {
   __shared__ u32 warp_totals[THREADS / 32];
@@ -71,7 +71,7 @@ __device__ inline u32 block_min(u32 value) {
   return warp_min(warp_minima[threadIdx.x % (THREADS / 32)]);
 }
 
-// Reserves `count` consecutive places in a shared list, with one atomic for the warp. All lanes must call it.
+// Reserves `count` consecutive entries in a shared list, with one atomic for the warp. All lanes must call it.
 __device__ inline u32 reserve(u32* list_size, u32 count) {
   const u32 inclusive = warp_inclusive_sum(count);
   u32 warp_first = 0;

@@ -2,7 +2,7 @@
 //
 // Blocks are persistent. One producer thread streams the packed centroids through a ring, and each of CONSUMERS warp
 // groups holds 64 points: while one is reducing its scores or fetching new points, the others have the tensor cores.
-#include "../../gpu/include/ring.cuh"
+#include "../../gpu/include/pipeline.cuh"
 #include "contest.cuh"
 
 constexpr int TILE = 128;  // centroids
@@ -16,7 +16,7 @@ static_assert(!SHARED_CHUNKS || REGISTER_SLICES % 2 == 0);
 struct Shared {
   u8 operands[SLOTS * SLOT_BYTES + CONSUMERS * SHARED_CHUNKS * POINTS_CHUNK_BYTES];
   Vector<float, 4> half_norms[SLOTS][TILE / 4];  // comes with a tile's first chunk
-  Ring<SLOTS> ring;
+  Pipeline<SLOTS> pipeline;
 
   __device__ u8* centroids(u32 slot) { return operands + slot * SLOT_BYTES; }
   __device__ u8* points(int consumer) { return centroids(SLOTS) + consumer * SHARED_CHUNKS * POINTS_CHUNK_BYTES; }
@@ -44,17 +44,18 @@ struct Job {
 };
 
 __device__ inline void produce(const Job& job, Shared& shared) {
-  Ring<SLOTS>::Place place;
+  Pipeline<SLOTS>::State state;
   for (u32 piece = blockIdx.x; piece < job.pieces; piece += job.blocks) {
     const i64 first_tile = i64(piece / job.pieces_per_problem) * job.tiles;
     const u8* packed = job.packed + first_tile * CHUNKS * SLOT_BYTES;
     const float* half_norms = job.half_norms + first_tile * TILE;
 #pragma unroll 1
-    for (u32 chunk = 0; chunk < job.tiles * CHUNKS; ++chunk, packed += SLOT_BYTES, place.advance()) {
+    for (u32 chunk = 0; chunk < job.tiles * CHUNKS; ++chunk, packed += SLOT_BYTES, state.advance()) {
       const int norm_bytes = chunk % CHUNKS ? 0 : TILE * sizeof(float);
-      u64* filled = shared.ring.claim(place, SLOT_BYTES + norm_bytes);
-      bulk_copy(shared.centroids(place.slot), packed, SLOT_BYTES, filled);
-      if (norm_bytes) bulk_copy(shared.half_norms[place.slot], half_norms + chunk / CHUNKS * TILE, norm_bytes, filled);
+      u64* filled = shared.pipeline.producer_acquire(state, SLOT_BYTES + norm_bytes);
+      tma_bulk_load(shared.centroids(state.stage), packed, SLOT_BYTES, filled);
+      if (norm_bytes)
+        tma_bulk_load(shared.half_norms[state.stage], half_norms + chunk / CHUNKS * TILE, norm_bytes, filled);
     }
   }
 }
@@ -96,41 +97,41 @@ __device__ inline void load_points(const Job& job, u32 problem, u32 row, Held& h
   if (SHARED_CHUNKS) sync_warpgroup();
   if (STORED_AS_HALVES && !COSINE && is_identity) read_rows<true>(readers, frame, held, overflow);
   else read_rows<false>(readers, frame, held, overflow);
-  if (SHARED_CHUNKS) publish_shared(), sync_warpgroup();
+  if (SHARED_CHUNKS) fence_proxy_async(), sync_warpgroup();
 #pragma unroll
   for (int half = 0; half < 2; ++half) contests[half].open(readers[half], extent, scale);
 }
 
 // score = |w|²/2 + lift - u·w. The centroids are packed negated, so the tensor cores finish the whole sum.
-__device__ inline void score_tile(Shared& shared, Ring<SLOTS>::Place& place, const Held& held, const u8* overflow,
+__device__ inline void score_tile(Shared& shared, Pipeline<SLOTS>::State& state, const Held& held, const u8* overflow,
                                   const Contest (&contests)[2], float (&sums)[64]) {
   u32 previous_slot = 0;
 #pragma unroll
   for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-    shared.ring.wait_until_filled(place);
+    shared.pipeline.consumer_wait(state);
     if (chunk == 0) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const Vector<float, 4> norms = shared.half_norms[place.slot][4 * i + threadIdx.x % 4];
+        const Vector<float, 4> norms = shared.half_norms[state.stage][4 * i + threadIdx.x % 4];
 #pragma unroll
         for (int j = 0; j < 8; ++j) sums[8 * i + j] = norms.at[j / 4 * 2 + j % 2] + contests[j / 2 % 2].lift;
       }
     }
-    begin_products(sums);
+    wgmma_fence(sums);
 #pragma unroll
     for (int step = 4 * chunk; step < min(4 * chunk + 4, 2 * SLICES); ++step) {
-      const u8* centroids = shared.centroids(place.slot) + step % 4 * 32;
+      const u8* centroids = shared.centroids(state.stage) + step % 4 * 32;
       const int overflow_byte = (chunk - REGISTER_SLICES / 2) * POINTS_CHUNK_BYTES + step % 4 * 32;
-      if (step < 2 * REGISTER_SLICES) multiply_add(sums, held[step], centroids);
-      else multiply_add_shared(sums, overflow + overflow_byte, centroids);
+      if (step < 2 * REGISTER_SLICES) wgmma_rs(sums, held[step], centroids);
+      else wgmma_ss(sums, overflow + overflow_byte, centroids);
     }
-    end_products();
-    if (chunk > 0) wait_for_earlier_products(), shared.ring.release(previous_slot);
-    previous_slot = place.slot;
-    place.advance();
+    wgmma_commit();
+    if (chunk > 0) wgmma_wait_previous(), shared.pipeline.consumer_release(previous_slot);
+    previous_slot = state.stage;
+    state.advance();
   }
-  wait_for_products(sums);
-  shared.ring.release(previous_slot);
+  wgmma_wait_all(sums);
+  shared.pipeline.consumer_release(previous_slot);
 }
 
 // An uncertain row joins the problem's pending list, and its label holds its groups until `refine` settles it.
@@ -161,7 +162,7 @@ __device__ inline void record(const Job& job, u32 problem, u32 row, const Contes
 
 __device__ inline void consume(const Job& job, Shared& shared) {
   u8* overflow = shared.points(__shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0));
-  Ring<SLOTS>::Place place;
+  Pipeline<SLOTS>::State state;
   for (u32 piece = blockIdx.x; piece < job.pieces; piece += job.blocks) {
     const u32 problem = piece / job.pieces_per_problem, row = piece % job.pieces_per_problem * BLOCK_ROWS + own_row();
     Held held;
@@ -170,7 +171,7 @@ __device__ inline void consume(const Job& job, Shared& shared) {
 #pragma unroll 1
     for (u32 group = 0, bit = 1; group < 2 * job.tiles; group += 2) {
       float sums[64];
-      score_tile(shared, place, held, overflow, contests, sums);
+      score_tile(shared, state, held, overflow, contests, sums);
 #pragma unroll
       for (int half = 0; half < 2; ++half) contests[half].take(sums, half, group, bit);
       bit = bit << 2 == SEVERAL_GROUPS ? 1 : bit << 2;
@@ -188,12 +189,12 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP * (CONSUMERS + 1), 1)
                 pending_counts, pending_rows, pending_classes, u32(n), u32(tiles), u32(pieces_per_problem),
                 u32(pieces), u32(blocks)};
   Shared& shared = *(Shared*)dynamic_shared();
-  shared.ring.open(WARPGROUP * CONSUMERS);
+  shared.pipeline.init(WARPGROUP * CONSUMERS);
   if (threadIdx.x / WARPGROUP == CONSUMERS) {
-    if (CONSUMERS > 1) shrink_registers<PRODUCER_REGISTERS>();
+    if (CONSUMERS > 1) setmaxnreg_dec<PRODUCER_REGISTERS>();
     if (threadIdx.x % WARPGROUP == 0) produce(job, shared);
   } else {
-    if (CONSUMERS > 1) grow_registers<CONSUMER_REGISTERS>();
+    if (CONSUMERS > 1) setmaxnreg_inc<CONSUMER_REGISTERS>();
     consume(job, shared);
   }
 }

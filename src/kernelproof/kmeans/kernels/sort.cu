@@ -2,7 +2,7 @@
 //
 // A problem is cut into chunks, one to a block. `counts` is [problem][chunks + 1][bins]: count_digits fills the first
 // rows, and sum_counts turns each column into its running sum, which leaves the totals in the last row.
-#include "../../gpu/include/columns.cuh"
+#include "../../gpu/include/column_scan.cuh"
 
 constexpr int WARPS = SORT_THREADS / 32;
 constexpr int ITEMS = ROUND / SORT_THREADS;
@@ -70,7 +70,7 @@ extern "C" __global__ void __launch_bounds__(SORT_THREADS)
 extern "C" __global__ void __launch_bounds__(1024) sum_counts(u32* counts, i64 chunks, i64 bins) {
   const u32 strips = (u32(bins) + 31) / 32;
   counts += blockIdx.x / strips * (chunks + 1) * bins;
-  sum_columns<32>(counts, chunks, bins, blockIdx.x % strips, counts + chunks * bins);
+  scan_columns<32>(counts, chunks, bins, blockIdx.x % strips, counts + chunks * bins);
 }
 
 // Sets `cursors` to where each bin starts in the sorted chunk, and `moves` to how far that is from its final place.
@@ -138,13 +138,13 @@ extern "C" __global__ void __launch_bounds__(SORT_THREADS, 2)
       cursor[item] = (alike[item] & -alike[item]) == 1u << lane ? digits[item] : u32(bins) + lane;
       places[item] = __popc(alike[item]);
     }
-    if (warp || round) meet_warp(warp);
+    if (warp || round) sync_warp_pair(warp);
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item) {
       places[item] = atomicAdd(&cursors[cursor[item]], places[item]);
       __syncwarp();
     }
-    meet_warp((warp + 1) % WARPS);
+    sync_warp_pair((warp + 1) % WARPS);
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item) {
       const u32 first = __shfl_sync(ALL_LANES, places[item], lowest_bit(alike[item]) & 31);
@@ -152,7 +152,7 @@ extern "C" __global__ void __launch_bounds__(SORT_THREADS, 2)
       if (index < chunk.size) sorted[first + __popc(alike[item] & low_bits(lane))] = digits[item] << 16 | index;
     }
   }
-  if (warp == 0) meet_warp(0);  // racecheck reports false races if warps pass unequal numbers of barriers
+  if (warp == 0) sync_warp_pair(0);  // racecheck reports false races if warps pass unequal numbers of barriers
   __syncthreads();
   order += chunk.problem * n;
 #pragma unroll 4

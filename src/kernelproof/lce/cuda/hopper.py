@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from kernelproof.gpu.driver import STRIP
+from kernelproof.gpu.driver import BOX_COLUMNS
 from kernelproof.gpu.jit import HOPPER_ONLY, Program
 from kernelproof.gpu.streams import Stream
 from kernelproof.lce.cuda import hopper_tiles
@@ -18,9 +18,9 @@ from kernelproof.lce.cuda.hopper_tiles import PART_ROWS, Plan
 TILING = Program(
     Path(__file__).parents[1] / "kernels" / "tile_weights.cu", {"TILING_THREADS": TILING_THREADS}, (HOPPER_ONLY,)
 )
-MAX_COUNT = 1 << 30  # of strips, rows or columns, which are all counted in 32 bits
+MAX_COUNT = 1 << 30  # of column blocks, rows or columns, which are all counted in 32 bits
 _MATRICES = struct.Struct("4q24s4q24s")  # as in tile_weights.cu
-_POINTERS = struct.Struct("4q")  # of Problem, in problem.cuh
+_POINTERS = struct.Struct("4q")  # of Params, in params.cuh
 
 Multiply = Callable[[Launch, bytes, torch.dtype, torch.dtype, Stream], None]
 
@@ -36,11 +36,11 @@ def obstacle(user: Tensor, cand: Tensor, stream: Stream) -> str | None:
     return error and f"the Hopper kernels did not compile: {error}"
 
 
-def multiply(launch: Launch, problem: bytes, dtype: torch.dtype, index_dtype: torch.dtype, stream: Stream) -> None:
+def multiply(launch: Launch, params: bytes, dtype: torch.dtype, index_dtype: torch.dtype, stream: Stream) -> None:
     tile, job, blocks, _ = launch
     program = hopper_tiles.program(tile, job, dtype, index_dtype)
     threads = 128 * (tile.consumers + 1)
-    stream.launch_with_params(program, "multiply", blocks, threads, problem, tile.shared_bytes, pdl=True)
+    stream.launch_with_params(program, "multiply", blocks, threads, params, tile.shared_bytes, pdl=True)
 
 
 def compress(
@@ -66,11 +66,11 @@ def compress(
     user_map, out_map = _map(user, layout.user_depth, stream), _map(out, PART_ROWS, stream)
     kinds, rest = (cand.dtype, cand_to_user.dtype), (user_weights, user_sums, cand_to_user.data_ptr())
     if launch := layout.of_users:
-        problem = user_map + user_map + out_map + _POINTERS.pack(user_weights, *rest) + launch.sizes
-        multiply(launch, problem, *kinds, stream)
+        params = user_map + user_map + out_map + _POINTERS.pack(user_weights, *rest) + launch.sizes
+        multiply(launch, params, *kinds, stream)
     launch = layout.of_candidates
-    problem = _map(cand, launch.tile.depth, stream) + user_map + out_map + _POINTERS.pack(weights, *rest) + launch.sizes
-    multiply_candidates(launch, problem, *kinds, stream)
+    params = _map(cand, launch.tile.depth, stream) + user_map + out_map + _POINTERS.pack(weights, *rest) + launch.sizes
+    multiply_candidates(launch, params, *kinds, stream)
     return out
 
 
@@ -82,8 +82,8 @@ def _why_unmappable(name: str, shape: torch.Size, strides: tuple[int, ...], misa
         return f"{name} is a transposed or expanded view"
     if misalignment or between_items % 8 or between_rows % 8:
         return f"the rows of {name} do not start at multiples of 16 bytes"
-    if max(items * (n // STRIP + 1), k, n) > MAX_COUNT:
-        return f"{name} is too large for the copy engine's 32-bit coordinates"
+    if max(items * (n // BOX_COLUMNS + 1), k, n) > MAX_COUNT:
+        return f"{name} is too large for TMA's 32-bit coordinates"
     return None
 
 
@@ -93,7 +93,7 @@ def _map(tensor: Tensor, box_rows: int, stream: Stream) -> bytes:
 
 
 def _strides(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, int, int]:
-    """torch leaves the stride of an axis of length 1 arbitrary, and the copy engine checks it all the same."""
+    """torch leaves the stride of an axis of length 1 arbitrary, and a tensor map checks it all the same."""
     (items, rows, columns), (between_items, between_rows, between_columns) = shape, strides
     between_rows = between_rows if rows > 1 else columns
     return between_items if items > 1 else rows * between_rows, between_rows, between_columns

@@ -1,17 +1,17 @@
-"""All that the Hopper launches are told which follows from the sizes alone. It is worked out once for each."""
+"""The parts of the Hopper launches' params structs that follow from the sizes alone, cached per shape."""
 
 import struct
 from functools import lru_cache
 from typing import NamedTuple
 
-from kernelproof.gpu.driver import STRIP
+from kernelproof.gpu.driver import BOX_COLUMNS
 from kernelproof.gpu.jit import ceil_div
 from kernelproof.lce.cuda import hopper_tiles
 from kernelproof.lce.cuda.hopper_tiles import PART_ROWS, Job, Plan, Tile
 
 TILING_THREADS = 256
 _MATRIX_SIZES = struct.Struct("q4I")  # how Matrix ends, in tile_weights.cu
-_PROBLEM_SIZES = struct.Struct("12I48x")  # how Problem ends, in problem.cuh
+_PARAMS_SIZES = struct.Struct("12I48x")  # how Params ends, in params.cuh
 
 
 class Launch(NamedTuple):
@@ -43,16 +43,16 @@ def lay_out(
 ) -> Layout:
     plan = plan or hopper_tiles.plan(users, batch, m, n, k_user, k_cand, multiprocessors)
     user_tile, tile = plan.users or plan.candidates, plan.candidates
-    strips, parts = ceil_div(n, STRIP), tile.padded(m) // PART_ROWS
+    col_blocks, parts = ceil_div(n, BOX_COLUMNS), tile.padded(m) // PART_ROWS
     user_chunks = ceil_div(k_user, user_tile.depth)
 
     def launch(tile: Tile, job: Job, items: int, k: int) -> Launch:
-        tiles, divisors = tile.needed(items * strips, m), (*divisor(strips), *divisor(ceil_div(m, tile.rows)))
-        sizes = _PROBLEM_SIZES.pack(*divisors, items, users, parts, tiles, ceil_div(k, tile.depth), user_chunks)
+        tiles, divisors = tile.needed(items * col_blocks, m), (*divisor(col_blocks), *divisor(ceil_div(m, tile.rows)))
+        sizes = _PARAMS_SIZES.pack(*divisors, items, users, parts, tiles, ceil_div(k, tile.depth), user_chunks)
         return Launch(tile, job, min(tiles, multiprocessors), sizes)
 
     (user_bytes, user_matrix), (cand_bytes, cand_matrix) = _tiled(m, k_user, user_tile), _tiled(m, k_cand, tile)
-    weight_bytes, sum_bytes = user_bytes + cand_bytes, 4 * users * strips * STRIP * tile.padded(m)
+    weight_bytes, sum_bytes = user_bytes + cand_bytes, 4 * users * col_blocks * BOX_COLUMNS * tile.padded(m)
     return Layout(
         weights_at=user_bytes,
         user_sums_at=weight_bytes,
@@ -67,7 +67,7 @@ def lay_out(
 
 
 def divisor(value: int) -> tuple[int, int, int]:
-    """As Divisor in problem.cuh."""
+    """As Divisor in params.cuh."""
     shift = 31 + (value - 1).bit_length()
     return value, ceil_div(1 << shift, value), shift
 

@@ -7,27 +7,27 @@ from typing import NamedTuple
 
 import torch
 
-from kernelproof.gpu.driver import STRIP
+from kernelproof.gpu.driver import BOX_COLUMNS
 from kernelproof.gpu.jit import HOPPER_ONLY, SHARED_LIMIT, Program, ceil_div
 
 SOURCE = Path(__file__).parents[1] / "kernels" / "hopper.cu"
 PART_ROWS = 32
-# A block of four warp groups starts with 128 registers a thread, and the assembler holds each instruction to that,
-# however many the thread is given later. So there a tile with more rows takes two instructions a step.
-WIDEST_PRODUCT = 192
+# A block of four warpgroups starts with 128 registers per thread, and ptxas holds each instruction to that,
+# however many the thread is given later. So there a tile with more rows takes two WGMMAs per step.
+WIDEST_WGMMA = 192
 # Consumers, most rows and depth. Small tiles spread a small batch over the card, and large ones load the least.
 SHAPES = (3, 224, 32), (2, 256, 64), (2, 128, 64), (1, 128, 128), (1, 64, 128), (1, 32, 128)
 
 # An H100's rates, fitted to the times of all these shapes. They only rank the choices, so other Hoppers can share them.
-OPERATIONS_PER_US = 6.3e6  # of one multiprocessor
-BYTES_PER_US = 93e3  # into one multiprocessor
+OPERATIONS_PER_US = 6.3e6  # of one SM
+BYTES_PER_US = 93e3  # into one SM
 CARD_BYTES_PER_US = 8.8e6  # out of the L2 cache
 EPILOGUE_US = 1.8e-4, 0.7e-4, 0.1e-4  # for each element of a tile, by job
 LAUNCH_US = 2
 
 
 class Job(IntEnum):
-    """As in problem.cuh."""
+    """As in params.cuh."""
 
     SUM_USERS = 0
     ADD_USER_SUMS = 1
@@ -35,34 +35,34 @@ class Job(IntEnum):
 
 
 class Tile(NamedTuple):
-    consumers: int  # warp groups, each with a strip of the features' columns
+    consumers: int  # warpgroups, each with a block of the features' columns
     rows: int  # of the weights; a multiple of PART_ROWS, up to 256
-    depth: int  # of K in a slot of the ring
-    slots: int
+    depth: int  # of K in a pipeline stage
+    stages: int
 
     @classmethod
     def deepest(cls, consumers: int, rows: int, depth: int) -> "Tile":
-        """With as many slots as shared memory holds."""
-        none, one = (cls(consumers, rows, depth, slots).shared_bytes for slots in (0, 1))
+        """With as many stages as shared memory holds."""
+        none, one = (cls(consumers, rows, depth, stages).shared_bytes for stages in (0, 1))
         return cls(consumers, rows, depth, (SHARED_LIMIT - none) // (one - none))
 
     @property
     def columns(self) -> int:
-        return self.consumers * STRIP
+        return self.consumers * BOX_COLUMNS
 
     @property
-    def slot_bytes(self) -> int:
+    def stage_bytes(self) -> int:
         return 2 * self.depth * (self.rows + self.columns)
 
     @property
     def shared_bytes(self) -> int:
-        return self.slots * (self.slot_bytes + 16) + 2 * self.rows * self.columns
+        return self.stages * (self.stage_bytes + 16) + 2 * self.rows * self.columns
 
     def padded(self, m: int) -> int:
         return ceil_div(m, self.rows) * self.rows
 
-    def needed(self, strips: int, m: int) -> int:
-        return ceil_div(strips, self.consumers) * ceil_div(m, self.rows)
+    def needed(self, col_blocks: int, m: int) -> int:
+        return ceil_div(col_blocks, self.consumers) * ceil_div(m, self.rows)
 
 
 class Plan(NamedTuple):
@@ -77,8 +77,8 @@ def program(tile: Tile, job: Job, dtype: torch.dtype, index_dtype: torch.dtype) 
         "CONSUMERS": tile.consumers,
         "ROWS": tile.rows,
         "DEPTH": tile.depth,
-        "SLOTS": tile.slots,
-        "STRIP": STRIP,
+        "STAGES": tile.stages,
+        "BOX_COLUMNS": BOX_COLUMNS,
         "PART_ROWS": PART_ROWS,
         "SHARED_BYTES": tile.shared_bytes,
         "BFLOAT": int(dtype == torch.bfloat16),
@@ -89,13 +89,13 @@ def program(tile: Tile, job: Job, dtype: torch.dtype, index_dtype: torch.dtype) 
 
 def product_constants(tile_rows: int, warpgroups: int, dtype: torch.dtype) -> dict[str, int | str]:
     """Inline assembly must name each register, and C++ cannot loop over text."""
-    rows = tile_rows // 2 if warpgroups > 3 and tile_rows > WIDEST_PRODUCT else tile_rows
+    rows = tile_rows // 2 if warpgroups > 3 and tile_rows > WIDEST_WGMMA else tile_rows
     sums, kind = range(rows // 2), "bf16" if dtype == torch.bfloat16 else "f16"
     registers = ",".join(f"%{3 + i}" for i in sums)
     return {
-        "PRODUCT_ROWS": rows,
-        "PRODUCT_INSTRUCTION": f'"wgmma.mma_async.sync.aligned.m64n{rows}k16.f32.{kind}.{kind} {{{registers}}}"',
-        "PRODUCT_SUMS": ", ".join(f'"+f"(sums[{i}])' for i in sums),
+        "WGMMA_N": rows,
+        "WGMMA_INSTRUCTION": f'"wgmma.mma_async.sync.aligned.m64n{rows}k16.f32.{kind}.{kind} {{{registers}}}"',
+        "WGMMA_ACCUMULATORS": ", ".join(f'"+f"(sums[{i}])' for i in sums),
     }
 
 
@@ -129,8 +129,8 @@ def tiles_for(m: int) -> tuple[Tile, ...]:
 
 
 def _microseconds(tile: Tile, job: Job, items: int, m: int, n: int, ks: tuple[int, ...], multiprocessors: int) -> float:
-    tiles, chunks = tile.needed(items * ceil_div(n, STRIP), m), sum(ceil_div(k, tile.depth) for k in ks)
-    loaded, operations = chunks * tile.slot_bytes, 2 * chunks * tile.depth * tile.rows * tile.columns
+    tiles, chunks = tile.needed(items * ceil_div(n, BOX_COLUMNS), m), sum(ceil_div(k, tile.depth) for k in ks)
+    loaded, operations = chunks * tile.stage_bytes, 2 * chunks * tile.depth * tile.rows * tile.columns
     epilogue = EPILOGUE_US[job] * tile.rows * tile.columns
     alone = max(operations / OPERATIONS_PER_US, loaded / BYTES_PER_US) + epilogue
     together = tiles * (loaded / CARD_BYTES_PER_US + epilogue / multiprocessors)

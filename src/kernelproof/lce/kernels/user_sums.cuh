@@ -1,21 +1,21 @@
-// The per-user results. They are stored as the threads hold them, so both directions move whole cache lines.
+// The per-user fp32 results. They keep the accumulators' register layout, so loads and stores move whole cache lines.
 #pragma once
-#include "problem.cuh"
+#include "params.cuh"
 
 constexpr int PART_VECTORS = PART_SUMS / 4 * WARPGROUP;
 
 // This thread's first four sums in a tile.
-__device__ inline float4* find_user_sums(const Problem& problem, u32 user, Share share) {
-  const u32 strips_before = user * problem.strips_per_item.value + share.strip;
-  const u64 parts_before = u64(strips_before) * problem.parts + share.row_tile * PARTS;
-  return problem.user_sums + parts_before * PART_VECTORS + threadIdx.x % WARPGROUP;
+__device__ inline float4* find_user_sums(const Params& params, u32 user, WorkTile work) {
+  const u32 blocks_before = user * params.col_blocks_per_item.value + work.col_block;
+  const u64 parts_before = u64(blocks_before) * params.parts + work.row_tile * PARTS;
+  return params.user_sums + parts_before * PART_VECTORS + threadIdx.x % WARPGROUP;
 }
 
-__device__ inline void keep_user_sums(const Problem& problem, const float (&sums)[SUMS], Share share) {
-  float4* first = find_user_sums(problem, share.item, share);
+__device__ inline void store_user_sums(const Params& params, const float (&sums)[SUMS], WorkTile work) {
+  float4* first = find_user_sums(params, work.item, work);
 #pragma unroll
   for (int i = 0; i < SUMS; i += 4)
-    if (share.item < problem.items && share.row_tile * PARTS + i / PART_SUMS < problem.parts)
+    if (work.item < params.items && work.row_tile * PARTS + i / PART_SUMS < params.parts)
       first[i / 4 * WARPGROUP] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
 }
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from kernelproof.gpu import streams
-from kernelproof.gpu.driver import STRIP
+from kernelproof.gpu.driver import BOX_COLUMNS
 from kernelproof.gpu.jit import ceil_div
 from kernelproof.lab import Results, speedup, style
 from kernelproof.lab.bench.roster import THE_DATA, join
@@ -45,10 +45,10 @@ def product_cycles(tile: Tile) -> int:
 def variants() -> list[Variant]:
     """Without a producer, one slot is always being refilled, so a ring of one cannot work."""
     return [
-        Variant(tile._replace(slots=slots), separate)
+        Variant(tile._replace(stages=slots), separate)
         for tile in TILES
         for separate in (True, False)
-        for slots in range(1 if separate else 2, min(tile.slots, MOST_SLOTS) + 1)
+        for slots in range(1 if separate else 2, min(tile.stages, MOST_SLOTS) + 1)
     ]
 
 
@@ -56,8 +56,8 @@ def predict(shape: Shape) -> pd.DataFrame:
     """What each size of tile asks of the L2 cache, for the candidates' product."""
     rows = []
     for tile in TILES:
-        chunks = tile.needed(shape.batch * ceil_div(shape.n, STRIP), shape.m) * ceil_div(shape.k_cand, tile.depth)
-        cycles, loaded = product_cycles(tile), tile.slot_bytes
+        chunks = tile.needed(shape.batch * ceil_div(shape.n, BOX_COLUMNS), shape.m) * ceil_div(shape.k_cand, tile.depth)
+        cycles, loaded = product_cycles(tile), tile.stage_bytes
         rows.append((tile_name(tile), tile.consumers, tile.depth, cycles, loaded / cycles, chunks * loaded / 1e9))
     columns = ["tile", "consumers", "K in a chunk", "cycles a chunk", "bytes a cycle", "GB loaded"]
     return pd.DataFrame(rows, columns=columns)
@@ -140,7 +140,7 @@ def draw(results: Results) -> Figure | None:
 
 
 def _key(variant: Variant) -> tuple[str, int, str]:
-    return tile_name(variant.tile), variant.tile.slots, name(variant)
+    return tile_name(variant.tile), variant.tile.stages, name(variant)
 
 
 def _calls(inputs: Inputs) -> dict[Variant, Callable[[], Tensor]]:

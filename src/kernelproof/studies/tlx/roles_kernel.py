@@ -69,7 +69,7 @@ def _extra_bytes(tile: Tile, traced: bool) -> int:
 
 @cache
 def _program(variant: Variant, dtype: torch.dtype, traced: bool) -> Program:
-    if not variant.separate and variant.tile.slots < 2:
+    if not variant.separate and variant.tile.stages < 2:
         raise ValueError("a consumer that loads for itself needs a ring of at least 2 slots")
     library = hopper_tiles.program(variant.tile, Job.ADD_USER_SUMS, dtype, torch.int32)
     switches = {"SEPARATE": int(variant.separate), "TRACED_CHUNKS": traced * TRACED_CHUNKS}

@@ -23,7 +23,7 @@ from kernelproof.studies.tlx.workloads import Inputs
 
 # The roles are compared at two consumers. With three, one that also loads has no registers left for the clocks.
 _TWO, _THREE = roles.TILES[-2:]
-VARIANTS = Variant(_TWO, False), Variant(_TWO, True), Variant(_THREE._replace(slots=2), True), Variant(_THREE, True)
+VARIANTS = Variant(_TWO, False), Variant(_TWO, True), Variant(_THREE._replace(stages=2), True), Variant(_THREE, True)
 CYCLES_DRAWN = 10_000
 WITH_CLOCKS, WITHOUT_CLOCKS = "with clocks", "without clocks"
 COPY, DATA, TURN, PRODUCTS, OTHER = "copy under way", "waits for data", "waits for its turn", "products", "epilogue"
@@ -55,7 +55,7 @@ def record(lineup: Lineup, work: tuple[Inputs, Oracle] | None) -> tuple[pd.DataF
 def spans(variant: Variant, clocks: NDArray[np.int32], chunks_in_a_tile: int) -> pd.DataFrame:
     """A clock of zero was never written: the block ran out of tiles."""
     cycles = np.where(clocks == 0, np.nan, clocks - clocks[0, 0, 0])  # in 32 bits, so the counter may wrap
-    rows, slots = [], variant.tile.slots
+    rows, slots = [], variant.tile.stages
     for chunk in range(cycles.shape[1]):
         where = chunk // chunks_in_a_tile, chunk
         rows.append((f"slot {chunk % slots + 1}", *where, COPY, *cycles[-1, chunk, :2]))
@@ -120,4 +120,4 @@ def _draw_lanes(ax: Axes, of_case: pd.DataFrame) -> None:
 
 def _case(variant: Variant) -> str:
     producer = "separate producer" if variant.separate else "no producer"
-    return f"Tile of {roles.tile_name(variant.tile)}, {variant.tile.slots} slots, {producer}"
+    return f"Tile of {roles.tile_name(variant.tile)}, {variant.tile.stages} slots, {producer}"

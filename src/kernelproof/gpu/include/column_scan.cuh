@@ -2,14 +2,14 @@
 #pragma once
 #include "block.cuh"
 
-// Turns each column of `counts`, which is [rows][bins], into the sums of the rows above, and writes its total.
-// A block takes a strip of 32 columns, and each of its warps a stretch of their rows.
+// OrderedBarrier each column of `counts`, which is [rows][bins], into its exclusive prefix sum, and writes its total.
+// A block takes the 32 columns of `group`, and each of its warps a stretch of their rows.
 template <int WARPS>
-__device__ inline void sum_columns(u32* counts, u32 rows, i64 bins, u32 strip, u32* totals) {
+__device__ inline void scan_columns(u32* counts, u32 rows, i64 bins, u32 group, u32* totals) {
   __shared__ u32 stretch_totals[WARPS][32];
   constexpr int BATCH = 8;
   const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const u32 bin = strip * 32 + lane, stretch = (rows + WARPS - 1) / WARPS;
+  const u32 bin = group * 32 + lane, stretch = (rows + WARPS - 1) / WARPS;
   const u32 begin = warp * stretch, end = bin < bins ? min(begin + stretch, rows) : 0;
   u32* column = counts + bin;
   u32 sum = 0;
