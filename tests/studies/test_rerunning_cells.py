@@ -56,11 +56,11 @@ def run_small(run_cells, tmp_path, monkeypatch):
     monkeypatch.setattr(out_of_core, "ON_A_GPU", out_of_core.ON_A_GPU._replace(pilot=1 << 21))
     monkeypatch.setattr(workloads, "long_pieces", lambda _, seed, real=workloads.long_pieces: real(300, seed))
 
-    def spent_already(lane, *arguments, start=timing._Lane.__init__):
+    def spent_already(lane, *arguments, start=timing._Series.__init__):
         start(lane, *arguments)
         lane.spent = 1e6  # so everyone stops at the fewest samples
 
-    monkeypatch.setattr(timing._Lane, "__init__", spent_already)
+    monkeypatch.setattr(timing._Series, "__init__", spent_already)
     yield partial(run_cells, corpus=str(corpus), **SMALLEST)
     if torch.cuda.is_available():
         gc.collect()

@@ -1,21 +1,31 @@
 """The test bench: timing, verdicts, results and figures. Needs the `lab` extra; the libraries never import it."""
 
 from kernelproof.lab import display, style
+from kernelproof.lab.bench.benchmark import Benchmark, Mismatch, Provider, Unavailable, Workload
 from kernelproof.lab.bench.peers import Peer, load_peer
 from kernelproof.lab.bench.stats import Estimate, break_even, median, milliseconds, ratio, speedup, speedups, summarize
+from kernelproof.lab.bench.suite import Suite
 from kernelproof.lab.bench.timing import Contender, measure
+from kernelproof.lab.bench.worker import Process
 from kernelproof.lab.datasets import Corpus, load_corpus
 from kernelproof.lab.results import Results
 from kernelproof.lab.run import Run
 from kernelproof.lab.vectors import load_vectors
 
 __all__ = [
+    "Benchmark",
     "Contender",
     "Corpus",
     "Estimate",
+    "Mismatch",
     "Peer",
+    "Process",
+    "Provider",
     "Results",
     "Run",
+    "Suite",
+    "Unavailable",
+    "Workload",
     "break_even",
     "display",
     "load_corpus",

@@ -101,7 +101,10 @@ class Run:
     def __repr__(self) -> str:
         return f"{self.notebook}: {self.profile} profile, label {self.label}. {provenance.describe(self.machine)}."
 
-    def pick(self, *, quick: T, full: T) -> T:
+    def pick(self, *, quick: T, full: T, cpu: T | None = None) -> T:
+        """The value for this run's profile, or `cpu`, if that is given, on a machine without a GPU."""
+        if cpu is not None and not self.on_gpu:
+            return cpu
         return quick if self.profile == "quick" else full
 
     def require_positive(self, *names: str) -> None:
@@ -142,12 +145,15 @@ class Run:
         """Import an optional library, and record its version or why it is missing."""
         peer = load_peer(module, package)
         if peer:
-            self._packages[peer.package] = peer.version or "unknown"
+            self.record_package(peer.package, peer.version)
             self._missing_peers.pop(peer.package, None)
         else:
             self._missing_peers[peer.package] = peer.reason
             display.note(f"Left out: {peer.reason}.")
         return peer
+
+    def record_package(self, name: str, version: str | None) -> None:
+        self._packages[name] = version or "unknown"
 
     def add_table(
         self, name: str, table: pd.DataFrame, *, export: bool | Callable[[pd.DataFrame], pd.DataFrame] = True

@@ -1,9 +1,9 @@
-"""One look for every figure, and one colour for each contender wherever it appears."""
+"""One look for every figure, and one colour for each provider wherever it appears."""
 
 import math
 import textwrap
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import matplotlib.pyplot as plt
@@ -37,7 +37,7 @@ OURS_NO_PRODUCER = f"{OURS}, no producer"
 INK, MUTED, SMALL_PRINT = "#222222", "#777777", "#555555"
 CLEARED = {"facecolor": "white", "linewidth": 0, "pad": 0.6}  # behind text that a line may cross
 # Okabe and Ito's colour-blind safe set, plus three of Paul Tol's. Markers repeat the distinction without colour.
-_LOOKS = {
+LOOKS = {
     OURS: ("#0072B2", "o"),
     DESIGN: ("#D55E00", "s"),
     DESIGN_BASELINE: ("#882255", "X"),
@@ -101,11 +101,15 @@ def marker(contender: str) -> str:
     return _look(contender)[1]
 
 
-def lines(ax: Axes, summary: pd.DataFrame, x: str, y: str = "median", **options: Any) -> None:
-    """A line and an interval band per contender, from `summarize` or `speedups`."""
-    for name, rows in summary.sort_values(x, kind="stable").groupby("contender", sort=False):
+def lines(
+    ax: Axes, summary: pd.DataFrame, x: str, y: str = "median", dashed: Collection[str] = (), **options: Any
+) -> None:
+    """A line and an interval band per provider, from `summarize` or `speedups`. `dashed` names second variants."""
+    groups = summary.sort_values(x, kind="stable").groupby("contender", sort=False)
+    for name, rows in sorted(groups, key=lambda group: group[0] in dashed):
         shade, marker = _look(name)
-        ax.plot(rows[x], rows[y], **{"color": shade, "marker": marker, "markersize": 5, "label": name, **options})
+        look = {"linestyle": "--", "markerfacecolor": "white"} if name in dashed else {}
+        ax.plot(rows[x], rows[y], **{"color": shade, "marker": marker, "markersize": 5, "label": name} | look | options)
         ax.fill_between(rows[x], rows["low"], rows["high"], color=shade, alpha=0.2, linewidth=0)
 
 
@@ -193,8 +197,8 @@ def pages(draw: Draw, results: Results, on: canvas.Canvas, save: Callable[[Figur
 
 
 def _look(contender: str) -> tuple[str, str]:
-    matches = [name for name in _LOOKS if contender == name or contender.startswith((f"{name},", f"{name} ("))]
-    return _LOOKS[max(matches, key=len)] if matches else (MUTED, ".")
+    matches = [name for name in LOOKS if contender == name or contender.startswith((f"{name},", f"{name} ("))]
+    return LOOKS[max(matches, key=len)] if matches else (MUTED, ".")
 
 
 def _rule(ax: Axes, text: str, x: float | None, y: float | None) -> None:

@@ -10,6 +10,7 @@ import torch
 from matplotlib.figure import Figure
 
 from kernelproof.lab import Contender, Results, Run, measure, style, summarize
+from kernelproof.lab.bench.tidy import join
 from kernelproof.lab.plotting import canvas
 from kernelproof.lab.results import load_results
 
@@ -83,10 +84,6 @@ def latency(run: Run) -> pd.DataFrame:
     return samples.assign(size=1, value=samples["seconds"] * 1e6, unit="µs")
 
 
-def join(*parts: pd.DataFrame) -> pd.DataFrame:
-    return pd.concat([part for part in parts if not part.empty], ignore_index=True)
-
-
 def limits(samples: pd.DataFrame) -> pd.DataFrame:
     """A row per limit: its kind, unit, median and interval."""
     return summarize(samples, by=["kind", "unit"], of="value")
@@ -101,7 +98,7 @@ def ceilings(run: Run) -> dict[str, float]:
     if stored and all(stored.manifest[part] == run.machine[part] for part in ("gpu", "cpu")):
         samples = stored.tables["samples"]
     else:
-        samples = join(memory(run), arithmetic(run), transfer(run), latency(run))
+        samples = join([memory(run), arithmetic(run), transfer(run), latency(run)])
     run.add_table("ceilings", limits(samples))
     return stored_ceilings(run.results())
 

@@ -80,9 +80,3 @@ def describe(error: Exception) -> str:
     if isinstance(error, ImportError) and message.startswith("needs "):
         return message
     return f"failed with {type(error).__name__}" + (f" ({message})" if message else "")
-
-
-def join(parts: Iterable[pd.DataFrame | None]) -> pd.DataFrame:
-    """The rows of all that was measured. With nothing, the columns that a verdict looks for are still there."""
-    found = [part for part in parts if part is not None and not part.empty]
-    return pd.concat(found, ignore_index=True) if found else pd.DataFrame(columns=["case", "contender", "seconds"])

@@ -1,7 +1,6 @@
 """The one timer: it alternates the contenders and keeps every sample."""
 
 import contextlib
-import functools
 import gc
 import random
 import time
@@ -13,7 +12,6 @@ import pandas as pd
 import torch
 
 Clock = Literal["host", "wall", "events", "queued"]
-Stopwatch = Callable[[Callable[..., object], tuple[Any, ...]], float]
 
 MIN_SAMPLES = 5  # taken even when the budget is spent
 FEW_SAMPLES = 3  # for calls so long that their noise is small, or so far behind that it decides nothing
@@ -34,9 +32,13 @@ class Contender:
     `setup` runs untimed before every call; what it returns becomes the call's first argument.
     """
 
-    call: Callable[..., object]
+    call: Callable[..., Any]
     clock: Clock = "wall"
     setup: Callable[[], object] | None = None
+
+
+class RemoteContender(Contender):
+    """Its `call(inputs, flush_l2)` takes a sample in another process, and returns the seconds and their clock."""
 
 
 def measure(
@@ -52,13 +54,36 @@ def measure(
     flush_l2: bool = False,
     **columns: object,
 ) -> pd.DataFrame:
-    """Time the contenders in turn. Returns a row per sample: `columns`, contender, clock, sample, seconds.
+    """Time the contenders in turn, in a new order each round.
 
-    inputs: a contender's i-th call gets `inputs(i)`, or `inputs[i]` cyclically, as its last argument. Warm-up calls
-        count, so they never see a sample's input unless the sequence wraps around.
-    budget: seconds per contender, set-up and warm-up included. A slow one stops early, after `at_least` samples.
-    burst: samples in a row per turn. Raise it when a short call would otherwise always follow a very long one.
-    flush_l2: evict the GPU's L2 cache before each call that is not on the host clock.
+    Parameters
+    ----------
+    contenders : dict
+        A function or a `Contender` for each name.
+    device : torch.device
+    inputs : list or function, optional
+        A contender's i-th call gets `inputs(i)`, or `inputs[i]` cyclically, as its last argument. Warm-up calls
+        count, so they never see a sample's input unless the list wraps around.
+    samples, warmup : int
+        Calls per contender.
+    budget, at_least
+        Seconds per contender, set-up and warm-up included. A slow one stops early, after `at_least` samples.
+    burst : int
+        Samples in a row per turn. Raise it when a short call would otherwise always follow a very long one.
+    flush_l2 : bool
+        Evict the GPU's L2 cache before each call that is not on the host clock.
+    **columns
+        Constant columns.
+
+    Returns
+    -------
+    DataFrame
+        A row per sample: `columns`, contender, clock, sample, seconds.
+
+    Examples
+    --------
+    >>> len(measure({"sum": torch.ones(8).sum}, device=torch.device("cpu"), samples=3, n=8))
+    3
     """
     if not contenders:
         raise ValueError("contenders: there is nothing to time")
@@ -69,82 +94,97 @@ def measure(
     if inputs is not None and not callable(inputs) and (isinstance(inputs, str | bytes) or len(inputs) == 0):
         raise ValueError("inputs: expected a non-empty list of inputs, or a function of the call's number")
 
-    on_gpu = device.type == "cuda"
-    flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device=device) if flush_l2 and on_gpu else None
-    rows = []
-    with torch.cuda.device(device) if on_gpu else contextlib.nullcontext(), _no_garbage_collection():
-        waiting = [_Lane(name, entry, inputs, on_gpu, flush) for name, entry in contenders.items()]
-        for lane in waiting:
-            while lane.calls < warmup and (lane.calls == 0 or lane.spent < budget):
-                lane.time_one()
-            lane.calls = warmup  # sample i has the same input for everyone, even after a shortened warm-up
+    flush, rows = _flush_buffer(device) if flush_l2 else None, []
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext(), _no_garbage_collection():
+        waiting = [_Series(name, entry, inputs, device, flush) for name, entry in contenders.items()]
+        for series in waiting:
+            while series.calls < warmup and (series.calls == 0 or series.spent < budget):
+                series.time_one()
+            series.calls = warmup  # sample i has the same input for everyone, even after a shortened warm-up
 
-        def finished(lane: _Lane) -> bool:
-            taken = lane.calls - warmup
-            return taken >= samples or (taken >= at_least and lane.spent >= budget)
+        def finished(series: _Series) -> bool:
+            taken = series.calls - warmup
+            return taken >= samples or (taken >= at_least and series.spent >= budget)
 
         order = random.Random(0)
         while waiting:
             order.shuffle(waiting)  # so that nobody always inherits the same neighbour's caches
-            for lane in waiting:
+            for series in waiting:
                 for _ in range(burst):
-                    if not finished(lane):
-                        sample, seconds = lane.calls - warmup, lane.time_one()
-                        row = {"contender": lane.name, "clock": lane.clock, "sample": sample, "seconds": seconds}
-                        rows.append({**columns, **row})
-            waiting = [lane for lane in waiting if not finished(lane)]
+                    if not finished(series):
+                        sample, seconds = series.calls - warmup, series.time_one()
+                        row = {"contender": series.name, "clock": series.stopwatch.clock, "sample": sample}
+                        rows.append({**columns, **row, "seconds": seconds})
+            waiting = [series for series in waiting if not finished(series)]
 
     names = list(contenders)
     return pd.DataFrame(sorted(rows, key=lambda row: names.index(str(row["contender"]))))
 
 
-class _Lane:
-    """One contender's stopwatch and progress."""
+class _Series:
+    """One contender's progress."""
 
-    def __init__(self, name: str, entry: Any, inputs: Any, on_gpu: bool, flush: torch.Tensor | None) -> None:
-        self.contender = entry if isinstance(entry, Contender) else Contender(entry)
-        if self.contender.clock not in get_args(Clock):
-            raise ValueError(f"{name}: clock must be host, wall, events or queued, got {self.contender.clock!r}")
-        self.name, self.inputs, self.flush = name, inputs, flush
-        self.clock = self.contender.clock if on_gpu else "host"
+    def __init__(self, name: str, entry: Any, inputs: Any, device: torch.device, flush: torch.Tensor | None) -> None:
+        contender = entry if isinstance(entry, Contender) else Contender(entry)
+        if contender.clock not in get_args(Clock):
+            raise ValueError(f"{name}: clock must be host, wall, events or queued, got {contender.clock!r}")
+        self.name, self.inputs, self.flush, self.stopwatch = name, inputs, flush, Stopwatch(contender, device)
         self.calls, self.spent = 0, 0.0
-        self.hold = 1e-3  # seconds; from the first call on, it follows the host's own time
 
     def time_one(self) -> float:
         began = time.perf_counter()
-        seconds = self._queued_seconds() if self.clock == "queued" else None
-        if seconds is None:
-            seconds = self._stopwatch()(self.contender.call, self._arguments())
+        seconds = self.stopwatch.time(self._input, self.flush)
         self.calls += 1
         self.spent += time.perf_counter() - began
         return seconds
 
-    def _stopwatch(self) -> Stopwatch:
-        if self.clock == "host":
-            return _host_seconds
-        return functools.partial(_wall_seconds if self.clock == "wall" else _event_seconds, flush=self.flush)
-
-    def _queued_seconds(self) -> float | None:
-        """Repeats a call whose hold ended too soon, since the GPU may then have waited for the host."""
-        for _ in range(HOLD_TRIES):
-            reading = _between_events(self.contender.call, self._arguments(), self.flush, self.hold)
-            needed = 1.5 * reading.host_seconds + 2e-4
-            self.hold = min(max(needed, 2 * self.hold) if reading.started_early else needed, LONGEST_HOLD)
-            if not reading.started_early:
-                return reading.gpu_seconds
-        self.clock = "events"
-        return None
-
-    def _arguments(self) -> tuple[Any, ...]:
-        arguments = [self.contender.setup()] if self.contender.setup else []
-        if callable(self.inputs):
-            arguments.append(self.inputs(self.calls))
-        elif self.inputs is not None:
-            arguments.append(self.inputs[self.calls % len(self.inputs)])
-        return tuple(arguments)
+    def _input(self) -> tuple[Any, ...]:
+        if self.inputs is None:
+            return ()
+        return (self.inputs(self.calls) if callable(self.inputs) else self.inputs[self.calls % len(self.inputs)],)
 
 
-# Each stopwatch holds on to the result until the clock has stopped, so that freeing it is not timed.
+class Stopwatch:
+    """Times one contender's calls. `clock` is the one that the latest was taken on."""
+
+    def __init__(self, contender: Contender, device: torch.device) -> None:
+        self._contender, self._device = contender, device
+        self.clock: Clock = contender.clock if device.type == "cuda" else "host"
+        self._hold = 1e-3  # seconds; from the first call on, it follows the host's own time
+
+    def time(self, inputs: Callable[[], tuple[Any, ...]], flush: torch.Tensor | None) -> float:
+        call, setup = self._contender.call, self._contender.setup
+        if isinstance(self._contender, RemoteContender):
+            seconds, self.clock = call(inputs(), flush is not None)
+            return seconds
+
+        def arguments() -> tuple[Any, ...]:
+            return (setup(), *inputs()) if setup else inputs()
+
+        if self.clock == "queued":
+            for _ in range(HOLD_TRIES):  # if a hold ended too soon, the GPU may have waited for the host
+                reading = _between_events(call, arguments(), flush, self._hold)
+                needed = 1.5 * reading.host_seconds + 2e-4
+                self._hold = min(max(needed, 2 * self._hold) if reading.started_early else needed, LONGEST_HOLD)
+                if not reading.started_early:
+                    return reading.gpu_seconds
+            self.clock = "events"
+        if self.clock == "events":
+            return _between_events(call, arguments(), flush).gpu_seconds
+        return _host_seconds(call, arguments()) if self.clock == "host" else _wall_seconds(call, arguments(), flush)
+
+    def time_alone(self, inputs: tuple[Any, ...], flush_l2: bool) -> tuple[float, Clock]:
+        """One sample outside `measure`, as a `RemoteContender` returns it."""
+        with _no_garbage_collection():
+            seconds = self.time(lambda: inputs, _flush_buffer(self._device) if flush_l2 else None)
+        return seconds, self.clock
+
+
+def _flush_buffer(device: torch.device) -> torch.Tensor | None:
+    return torch.empty(FLUSH_BYTES, dtype=torch.uint8, device=device) if device.type == "cuda" else None
+
+
+# Each clock holds on to the result until the clock has stopped, so that freeing it is not timed.
 
 
 def _host_seconds(call: Callable[..., object], arguments: tuple[Any, ...]) -> float:
@@ -164,10 +204,6 @@ def _wall_seconds(call: Callable[..., object], arguments: tuple[Any, ...], flush
     _result = call(*arguments)
     synchronize()
     return now() - start
-
-
-def _event_seconds(call: Callable[..., object], arguments: tuple[Any, ...], flush: torch.Tensor | None) -> float:
-    return _between_events(call, arguments, flush).gpu_seconds
 
 
 class _Reading(NamedTuple):

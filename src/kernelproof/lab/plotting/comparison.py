@@ -1,4 +1,4 @@
-"""Tables and bar charts of samples that have a row for each case and contender."""
+"""Bar charts of providers on each workload, with what was published."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -8,62 +8,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from kernelproof.lab import display, style
-from kernelproof.lab.bench.stats import milliseconds
+from kernelproof.lab import style
+from kernelproof.lab.bench.tidy import has
 from kernelproof.lab.claims.register import Claim, load_register, number
 from kernelproof.lab.plotting import canvas
 from kernelproof.lab.project import Project
-
-
-def of_case(table: pd.DataFrame, case: object) -> pd.DataFrame:
-    return table[table["case"] == str(case)]
-
-
-def has(rows: pd.DataFrame, *names: str) -> bool:
-    return set(names) <= set(rows["contender"])
-
-
-def median_seconds(rows: pd.DataFrame) -> pd.Series:
-    """By contender, for samples of a single workload."""
-    return rows.groupby("contender")["seconds"].median()
-
-
-def fastest(rows: pd.DataFrame) -> str:
-    return str(median_seconds(rows).idxmin())
-
-
-def wide(table: pd.DataFrame, value: str, index: str = "case") -> pd.DataFrame:
-    """A row for each case and a column for each contender, both in the order in which they were measured."""
-    if table.empty:
-        return pd.DataFrame(columns=[index])
-    pivoted = table.pivot(index=index, columns="contender", values=value).astype(float)
-    return pivoted.loc[table[index].unique(), table["contender"].unique()].rename_axis(columns=None).reset_index()
-
-
-def times(samples: pd.DataFrame) -> pd.DataFrame:
-    """Median milliseconds by case and contender."""
-    return wide(milliseconds(samples, "case"), "median")
-
-
-def losses(samples: pd.DataFrame) -> pd.DataFrame:
-    """The cases in which another library's median time is below ours, with the fastest of them."""
-    rows = []
-    for case, times_of_case in milliseconds(samples, "case").groupby("case", sort=False):
-        ms = times_of_case.set_index("contender")["median"]
-        peers = ms[~ms.index.str.startswith(style.OURS)]
-        if style.OURS in ms and peers.min() < ms[style.OURS]:
-            rows.append((case, peers.idxmin(), peers.min(), ms[style.OURS]))
-    return pd.DataFrame(rows, columns=["we lose at", "to", "its ms", "our ms"])
-
-
-def show_losses(*samples: pd.DataFrame) -> None:
-    joined = pd.concat(samples)
-    if joined["contender"].str.startswith(style.OURS).all():
-        display.note("No peer ran here.")
-    elif (table := losses(joined)).empty:
-        display.note("No peer was faster in any case measured here.")
-    else:
-        display.table(table)
 
 
 def published_claim(claim_id: str) -> Claim:

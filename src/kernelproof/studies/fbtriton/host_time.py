@@ -5,8 +5,8 @@ from collections.abc import Callable
 import pandas as pd
 import torch
 
-from kernelproof.lab.bench.roster import join
-from kernelproof.lab.plotting import comparison
+from kernelproof.lab.bench import tidy
+from kernelproof.lab.bench.tidy import join
 from kernelproof.lab.style import FBGEMM, FBGEMM_CPU, OURS
 from kernelproof.studies.fbtriton import trial
 from kernelproof.studies.fbtriton.lineup import DESIGN, Lineup
@@ -22,7 +22,7 @@ def sweep(lineup: Lineup, workload: Workload) -> pd.DataFrame:
 
 
 def times(samples: pd.DataFrame) -> pd.DataFrame:
-    return comparison.times(samples.assign(case=samples["work"]))
+    return tidy.times(samples.assign(case=samples["work"]))
 
 
 def _both_ways(one: Trial) -> pd.DataFrame:

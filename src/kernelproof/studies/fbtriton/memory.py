@@ -5,8 +5,8 @@ import gc
 import pandas as pd
 import torch
 
-from kernelproof.lab.bench.roster import THE_DATA, join
-from kernelproof.lab.plotting.comparison import has, of_case
+from kernelproof.lab.bench.roster import THE_DATA
+from kernelproof.lab.bench.tidy import has, join, of_case
 from kernelproof.lab.style import FBGEMM, OURS
 from kernelproof.studies.fbtriton import batches, catalogue
 from kernelproof.studies.fbtriton.lineup import ENTRIES, Lineup

@@ -8,8 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from kernelproof.lab import Estimate, Results, style
-from kernelproof.lab.bench.roster import join
-from kernelproof.lab.plotting.comparison import of_case
+from kernelproof.lab.bench.tidy import join, of_case
 from kernelproof.lab.style import FBGEMM, FBGEMM_CPU, OURS
 from kernelproof.studies.fbtriton import trial, verdicts
 from kernelproof.studies.fbtriton.lineup import (

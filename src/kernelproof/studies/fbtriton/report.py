@@ -3,7 +3,7 @@
 import pandas as pd
 
 from kernelproof.lab import display
-from kernelproof.lab.plotting.comparison import losses
+from kernelproof.lab.bench.tidy import losses
 from kernelproof.lab.style import OURS
 from kernelproof.studies.fbtriton.lineup import Lineup
 

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from kernelproof.lab import Results, milliseconds, style
-from kernelproof.lab.bench.roster import join
+from kernelproof.lab.bench.tidy import join
 from kernelproof.lab.claims.register import number
 from kernelproof.lab.style import FBGEMM_CPU, OURS
 from kernelproof.studies.fbtriton import batches, figures

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from kernelproof.lab import Contender, measure
-from kernelproof.lab.bench.roster import THE_DATA, join
+from kernelproof.lab.bench.roster import THE_DATA
+from kernelproof.lab.bench.tidy import fastest, join
 from kernelproof.lab.bench.timing import Clock
-from kernelproof.lab.plotting.comparison import fastest
 from kernelproof.lab.style import EMBEDDING_BAG, FBGEMM
 from kernelproof.studies.fbtriton import batches
 from kernelproof.studies.fbtriton.layers import Forward, Layer

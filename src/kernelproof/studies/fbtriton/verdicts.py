@@ -6,7 +6,7 @@ import pandas as pd
 
 from kernelproof.lab import Estimate, median, speedups
 from kernelproof.lab.bench.roster import THE_DATA
-from kernelproof.lab.plotting.comparison import has, of_case
+from kernelproof.lab.bench.tidy import has, of_case
 from kernelproof.lab.style import EMBEDDING_BAG, FBGEMM, OURS
 from kernelproof.studies.fbtriton import catalogue
 from kernelproof.studies.fbtriton.lineup import DESIGN, Lineup

@@ -6,7 +6,8 @@ from typing import TypeVar
 import torch
 
 from kernelproof.lab import Run, style
-from kernelproof.lab.bench.roster import THE_DATA, Roster, describe, join
+from kernelproof.lab.bench.roster import THE_DATA, Roster, describe
+from kernelproof.lab.bench.tidy import join
 from kernelproof.lab.results import provenance
 from kernelproof.studies.flash_kmeans import libraries, workloads
 from kernelproof.studies.flash_kmeans.faiss_calls import Faiss

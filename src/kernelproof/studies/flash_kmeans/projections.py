@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from kernelproof.lab.plotting.comparison import median_seconds
+from kernelproof.lab.bench.tidy import median_seconds
 from kernelproof.studies.flash_kmeans.out_of_core import COMPUTE, LINK, STAGING
 
 BILLION = 10**9

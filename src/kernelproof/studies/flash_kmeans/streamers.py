@@ -12,7 +12,7 @@ from torch import Tensor
 from kernelproof.kmeans import KMeans
 from kernelproof.lab import Run, measure, style
 from kernelproof.lab.bench.roster import Roster
-from kernelproof.lab.plotting.comparison import fastest
+from kernelproof.lab.bench.tidy import fastest
 from kernelproof.studies.flash_kmeans.libraries import Fit, Lloyd
 from kernelproof.studies.flash_kmeans.lineup import DESIGN
 from kernelproof.studies.flash_kmeans.workloads import KI, MI

@@ -6,7 +6,7 @@ import pandas as pd
 
 from kernelproof.lab import Estimate, median, speedup, style
 from kernelproof.lab.bench.roster import Roster
-from kernelproof.lab.plotting.comparison import fastest, has, of_case
+from kernelproof.lab.bench.tidy import fastest, has, of_case
 from kernelproof.studies.flash_kmeans.lineup import CUTE, DESIGN, Lineup
 from kernelproof.studies.flash_kmeans.workloads import Case, Shape
 

@@ -18,8 +18,8 @@ from kernelproof._utils.arrays import as_tensor
 from kernelproof.bpe import Tokenizer
 from kernelproof.lab import Contender, Results, Run, break_even, display, measure, milliseconds, speedup, style
 from kernelproof.lab.bench.processes import outputs_in_turn
+from kernelproof.lab.bench.tidy import fastest
 from kernelproof.lab.bench.timing import FEW_SAMPLES
-from kernelproof.lab.plotting.comparison import fastest
 from kernelproof.studies.gputok.by_vocabulary import Field, dots
 from kernelproof.studies.gputok.contenders import HUGGING_FACE_BACKEND, require
 from kernelproof.studies.gputok.vocabularies import Source

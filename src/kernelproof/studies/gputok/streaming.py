@@ -21,11 +21,10 @@ from kernelproof.bpe.corpus import Shards, plan
 from kernelproof.bpe.pretokenize.cut_points import Cuts
 from kernelproof.bpe.vocab import loading
 from kernelproof.lab import Estimate, Results, Run, speedup, style, summarize
-from kernelproof.lab.bench import stats
+from kernelproof.lab.bench import stats, tidy
 from kernelproof.lab.bench.processes import child_environment
 from kernelproof.lab.bench.scratch import MEMORY_BACKED, has_room
 from kernelproof.lab.claims.register import number
-from kernelproof.lab.plotting import comparison
 from kernelproof.readers.lines import TextReader
 from kernelproof.readers.sources import inspect_all
 from kernelproof.studies.gputok import streaming_process
@@ -112,7 +111,7 @@ def judge(run: Run, samples: pd.DataFrame, departures: list[str]) -> None:
     if peers.empty:
         run.not_tested(AGAINST_GIGATOKEN, "needs gigatoken")
         return
-    best = comparison.fastest(peers)
+    best = tidy.fastest(peers)
     lead = speedup(largest.assign(seconds=largest["process_seconds"]), style.OURS, over=best)
     notes.append(f"timed after the imports; with them it is {lead.value:.3g}×")
     run.target(AGAINST_GIGATOKEN, speedup(largest, style.OURS, over=best), departures=notes, best_peer=best)

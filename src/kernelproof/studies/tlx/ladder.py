@@ -7,8 +7,8 @@ import pandas as pd
 import torch
 
 from kernelproof.lab import Estimate, median, milliseconds, speedup
-from kernelproof.lab.bench.roster import THE_DATA, join
-from kernelproof.lab.plotting.comparison import has, median_seconds
+from kernelproof.lab.bench.roster import THE_DATA
+from kernelproof.lab.bench.tidy import has, join, median_seconds
 from kernelproof.lab.style import BASELINE, OURS
 from kernelproof.studies.tlx.contenders import (
     BASELINE_COPYING,

@@ -9,9 +9,9 @@ import pandas as pd
 import torch
 
 from kernelproof.lab import Contender, Run, display, measure
-from kernelproof.lab.bench.roster import Roster, join
+from kernelproof.lab.bench.roster import Roster
+from kernelproof.lab.bench.tidy import fastest, join
 from kernelproof.lab.bench.timing import Clock
-from kernelproof.lab.plotting.comparison import fastest
 from kernelproof.studies.tlx import contenders, workloads
 from kernelproof.studies.tlx.contenders import AUTOTUNED, ENTRIES
 from kernelproof.studies.tlx.forms import Call, Form

@@ -5,7 +5,7 @@ import gc
 import pandas as pd
 import torch
 
-from kernelproof.lab.plotting.comparison import has
+from kernelproof.lab.bench.tidy import has
 from kernelproof.lab.style import OURS
 from kernelproof.studies.tlx import ladder
 from kernelproof.studies.tlx.contenders import OURS_UNPADDED, TORCH_FORMS

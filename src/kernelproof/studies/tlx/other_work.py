@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from kernelproof.gpu.jit import ceil_div
-from kernelproof.lab.bench.roster import THE_DATA, join
+from kernelproof.lab.bench.roster import THE_DATA
+from kernelproof.lab.bench.tidy import join
 from kernelproof.lab.style import OURS
 from kernelproof.studies.tlx import forms
 from kernelproof.studies.tlx.contenders import IN_PLACE, PADDED

@@ -12,8 +12,9 @@ from kernelproof.gpu import streams
 from kernelproof.gpu.driver import BOX_COLUMNS
 from kernelproof.gpu.jit import ceil_div
 from kernelproof.lab import Results, speedup, style
-from kernelproof.lab.bench.roster import THE_DATA, join
+from kernelproof.lab.bench.roster import THE_DATA
 from kernelproof.lab.bench.stats import milliseconds
+from kernelproof.lab.bench.tidy import join
 from kernelproof.lab.claims.register import number
 from kernelproof.lce.cuda import hopper
 from kernelproof.lce.cuda.hopper_tiles import Tile

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from kernelproof.gpu.jit import ceil_div
 from kernelproof.lab import Results, style
-from kernelproof.lab.bench.roster import join
 from kernelproof.lab.bench.stats import milliseconds
+from kernelproof.lab.bench.tidy import join
 from kernelproof.lab.plotting import canvas
 from kernelproof.studies.tlx import roles, roles_kernel
 from kernelproof.studies.tlx.lineup import Lineup

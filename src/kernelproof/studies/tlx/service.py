@@ -10,10 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from kernelproof.lab import Results, speedup, style
-from kernelproof.lab.bench.roster import THE_DATA, join
+from kernelproof.lab.bench import tidy
+from kernelproof.lab.bench.roster import THE_DATA
+from kernelproof.lab.bench.tidy import has, join
 from kernelproof.lab.claims.register import number
-from kernelproof.lab.plotting import comparison
-from kernelproof.lab.plotting.comparison import has
 from kernelproof.lab.style import BASELINE
 from kernelproof.studies.tlx import amdahl
 from kernelproof.studies.tlx.contenders import BASELINE_COPYING, ENTRIES, FUSED, IN_PLACE, OURS_UNPADDED, PERSISTENT
@@ -42,7 +42,7 @@ def measure(lineup: Lineup) -> tuple[pd.DataFrame, pd.DataFrame]:
 
 
 def times(samples: pd.DataFrame, work: str) -> pd.DataFrame:
-    return comparison.times(samples[samples["work"] == work])
+    return tidy.times(samples[samples["work"] == work])
 
 
 def gains(samples: pd.DataFrame) -> pd.DataFrame:
@@ -53,7 +53,7 @@ def gains(samples: pd.DataFrame) -> pd.DataFrame:
     rows = []
     for case, of_model in samples.groupby("case", sort=False):
         parts, requests, waits = (of_model[of_model["work"] == work] for work in (PART, REQUEST, WITH_HOST))
-        seconds = comparison.median_seconds(parts)
+        seconds = tidy.median_seconds(parts)
         whole = requests.loc[requests["contender"] == BASELINE_COPYING, "seconds"].median()
         # Timed apart, a part that is nearly everything can come out longer than the whole.
         shares = (seconds / whole).clip(upper=1)

@@ -8,8 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from kernelproof.lab import Estimate, Results, milliseconds, speedups, style
-from kernelproof.lab.bench.roster import THE_DATA, join
-from kernelproof.lab.plotting import comparison
+from kernelproof.lab.bench import tidy
+from kernelproof.lab.bench.roster import THE_DATA
+from kernelproof.lab.bench.tidy import join
 from kernelproof.lab.style import BASELINE, OURS, TORCH
 from kernelproof.studies.tlx import ladder
 from kernelproof.studies.tlx.contenders import AUTOTUNED, BASELINE_PADDED, OURS_CHECKING, PERSISTENT, TORCH_FORMS
@@ -55,7 +56,7 @@ def with_best_torch(samples: pd.DataFrame) -> pd.DataFrame:
     is_torch = samples["contender"].isin(TORCH_FORMS)
     best = []
     for _, rows in samples[is_torch].groupby(["sweep", "case"], sort=False):
-        form = comparison.fastest(rows)
+        form = tidy.fastest(rows)
         best.append(rows[rows["contender"] == form].assign(contender=BEST_TORCH, form=form))
     return pd.concat([samples[~is_torch].assign(form=""), *best], ignore_index=True)
 
@@ -63,7 +64,7 @@ def with_best_torch(samples: pd.DataFrame) -> pd.DataFrame:
 def times(samples: pd.DataFrame, sweep: str) -> pd.DataFrame:
     """Median milliseconds at each size of one sweep."""
     rows = with_best_torch(samples[samples["sweep"] == sweep])
-    table = comparison.wide(milliseconds(rows, "size"), "median", index="size")
+    table = tidy.wide(milliseconds(rows, "size"), "median", index="size")
     forms = rows[rows["form"] != ""].groupby("size")["form"].first()
     return table.assign(**{"that form": table["size"].map(forms)}).rename(columns={"size": _PANELS[sweep][1]})
 
@@ -71,13 +72,13 @@ def times(samples: pd.DataFrame, sweep: str) -> pd.DataFrame:
 def over_baseline(samples: pd.DataFrame, sweep: str) -> pd.DataFrame:
     """How many times faster than Meta's baseline everyone is, at each size of one sweep."""
     gains = speedups(with_best_torch(samples[samples["sweep"] == sweep]), BASELINE, "size")
-    return comparison.wide(gains, "speedup", index="size").rename(columns={"size": _PANELS[sweep][1]})
+    return tidy.wide(gains, "speedup", index="size").rename(columns={"size": _PANELS[sweep][1]})
 
 
 def show_losses(samples: pd.DataFrame) -> None:
     """Every point at which anyone was faster than ours, the baselines with their free copy included."""
     names = [f"{_PANELS[sweep][0]}: {size}" for sweep, size in zip(samples["sweep"], samples["size"], strict=True)]
-    comparison.show_losses(samples.assign(case=names))
+    tidy.show_losses(samples.assign(case=names))
 
 
 def judge(lineup: Lineup, samples: pd.DataFrame, main: pd.DataFrame) -> None:

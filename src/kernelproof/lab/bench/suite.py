@@ -1,0 +1,228 @@
+"""Takes providers through a benchmark, and keeps the reason for whatever could not be measured."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import pandas as pd
+import torch
+
+from kernelproof.lab import display, style
+from kernelproof.lab.bench.benchmark import Benchmark, Entry, Mismatch, Provider, Unavailable, W, Workload
+from kernelproof.lab.bench.remote import RemoteEntry
+from kernelproof.lab.bench.stats import Estimate
+from kernelproof.lab.bench.tidy import join, select, speedup_if_timed
+from kernelproof.lab.run import Run
+
+T = TypeVar("T")
+MakeBenchmark = Callable[[W, torch.device, int], Benchmark[Any]]
+
+INPUTS = "the data"  # stands for a provider's name when a whole workload is left out
+
+
+class Measurements(NamedTuple):
+    """Tidy tables, with the workload's columns and the provider's name in `contender`."""
+
+    samples: pd.DataFrame
+    checks: pd.DataFrame
+
+
+class Suite:
+    """The providers that a notebook compares. One that is missing, wrong or fails is left out, with the reason.
+
+    Our own code is excused only for a lack of memory: any other error of ours raises.
+
+    Parameters
+    ----------
+    run : Run
+    providers : list of Provider
+        In the order of the tables' rows.
+
+    Examples
+    --------
+    >>> suite = Suite(run, [Ours(), NumPy()])  # doctest: +SKIP
+    >>> samples, checks = suite.measure(Sort, [Length(1000), Length(10**6)], samples=20)  # doctest: +SKIP
+    """
+
+    def __init__(self, run: Run, providers: Sequence[Provider] = ()) -> None:
+        self.run = run
+        self.providers: dict[str, Any] = {}  # those that loaded
+        self._remotes: dict[str, RemoteEntry] = {}
+        self._reasons: dict[tuple[str, str], str] = {}  # by name and case; no case stands for all
+        if run.on_gpu:
+            torch.cuda.set_device(run.device)  # the peers launch on the current GPU
+        names = [provider.name for provider in providers]
+        if not all(names) or len(set(names)) < len(names):
+            raise ValueError(f"providers: each needs a name of its own, got {names}")
+        for provider in providers:
+            self.attempt(provider.name, "", self._load, provider)
+
+    def __repr__(self) -> str:
+        absent = [f"Left out: {name} {reason}." for (name, case), reason in self._reasons.items() if not case]
+        return "\n".join([f"Providers: {'; '.join(self.providers)}.", *absent])
+
+    def measure(
+        self,
+        benchmark: MakeBenchmark[W],
+        workloads: Iterable[W] | Mapping[W, Iterable[str]],
+        providers: Iterable[str] | None = None,
+        *,
+        timed: bool = True,
+        **options: Any,
+    ) -> Measurements:
+        """On each workload, check every provider against the reference, then time those that passed, interleaved.
+
+        Parameters
+        ----------
+        benchmark : subclass of Benchmark
+            Or a `functools.partial` of one, for arguments of its own.
+        workloads : list of Workload, or dict
+            A dict gives the names of the providers for each.
+        providers : list of str, optional
+            The names of those to run. By default, all.
+        timed : bool
+            False only checks.
+        **options
+            For the benchmark's `time`: `clock`, and the options of `kernelproof.lab.measure`.
+
+        Returns
+        -------
+        samples, checks : DataFrame
+        """
+        wanted, parts = set(self.providers if providers is None else providers), []
+        for workload in workloads:
+            names = wanted & set(workloads[workload]) if isinstance(workloads, Mapping) else wanted
+            chosen = [p for name, p in self.providers.items() if name in names and p.supports(workload)]
+            make = partial(benchmark, workload, self.run.device, self.run.seed)
+            if chosen and (part := self.attempt(INPUTS, workload, self._measure, make, chosen, timed, options)):
+                parts.append(part)
+            self.release()
+        return Measurements(join(part.samples for part in parts), join(part.checks for part in parts))
+
+    def attempt(self, name: str, case: object, action: Callable[..., T], *arguments: Any) -> T | None:
+        """`action(*arguments)`, or None with the reason kept."""
+        self._reasons.pop((name, str(case)), None)
+        try:
+            return action(*arguments)
+        except (torch.OutOfMemoryError, MemoryError):
+            reason = "ran out of memory"
+        except Unavailable as error:
+            reason = str(error)
+        except Exception as error:  # a peer's compiler or bindings can raise anything
+            if name == INPUTS or name.startswith(style.OURS):
+                raise
+            reason = describe(error)
+        self.leave_out(name, case, reason)
+        self.release()
+        return None
+
+    def leave_out(self, name: str, case: object, reason: str) -> None:
+        self._reasons[name, str(case)] = reason
+
+    def release(self) -> None:
+        """Hand torch's cached blocks back, since FAISS, cuML and other processes cannot draw on them."""
+        if self.run.on_gpu:
+            torch.cuda.empty_cache()
+
+    def reason(self, case: object, *names: str) -> str:
+        """Why these providers have no figure for this case."""
+        found = [
+            f"{name} {reason}" + (f" at {where}" if where else "")
+            for (name, where), reason in self._reasons.items()
+            if name in (*names, INPUTS) and where in ("", str(case))
+        ]
+        return "; ".join(found) or f"this run's profile or parameters leave out {case}"
+
+    def judge(
+        self,
+        claim: str,
+        design: Estimate | float | None,
+        *,
+        case: object,
+        needs: Iterable[str],
+        ours: Estimate | float | None = None,
+        departures: Iterable[str] = (),
+    ) -> None:
+        """`Run.judge`. Without `design`, the claim is not tested, for the reason that `needs` missed `case`."""
+        if design is None:
+            self.run.not_tested(claim, self.reason(case, *needs), ours=ours)
+        else:
+            self.run.judge(claim, design, ours=ours, departures=departures)
+
+    def judge_speedup(
+        self,
+        claim: str,
+        samples: pd.DataFrame,
+        case: object,
+        design: str,
+        *,
+        over: str,
+        ours: str = style.OURS,
+        departures: Iterable[str] = (),
+    ) -> None:
+        """`judge` for the speed-up of the provider `design` on one workload, with that of `ours` beside it."""
+        rows = select(samples, **case.columns()) if isinstance(case, Workload) else select(samples, case=case)
+        theirs, own = (speedup_if_timed(rows, name, over) for name in (design, ours))
+        self.judge(claim, theirs, case=case, needs=(design, over), ours=own, departures=departures)
+
+    def show_left_out(self) -> None:
+        """Store and show everything that could not be measured."""
+        rows = [(name, case or "all", reason) for (name, case), reason in self._reasons.items()]
+        table = self.run.add_table("left_out", pd.DataFrame(rows, columns=["left out", "case", "reason"]))
+        if rows:
+            display.table(table)
+
+    def _load(self, provider: Provider) -> None:
+        if provider.needs_gpu and not self.run.on_gpu:
+            raise Unavailable("needs a GPU")
+        if provider.process:
+            remote = self._remotes[provider.name] = RemoteEntry(provider, self.run.device)
+            for package, version in remote.versions.items():
+                self.run.record_package(f"{package} ({provider.name})", version)
+        else:
+            provider.import_and_load(self.run.device, self.run.peer)
+        self.providers[provider.name] = provider
+
+    def _measure(
+        self, make: Callable[[], Benchmark[Any]], providers: list[Provider], timed: bool, options: dict[str, Any]
+    ) -> Measurements:
+        benchmark, checks = make(), {}
+        workload = benchmark.workload
+
+        def enter(provider: Provider) -> Entry:
+            remote = self._remotes.get(provider.name)
+            entry, row = remote.enter(make) if remote else Entry(benchmark, provider), None
+            try:
+                row = entry.apply(type(benchmark).check) or {}
+            except Mismatch as error:
+                row = error.row
+                error.add_note(f"Checking {provider.name} at {workload}")
+                raise
+            finally:
+                if row is not None:
+                    checks[provider.name] = {**workload.columns(), "contender": provider.name, **row}
+            return entry
+
+        def time(entries: dict[str, Entry], own_options: Mapping[str, Any]) -> pd.DataFrame | None:
+            return benchmark.time(entries, **{**options, **own_options}) if entries and timed else None
+
+        def alone(provider: Provider) -> pd.DataFrame | None:
+            self.release()
+            return time({provider.name: enter(provider)}, provider.timer_options)
+
+        try:
+            shared = ((p.name, self.attempt(p.name, workload, enter, p)) for p in providers if not p.timed_alone)
+            parts = [time({name: entry for name, entry in shared if entry}, {})]
+            parts += [self.attempt(p.name, workload, alone, p) for p in providers if p.timed_alone]
+        finally:
+            for remote in self._remotes.values():
+                remote.leave()
+        return Measurements(join(parts), pd.DataFrame(checks.values()))
+
+
+def describe(error: Exception) -> str:
+    """A reason that follows a provider's name. Results are shared, so it keeps no folder names."""
+    message = re.sub(r"(?<![\w.])(/[^\s/]+)+/", "", str(error).strip().partition("\n")[0])[:160]
+    failure = "failed its check" if isinstance(error, Mismatch) else f"failed with {type(error).__name__}"
+    return failure + (f" ({message})" if message else "")
