@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from kernelproof.lab import Estimate, Results, break_even, speedup, speedups, style, summarize
 from kernelproof.lab.bench.tidy import has, join, of_case
-from kernelproof.lab.plotting.comparison import published_claim
+from kernelproof.lab.plotting.bar_charts import published_claim
 from kernelproof.lab.style import FBGEMM
 from kernelproof.studies import hardware
 from kernelproof.studies.fbtriton import figures, kernel_times, trial, verdicts

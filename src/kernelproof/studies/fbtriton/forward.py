@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from kernelproof.lab import Results, median, milliseconds, style
-from kernelproof.lab.plotting.comparison import bar_panels
+from kernelproof.lab.plotting.bar_charts import bar_panels
 from kernelproof.lab.style import FBGEMM, OURS
 from kernelproof.studies import hardware
 from kernelproof.studies.fbtriton import catalogue, figures, trial, verdicts

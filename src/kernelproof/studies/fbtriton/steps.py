@@ -9,7 +9,7 @@ from kernelproof.lab import Estimate, Results, milliseconds, style
 from kernelproof.lab.bench.stats import geometric_mean
 from kernelproof.lab.bench.tidy import has, join, of_case
 from kernelproof.lab.plotting import canvas
-from kernelproof.lab.plotting.comparison import bar_panels, published_claim
+from kernelproof.lab.plotting.bar_charts import bar_panels, published_claim
 from kernelproof.lab.style import EMBEDDING_BAG, FBGEMM, OURS
 from kernelproof.studies.fbtriton import catalogue, figures, trial, verdicts
 from kernelproof.studies.fbtriton.lineup import DESIGN, EVERYONE, OURS_DEFAULTS, PEERS, Lineup

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from kernelproof.kmeans.inputs.points import Points
 from kernelproof.lab import Contender, Estimate, Results, measure, milliseconds, ratio, speedup, style
-from kernelproof.lab.plotting.comparison import mark_speedups, published_claim
+from kernelproof.lab.plotting.bar_charts import mark_speedups, published_claim
 from kernelproof.studies import hardware
 from kernelproof.studies.flash_kmeans import figures, oracle, verdicts, workloads
 from kernelproof.studies.flash_kmeans.libraries import Call

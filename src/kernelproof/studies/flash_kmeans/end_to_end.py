@@ -12,7 +12,7 @@ from kernelproof.lab import Results, measure, milliseconds, speedups, style
 from kernelproof.lab.claims.findings import CHIPS
 from kernelproof.lab.claims.register import RULES, number
 from kernelproof.lab.plotting import canvas
-from kernelproof.lab.plotting.comparison import mark_speedups
+from kernelproof.lab.plotting.bar_charts import mark_speedups
 from kernelproof.studies.flash_kmeans import figures, iteration, oracle, verdicts, workloads
 from kernelproof.studies.flash_kmeans.lineup import CUTE, DESIGN, Lineup
 from kernelproof.studies.flash_kmeans.workloads import END_TO_END, Case

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from kernelproof.lab import Results, style
 from kernelproof.lab.claims.findings import CHIPS
 from kernelproof.lab.claims.register import HOLDS, number
-from kernelproof.lab.plotting.comparison import published_claim
+from kernelproof.lab.plotting.bar_charts import published_claim
 from kernelproof.studies.flash_kmeans import figures, oracle
 from kernelproof.studies.flash_kmeans.lineup import DESIGN, Lineup
 from kernelproof.studies.flash_kmeans.vector_sets import PAPERS_DATA, VectorSet

@@ -11,7 +11,7 @@ from kernelproof.lab import style
 from kernelproof.lab.bench.tidy import losses, show_losses, times, wide
 from kernelproof.lab.claims.findings import CHIPS
 from kernelproof.lab.claims.register import NOT_TESTED
-from kernelproof.lab.plotting.comparison import bar_panels
+from kernelproof.lab.plotting.bar_charts import bar_panels
 
 __all__ = ["NO_TILE", "Tile", "accuracy", "bar_panels", "losses", "show_losses", "tiles", "times", "wide"]
 

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 
 from kernelproof.lab import Contender, Estimate, Results, measure, speedup, style
 from kernelproof.lab.bench.processes import child_environment
-from kernelproof.lab.plotting.comparison import mark_speedups
+from kernelproof.lab.plotting.bar_charts import mark_speedups
 from kernelproof.studies.flash_kmeans import figures, fresh_process, libraries, oracle, verdicts
 from kernelproof.studies.flash_kmeans.fresh_process import FIRST, Job
 from kernelproof.studies.flash_kmeans.lineup import DESIGN, Lineup, join

@@ -11,7 +11,7 @@ from torch import Tensor
 from kernelproof.lab import Estimate, Results, measure, milliseconds, ratio, style
 from kernelproof.lab.bench.host import host_bytes
 from kernelproof.lab.bench.tidy import fastest, join, median_seconds
-from kernelproof.lab.plotting.comparison import mark_speedups
+from kernelproof.lab.plotting.bar_charts import mark_speedups
 from kernelproof.studies.flash_kmeans import figures, host_copies, iteration, libraries, oracle, verdicts, workloads
 from kernelproof.studies.flash_kmeans.lineup import DESIGN
 from kernelproof.studies.flash_kmeans.streamers import WITHOUT_TRITON, Streamers

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from kernelproof import kmeans
 from kernelproof.lab import Contender, Results, measure, median, style, summarize
-from kernelproof.lab.plotting.comparison import mark_speedups
+from kernelproof.lab.plotting.bar_charts import mark_speedups
 from kernelproof.studies import hardware
 from kernelproof.studies.flash_kmeans import figures, oracle, verdicts
 from kernelproof.studies.flash_kmeans.lineup import DESIGN, Lineup, join

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from kernelproof.bpe import reference
 from kernelproof.lab import Contender, Estimate, Results, Run, measure, median, milliseconds, ratio, style
-from kernelproof.lab.plotting.comparison import published_claim
+from kernelproof.lab.plotting.bar_charts import published_claim
 from kernelproof.studies.gputok.contenders import Lineup, require
 from kernelproof.studies.gputok.design import SEQUENCE_BYTES, Allocation, Kernel
 from kernelproof.studies.gputok.latency import Windows

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from kernelproof.lab import Contender, Results, Run, measure, milliseconds, speedups, style
 from kernelproof.lab.bench.timing import FEW_SAMPLES, MIN_SAMPLES
-from kernelproof.lab.plotting.comparison import mark_speedups
+from kernelproof.lab.plotting.bar_charts import mark_speedups
 from kernelproof.studies.gputok.contenders import HUGGING_FACE_BACKEND, OURS_LIST, Entry, Lineup
 from kernelproof.studies.gputok.workloads import Windows
 

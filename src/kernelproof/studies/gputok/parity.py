@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from kernelproof.bpe import reference
 from kernelproof.bpe.vocabulary import Vocabulary
 from kernelproof.lab import Results, style
-from kernelproof.lab.plotting.comparison import published_claim
+from kernelproof.lab.plotting.bar_charts import published_claim
 from kernelproof.studies.gputok.contenders import OURS_LIST, Lineup
 from kernelproof.studies.gputok.design import SEQUENCE_BYTES, encode_as_released, encode_unsplit
 
