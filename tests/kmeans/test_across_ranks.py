@@ -47,7 +47,7 @@ CASES = [  # rows, weights, options, whether the sums are exact
         pytest.param((0, 0, 1), 250, "gloo", "cuda", marks=pytest.mark.gpu),
     ],
 )
-def test_shares_give_the_fit_of_one_process(cuts, rows, backend, where):
+def test_shards_give_the_fit_of_one_process(cuts, rows, backend, where):
     common = {"n_clusters": 4, "max_iter": 6, "tol": 0.01, "random_state": 3, "device": where}
 
     def work(group, cases):

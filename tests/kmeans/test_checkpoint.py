@@ -85,7 +85,7 @@ def test_a_real_kill_during_a_write(path, tmp_path, during):
 @pytest.mark.parametrize(
     "seed", [lambda: None, lambda: np.random.RandomState(1), lambda: np.random.Generator(np.random.MT19937(1))]
 )
-def test_later_starts_come_from_the_stored_generator(path, versions, seed):
+def test_later_initializations_come_from_the_stored_generator(path, versions, seed):
     expected = fit(path, n_init=3, max_iter=1, random_state=seed())
     last = versions[-1]
     path.write_bytes(versions[0])

@@ -45,12 +45,12 @@ def test_a_variance_outside_float64_does_not_end_the_fit(device, scale):
 
 @pytest.mark.parametrize("scale", [2.0**-600, 2.0**600])
 @pytest.mark.parametrize("options", [{}, {"init": "random", "n_init": 2}], ids=str)
-def test_starts_are_not_chosen_by_squares_outside_float64(device, scale, options):
+def test_runs_are_not_chosen_by_squares_outside_float64(device, scale, options):
     with pytest.raises(ValueError, match="float64 cannot hold the square of that: scale x"):
         KMeans(7, random_state=0, device=device, **options).fit(X * scale)
 
 
-def test_close_starts_among_ordinary_rows_are_no_fault(device):
+def test_close_initial_centres_among_ordinary_rows_are_no_fault(device):
     x = np.append(np.arange(30) * 1e-200, 1)[:, None]
     assert KMeans(2, "random", 3, random_state=0, device=device).fit(x).inertia_ == 0
 
@@ -145,7 +145,7 @@ def test_a_batch_is_its_problems_fitted_apart(device):
 
 
 @pytest.mark.parametrize(("n_init", "runs"), [(4, 4), ("auto", 10)])
-def test_each_problem_keeps_its_own_best_start(device, n_init, runs):
+def test_each_problem_keeps_its_own_best_run(device, n_init, runs):
     x, rng = X.reshape(8, 50, 16), np.random.default_rng(0)
     singles = [KMeans(6, "random", random_state=rng, device=device).fit(x) for _ in range(runs)]
     winners = np.argmin([single.inertia_ for single in singles], 0)

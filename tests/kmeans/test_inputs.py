@@ -12,7 +12,7 @@ from kmeans_oracles import gaussian
 from kernelproof.kmeans import KMeans, assign, update
 from kernelproof.kmeans.inputs import source
 from kernelproof.kmeans.inputs.points import MAX_CLUSTERS, MAX_DIMENSIONS, MAX_ROWS
-from kernelproof.kmeans.inputs.validation import accept_values
+from kernelproof.kmeans.inputs.validation import validate_values
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -56,13 +56,13 @@ def test_host_arrays_give_numpy_results(device, form):
 def test_a_memory_map_is_read_where_it_lies(tmp_path):
     np.save(tmp_path / "x.npy", X)
     mapped = np.load(tmp_path / "x.npy", mmap_mode="r")
-    assert accept_values(mapped, "cpu")[0].data_ptr() == mapped.ctypes.data
+    assert validate_values(mapped, "cpu")[0].data_ptr() == mapped.ctypes.data
     assert not mapped.flags.writeable
     assert KMeans(3, random_state=0).fit(mapped).inertia_ == KMeans(3, random_state=0).fit(X).inertia_
 
 
 def test_a_tensor_keeps_a_temporary_array_alive():
-    values, _ = accept_values(np.full((1000, 100), 7.0), "cpu")
+    values, _ = validate_values(np.full((1000, 100), 7.0), "cpu")
     litter = [np.ones((1000, 100)) for _ in range(4)]
     assert values.sum() == 7 * litter[0].sum()
 
@@ -71,7 +71,7 @@ def test_a_tensor_keeps_a_temporary_array_alive():
 def test_views_with_adjacent_features_are_not_copied(device, dtype):
     x = torch.zeros((3, 20, 9), dtype=getattr(torch, dtype), device=device)
     for view in (x, x[1], x[:, ::2, 1:8], x.transpose(0, 1), x[0, :1].expand(5, 9), x[0, :, :1], x[0, :1].T[::2]):
-        values, _ = accept_values(view, device)
+        values, _ = validate_values(view, device)
         assert (values.data_ptr(), values.stride(2), values.ndim) == (view.data_ptr(), 1, 3)
 
 
@@ -178,7 +178,7 @@ def test_cupy_is_read_in_place_and_comes_back_as_cupy():
     import cupy
 
     x = cupy.asarray(X)
-    assert accept_values(x[::2], None)[0].data_ptr() == x.data.ptr
+    assert validate_values(x[::2], None)[0].data_ptr() == x.data.ptr
     assert assign(x[::-1], cupy.asarray(CENTRES)).tolist() == oracles.nearest(X, CENTRES)[::-1]
     model = KMeans(3, random_state=0).fit(x.reshape(2, 20, 6), sample_weight=cupy.ones(20))
     results = [

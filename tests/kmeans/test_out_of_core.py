@@ -16,8 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from kernelproof import KMeans
-from kernelproof.kmeans import dispatch
-from kernelproof.kmeans.chunked import budget, pipeline
+from kernelproof.kmeans import budget, dispatch
+from kernelproof.kmeans.chunked import pipeline
 from kernelproof.kmeans.init import plusplus
 from kernelproof.kmeans.inputs.points import Points
 from kernelproof.kmeans.inputs.source import Source
@@ -68,8 +68,8 @@ def test_a_seed_gives_the_fit_in_one_piece(device, init, metric, weights):
 
 
 @pytest.mark.parametrize("metric", ["euclidean", thorough("cosine")])
-def test_more_centres_than_a_pool_can_judge(device, monkeypatch, metric):
-    monkeypatch.setattr(plusplus, "MAX_POOL", 128)
+def test_more_centres_than_a_subsample_can_judge(device, monkeypatch, metric):
+    monkeypatch.setattr(plusplus, "MAX_SUBSAMPLE", 128)
     assert_same_fit(*both(X, 300, device, WEIGHTS, n_clusters=40, max_iter=1, metric=metric), bits=False)
 
 
@@ -227,13 +227,13 @@ def test_only_data_that_does_not_fit_the_gpu_is_streamed(monkeypatch):
     def plan(free, limit=None):
         monkeypatch.setattr(budget, "free_bytes", lambda device: free)
         source = Source(np.broadcast_to(np.zeros(128, "f2"), (10**8, 128)))
-        return budget.plan(source, torch.device("cuda", 0), limit, budget.Work(1024, pooled=True))
+        return budget.plan(source, torch.device("cuda", 0), limit, budget.Work(1024, plusplus=True))
 
     assert plan(30e9).resident and plan(80e9, limit=30 * 10**9).resident  # 25.6 GB, and 32 bytes a row
     assert plan(80e9, limit=10**10) == plan(20e9, limit=10**12) == (False, 2**20)
     with pytest.warns(UserWarning, match="streams it from the host"):
         assert plan(27e9) == (False, 2**20)
-        assert 0 < plan(5e8).chunk_rows * 256 * pipeline.SLOTS < 5e8
+        assert 0 < plan(5e8).chunk_rows * 256 * pipeline.STAGES < 5e8
     with pytest.raises(torch.OutOfMemoryError, match="1,000 are free"):
         plan(1000, limit=10**9)
 
@@ -299,7 +299,7 @@ def test_too_many_clusters_are_not_blamed_on_the_limit():
         KMeans(701, device="cpu", memory_limit=100_000).fit(X)
 
 
-def test_a_pool_beyond_the_limit_is_announced():
+def test_a_subsample_beyond_the_limit_is_announced():
     with pytest.warns(UserWarning, match="exceeds memory_limit"):
         KMeans(2, max_iter=1, device="cpu", memory_limit=200_000).fit(X)
 

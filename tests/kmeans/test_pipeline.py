@@ -63,9 +63,9 @@ def stream(request, monkeypatch):
     return stream
 
 
-@pytest.mark.parametrize("piece_bytes", [1, 72, 96, 1000])  # under a row, some rows, one problem, a whole chunk
-def test_work_sees_each_chunk_whole(stream, monkeypatch, piece_bytes):
-    monkeypatch.setattr(pipeline, "PIECE_BYTES", piece_bytes)
+@pytest.mark.parametrize("staging_bytes", [1, 72, 96, 1000])  # under a row, some rows, one problem, a whole chunk
+def test_work_sees_each_chunk_whole(stream, monkeypatch, staging_bytes):
+    monkeypatch.setattr(pipeline, "STAGING_BYTES", staging_bytes)
     x, weights = torch.arange(2 * 39 * 3).view(2, 39, 3), torch.arange(78.0).view(2, 39, 1)
     seen = [torch.zeros_like(x), torch.zeros_like(weights)]
 
@@ -83,7 +83,7 @@ def test_later_chunks_are_sent_while_one_is_worked_on(stream, monkeypatch):
     monkeypatch.setattr(stream.second, "copy", lambda *_: sent.release())
 
     def work(span, chunk):
-        due = pipeline.SLOTS if span.start == 0 else span in SPANS[: 1 - pipeline.SLOTS]
+        due = pipeline.STAGES if span.start == 0 else span in SPANS[: 1 - pipeline.STAGES]
         assert all(sent.acquire(timeout=30) for _ in range(due))
 
     pipeline.run([Source(torch.zeros(39, 3))], SPANS, CPU, work)

@@ -93,7 +93,7 @@ def test_graphed_steps_follow_the_plain_ones(kernel_device, dtype):
     options = {"max_iter": 6, "tolerance": torch.zeros(2, dtype=torch.float64)}
     expected = lloyd.lloyd(Steps(Points(x.float()), start, True), **options)
     steps = GraphedSteps(Points(x.to(kernel_device)), start.to(kernel_device), True)
-    steps.assigns_in_background = True  # as on a GPU
+    steps.assigns_asynchronously = True  # as on a GPU
     found = lloyd.lloyd(steps, **options)
     assert found.n_iter == expected.n_iter
     assert found.n_iter[1] < found.n_iter[0]

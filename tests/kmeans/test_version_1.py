@@ -6,16 +6,19 @@ from pathlib import Path
 
 import kmeans_oracles as oracles
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from kmeans_fits import assert_same_bits
+from kmeans_fits import assert_same_bits, assert_same_fit
 
 from kernelproof import KMeans
+from kernelproof._utils.arrays import library_of
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 FILES = Path(__file__).parent / "version_1"
 X = torch.from_numpy(np.load(FILES / "x.npy"))
+ROWS = X[:40].float()
 OPTIONS = {"n_clusters": 5, "init": "random", "n_init": 2, "random_state": 0, "device": "cpu"}
 
 
@@ -63,3 +66,36 @@ def test_a_pickle_predicts_as_it_did_and_fits_as_today(name):
     assert -model.score(x) == pytest.approx(model.inertia_, rel=1e-13)
     torch.testing.assert_close(model.transform(x), oracles.distances(x, model.cluster_centers_).float())
     assert_same_bits(model.fit(x), KMeans(**OPTIONS).fit(x.float()))
+
+
+def stored(name):
+    """From kinds.pickle, fitted on ROWS. Its GPU arrays were fitted on the CPU, and wrapped as that commit does."""
+    return pickle.loads((FILES / "kinds.pickle").read_bytes())[name]
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_a_pickle_of_gpu_arrays_opens_on_any_machine(library):
+    model, today = stored(f"{library} on a GPU"), KMeans(3, random_state=0, device="cpu").fit(ROWS)
+    expected = library if library == "torch" or torch.cuda.is_available() else "numpy"
+    assert library_of(model.cluster_centers_) == library_of(model.labels_) == expected
+    assert model.cluster_centers_.tolist() == today.cluster_centers_.tolist()
+    assert model.predict(ROWS).tolist() == model.labels_.tolist() == today.labels_.tolist()
+
+
+def test_a_pickle_keeps_its_column_names():
+    model, names = stored("dataframe"), [f"c{column}" for column in range(ROWS.shape[1])]
+    assert model.feature_names_in_.tolist() == names
+    assert model.predict(pd.DataFrame(ROWS.numpy(), columns=names)).tolist() == model.labels_.tolist()
+
+
+def test_a_pickle_of_a_batch_keeps_its_given_centres():
+    model, x = stored("batch"), ROWS.view(2, 20, -1)
+    assert model.init.equal(ROWS[:3]) and model.predict(x).equal(model.labels_)
+    assert_same_fit(KMeans(**model.get_params()).fit(x), model, bits=True)
+
+
+def test_an_unfitted_pickle_keeps_every_parameter():
+    found = stored("unfitted").get_params()
+    expected = KMeans(3, "random", 2, memory_limit=1 << 20, checkpoint="fit.npz", checkpoint_interval=5).get_params()
+    assert found["random_state"].random() == np.random.default_rng(1).random()
+    assert found | {"random_state": None} == expected

@@ -19,7 +19,7 @@ def kernels_after(batch, n, k):
     steps.assign()
     steps.update()
     steps.squared_distances()
-    selection.pick_in_pool(
+    selection.select_greedily(
         *(torch.empty(batch, min(n, 2048), min(k, 16), dtype=torch.int32) for _ in range(3)), shrink=4
     )
     return len(card.compiled), len(card.programs)

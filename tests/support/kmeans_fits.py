@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from kernelproof.kmeans.chunked import budget
+from kernelproof.kmeans import budget
 
 few_rows = pytest.mark.filterwarnings("ignore:Number of distinct clusters")
 

@@ -40,7 +40,7 @@ def sums(points: Points, labels: torch.Tensor, k: int) -> torch.Tensor:
     The labels are trusted, so the host need not wait, and queues the next chunk while the GPU works on this one.
 
     The kernels give means, and mean × weight can miss the sum by a unit in the last place. Rounding that to 50 bits
-    gives back exactly any sum that has no more, as with integers and narrow floats, so that ties fall as in one piece.
+    gives back exactly any sum that has no more, as with integers and narrow floats, so ties fall as without chunks.
     """
     batch, _, d = points.values.shape
     means, totals = _means(points, labels, points.values.new_zeros((batch, k, d), dtype=torch.float64), check=False)

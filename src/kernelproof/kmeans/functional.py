@@ -8,11 +8,11 @@ from kernelproof.kmeans import dispatch
 from kernelproof.kmeans.inputs.points import Points, centre_dtype_of
 from kernelproof.kmeans.inputs.stats import inverse_norms, is_cosine
 from kernelproof.kmeans.inputs.validation import (
-    accept_centroids,
-    accept_labels,
-    accept_values,
-    accept_weights,
-    refuse_rows,
+    raise_for_rows,
+    validate_centroids,
+    validate_labels,
+    validate_values,
+    validate_weights,
 )
 from kernelproof.kmeans.reference import exponent_of, power_of_two
 
@@ -20,16 +20,37 @@ from kernelproof.kmeans.reference import exponent_of, power_of_two
 def assign(
     x: Array, centroids: Array, *, exact: bool = True, metric: str = "euclidean", device: Device = None
 ) -> Array:
-    """Each row's nearest centroid as float64 finds it, and the lowest index on a tie: int32 [N] or [B, N].
+    """Each row's nearest centroid as float64 finds it, and the lowest index on a tie.
 
-    A non-finite row gets -1, and a non-finite centroid is never chosen. With both arrays on the GPU the call does not
-    synchronise, unless one holds 64-bit integers. `device=None` works on x's GPU, or for data on the host, on the GPU
-    if there is one.
+    With both arrays on the GPU the call does not synchronise, unless one holds 64-bit integers.
+
+    Parameters
+    ----------
+    x : array of shape [N, d] or [B, N, d]
+        The points: torch, NumPy or CuPy, or anything that NumPy can read.
+    centroids : array of shape [K, d] or [B, K, d]
+        One that is not finite is never chosen.
+    exact : bool, default True
+        False compares in low precision, and can miss the nearest centroid.
+    metric : {"euclidean", "cosine"}, default "euclidean"
+        "cosine" compares directions.
+    device : str, int or torch.device, optional
+        Where to work. None is x's GPU or, for data on the host, the GPU if there is one.
+
+    Returns
+    -------
+    int32 array of shape [N] or [B, N]
+        The same kind of array as `x`, on its device. A row that is not finite gets -1.
+
+    Examples
+    --------
+    >>> assign([[0], [5], [9], [float("nan")]], [[0], [10]]).tolist()
+    [0, 0, 1, -1]
     """
     check_flag("exact", exact)
     cosine = is_cosine(metric)
-    values, kind = accept_values(x, device)
-    centres = accept_centroids(centroids, values, kind)
+    values, kind = validate_values(x, device)
+    centres = validate_centroids(centroids, values, kind)
     if not values.numel():
         return kind.result(values.new_empty(values.shape[:2], dtype=torch.int32))
     return kind.result(
@@ -46,17 +67,40 @@ def update(
     metric: str = "euclidean",
     device: Device = None,
 ) -> Array:
-    """Each cluster's weighted mean, as a new array [K, d] or [B, K, d].
+    """Each cluster's weighted mean.
 
-    It is float32 for `centroids` of that width or less, so that a loop loses no small move, and otherwise float64.
-    Rows labelled -1 are left out, and a cluster without weight keeps its centroid.
+    Parameters
+    ----------
+    x : array of shape [N, d] or [B, N, d]
+        The points: torch, NumPy or CuPy, or anything that NumPy can read.
+    labels : integer array of shape [N] or [B, N]
+        Each row's cluster. -1 leaves a row out, and any other label outside 0 to K - 1 raises `IndexError`.
+    centroids : array of shape [K, d] or [B, K, d]
+        The current centroids. A cluster without weight keeps its own.
+    sample_weight : float, or array of shape [N] or [B, N], optional
+        Finite, non-negative weights of the rows.
+    metric : {"euclidean", "cosine"}, default "euclidean"
+        "cosine" averages unit vectors, and scales each mean to length 1.
+    device : str, int or torch.device, optional
+        Where to work. None is x's GPU or, for data on the host, the GPU if there is one.
+
+    Returns
+    -------
+    array of shape [K, d] or [B, K, d]
+        A new array of the same kind as `x`, on its device. It is float64 if `centroids` are float64 or integers.
+        Otherwise it is float32, never half precision, so that a loop loses no small move.
+
+    Examples
+    --------
+    >>> update([[0], [2], [50]], [0, 0, -1], [[5], [7]]).tolist()
+    [[1.0], [7.0]]
     """
     cosine = is_cosine(metric)
-    values, kind = accept_values(x, device)
-    centres = accept_centroids(centroids, values, kind)
+    values, kind = validate_values(x, device)
+    centres = validate_centroids(centroids, values, kind)
     centres = centres.to(centre_dtype_of(centres.dtype))
-    clusters = accept_labels(labels, values, kind)
-    weights = accept_weights(sample_weight, values, kind)
+    clusters = validate_labels(labels, values, kind)
+    weights = validate_weights(sample_weight, values, kind)
     if not values.numel():
         return kind.result(centres.clone())
     if weights is not None:  # an exact scaling, after which their sums can neither overflow nor underflow
@@ -65,5 +109,5 @@ def update(
     if inverse is not None:  # such a row would leave its cluster's centroid where it was
         no_direction = ~((inverse > 0) & (inverse < torch.inf)) & (clusters >= 0)
         fault = "the cosine metric needs a direction, but x is zero, NaN or infinite"
-        refuse_rows(no_direction, kind, fault, ". The label -1 leaves a row out")
+        raise_for_rows(no_direction, kind, fault, ". The label -1 leaves a row out")
     return kind.result(dispatch.update(Points(values, weights, inverse), clusters, centres))

@@ -22,7 +22,7 @@ class Progress(NamedTuple):
     """With the centres, all that a run needs to go on."""
 
     iterations: int
-    settled_at: list[int]  # for each problem; 0 while it is running
+    converged_at: list[int]  # for each problem; 0 while it is running
 
 
 def lloyd(
@@ -36,12 +36,12 @@ def lloyd(
     """A problem stops once its centres' summed squared shift is within its tolerance; without one, at `max_iter`."""
     batch = len(steps.centroids)
     limits = [-1.0] * batch if tolerance is None else tolerance.tolist()
-    iteration, settled_at = resume or Progress(0, [0] * batch)
-    running = [problem for problem in range(batch) if not settled_at[problem]]
-    if any(settled_at):
-        steps.frozen[[problem for problem in range(batch) if settled_at[problem]]] = True
+    iteration, converged_at = resume or Progress(0, [0] * batch)
+    running = [problem for problem in range(batch) if not converged_at[problem]]
+    if any(converged_at):
+        steps.frozen[[problem for problem in range(batch) if converged_at[problem]]] = True
     # The GPU assigns while the host reads the update's report. An empty cluster wastes that work, so one ends it.
-    run_ahead = steps.assigns_in_background
+    run_ahead = steps.assigns_asynchronously
 
     steps.assign()
     while running and iteration < max_iter:
@@ -55,23 +55,23 @@ def lloyd(
             if run_ahead:
                 steps.assign()
                 run_ahead = False
-            steps.fill_empty_clusters(with_empties)
+            steps.relocate_empty_clusters(with_empties)
             steps.update()
             report = steps.report()
         if not run_ahead:
             steps.assign()
 
         shifts = {problem: report[problem][0] for problem in running}
-        if finished := {problem for problem in running if _settled(shifts[problem], limits[problem])}:
-            settled_at = [iteration if problem in finished else at for problem, at in enumerate(settled_at)]
+        if finished := {problem for problem in running if _converged(shifts[problem], limits[problem])}:
+            converged_at = [iteration if problem in finished else at for problem, at in enumerate(converged_at)]
             running = [problem for problem in running if problem not in finished]
             if running:
                 steps.frozen[list(finished)] = True
         if on_iteration:
-            on_iteration(Progress(iteration, settled_at), max(shifts.values()))
+            on_iteration(Progress(iteration, converged_at), max(shifts.values()))
 
-    return Fit(steps.centroids, *steps.outcome(), [at or max_iter for at in settled_at])
+    return Fit(steps.centroids, *steps.labels_and_inertia(), [at or max_iter for at in converged_at])
 
 
-def _settled(shift: float, limit: float) -> bool:
+def _converged(shift: float, limit: float) -> bool:
     return shift <= limit and math.isfinite(shift)

@@ -17,8 +17,8 @@ def distances(points: Points, centroids: torch.Tensor) -> torch.Tensor:
     origin = centres.div(k).sum(1, keepdim=True)
     c = centres - origin
     c_squared = c.square().sum(2)
-    # A matrix product errs in proportion to |x|² + |c|². Below this share of that, too few digits are left.
-    trusted_share = 2.0**-8 if dtype == torch.float64 else 2.0**-20
+    # A matrix product errs in proportion to |x|² + |c|². Below this fraction of that, too few digits are left.
+    trusted_fraction = 2.0**-8 if dtype == torch.float64 else 2.0**-20
     for problems, span in blocks(batch, n, max(k, d)):
         rows = points.values[problems, span].double()
         if points.inverse_norms is not None:
@@ -27,12 +27,12 @@ def distances(points: Points, centroids: torch.Tensor) -> torch.Tensor:
         magnitudes = x.square().sum(2)[:, :, None] + c_squared[problems, None, :]
         squares = torch.baddbmm(magnitudes, x, c[problems].mT, alpha=-2)
         # The constant catches underflow. An overflow gives infinity or NaN.
-        trusted = (squares > magnitudes.mul_(trusted_share).add_(2.0**-900)) & (squares < torch.inf)
-        result[problems, span] = _remeasured(squares.sqrt_(), ~trusted, rows, centres[problems])
+        trusted = (squares > magnitudes.mul_(trusted_fraction).add_(2.0**-900)) & (squares < torch.inf)
+        result[problems, span] = _recomputed(squares.sqrt_(), ~trusted, rows, centres[problems])
     return result
 
 
-def _remeasured(found: torch.Tensor, unsure: torch.Tensor, rows: torch.Tensor, centres: torch.Tensor) -> torch.Tensor:
+def _recomputed(found: torch.Tensor, unsure: torch.Tensor, rows: torch.Tensor, centres: torch.Tensor) -> torch.Tensor:
     """Replaces the unsure distances, in place, with those of direct differences."""
     for pairs in unsure.nonzero().split(max(1, BLOCK_ELEMENTS // rows.shape[2])):
         problem, row, centre = pairs.T

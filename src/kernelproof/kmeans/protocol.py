@@ -25,7 +25,7 @@ class ConvergenceWarning(UserWarning):
 
 
 class _GpuArray(NamedTuple):
-    """A GPU array inside a pickle, in a form that loads without a GPU."""
+    """A GPU array inside a pickle, in a form that loads without a GPU. Stored pickles name this class and module."""
 
     on_host: torch.Tensor
     library: Library
@@ -45,9 +45,44 @@ class Clusterer:
     feature_names_in_: np.ndarray
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The constructor's arguments.
+
+        Parameters
+        ----------
+        deep : bool, default True
+            Has no effect, since no parameter is an estimator.
+
+        Returns
+        -------
+        dict
+            Each parameter's value, by name.
+
+        Examples
+        --------
+        >>> from kernelproof import KMeans
+        >>> KMeans(3).get_params()["n_clusters"]
+        3
+        """
         return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
 
     def set_params(self, **params: Any) -> Self:
+        """Changes parameters. The next `fit` checks their values.
+
+        Parameters
+        ----------
+        **params
+            Any of the constructor's arguments. Another name raises `ValueError`.
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        >>> from kernelproof import KMeans
+        >>> KMeans().set_params(n_clusters=3)
+        KMeans(n_clusters=3)
+        """
         known = self.get_params()
         if unknown := params.keys() - known.keys():
             raise ValueError(f"{type(self).__name__} has no parameter {min(unknown)!r}; it has {', '.join(known)}")
@@ -55,7 +90,23 @@ class Clusterer:
         return self
 
     def get_feature_names_out(self, input_features: Array = None) -> np.ndarray:
-        """Names for the columns of `transform`."""
+        """Names for the columns of `transform`.
+
+        Parameters
+        ----------
+        input_features : array-like, optional
+            Ignored. scikit-learn's pipelines pass it.
+
+        Returns
+        -------
+        ndarray of str objects, shape [K]
+
+        Examples
+        --------
+        >>> from kernelproof import KMeans
+        >>> KMeans(2).fit([[0], [1]]).get_feature_names_out().tolist()
+        ['kmeans0', 'kmeans1']
+        """
         self._require_fit()
         prefix = type(self).__name__.lower()
         return np.array([f"{prefix}{i}" for i in range(self.cluster_centers_.shape[-2])], dtype=object)

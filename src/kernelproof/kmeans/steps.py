@@ -11,13 +11,13 @@ from kernelproof.kmeans.inputs.points import Points
 class BaseSteps(ABC):
     """What Lloyd's loop sees, wherever the points are."""
 
-    assigns_in_background = False
+    assigns_asynchronously = False
 
-    def __init__(self, start: torch.Tensor, exact: bool) -> None:
-        self.centroids = start.clone(memory_format=torch.contiguous_format)
+    def __init__(self, initial: torch.Tensor, exact: bool) -> None:
+        self.centroids = initial.clone(memory_format=torch.contiguous_format)
         self.previous = self.centroids.clone()  # the centres before the last update
-        self.totals = start.new_empty(start.shape[:2], dtype=torch.float64)  # each cluster's weight
-        self.frozen = start.new_zeros(len(start), dtype=torch.bool)  # problems that `update` leaves alone
+        self.totals = initial.new_empty(initial.shape[:2], dtype=torch.float64)  # each cluster's weight
+        self.frozen = initial.new_zeros(len(initial), dtype=torch.bool)  # problems that `update` leaves alone
         self.exact = exact
 
     @abstractmethod
@@ -28,11 +28,11 @@ class BaseSteps(ABC):
         """The centres that follow from the labels, and each cluster's weight."""
 
     @abstractmethod
-    def fill_empty_clusters(self, problems: list[int]) -> None:
+    def relocate_empty_clusters(self, problems: list[int]) -> None:
         """Hands each empty cluster one of the points that lie farthest from their centres, as scikit-learn does."""
 
     @abstractmethod
-    def outcome(self) -> tuple[torch.Tensor, torch.Tensor]:
+    def labels_and_inertia(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The labels and the inertia, after `assign`."""
 
     def update(self) -> None:
@@ -64,10 +64,10 @@ class Steps(BaseSteps):
 
     labels: torch.Tensor
 
-    def __init__(self, points: Points, start: torch.Tensor, exact: bool) -> None:
-        super().__init__(start, exact)
+    def __init__(self, points: Points, initial: torch.Tensor, exact: bool) -> None:
+        super().__init__(initial, exact)
         self.points = points
-        self.assigns_in_background = points.values.is_cuda
+        self.assigns_asynchronously = points.values.is_cuda
 
     def assign(self) -> None:
         self.labels = dispatch.assign(self.points, self.centroids, self.exact)
@@ -75,8 +75,8 @@ class Steps(BaseSteps):
     def means(self) -> tuple[torch.Tensor, torch.Tensor]:
         return dispatch.update_with_totals(self.points, self.labels, self.previous)
 
-    def fill_empty_clusters(self, problems: list[int]) -> None:
-        distances = self.points.without_weightless(self.squared_distances())
+    def relocate_empty_clusters(self, problems: list[int]) -> None:
+        distances = self.points.mask_zero_weights(self.squared_distances())
         n = distances.shape[1]
         for problem in problems:
             empty = self._empty_clusters(problem)
@@ -88,7 +88,7 @@ class Steps(BaseSteps):
             rows = rows[self._off_centre(problem, squares, self.labels[problem, rows], n)]
             self.labels[problem, rows] = empty[: len(rows)].int()
 
-    def outcome(self) -> tuple[torch.Tensor, torch.Tensor]:
+    def labels_and_inertia(self) -> tuple[torch.Tensor, torch.Tensor]:
         return self.labels, self.points.weighted_sum(self.squared_distances())
 
     def squared_distances(self) -> torch.Tensor:

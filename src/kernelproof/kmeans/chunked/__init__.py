@@ -1,1 +1,1 @@
-"""K-means a chunk at a time: for data larger than the device, shared among ranks, or fitted with checkpoints."""
+"""K-means a chunk at a time: for data larger than the device, sharded across ranks, or fitted with checkpoints."""

@@ -19,8 +19,10 @@ FORMAT, VERSION = "kernelproof.kmeans checkpoint", 2
 
 
 class State(NamedTuple):
+    """The names of these fields are part of the file format."""
+
     run: int  # of the n_init
-    generator: dict[str, Any]  # after that run's start was drawn
+    generator: dict[str, Any]  # after that run's initial centres were drawn
     progress: Progress
     centres: torch.Tensor
     best_centres: torch.Tensor | None  # of the earlier runs
@@ -50,7 +52,7 @@ class Checkpoint:
                 self._saved_at = time.monotonic()
 
     def _require_writable(self) -> None:
-        """Better found now than after the seeding."""
+        """Better found now than after the initialization."""
         if self._path.is_dir():
             raise IsADirectoryError(f"checkpoint must name a file, but {self._path} is a folder")
         try:
@@ -91,7 +93,7 @@ class Checkpoint:
         return self._from_version_1(state) if version == 1 else state
 
     def _from_version_1(self, state: State) -> State:
-        """It rounded centres to the data's dtype. In half precision that stalls a run, so they serve as a start."""
+        """It rounded centres to the data's dtype. In half precision that stalls a run, so they only initialize it."""
         if self._identity["the dtype of x"] not in ("torch.float16", "torch.bfloat16"):
             return state
         warnings.warn(

@@ -1,24 +1,28 @@
-"""One rank's rows, visited a chunk at a time. A process alone holds the only share."""
+"""One rank's shard of the rows, visited a chunk at a time. Without a process group, the shard is all of them."""
 
 import copy
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 import torch
 
 from kernelproof.gpu.ranks import Ranks
 from kernelproof.kmeans import dispatch
 from kernelproof.kmeans.chunked import pipeline
-from kernelproof.kmeans.chunked.budget import Plan
-from kernelproof.kmeans.chunked.steps import ChunkedSteps
 from kernelproof.kmeans.inputs import stats
-from kernelproof.kmeans.inputs.dataset import Data, RowWork
+from kernelproof.kmeans.inputs.dataset import Dataset, RowWork
 from kernelproof.kmeans.inputs.points import Points, centre_dtype_of
 from kernelproof.kmeans.inputs.source import Source
 from kernelproof.kmeans.inputs.stats import one_cluster
 
 
-class Share(Data):
+class Plan(NamedTuple):
+    resident: bool  # the whole of the data goes to the device, once
+    chunk_rows: int
+
+
+class ChunkedDataset(Dataset):
     """Every method is a collective of the `ranks`. The first pass also checks the rows."""
 
     def __init__(
@@ -27,24 +31,26 @@ class Share(Data):
         self._kind, self._chunk_rows, self._checked = source.kind, plan.chunk_rows, False
         self._streamed = not plan.resident and source.kind.device.type == "cpu"
         self._source = Source(source.read(slice(None), device)) if plan.resident else source
-        self.device, self.home = device, self._source.kind.device
-        self.weights, self.cosine = None if weights is None else weights.to(self.home), cosine
-        self.shape, self.own_rows = source.shape, source.shape[1]
+        self.device, self.row_device = device, self._source.kind.device
+        self.weights, self.cosine = None if weights is None else weights.to(self.row_device), cosine
+        self.shape, self.local_rows = source.shape, source.shape[1]
         self.dtype, self.centre_dtype = source.dtype, centre_dtype_of(source.dtype)
         self.ranks, self.first_row = Ranks(), 0
 
     def join(self, ranks: Ranks, rows: Sequence[int], dtype: torch.dtype, weighted: bool) -> None:
-        """Becomes one of several shares of these lengths. An empty one takes the others' dtype, and weights or none."""
+        """Becomes one of several shards of these lengths. An empty one takes the others' dtype, and weights or none."""
         self.ranks, self.first_row = ranks, sum(rows[: ranks.rank])
         self.dtype, self.centre_dtype = dtype, centre_dtype_of(dtype)
         self.shape = self.shape[0], sum(rows), self.shape[2]
-        if not self.own_rows:
-            self.weights = torch.empty((self.shape[0], 0), dtype=torch.float64, device=self.home) if weighted else None
+        if not self.local_rows:
+            self.weights = (
+                torch.empty((self.shape[0], 0), dtype=torch.float64, device=self.row_device) if weighted else None
+            )
 
-    def ready_for_many_passes(self) -> AbstractContextManager[None]:
-        return pipeline.ready_for_many_passes(self._source, self.device) if self._streamed else nullcontext()
+    def host_registered(self) -> AbstractContextManager[None]:
+        return pipeline.host_registered(self._source, self.device) if self._streamed else nullcontext()
 
-    def each_chunk(self, work: Callable[[slice, Points], None]) -> None:
+    def for_each_chunk(self, work: Callable[[slice, Points], None]) -> None:
         """One pass. `work` gets the span of this rank's rows, and must not keep the points or call a collective."""
 
         def visit(span: slice, parts: list[torch.Tensor]) -> None:
@@ -56,7 +62,7 @@ class Share(Data):
                 points = stats.checked_points(values, kind, self.cosine, weights)
             work(span, points)
 
-        step, end = self._chunk_rows, self.own_rows
+        step, end = self._chunk_rows, self.local_rows
         spans = [slice(first, min(first + step, end)) for first in range(0, end, step)]
         sources = [self._source] if self.weights is None else [self._source, Source(self.weights[..., None])]
         with self.ranks.together():
@@ -67,36 +73,36 @@ class Share(Data):
                     visit(span, [source.read(span, self.device) for source in sources])
         self._checked = True
 
-    def add_up(self, work: Callable[[slice, Points], torch.Tensor], *tail: int) -> torch.Tensor:
+    def sum_chunks(self, work: Callable[[slice, Points], torch.Tensor], *tail: int) -> torch.Tensor:
         """float64 [B, *tail]: the chunks' results in order, and then the ranks'."""
         total = torch.zeros((self.shape[0], *tail), dtype=torch.float64, device=self.device)
 
         def add(span: slice, points: Points) -> None:
             total.add_(work(span, points))
 
-        self.each_chunk(add)
+        self.for_each_chunk(add)
         return self.ranks.sum(total)
 
-    def total(self, work: Callable[[Points], torch.Tensor]) -> torch.Tensor:
-        return self.add_up(lambda _, points: work(points))
+    def sum_rows(self, work: Callable[[Points], torch.Tensor]) -> torch.Tensor:
+        return self.sum_chunks(lambda _, points: work(points))
 
-    def per_row(self, work: RowWork, *dtypes: torch.dtype, tail: tuple[int, ...] = ()) -> tuple[torch.Tensor, ...]:
-        shape = self.shape[0], self.own_rows, *tail
-        results = tuple(torch.empty(shape, dtype=dtype, device=self.home) for dtype in dtypes)
+    def map_rows(self, work: RowWork, *dtypes: torch.dtype, tail: tuple[int, ...] = ()) -> tuple[torch.Tensor, ...]:
+        shape = self.shape[0], self.local_rows, *tail
+        results = tuple(torch.empty(shape, dtype=dtype, device=self.row_device) for dtype in dtypes)
 
         def store(span: slice, points: Points) -> None:
             for result, found in zip(results, work(points), strict=True):
-                result[:, span] = found.to(self.home)
+                result[:, span] = found.to(self.row_device)
 
-        self.each_chunk(store)
+        self.for_each_chunk(store)
         return results
 
-    def problems(self, span: slice) -> Data:
+    def problems(self, span: slice) -> Dataset:
         batch = len(range(self.shape[0])[span])
         if batch == self.shape[0]:
             return self
         if not self._checked:  # here, where an error gives the problem its true number
-            self.each_chunk(lambda *_: None)
+            self.for_each_chunk(lambda *_: None)
         part = copy.copy(self)
         part._source, part.shape = self._source.problems(span), (batch, *self.shape[1:])
         part.weights = None if self.weights is None else self.weights[span]
@@ -105,31 +111,31 @@ class Share(Data):
     def values_at(self, rows: torch.Tensor) -> torch.Tensor:
         return self._fetch(self._source.take, rows, self.dtype, self.shape[2]).to(self.device)
 
-    def compared_at(self, rows: torch.Tensor) -> torch.Tensor:
+    def normalised_at(self, rows: torch.Tensor) -> torch.Tensor:
         values = self.values_at(rows)
         return values.double() * stats.inverse_norms(values)[..., None] if self.cosine else values.double()
 
-    def at(self, per_row: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    def gather(self, per_row: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         return self._fetch(lambda own: per_row.gather(1, own)[..., None], rows, per_row.dtype, 1)[..., 0]
 
-    def joined(self, per_row: torch.Tensor) -> torch.Tensor:
+    def all_gather(self, per_row: torch.Tensor) -> torch.Tensor:
         if self.ranks.size == 1:
             return per_row
         whole = per_row.new_zeros(self.shape[:2])
-        whole[:, self.first_row : self.first_row + self.own_rows] = per_row
+        whole[:, self.first_row : self.first_row + self.local_rows] = per_row
         return self.ranks.sum(whole)
 
-    def largest(self, per_row: torch.Tensor) -> torch.Tensor:
-        own = per_row.amax(1, keepdim=True) if self.own_rows else per_row.new_zeros((len(per_row), 1))
+    def global_max(self, per_row: torch.Tensor) -> torch.Tensor:
+        own = per_row.amax(1, keepdim=True) if self.local_rows else per_row.new_zeros((len(per_row), 1))
         return self.ranks.gather(own).amax(0)
 
-    def rows_at_quantiles(self, tickets: torch.Tensor, quantiles: torch.Tensor) -> torch.Tensor:
-        held = self.ranks.gather(tickets.sum(1, keepdim=True))  # whole numbers, so every sum is exact
+    def rows_at_quantiles(self, masses: torch.Tensor, quantiles: torch.Tensor) -> torch.Tensor:
+        held = self.ranks.gather(masses.sum(1, keepdim=True))  # whole numbers, so every sum is exact
         total = held.sum(0)
         drawn = (quantiles * total).floor_().minimum(total - 1) - held[: self.ranks.rank].sum(0)
         rows = torch.zeros_like(drawn, dtype=torch.int64)
-        if self.own_rows:
-            found = torch.searchsorted(tickets.cumsum_(1), drawn, right=True) + self.first_row
+        if self.local_rows:
+            found = torch.searchsorted(masses.cumsum_(1), drawn, right=True) + self.first_row
             rows = found.where((drawn >= 0) & (drawn < held[self.ranks.rank]), rows)
         return self.ranks.sum(rows)
 
@@ -142,22 +148,19 @@ class Share(Data):
         def spread(points: Points) -> torch.Tensor:
             return dispatch.squared_distances(points, one_cluster(points.values), mean).sum(1)
 
-        first = self.values_at(torch.zeros((batch, 1), dtype=torch.int64, device=self.home)).to(self.centre_dtype)
-        mean, _ = dispatch.update_from_sums(self.add_up(sums, 1, d + 1), first, self.cosine)
-        return stats.variance_of(self.total(spread) / n, d, self.cosine)
-
-    def steps(self, start: torch.Tensor, exact: bool) -> ChunkedSteps:
-        return ChunkedSteps(self, start, exact)
+        first = self.values_at(torch.zeros((batch, 1), dtype=torch.int64, device=self.row_device)).to(self.centre_dtype)
+        mean, _ = dispatch.update_from_sums(self.sum_chunks(sums, 1, d + 1), first, self.cosine)
+        return stats.variance_of(self.sum_rows(spread) / n, d, self.cosine)
 
     def _fetch(
         self, take: Callable[[torch.Tensor], torch.Tensor], rows: torch.Tensor, dtype: torch.dtype, width: int
     ) -> torch.Tensor:
         """[B, M, width], each row from the rank that holds it. The others add zero bytes, which keeps every bit."""
-        found = torch.zeros((*rows.shape, width), dtype=dtype, device=self.home)
+        found = torch.zeros((*rows.shape, width), dtype=dtype, device=self.row_device)
         own = rows - self.first_row
         with self.ranks.together():
-            if self.own_rows:
-                found.copy_(take(own.clamp(0, self.own_rows - 1)))
-                found.masked_fill_(((own < 0) | (own >= self.own_rows))[..., None], 0)
+            if self.local_rows:
+                found.copy_(take(own.clamp(0, self.local_rows - 1)))
+                found.masked_fill_(((own < 0) | (own >= self.local_rows))[..., None], 0)
         self.ranks.sum(found.view(torch.uint8))
         return found

@@ -8,10 +8,10 @@ from kernelproof.gpu import streams
 from kernelproof.gpu.jit import ceil_div
 from kernelproof.kmeans.cuda import addressing, hopper
 from kernelproof.kmeans.inputs.points import Points
+from kernelproof.kmeans.kernels.common import CHUNK, FRAME_TAIL, TILE
 from kernelproof.kmeans.kernels.pack import choose_frame, pack_centroids
 from kernelproof.kmeans.kernels.rank import rank
 from kernelproof.kmeans.kernels.refine import refine
-from kernelproof.kmeans.kernels.rows import CHUNK, FRAME_TAIL, TILE
 
 PACKED_AT_ONCE = 8  # centroids
 REFINERS_PER_MULTIPROCESSOR = 32

@@ -16,19 +16,19 @@ from kernelproof.kmeans.steps import Steps
 class GraphedSteps(Steps):
     """For the Euclidean metric. The sort and the distances borrow the assignment's memory between its runs."""
 
-    def __init__(self, points: Points, start: torch.Tensor, exact: bool) -> None:
-        super().__init__(points, start, exact)
-        self._stream = streams.current_stream(start.device)
+    def __init__(self, points: Points, initial: torch.Tensor, exact: bool) -> None:
+        super().__init__(points, initial, exact)
+        self._stream = streams.current_stream(initial.device)
         assigner = Assigner(points, self.centroids, exact)
         self.labels = assigner.labels
         self._spare = assigner.pending_classes
-        self._report = self._stream.pinned(2 * len(start), torch.float64).view(-1, 2)
-        sorter = Sorter(self.labels, start.shape[1], assigner.pending_rows, self._spare)
+        self._report = self._stream.pinned(2 * len(initial), torch.float64).view(-1, 2)
+        sorter = Sorter(self.labels, initial.shape[1], assigner.pending_rows, self._spare)
         iteration = Iteration(self.frozen, self.previous, self._report)
         summer = Summer(points, sorter, self.centroids, self.centroids, iteration)
         self.totals = summer.totals
-        self._assign = _Replayed(self._stream, assigner.run)
-        self._update = _Replayed(self._stream, sorter.run, summer.run)
+        self._assign = _CapturedGraph(self._stream, assigner.run)
+        self._update = _CapturedGraph(self._stream, sorter.run, summer.run)
 
     def assign(self) -> None:
         self._assign()
@@ -46,7 +46,7 @@ class GraphedSteps(Steps):
         return distances.squared_distances(self.points, self.labels, self.centroids, self._spare.view(torch.float64))
 
 
-class _Replayed:
+class _CapturedGraph:
     """Runs the `parts` plainly the first time, which compiles their kernels, and as a graph from then on."""
 
     def __init__(self, stream: streams.Stream, *parts: Callable[[], object]) -> None:

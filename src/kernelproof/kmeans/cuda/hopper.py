@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from kernelproof.gpu.jit import HOPPER_ONLY, SHARED_LIMIT, Program, ceil_div
-from kernelproof.kmeans.kernels.rows import CHUNK, FRAME_TAIL, GROUP_BITS
+from kernelproof.kmeans.kernels.common import CHUNK, FRAME_TAIL, GROUP_BITS
 
 MAX_DIMENSIONS = 1664  # beyond this, 64 points no longer fit on a multiprocessor
 SLICE = 32  # dimensions

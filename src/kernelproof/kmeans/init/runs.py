@@ -1,4 +1,4 @@
-"""Runs Lloyd's algorithm from each start and keeps the best, going on from a checkpoint if there is one."""
+"""Runs Lloyd's algorithm `n_init` times and keeps the best, resuming from a checkpoint if there is one."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,15 +8,18 @@ import numpy as np
 import torch
 
 from kernelproof.kmeans.chunked.checkpoint import Checkpoint, State
-from kernelproof.kmeans.init.initializer import Starts
-from kernelproof.kmeans.inputs.dataset import Data
+from kernelproof.kmeans.chunked.dataset import ChunkedDataset
+from kernelproof.kmeans.chunked.steps import ChunkedSteps
+from kernelproof.kmeans.init.initializer import Initializer
+from kernelproof.kmeans.inputs.dataset import InMemoryDataset
 from kernelproof.kmeans.lloyd import Fit, Progress, lloyd
+from kernelproof.kmeans.steps import BaseSteps, Steps
 
 
 @dataclass
-class Restarts:
-    data: Data
-    starts: Starts
+class Runs:
+    data: InMemoryDataset | ChunkedDataset
+    initializer: Initializer
     max_iter: int
     tol: float | None
     exact: bool
@@ -28,37 +31,37 @@ class Restarts:
         tolerance = self._tolerance()
         best, first = (self._resume(saved, tolerance), saved.run + 1) if saved else (None, 0)
         # No name holds a losing fit, so its labels are freed before the next run.
-        for run in range(first, self.starts.count):
-            best = _better(best, self._run(run, self.starts.draw(), None, best, tolerance))
+        for run in range(first, self.initializer.count):
+            best = _better(best, self._run(run, self.initializer.draw(), None, best, tolerance))
         assert best is not None
         return best
 
     def _resume(self, saved: State, tolerance: torch.Tensor | None) -> Fit:
         """Finishes the run that was cut short. The earlier ones' labels were not stored, and take one pass to find."""
         data, best = self.data, None
-        self.starts.rng.bit_generator.state = saved.generator
+        self.initializer.rng.bit_generator.state = saved.generator
         if saved.best_centres is not None:
             centres = saved.best_centres.to(data.device, data.centre_dtype)
             if saved.best_n_iter is None:
-                best = lloyd(data.steps(centres, self.exact), max_iter=self.max_iter, tolerance=tolerance)
+                best = lloyd(self._steps(centres), max_iter=self.max_iter, tolerance=tolerance)
             else:
-                best = Fit(centres, *data.steps(centres, self.exact).outcome(), saved.best_n_iter)
-        start = saved.centres.to(data.device, data.centre_dtype)
-        return _better(best, self._run(saved.run, start, saved.progress, best, tolerance))
+                best = Fit(centres, *self._steps(centres).labels_and_inertia(), saved.best_n_iter)
+        initial = saved.centres.to(data.device, data.centre_dtype)
+        return _better(best, self._run(saved.run, initial, saved.progress, best, tolerance))
 
     def _run(
-        self, run: int, start: torch.Tensor, resume: Progress | None, best: Fit | None, tolerance: torch.Tensor | None
+        self, run: int, initial: torch.Tensor, resume: Progress | None, best: Fit | None, tolerance: torch.Tensor | None
     ) -> Fit:
-        steps = self.data.steps(start, self.exact)
+        steps = self._steps(initial)
 
         def save(progress: Progress) -> None:
             if self.checkpoint:
                 earlier = (best.centroids, best.n_iter) if best else (None, None)
-                state = State(run, dict(self.starts.rng.bit_generator.state), progress, steps.centroids, *earlier)
-                self.checkpoint.save(state, now=progress.iterations in (0, self.max_iter) or all(progress.settled_at))
+                state = State(run, dict(self.initializer.rng.bit_generator.state), progress, steps.centroids, *earlier)
+                self.checkpoint.save(state, now=progress.iterations in (0, self.max_iter) or all(progress.converged_at))
 
         if resume is None:
-            save(Progress(0, [0] * len(start)))
+            save(Progress(0, [0] * len(initial)))
         with _progress_bar(self.show_progress, self.max_iter) as show:
 
             def on_iteration(progress: Progress, shift: float) -> None:
@@ -66,6 +69,16 @@ class Restarts:
                 show(progress.iterations, shift)
 
             return lloyd(steps, max_iter=self.max_iter, tolerance=tolerance, resume=resume, on_iteration=on_iteration)
+
+    def _steps(self, initial: torch.Tensor) -> BaseSteps:
+        data = self.data
+        if isinstance(data, ChunkedDataset):
+            return ChunkedSteps(data, initial, self.exact)
+        if data.device.type != "cuda" or data.cosine:
+            return Steps(data.points, initial, self.exact)
+        from kernelproof.kmeans.cuda.graphs import GraphedSteps  # the CPU path needs no Triton
+
+        return GraphedSteps(data.points, initial, self.exact)
 
     def _tolerance(self) -> torch.Tensor | None:
         if self.tol is None:

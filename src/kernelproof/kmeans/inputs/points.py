@@ -7,7 +7,7 @@ import torch
 MAX_DIMENSIONS = 4096
 MAX_ROWS = 2**31 - 2**16  # of one problem, so that a row's number fits 32 bits even when a tile overhangs
 MAX_CLUSTERS = 2**24
-MAX_POOL, MAX_TRIALS = 2048, 16  # of k-means++: the rows that it picks among, and its candidates for a centre
+MAX_SUBSAMPLE, MAX_TRIALS = 2048, 16  # of k-means++: the rows that it picks among, and its local trials
 
 
 def centre_dtype_of(dtype: torch.dtype) -> torch.dtype:
@@ -36,6 +36,6 @@ class Points:
         """[B], from [B, N], which is overwritten."""
         return (per_row if self.weights is None else per_row.mul_(self.weights)).sum(1)
 
-    def without_weightless(self, per_row: torch.Tensor) -> torch.Tensor:
+    def mask_zero_weights(self, per_row: torch.Tensor) -> torch.Tensor:
         """In place: zero for the rows that have no weight."""
         return per_row if self.weights is None else per_row.masked_fill_(self.weights == 0, 0)

@@ -11,11 +11,11 @@ from kernelproof._utils.arrays import Array, as_tensor, library_of
 from kernelproof.kmeans.inputs.stats import BLOCK_ELEMENTS
 from kernelproof.kmeans.inputs.validation import (
     WIDE_INTEGERS,
-    Kind,
+    ArrayKind,
     as_points,
+    check_integer_range,
     check_shape,
     readable,
-    refuse_wide_integers,
 )
 
 
@@ -30,7 +30,7 @@ class Source:
         check_shape(array.shape)
         self._array = array if array.ndim == 3 else array[None]
         device = torch.device("cpu") if isinstance(array, np.ndarray) else array.device
-        self.kind = Kind(library_of(x), device, batched=array.ndim == 3)
+        self.kind = ArrayKind(library_of(x), device, batched=array.ndim == 3)
 
     @cached_property
     def dtype(self) -> torch.dtype:
@@ -58,7 +58,7 @@ class Source:
         if self.part(slice(0)).dtype in WIDE_INTEGERS:
             step = max(1, BLOCK_ELEMENTS // max(1, batch * d))
             for first in range(0, n, step):
-                refuse_wide_integers(self.part(slice(first, first + step)), self.kind._replace(first_row=first), "x")
+                check_integer_range(self.part(slice(first, first + step)), self.kind._replace(first_row=first), "x")
 
     def whole_allocation(self) -> torch.Tensor | None:
         """All of it, if it needs no conversion, is contiguous, and is not a slice of a larger array."""
@@ -67,7 +67,7 @@ class Source:
         is_whole = is_contiguous and array.nbytes == _allocated_bytes(array)
         return self.part(slice(None)) if is_whole and self.read_in_place else None
 
-    def outline(self) -> torch.Tensor:
+    def placeholder(self) -> torch.Tensor:
         """A tensor of this shape and on this device, which takes no memory."""
         return torch.empty((), dtype=self.dtype, device=self.kind.device).expand(self.shape)
 

@@ -1,4 +1,4 @@
-"""Facts about the data, each found in a pass or two and without a copy of it."""
+"""Statistics of the data, each found in a pass or two and without a copy of it."""
 
 import math
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ import torch
 
 from kernelproof.kmeans import dispatch
 from kernelproof.kmeans.inputs.points import Points
-from kernelproof.kmeans.inputs.validation import Kind, refuse_rows
+from kernelproof.kmeans.inputs.validation import ArrayKind, raise_for_rows
 
 BLOCK_ELEMENTS = 2**21  # of any temporary, unless one row needs more
 LABELS_AT_ONCE = 2**19
@@ -28,19 +28,19 @@ def is_cosine(metric: str) -> bool:
     return metric == "cosine"
 
 
-def checked_points(values: torch.Tensor, kind: Kind, cosine: bool, weights: torch.Tensor | None = None) -> Points:
+def checked_points(values: torch.Tensor, kind: ArrayKind, cosine: bool, weights: torch.Tensor | None = None) -> Points:
     """Refuses any row that would get no label."""
-    refuse_non_finite(values, kind, "x")
+    check_finite(values, kind, "x")
     if not cosine:
         return Points(values, weights)
     inverse = inverse_norms(values)
-    refuse_rows(inverse.isinf(), kind, "the cosine metric needs a length above 1e-308, but x is zero")
+    raise_for_rows(inverse.isinf(), kind, "the cosine metric needs a length above 1e-308, but x is zero")
     return Points(values, weights, inverse)
 
 
-def refuse_non_finite(values: torch.Tensor, kind: Kind, name: str) -> None:
+def check_finite(values: torch.Tensor, kind: ArrayKind, name: str) -> None:
     if values.is_floating_point() and values.numel() and not math.isfinite(_peak(values, (0, 1, 2))):
-        refuse_rows(~_peak(values, (2,)).isfinite(), kind, f"{name} has NaN or infinity")
+        raise_for_rows(~_peak(values, (2,)).isfinite(), kind, f"{name} has NaN or infinity")
 
 
 def inverse_norms(values: torch.Tensor) -> torch.Tensor:

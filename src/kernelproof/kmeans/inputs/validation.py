@@ -15,7 +15,7 @@ _WIDER = {torch.bool: torch.uint8, torch.uint16: torch.int32, torch.uint32: torc
 WIDE_INTEGERS = frozenset({torch.int64, torch.uint64})
 
 
-class Kind(NamedTuple):
+class ArrayKind(NamedTuple):
     """What an input was, so that results can be the same."""
 
     library: Library
@@ -28,13 +28,13 @@ class Kind(NamedTuple):
         return export(tensor if self.batched else tensor[0], self.library, self.device)
 
 
-def accept_values(x: Array, device: Device) -> tuple[torch.Tensor, Kind]:
+def validate_values(x: Array, device: Device) -> tuple[torch.Tensor, ArrayKind]:
     """[B, N, d] with a last stride of 1, on the device that will do the work."""
     values = as_points(x)
     check_shape(values.shape)
-    kind = Kind(library_of(x), values.device, batched=values.dim() == 3)
+    kind = ArrayKind(library_of(x), values.device, batched=values.dim() == 3)
     values = values if kind.batched else values.unsqueeze(0)
-    refuse_wide_integers(values, kind, "x")
+    check_integer_range(values, kind, "x")
     return readable(values.to(working_device(device, kind))), kind
 
 
@@ -48,7 +48,7 @@ def as_points(x: Array) -> torch.Tensor:
     return as_tensor(x, "x")
 
 
-def working_device(device: Device, kind: Kind) -> torch.device:
+def working_device(device: Device, kind: ArrayKind) -> torch.device:
     return kind.device if device is None and kind.device.type == "cuda" else resolve_device(device)
 
 
@@ -73,7 +73,9 @@ def readable(values: torch.Tensor) -> torch.Tensor:
     return values
 
 
-def accept_centroids(centroids: Array, values: torch.Tensor, kind: Kind, name: str = "centroids") -> torch.Tensor:
+def validate_centroids(
+    centroids: Array, values: torch.Tensor, kind: ArrayKind, name: str = "centroids"
+) -> torch.Tensor:
     """Contiguous and floating [B, K, d], beside `values`. One [K, d] set serves every problem of a batch."""
     tensor = as_tensor(centroids, name)
     batch, _, d = values.shape
@@ -84,7 +86,7 @@ def accept_centroids(centroids: Array, values: torch.Tensor, kind: Kind, name: s
     if not 1 <= shape[-2] <= MAX_CLUSTERS:
         raise ValueError(f"{name} must have 1 to {MAX_CLUSTERS:,} rows, not {shape[-2]:,}")
     if tensor.dtype in WIDE_INTEGERS:
-        refuse_wide_integers(tensor.expand(batch, -1, -1), kind, name)
+        check_integer_range(tensor.expand(batch, -1, -1), kind, name)
     if tensor.device != values.device:
         tensor = tensor.to(values.device)
     if tensor.dtype not in _FLOATS:
@@ -92,7 +94,7 @@ def accept_centroids(centroids: Array, values: torch.Tensor, kind: Kind, name: s
     return (tensor.expand(batch, -1, -1) if len(shape) == 2 else tensor).contiguous()
 
 
-def accept_labels(labels: Array, values: torch.Tensor, kind: Kind) -> torch.Tensor:
+def validate_labels(labels: Array, values: torch.Tensor, kind: ArrayKind) -> torch.Tensor:
     """Contiguous int32 [B, N], beside `values`."""
     tensor = as_tensor(labels, "labels")
     if tensor.is_floating_point() or tensor.dtype == torch.bool:
@@ -106,7 +108,7 @@ def accept_labels(labels: Array, values: torch.Tensor, kind: Kind) -> torch.Tens
     return tensor.int().reshape(values.shape[:2]).contiguous()
 
 
-def accept_weights(sample_weight: Array, values: torch.Tensor, kind: Kind) -> torch.Tensor | None:
+def validate_weights(sample_weight: Array, values: torch.Tensor, kind: ArrayKind) -> torch.Tensor | None:
     """Contiguous float64 [B, N], beside `values`. One number, or one [N] set, serves every problem of a batch."""
     if sample_weight is None:
         return None
@@ -116,20 +118,20 @@ def accept_weights(sample_weight: Array, values: torch.Tensor, kind: Kind) -> to
         expected = f"[{n}] or [{batch}, {n}]" if kind.batched else f"[{n}]"
         raise ValueError(f"sample_weight must be {expected} to match x, not {list(tensor.shape)}")
     weights = tensor.to(values.device).double().expand(batch, n).contiguous()
-    refuse_rows(~((weights >= 0) & (weights < torch.inf)), kind, "sample_weight is negative, NaN or infinite")
+    raise_for_rows(~((weights >= 0) & (weights < torch.inf)), kind, "sample_weight is negative, NaN or infinite")
     return weights
 
 
-def refuse_wide_integers(values: torch.Tensor, kind: Kind, name: str) -> None:
+def check_integer_range(values: torch.Tensor, kind: ArrayKind, name: str) -> None:
     """Distances are float64's, in which different integers beyond 2⁵³ can be equal."""
     if values.dtype in WIDE_INTEGERS and values.numel():
         signed = values.view(torch.int64)  # torch cannot reduce uint64
         bad = (signed.amax(2) > 2**53) | (signed.amin(2) < (-(2**53) if values.dtype.is_signed else 0))
         advice = ". Subtract an offset, or convert it to float64 to accept the rounding"
-        refuse_rows(bad, kind, f"{name} has an integer beyond 2⁵³, which float64 would round,", advice)
+        raise_for_rows(bad, kind, f"{name} has an integer beyond 2⁵³, which float64 would round,", advice)
 
 
-def refuse_rows(bad: torch.Tensor, kind: Kind, fault: str, advice: str = "") -> None:
+def raise_for_rows(bad: torch.Tensor, kind: ArrayKind, fault: str, advice: str = "") -> None:
     """Names the first row that the [B, N] mask marks, if there is one."""
     if bad.any():
         problem, row = divmod(int(bad.flatten().view(torch.uint8).argmax()), bad.shape[1])

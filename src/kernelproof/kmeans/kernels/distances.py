@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from kernelproof.kmeans.kernels.rows import load_float64, load_per_row, row_addresses, to_float64
+from kernelproof.kmeans.kernels.common import load_float64, load_per_row, row_addresses, to_float64
 
 
 @triton.jit(do_not_specialize=["batch_stride", "row_stride", "n", "k"])

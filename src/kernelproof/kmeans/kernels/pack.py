@@ -7,7 +7,7 @@ precise. Any frame gives exact labels; a poor one only sends more rows to float6
 import triton
 import triton.language as tl
 
-from kernelproof.kmeans.kernels.rows import CHUNK, FRAME_TAIL, GROUP, INFINITY, TILE, is_finite, to_float64
+from kernelproof.kmeans.kernels.common import CHUNK, FRAME_TAIL, GROUP, INFINITY, TILE, is_finite, to_float64
 
 SAMPLES = tl.constexpr(16)
 LARGEST_HALF = tl.constexpr(65504.0)

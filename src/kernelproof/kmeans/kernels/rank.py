@@ -6,7 +6,7 @@ docs/kmeans-kernels.md derives the margin.
 import triton
 import triton.language as tl
 
-from kernelproof.kmeans.kernels.rows import CHUNK, FRAME_TAIL, GROUP, GROUP_BITS, INFINITY, TILE, row_addresses
+from kernelproof.kmeans.kernels.common import CHUNK, FRAME_TAIL, GROUP, GROUP_BITS, INFINITY, TILE, row_addresses
 
 SEVERAL_GROUPS = tl.constexpr(1 << GROUP_BITS.value)
 

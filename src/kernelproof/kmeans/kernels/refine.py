@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from kernelproof.kmeans.kernels.rows import (
+from kernelproof.kmeans.kernels.common import (
     GROUP,
     GROUP_BITS,
     INFINITY,

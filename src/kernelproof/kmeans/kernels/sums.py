@@ -8,7 +8,7 @@ cluster of its first row. `sum_spans` sums that cluster's rows in it, `sum_stret
 import triton
 import triton.language as tl
 
-from kernelproof.kmeans.kernels.rows import load_float64, load_per_row, row_addresses, to_float64
+from kernelproof.kmeans.kernels.common import load_float64, load_per_row, row_addresses, to_float64
 
 STRETCH = tl.constexpr(32)  # spans
 AT_ONCE = tl.constexpr(8)  # loads in flight together

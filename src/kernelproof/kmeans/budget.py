@@ -8,16 +8,17 @@ from typing import NamedTuple
 import torch
 
 from kernelproof.gpu.jit import ceil_div
-from kernelproof.kmeans.chunked.pipeline import SLOTS
+from kernelproof.kmeans.chunked.dataset import Plan
+from kernelproof.kmeans.chunked.pipeline import STAGES
 from kernelproof.kmeans.init import plusplus
 from kernelproof.kmeans.inputs.points import centre_dtype_of
 from kernelproof.kmeans.inputs.source import Source
 from kernelproof.kmeans.inputs.stats import BLOCK_ELEMENTS
 
-CHUNK_BYTES = 256 << 20  # milliseconds on the link, which hide a chunk's launches
-SURELY_FITS = 64 << 20  # for rows that need less, asking the driver would be a noticeable part of the call
+CHUNK_BYTES = 256 << 20  # milliseconds of host-to-device copy, which hide a chunk's launches
+SMALL_BYTES = 64 << 20  # for rows that need less, asking the driver would be a noticeable part of the call
 ROW_BYTES = 32  # of working memory for a row in memory
-CHUNK_ROW_BYTES = 64  # and for a row of a chunk, or of a share that stays on the device
+CHUNK_ROW_BYTES = 64  # and for a row of a chunk, or of a shard that stays on the device
 # float64 temporaries that are alive together, each the size of a block or of the centres.
 BLOCK_COPIES, CENTRE_COPIES, CHUNK_CENTRE_COPIES = 6, 6, 12
 
@@ -28,14 +29,9 @@ class Work(NamedTuple):
     k: int
     weighted: bool = False
     cosine: bool = False
-    pooled: bool = False  # seeds with k-means++
-    shared: bool = False  # goes through a `Share` even if it fits
+    plusplus: bool = False  # initializes with k-means++
+    chunked: bool = False  # goes through a `ChunkedDataset` even if it fits
     distances: bool = False  # to every centre
-
-
-class Plan(NamedTuple):
-    resident: bool  # the whole of the data goes to the device, once
-    chunk_rows: int
 
 
 def plan(source: Source, device: torch.device, limit: int | None, work: Work) -> Plan:
@@ -44,15 +40,15 @@ def plan(source: Source, device: torch.device, limit: int | None, work: Work) ->
     could_stream = source.kind.device.type == "cpu" and (on_gpu or source.mapped)
     if not n or (limit is None and not could_stream):
         return whole
-    needs = _Needs(source, device, work)
-    free = free_bytes(device) if on_gpu and needs.for_rows(n, 1, ROW_BYTES) > SURELY_FITS else math.inf
+    needs = _MemoryEstimate(source, device, work)
+    free = free_bytes(device) if on_gpu and needs.for_rows(n, 1, ROW_BYTES) > SMALL_BYTES else math.inf
     budget = free if limit is None else min(limit, free)
     # The CPU reads a mapped file in place if it can. It must not convert a large one whole.
     converted = not on_gpu and source.mapped and not source.read_in_place and n * source.row_bytes > CHUNK_BYTES
     if needs.whole() <= budget and not converted:
         return whole
 
-    budget = min(budget, free * 0.8)  # free memory comes in pieces
+    budget = min(budget, free * 0.8)  # free memory is fragmented
     most = min(n, max(1, CHUNK_BYTES // source.row_bytes))
     rows = bisect_right(range(1, most + 1), budget, key=needs.chunked)
     if limit is None:
@@ -66,8 +62,11 @@ def plan(source: Source, device: torch.device, limit: int | None, work: Work) ->
         )
     elif not rows:
         raise torch.OutOfMemoryError(f"k-means needs {needs.chunked(1):,} bytes of {device}, and {free:,} are free")
-    elif needs.pool > limit:
-        _warn(f'k-means++ exceeds memory_limit: its pool takes about {needs.pool:,} bytes. init="random" has none')
+    elif needs.subsample > limit:
+        _warn(
+            f"k-means++ exceeds memory_limit: its subsample takes about {needs.subsample:,} bytes. "
+            'init="random" has none'
+        )
     return Plan(False, rows)
 
 
@@ -82,7 +81,7 @@ def free_bytes(device: torch.device) -> float:
     return min(free + torch.cuda.memory_reserved(device), allowed) - used
 
 
-class _Needs:
+class _MemoryEstimate:
     """Estimates in bytes, from above."""
 
     def __init__(self, source: Source, device: torch.device, work: Work) -> None:
@@ -90,13 +89,13 @@ class _Needs:
         self._batch, self._n, d = source.shape
         self._on_gpu = device.type == "cuda"
         self._there = self._on_gpu and source.kind.device == device
-        sets, self.pool = [(self._batch, work.k)], 0  # problems, and the centres of each
-        if work.pooled:  # the pool's scratch is used between passes, when no chunk is held
-            # A share's pool is drawn from all the ranks' rows, however few this rank has.
-            size, group = plusplus.pool_shape(max(self._n, plusplus.MAX_POOL * work.shared), work.k, d)
+        sets, self.subsample = [(self._batch, work.k)], 0  # problems, and the centres of each
+        if work.plusplus:  # the subsample's scratch is used between passes, when no chunk is held
+            # A shard's subsample is drawn from all the ranks' rows, however few this rank has.
+            size, group = plusplus.subsample_shape(max(self._n, plusplus.MAX_SUBSAMPLE * work.chunked), work.k, d)
             rows = min(group, self._batch) * size
-            self.pool = 4 * rows * size + 8 * min(rows * size, BLOCK_ELEMENTS) + 8 * BLOCK_COPIES * rows * (d + 2)
-            if work.k * plusplus.FAIR_SAMPLE > size:  # then the pool's rows serve as centres
+            self.subsample = 4 * rows * size + 8 * min(rows * size, BLOCK_ELEMENTS) + 8 * BLOCK_COPIES * rows * (d + 2)
+            if work.k * plusplus.MIN_ROWS_PER_CENTRE > size:  # then the subsample's rows serve as centres
                 sets.append((rows // size, size))
         self._centres = max(problems * k * (d + 1) * 8 for problems, k in sets)
         padded = max(problems * ceil_div(k, 128) * 128 for problems, k in sets) * ceil_div(d, 64) * 64
@@ -105,13 +104,13 @@ class _Needs:
 
     def whole(self) -> int:
         copies = (not self._there) + (not self._source.read_in_place)
-        working = ROW_BYTES + CHUNK_ROW_BYTES * self._work.shared
-        centre_copies = CHUNK_CENTRE_COPIES if self._work.shared else CENTRE_COPIES
-        return self.for_rows(self._n, copies, working) + self._scratch(self._n, centre_copies) + self.pool
+        working = ROW_BYTES + CHUNK_ROW_BYTES * self._work.chunked
+        centre_copies = CHUNK_CENTRE_COPIES if self._work.chunked else CENTRE_COPIES
+        return self.for_rows(self._n, copies, working) + self._scratch(self._n, centre_copies) + self.subsample
 
     def chunked(self, rows: int) -> int:
-        copies = 1 if self._there else SLOTS + 1  # one more for a part that is converted on its way
-        working = CHUNK_ROW_BYTES + 8 * SLOTS * self._work.weighted
+        copies = 1 if self._there else STAGES + 1  # one more for a part that is converted on its way
+        working = CHUNK_ROW_BYTES + 8 * STAGES * self._work.weighted
         return self.for_rows(rows, copies, working) + self._scratch(rows, CHUNK_CENTRE_COPIES)
 
     def for_rows(self, rows: int, copies: int, working: int) -> int:
