@@ -33,22 +33,6 @@ def test_wrong_shards_fail_the_check(tmp_path):
     assert not holds([1, 2, 3], [1, 3, 2]) and not holds([1, 2, 3]) and not holds()
 
 
-def test_the_targets_take_the_best_peer_and_the_worst_memory(project):
-    rows = [
-        (4e8, style.OURS, 0.5, 3.0, 3e9),
-        (4e9, style.OURS, 1.0, 4.0, 2e9),
-        (4e9, "gigatoken, whole file", 3.0, 3.5, 9e9),
-        (4e9, "gigatoken, in parts", 1.5, 2.0, 5e9),
-    ]
-    run = Run("17_bpe_corpus", device="cpu")
-    columns = ["bytes", "contender", "seconds", "process_seconds", "peak_bytes"]
-    streaming.judge(run, pd.DataFrame(rows, columns=columns), [])
-    found = run.results().manifest["findings"]
-    targets = streaming.SPEED, streaming.AGAINST_GIGATOKEN, streaming.MEMORY
-    assert [found[target]["ours"]["value"] for target in targets] == [4, 1.5, 3]
-    assert "with them it is 0.5×" in found[streaming.AGAINST_GIGATOKEN]["departures"][-1]
-
-
 @pytest.mark.parametrize("parameter", ["files", "corpus"])
 def test_the_pipeline_finds_planted_subjects(execute, tmp_path, parameter):
     rng = np.random.default_rng(0)

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 
 from kernelproof.bpe import Tokenizer, reference
 from kernelproof.bpe.pretokenize.unicode import CODE_POINTS
-from kernelproof.lab import Estimate, Results, Run, display, measure, milliseconds, style, summarize
+from kernelproof.lab import Results, Run, display, measure, milliseconds, style, summarize
 from kernelproof.lab.bench.host import usable_cores
 from kernelproof.lab.bench.timing import FEW_SAMPLES
 from kernelproof.studies.gputok import stress, workloads
@@ -159,12 +159,6 @@ def rates(samples: pd.DataFrame) -> pd.DataFrame:
 
 def medians(summary: pd.DataFrame, index: list[str], columns: str) -> pd.DataFrame:
     return summary.pivot_table("median", index, columns, sort=False).rename_axis(columns=None).reset_index()
-
-
-def worst(summary: pd.DataFrame, highest: bool) -> Estimate:
-    """Ours on English, over the vocabularies."""
-    rows = summary[(summary["text"] == ENGLISH) & (summary["contender"] == style.OURS)].sort_values("median")
-    return Estimate(*rows[["median", "low", "high"]].iloc[-1 if highest else 0])
 
 
 def dots(ax: Axes, summary: pd.DataFrame) -> None:

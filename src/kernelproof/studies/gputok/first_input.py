@@ -172,16 +172,6 @@ def leads(samples: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["vocabulary", "fastest peer", "speedup", "low", "high"])
 
 
-def gaps(samples: pd.DataFrame, usual: Sequence[str]) -> list[str]:
-    """What a lead in these samples was not tested against."""
-    missing = [name for name in usual if name not in set(samples["vocabulary"])]
-    for peer in (style.GIGATOKEN, style.FASTOKENS):
-        timed = set(samples.loc[samples["contender"] == peer, "vocabulary"])
-        if lacking := [name for name in samples["vocabulary"].unique() if name not in timed]:
-            missing.append(f"{peer} for {', '.join(lacking)}")
-    return [f"without {name}" for name in missing]
-
-
 def level_from(samples: pd.DataFrame) -> pd.DataFrame:
     """The length from which ours stays level with each peer, or ahead."""
     peers = samples.loc[samples["contender"] != style.OURS, "contender"].unique()

@@ -20,8 +20,7 @@ from matplotlib.figure import Figure
 from kernelproof.bpe.corpus import Shards, plan
 from kernelproof.bpe.pretokenize.cut_points import Cuts
 from kernelproof.bpe.vocab import loading
-from kernelproof.lab import Estimate, Results, Run, speedup, style, summarize
-from kernelproof.lab.bench import stats, tidy
+from kernelproof.lab import Results, Run, display, style, summarize
 from kernelproof.lab.bench.processes import child_environment
 from kernelproof.lab.bench.scratch import MEMORY_BACKED, has_room
 from kernelproof.lab.claims.register import number
@@ -31,8 +30,6 @@ from kernelproof.studies.gputok import streaming_process
 from kernelproof.studies.gputok.contenders import Lineup, require
 from kernelproof.studies.gputok.throughput import STR_LIST, Bulk
 
-TARGET_BYTES = 4e9
-SPEED, AGAINST_GIGATOKEN, MEMORY = "bpe.corpus_speed", "bpe.corpus_against_gigatoken", "bpe.corpus_memory"
 PLAIN, JSON_LINES, PARQUET = "plain text", "JSON Lines", "Parquet"
 _WHOLE_FILE = {style.OURS: streaming_process.ours, f"{style.GIGATOKEN}, whole file": streaming_process.gigatoken_whole}
 _IN_PARTS = {f"{style.GIGATOKEN}, in parts": streaming_process.gigatoken_in_parts}
@@ -41,14 +38,16 @@ _CHECKED_AT_ONCE = 8  # shards
 _ROOM = 3  # times the file's size: itself, and at worst two bytes of ids for each of its own
 
 
-def scratch_folder(folder: str | None, size: float) -> tuple[Path, list[str]]:
-    """Where the file and its shards go, and how that departs from the target's memory-backed storage."""
+def scratch_folder(folder: str | None, size: float) -> Path:
+    """Where the file and its shards go: by default, memory-backed storage if that has room."""
     if not size >= 1000:
         raise ValueError(f"file_megabytes: expected at least 0.001, got {size / 1e6:g}")
     candidates = [MEMORY_BACKED, Path(tempfile.gettempdir())] if folder is None else [Path(folder).expanduser()]
     for path in candidates:
         if has_room(path, _ROOM * size):
-            return path, [] if path.is_relative_to(MEMORY_BACKED) else ["the shards may have been written to a disk"]
+            if not path.is_relative_to(MEMORY_BACKED):
+                display.note("Note: the shards may be written to a disk.")
+            return path
     raise ValueError(f"folder: needs one with {_ROOM * size / 1e9:.3g} GB free; name another, or lower file_megabytes")
 
 
@@ -97,24 +96,6 @@ def table(samples: pd.DataFrame) -> pd.DataFrame:
         "peak memory, GB": samples["peak_bytes"] / 1e9,
     }
     return pd.DataFrame(shown).groupby(["file", "text, GB", "contender"], sort=False).median().reset_index()
-
-
-def judge(run: Run, samples: pd.DataFrame, departures: list[str]) -> None:
-    largest = samples[samples["bytes"] == samples["bytes"].max()]
-    ours, peers = (largest[(largest["contender"] == style.OURS) == is_ours] for is_ours in (True, False))
-    size = int(largest["bytes"].iloc[0])
-    notes = [*departures, *([] if abs(size / TARGET_BYTES - 1) < 0.01 else [f"the file has {size / 1e9:.3g} GB"])]
-    whole = f"timed after the imports; the whole process makes {size / ours['process_seconds'].median() / 1e9:.3g} GB/s"
-    run.target(SPEED, stats.median(size / ours["seconds"] / 1e9), departures=[*notes, whole])
-    peak = samples.loc[samples["contender"] == style.OURS, "peak_bytes"].max() / 1e9
-    run.target(MEMORY, Estimate.of(float(peak)), departures=notes)
-    if peers.empty:
-        run.not_tested(AGAINST_GIGATOKEN, "needs gigatoken")
-        return
-    best = tidy.fastest(peers)
-    lead = speedup(largest.assign(seconds=largest["process_seconds"]), style.OURS, over=best)
-    notes.append(f"timed after the imports; with them it is {lead.value:.3g}×")
-    run.target(AGAINST_GIGATOKEN, speedup(largest, style.OURS, over=best), departures=notes, best_peer=best)
 
 
 def draw(results: Results) -> Figure:
