@@ -112,21 +112,18 @@ def timed(case, times):
     return pd.DataFrame([{**case.columns(), "contender": name, "seconds": s} for name, s in times.items()] * 5)
 
 
-def test_verdicts_are_about_the_release_and_targets_about_ours(project):
+def test_verdicts_are_about_the_release(project):
     lineup, case = lineup_of("23_kmeans_end_to_end", style.CUML), Case(END_TO_END)
     times = {style.OURS: 0.004, DESIGN: 0.01, style.FLASHLIB: 0.008, style.FAISS_GPU: 1.2, style.FAISS_CPU: 9.0}
     samples = pd.concat([timed(case, times), timed(Case(SMALL), {style.OURS: 2.0, style.FLASHLIB: 1.0})])
     end_to_end.judge(lineup, samples, end_to_end.speedup_map(lineup, samples, [case]), case, "a repacked build")
     lineup.run.save()
 
-    claims, targets = (table(project, "cpu-quick").set_index("id") for table in (scorecard.claims, scorecard.targets))
+    claims = scorecard.claims(project, "cpu-quick").set_index("id")
     faiss = claims.loc["flash_kmeans.speedup_faiss"]
     assert list(faiss[["published design here", "verdict", "ours"]]) == ["120×", "weaker", "300×"]
     assert "a repacked build" in faiss["departures"]
     assert claims.loc["flash_kmeans.speedup_cuml", "reason"] == "cuML needs a GPU"
-    assert list(targets.loc["kmeans.faiss", ["verdict", "best peer"]]) == ["met", "flashlib: 8 ms, 150 times"]
-    verdicts = targets.loc[[f"kmeans.iteration_{name}" for name in ("8m", "16k", "wide")], "verdict"]
-    assert list(verdicts) == ["met", "missed", "not tested"]
     assert figures.losses(samples)[["we lose at", "to"]].to_numpy().tolist() == [[str(Case(SMALL)), style.FLASHLIB]]
 
 

@@ -66,11 +66,11 @@ def test_verdicts(project, shown):
     overlap = samples(1024, {PINNED: 2.6, PAGEABLE: 2.2, MAPPED: 3.3, LINK: 2, STAGING: 3, COMPUTE: 1})
     overheads = out_of_core.overheads(overlap)
     assert overheads["slowest part"].tolist() == [LINK, LINK, STAGING]
-    out_of_core.judge(study, race, overheads)
+    assert overheads["times that"].tolist() == pytest.approx([1.3, 1.1, 1.1])
+    out_of_core.judge(study, race)
     run.save()
-    claims, targets = (table(project, run.label).set_index("id") for table in (scorecard.claims, scorecard.targets))
+    claims = scorecard.claims(project, run.label).set_index("id")
     assert claims.loc[list(out_of_core.CLAIMS), "verdict"].tolist() == ["holds", "not tested"]
-    assert targets.loc[out_of_core.TARGET, ["measured", "verdict"]].tolist() == ["1.3 times", "missed"]
 
 
 def test_projections():

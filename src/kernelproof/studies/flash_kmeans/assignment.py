@@ -112,11 +112,6 @@ def judge(lineup: Lineup, case: Case, samples: pd.DataFrame, moved: pd.DataFrame
         run.judge("flash_kmeans.no_matrix", shares[DESIGN], ours=shares.get(style.OURS), departures=[note])
     else:
         run.not_tested("flash_kmeans.no_matrix", lineup.reason(Case(ASSIGN), DESIGN))
-    for dtype in ("fp16", "fp32"):
-        notes = [verdicts.NO_CUTE] if dtype == "fp16" and not verdicts.has(samples, CUTE) else []
-        verdicts.target_of_time(
-            lineup, f"kmeans.assign_{dtype}", samples, Case(ASSIGN, dtype), lambda s: s * 1e3, notes
-        )
 
 
 def draw_main(results: Results) -> Figure | None:

@@ -13,8 +13,8 @@ from kernelproof.lab.claims.findings import CHIPS
 from kernelproof.lab.claims.register import RULES, number
 from kernelproof.lab.plotting import canvas
 from kernelproof.lab.plotting.bar_charts import mark_speedups
-from kernelproof.studies.flash_kmeans import figures, iteration, oracle, verdicts, workloads
-from kernelproof.studies.flash_kmeans.lineup import CUTE, DESIGN, Lineup
+from kernelproof.studies.flash_kmeans import figures, oracle, verdicts, workloads
+from kernelproof.studies.flash_kmeans.lineup import DESIGN, Lineup
 from kernelproof.studies.flash_kmeans.workloads import END_TO_END, Case
 
 CLAIMS = {
@@ -74,17 +74,6 @@ def judge(lineup: Lineup, samples: pd.DataFrame, gains: pd.DataFrame, case: Case
             least, most = (number(value) for value in (mapped["speedup"].min(), mapped["speedup"].max()))
             departures.append(f"over the map of N and K it runs from {least}× to {most}× {baseline}")
         verdicts.judge_speedup(lineup, claim, samples, case, baseline, departures)
-    for target, shape in iteration.TARGETS.items():
-        verdicts.target_of_speedup(lineup, target, samples, Case(shape), style.FLASHLIB, _without_cute(lineup, shape))
-    verdicts.target_of_speedup(
-        lineup, "kmeans.faiss", samples, Case(END_TO_END), style.FAISS_GPU, notes[style.FAISS_GPU]
-    )
-
-
-def _without_cute(lineup: Lineup, shape: workloads.Shape) -> list[str]:
-    """flashlib's default for these shapes is its CuTe kernel, if that is installed."""
-    routed = shape.batch == 1 and shape.k >= 4096 and shape.d >= 256
-    return [verdicts.NO_CUTE] if routed and CUTE not in lineup.libraries else []
 
 
 def draw_times(results: Results) -> Figure | None:

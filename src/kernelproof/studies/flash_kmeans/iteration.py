@@ -21,14 +21,7 @@ BASELINES = (style.FAST_PYTORCH, style.FAISS_GPU, style.CUML)
 CPU_PEERS = (style.FAISS_CPU, style.SCIKIT_LEARN)
 CONTENDERS = (*FAST, *BASELINES, *CPU_PEERS)
 LOADED = (*CONTENDERS, CUTE)  # which runs only inside flashlib's fit
-TARGETS = {
-    "kmeans.iteration_16k": workloads.SMALL,
-    "kmeans.iteration_1m": workloads.ASSIGN,
-    "kmeans.iteration_8m": workloads.END_TO_END,
-    "kmeans.iteration_batched": workloads.BATCHED,
-    "kmeans.iteration_wide": workloads.WIDE,
-    "kmeans.iteration_32m": workloads.UPDATE,
-}
+SHAPES = (workloads.SMALL, workloads.ASSIGN, workloads.END_TO_END, workloads.BATCHED, workloads.WIDE, workloads.UPDATE)
 LARGEST_FOR_A_CPU, LARGEST_FOR_LONG_RUNS = 4e10, 1e13  # operations in one assignment
 Plan = dict[Case, tuple[str, ...]]  # who runs on what
 
@@ -56,7 +49,7 @@ def plan(lineup: Lineup, grid: Sequence[Case]) -> Plan:
     judged = judged_case(grid)
     if not lineup.run.on_gpu:
         return dict.fromkeys([*grid, judged._replace(data=workloads.CLUSTERED)], CONTENDERS)
-    shapes = lineup.run.pick(quick=[workloads.SMALL, workloads.ASSIGN], full=list(TARGETS.values()))
+    shapes = lineup.run.pick(quick=[workloads.SMALL, workloads.ASSIGN], full=list(SHAPES))
     chosen: Plan = {Case(shape): (style.OURS, DESIGN, style.FLASHLIB) for shape in shapes}
     chosen.setdefault(Case(workloads.BATCHED), (style.OURS,))  # without peers in the quick profile: they compile
     chosen[judged] = chosen[judged._replace(data=workloads.CLUSTERED)] = FAST

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from kernelproof.lab import Estimate, Results, measure, milliseconds, ratio, style
+from kernelproof.lab import Results, measure, milliseconds, ratio, style
 from kernelproof.lab.bench.host import host_bytes
 from kernelproof.lab.bench.tidy import fastest, join, median_seconds
 from kernelproof.lab.plotting.bar_charts import mark_speedups
@@ -22,7 +22,6 @@ CLAIMS = {
     "flash_kmeans.out_of_core": Shape(10**9, 32_768, D),
     "flash_kmeans.out_of_core_400m": Shape(400_000_000, 16_384, D),
 }
-TARGET = "kmeans.out_of_core"
 PINNED, PAGEABLE, MAPPED = "pinned array", "ordinary array", "mapped file"
 LINK, STAGING, COMPUTE = "copy to the device", "copy through buffers", "compute"
 LENGTHS, SAMPLES = (1, 3), 3
@@ -158,14 +157,12 @@ def overheads(overlap: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(found, columns=["case", "memory", "slowest part", "times that", "low", "high"])
 
 
-def judge(study: Study, race: pd.DataFrame, overhead: pd.DataFrame) -> None:
+def judge(study: Study, race: pd.DataFrame) -> None:
     for claim, paper in CLAIMS.items():
         sizes = [] if race.empty else race.loc[race["k"] == paper.k, "n"].tolist()
         case = study.case(sizes[0] if sizes else study.sizes.pilot, paper.k)
         departures = [*verdicts.other_shape(case, paper), "the data would fit the card, and is streamed on purpose"]
         verdicts.judge_speedup(study.streamers, claim, race, case, style.FASTKMEANS, departures)
-    case, memory, _, *worst = overhead.loc[overhead["times that"].idxmax()]
-    study.run.target(TARGET, Estimate(*worst), departures=[f"the worst of {len(overhead)} cases: {case}, {memory}"])
 
 
 def draw(table: str, results: Results) -> Figure | None:

@@ -62,7 +62,7 @@ def errors(checks: pd.DataFrame) -> pd.DataFrame:
 def judge(lineup: Lineup, case: Case, samples: pd.DataFrame) -> None:
     departures = verdicts.other_shape(case, UPDATE)
     if samples.empty:
-        for entry in (*ATOMIC_CLAIMS, "flash_kmeans.update_speedup", "kmeans.update"):
+        for entry in (*ATOMIC_CLAIMS, "flash_kmeans.update_speedup"):
             lineup.run.not_tested(entry, lineup.reason(case))
         return
     for claim, kind in ATOMIC_CLAIMS.items():
@@ -79,10 +79,6 @@ def judge(lineup: Lineup, case: Case, samples: pd.DataFrame) -> None:
             lineup.run.not_tested(claim, lineup.reason(named(case, kind), style.ATOMIC))
     verdicts.judge_speedup(
         lineup, "flash_kmeans.update_speedup", samples, named(case, NEAREST), style.ATOMIC, departures
-    )
-    asked = Case(UPDATE)
-    verdicts.target_of_time(
-        lineup, "kmeans.update", samples, named(asked, NEAREST), lambda s: asked.input_bytes / s / 1e9
     )
 
 

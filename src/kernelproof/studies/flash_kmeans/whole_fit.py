@@ -9,7 +9,7 @@ from kernelproof.kmeans import KMeans
 from kernelproof.lab import measure, milliseconds, style
 from kernelproof.studies.flash_kmeans import verdicts
 from kernelproof.studies.flash_kmeans.iteration import require_exact
-from kernelproof.studies.flash_kmeans.lineup import DESIGN, Lineup, join
+from kernelproof.studies.flash_kmeans.lineup import Lineup, join
 from kernelproof.studies.flash_kmeans.workloads import CLUSTERED, END_TO_END, KI, MI, Case, Shape
 
 STARTS = ("k-means++", "random")
@@ -43,18 +43,6 @@ def seeding_table(samples: pd.DataFrame) -> pd.DataFrame:
         return samples
     table = milliseconds(samples, ["case", "inertia_a_point"])[["case", "contender", "median", "inertia_a_point"]]
     return table.set_axis(["case", "start", "ms, with one iteration", "inertia a point"], axis=1)
-
-
-def judge_memory(lineup: Lineup, table: pd.DataFrame) -> None:
-    case = Case(END_TO_END)
-    rows = verdicts.of_case(table, case)
-    if not verdicts.has(rows, style.OURS):
-        lineup.run.not_tested("kmeans.memory", f"a fit at {case} ran out of memory")
-        return
-    used = rows.set_index("contender")["bytes_a_point"]
-    peers = used[used.index.isin([DESIGN, style.FLASHLIB])].rename({DESIGN: "flash-kmeans"})
-    beside = "" if peers.empty else f"{peers.idxmin()}: {peers.min():.3g} bytes a point"
-    lineup.run.target("kmeans.memory", used[style.OURS], best_peer=beside)
 
 
 def _fit(lineup: Lineup, x: torch.Tensor, k: int, init: str, iterations: int) -> KMeans:
