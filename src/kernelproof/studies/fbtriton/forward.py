@@ -9,7 +9,7 @@ from kernelproof.lab import Results, median, milliseconds, style
 from kernelproof.lab.plotting.bar_charts import bar_panels
 from kernelproof.lab.style import FBGEMM, OURS
 from kernelproof.studies import hardware
-from kernelproof.studies.fbtriton import catalogue, figures, trial, verdicts
+from kernelproof.studies.fbtriton import figures, trial, verdicts
 from kernelproof.studies.fbtriton.lineup import DESIGN, Lineup
 from kernelproof.studies.fbtriton.trial import FORWARD
 from kernelproof.studies.fbtriton.workloads import Workload
@@ -21,12 +21,11 @@ def sweep(lineup: Lineup, workloads: list[Workload], samples: int) -> pd.DataFra
     return trial.sweep(lineup, workloads, lambda one: one.time(FORWARD, samples=samples))
 
 
-def judge(lineup: Lineup, family: list[Workload], of_family: pd.DataFrame, of_baselines: pd.DataFrame) -> None:
+def judge(lineup: Lineup, family: list[Workload], of_family: pd.DataFrame) -> None:
     design, ours = (verdicts.gains(of_family, name)["speedup"] for name in (DESIGN, OURS))
     departures = [*verdicts.OWN_FAMILY, *verdicts.family_departures(family, len(design))]
     of_design, of_ours = (None if gains.empty else median(gains) for gains in (design, ours))
     verdicts.judge(lineup, CLAIM, of_design, of_ours, family, departures)
-    verdicts.target_of_time(lineup, "tbe.forward", of_baselines, catalogue.UNIFORM)
 
 
 def published(lineup: Lineup) -> pd.DataFrame:

@@ -6,13 +6,10 @@ import pandas as pd
 import torch
 
 from kernelproof.lab.bench.roster import THE_DATA
-from kernelproof.lab.bench.tidy import has, join, of_case
-from kernelproof.lab.style import FBGEMM, OURS
-from kernelproof.studies.fbtriton import batches, catalogue
+from kernelproof.lab.bench.tidy import join
+from kernelproof.studies.fbtriton import batches
 from kernelproof.studies.fbtriton.lineup import ENTRIES, Lineup
 from kernelproof.studies.fbtriton.workloads import Workload
-
-TARGET = "tbe.working_memory"
 
 
 def sweep(lineup: Lineup, workloads: list[Workload]) -> pd.DataFrame:
@@ -20,16 +17,6 @@ def sweep(lineup: Lineup, workloads: list[Workload]) -> pd.DataFrame:
     lineup.keep_only(())
     chosen = workloads if lineup.run.on_gpu else []
     return join(lineup.attempt(THE_DATA, workload, _of_workload, lineup, workload) for workload in chosen)
-
-
-def judge(lineup: Lineup, table: pd.DataFrame) -> None:
-    for workload in catalogue.BASELINES:
-        if not has(of_case(table, workload), OURS):
-            lineup.run.not_tested(TARGET, lineup.reason(workload, OURS))
-            return
-    worst = table.groupby("contender")["bytes_per_lookup"].max()
-    beside = f"{FBGEMM}: {worst[FBGEMM]:.3g} bytes a lookup" if FBGEMM in worst else ""
-    lineup.run.target(TARGET, float(worst[OURS]), best_peer=beside)
 
 
 def _of_workload(lineup: Lineup, workload: Workload) -> pd.DataFrame:

@@ -4,10 +4,9 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-from kernelproof.lab import Estimate, median, speedups
+from kernelproof.lab import Estimate, speedups
 from kernelproof.lab.bench.roster import THE_DATA
-from kernelproof.lab.bench.tidy import has, of_case
-from kernelproof.lab.style import EMBEDDING_BAG, FBGEMM, OURS
+from kernelproof.lab.style import FBGEMM
 from kernelproof.studies.fbtriton import catalogue
 from kernelproof.studies.fbtriton.lineup import DESIGN, Lineup
 from kernelproof.studies.fbtriton.workloads import SCALED, Workload
@@ -19,10 +18,6 @@ OWN_FAMILY = ("the configurations are our own", "the rebuild gives a whole warp 
 
 def of_work(samples: pd.DataFrame, work: str) -> pd.DataFrame:
     return samples[samples["work"] == work]
-
-
-def seconds(rows: pd.DataFrame, name: str) -> pd.Series:
-    return rows.loc[rows["contender"] == name, "seconds"]
 
 
 def gains(samples: pd.DataFrame, name: str, over: str = FBGEMM) -> pd.DataFrame:
@@ -61,20 +56,3 @@ def family_departures(family: list[Workload], measured: int) -> list[str]:
         f"only {measured} of our family's {whole} configurations were compared" if measured < whole else "",
         f"{changed} of them were scaled down" if changed else "",
     ]
-
-
-def beside(rows: pd.DataFrame) -> str:
-    """The best library that ran on this one case."""
-    peer = next((name for name in (FBGEMM, EMBEDDING_BAG) if has(rows, name)), None)
-    return f"{peer}: {seconds(rows, peer).median() * 1e3:.3g} ms" if peer else ""
-
-
-def target_of_time(lineup: Lineup, target: str, samples: pd.DataFrame, workload: Workload) -> None:
-    """In milliseconds, or as a speed-up if the target states a reference."""
-    rows, reference = of_case(samples, workload), lineup.run.targets[target].reference_ms
-    if not has(rows, OURS):
-        lineup.run.not_tested(target, lineup.reason(workload, OURS))
-        return
-    ms = seconds(rows, OURS) * 1e3
-    measured = median(ms if reference is None else reference / ms)
-    lineup.run.target(target, measured, departures=lineup.caveats(OURS, FBGEMM), best_peer=beside(rows))

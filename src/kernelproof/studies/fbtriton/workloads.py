@@ -64,7 +64,7 @@ class Workload:
         return fitted
 
     def scaled(self, limits: Limits) -> "Workload":
-        """`within`, under another name if anything changed, so that no target is judged on an easier workload."""
+        """`within`, under another name if anything changed, so that it is never taken for the full-size workload."""
         fitted = self.within(limits)
         return self if fitted == self else replace(fitted, name=self.name + SCALED)
 
