@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tomllib
+from collections import Counter
 from functools import cache
 from importlib import import_module
 from importlib.util import resolve_name
@@ -107,6 +108,52 @@ def test_no_modules_import_each_other_as_they_load():
 
     order = graphlib.TopologicalSorter({module: set(loaded_by(module)) for module in FILES}).static_order()
     assert set(order) == set(FILES)  # a cycle raises, and names its modules
+
+
+def private_names_of_torch(source):
+    """Each line that imports or reads a name under `torch` which has a leading underscore, with that name."""
+    tree, roots = ast.parse(source), {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            roots |= {alias.asname or alias.name: (node.lineno, prefix + alias.name) for alias in node.names}
+    used = list(roots.values())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            dotted = ast.unparse(node)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) == "getattr":
+            dotted = ".".join(ast.unparse(argument).strip("'") for argument in node.args[:2])
+        else:
+            continue
+        root, _, rest = dotted.partition(".")
+        used.append((node.lineno, f"{roots[root][1]}.{rest}" if root in roots else dotted))
+    return sorted({(line, name) for line, name in used if re.fullmatch(r"torch(\.\w+)*\._(?!_)\w+(\.\w+)*", name)})
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import torch; torch.cuda._sleep(1)",
+        "import torch; getattr(torch.cuda, '_sleep')",
+        "import torch.distributed as dist; dist._functional_collectives",
+        "from torch.autograd import forward_ad; forward_ad._current_level",
+        "from torch._dynamo import config",
+        "from torch.optim.optimizer import _global_optimizer_pre_hooks",
+    ],
+)
+def test_a_private_name_of_torch_is_found_however_it_is_reached(source):
+    assert private_names_of_torch(source)
+
+
+def test_only_one_module_uses_private_names_of_torch():
+    found = {module: names for module, path in FILES.items() if (names := private_names_of_torch(path.read_bytes()))}
+    assert found.pop("kernelproof._utils.torch_internals")
+    assert found == {}
+
+
+def test_no_folder_has_more_than_14_modules():
+    counts = Counter(str(path.parent.relative_to(PACKAGE)) for path in FILES.values() if path.stem != "__init__")
+    assert {folder: count for folder, count in counts.items() if count > 14} == {}
 
 
 def test_the_public_names_load_nothing_of_the_lab():

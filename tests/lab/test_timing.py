@@ -79,7 +79,7 @@ def fake_gpu(spend, monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
-    monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: queue(cycles / 2.7e9))
+    monkeypatch.setattr("kernelproof._utils.torch_internals.cuda_sleep", lambda cycles: queue(cycles / 2.7e9))
     monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
     return queue
 

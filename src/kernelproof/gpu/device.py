@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from kernelproof._utils import torch_internals
 from kernelproof._utils.arrays import Device
 from kernelproof.gpu.driver import library
 
@@ -48,7 +49,7 @@ def start_early(device: Device) -> None:
         chosen.type == "cpu"
         or torch.version.cuda is None
         or torch.cuda.is_initialized()
-        or torch.cuda._is_in_bad_fork()
+        or torch_internals.is_in_bad_fork()
     ):
         return
 
@@ -64,7 +65,7 @@ def start_early(device: Device) -> None:
 
 
 def refuse_forked_process() -> None:
-    if torch.cuda._is_in_bad_fork():
+    if torch_internals.is_in_bad_fork():
         raise GpuUnusableError(
             "CUDA cannot be used in a process forked after it had started. "
             f'Give a DataLoader multiprocessing_context="spawn". {_USE_THE_CPU}'

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from kernelproof._utils import torch_internals
 from kernelproof.gpu import driver
 from kernelproof.gpu.jit import Program, compile_error, load_kernel
 
@@ -73,7 +74,7 @@ class Stream:
 
     def selected(self) -> AbstractContextManager[Any]:
         """A context in which this stream's GPU is the calling thread's current one, as the other methods need."""
-        if torch._C._cuda_getDevice() != self._index:
+        if torch_internals.current_device() != self._index:
             return torch.cuda.device(self._index)
         # A new thread, such as autograd's, names the first GPU but has no CUDA context until it needs the runtime.
         # Memory from torch's cache does not need it, and the driver's calls fail without one.
@@ -194,4 +195,4 @@ _stream = cache(Stream)
 
 def current_stream(device: torch.device) -> Stream:
     # The raw handle, as Triton reads it: torch.cuda.current_stream builds an object and costs more than a launch.
-    return _stream(device, torch._C._cuda_getCurrentRawStream(device.index))
+    return _stream(device, torch_internals.current_raw_stream(device.index))

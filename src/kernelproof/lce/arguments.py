@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from kernelproof._utils import torch_internals
 from kernelproof._utils.arrays import Array, as_tensor, library_of
 from kernelproof.lce.groups import out_of_range
 
@@ -100,7 +101,7 @@ def check_range(cand_to_user: Tensor, users: int) -> None:
 def assert_range(cand_to_user: Tensor, users: int) -> None:
     """For a CUDA graph, whose replay cannot raise: a device-side assertion, like that of torch's own indexing."""
     message = "linear_compress: an index in cand_to_user is out of range"
-    torch._assert_async(~out_of_range(cand_to_user, users).any(), message)
+    torch_internals.assert_async(~out_of_range(cand_to_user, users).any(), message)
 
 
 def refuse_nested(*tensors: Tensor) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function, forward_ad
 
+from kernelproof._utils import torch_internals
 from kernelproof.lce.arguments import DIMENSIONS
 from kernelproof.lce.groups import out_of_range
 
@@ -19,17 +20,18 @@ _operators = torch.ops.kernelproof
 
 
 def kernel(operator: Any, function: type[Function]) -> Callable[..., Any]:
-    names = [argument.name for argument in operator._schema.arguments if argument.name in ("grad", *DIMENSIONS)]
+    schema = torch_internals.operator_schema(operator)
+    names = [argument.name for argument in schema.arguments if argument.name in ("grad", *DIMENSIONS)]
     floats = len(names) - 1  # they come first, before the indices
 
     def below(keys: Any, *arguments: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+        with torch_internals.AutoDispatchBelowAutograd():
+            return operator.redispatch(keys & torch_internals.after_autograd_keyset, *arguments)
 
     def run(keys: Any, *arguments: Any) -> Any:
-        if forward_ad._current_level >= 0:
+        if torch_internals.forward_ad_level() >= 0:
             _refuse_tangents(names, arguments[:floats])
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments[:floats]):
+        if torch.is_grad_enabled() and torch_internals.any_requires_grad(*arguments[:floats]):
             return function.apply(partial(below, keys), *arguments)
         return below(keys, *arguments)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from kernelproof._utils import torch_internals
 from kernelproof.lce import autograd, dispatch
 from kernelproof.lce.arguments import check_tensors
 
@@ -38,10 +38,10 @@ def call(w_user: Tensor, w_cand: Tensor, user: Tensor, cand: Tensor, cand_to_use
         # In the traced graph, since torch 2.11's cache of compiled graphs does not tell autocast's dtypes apart.
         autocast = device_type in _AUTOCAST_KEYS and torch.is_autocast_enabled(device_type)
         return operator(*(_cast(floats, device_type) if autocast else floats), cand_to_user)
-    if forward_ad._current_level >= 0 or _may_record(w_user, w_cand, user, cand):
+    if torch_internals.forward_ad_level() >= 0 or _may_record(w_user, w_cand, user, cand):
         return operator(w_user, w_cand, user, cand, cand_to_user)
     # With no gradient to record, autograd's layer would only cost a second round trip from C++ to Python.
-    with torch._C._AutoDispatchBelowAutograd():
+    with torch_internals.AutoDispatchBelowAutograd():
         return operator(w_user, w_cand, user, cand, cand_to_user)
 
 
@@ -51,7 +51,7 @@ def _may_record(w_user: Tensor, w_cand: Tensor, user: Tensor, cand: Tensor) -> b
         or w_cand.requires_grad
         or user.requires_grad
         or cand.requires_grad
-        or torch._C._are_functorch_transforms_active()  # vmap's wrappers hide `requires_grad`
+        or torch_internals.are_functorch_transforms_active()  # vmap's wrappers hide `requires_grad`
     )
 
 
@@ -74,10 +74,10 @@ def _cast(floats: Sequence[Tensor], device_type: str) -> list[Tensor]:
 
 def _autocasting(operator: Any, device_type: str, key: str) -> Callable[..., Tensor]:
     """What autocast does for `@`. `torch.library.register_autocast` casts to one dtype, not the region's."""
-    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+    keys = torch_internals.DispatchKeySet(getattr(torch_internals.DispatchKey, key))
 
     def run(*arguments: Any) -> Tensor:
-        with torch._C._ExcludeDispatchKeyGuard(keys):
+        with torch_internals.ExcludeDispatchKeyGuard(keys):
             return operator(*_cast(arguments[:4], device_type), *arguments[4:])
 
     return run

@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from kernelproof._utils import torch_internals
 from kernelproof._utils.validation import check_choice
 from kernelproof.gpu.device import resolve_device
 from kernelproof.gpu.ranks import Ranks
@@ -84,7 +85,7 @@ class Engine:
 
     def version(self) -> int:
         """Rises when the tables are stepped or written to."""
-        return self.steps_taken + sum(table._version for table in self.weights.tensors())
+        return self.steps_taken + sum(map(torch_internals.version_counter, self.weights.tensors()))
 
     def require_version(self, version: int) -> None:
         if version != self.version():
@@ -144,7 +145,10 @@ class Engine:
             hooks.record_non_finite(self)
             if not bad:  # another rank's is, and every rank's scaler and optimizer must act alike
                 gradients = [(grad.new_zeros(1, dtype=torch.int64), table[:1] * torch.nan) for table in tables]
-        sparse = [_sparse(rows, sums, table.shape) for table, (rows, sums) in zip(tables, gradients, strict=True)]
+        sparse = [
+            torch_internals.sparse_rows(rows, sums, table.shape)
+            for table, (rows, sums) in zip(tables, gradients, strict=True)
+        ]
         return sparse if self.sparse else [gradient.to_dense() for gradient in sparse]
 
     def receive(self, deliveries: list[Delivery]) -> None:
@@ -221,14 +225,3 @@ class Engine:
             for name, state in self.state.lists().items():
                 tensor, wanted = getattr(state, str(table)), self.optimizer.state_shape(*shape)
                 check_usable(f"state.{name}.{table}", tensor, wanted, torch.float32, device)
-
-
-def _sparse(rows: torch.Tensor, values: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-    """From distinct, rising rows, by the operator under `torch.sparse_coo_tensor`.
-
-    In torch 2.11 and 2.12 that function warns, whatever it is passed, unless a process-wide setting has been made.
-    """
-    return torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors(
-        1, 1, shape, rows[None], values, dtype=values.dtype, layout=torch.sparse_coo, device=values.device,
-        is_coalesced=True,
-    )  # fmt: skip

@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from kernelproof._utils import torch_internals
 from kernelproof._utils.arrays import Array, Device
 from kernelproof._utils.validation import check_choice, check_flag, check_integer
 from kernelproof.gpu.device import resolve_device
@@ -117,8 +118,8 @@ class TableBatchedEmbeddingBag(EmbeddingModule):
         """
         engine = self._engine
         batch = accept_batch(engine.layout, engine.state.steps.device, indices, offsets, per_sample_weights)
-        if DistributedDataParallel._active_ddp_module is not None:
-            self._refuse_replicas(DistributedDataParallel._active_ddp_module)
+        if (wrapper := torch_internals.active_ddp_module()) is not None:
+            self._refuse_replicas(wrapper)
         return look_up(engine, batch, self.anchor)
 
     def tables(self) -> list[torch.Tensor]:

@@ -11,6 +11,8 @@ from typing import Any, Literal, NamedTuple, get_args
 import pandas as pd
 import torch
 
+from kernelproof._utils import torch_internals
+
 Clock = Literal["host", "wall", "events", "queued"]
 
 MIN_SAMPLES = 5  # taken even when the budget is spent
@@ -196,7 +198,7 @@ def _host_seconds(call: Callable[..., object], arguments: tuple[Any, ...]) -> fl
 
 def _wall_seconds(call: Callable[..., object], arguments: tuple[Any, ...], flush: torch.Tensor | None) -> float:
     # torch.cuda.synchronize wraps this same call in a device switch that costs several microseconds.
-    now, synchronize = time.perf_counter, getattr(torch._C, "_cuda_synchronize", torch.cuda.synchronize)
+    now, synchronize = time.perf_counter, torch_internals.cuda_synchronize
     if flush is not None:
         flush.zero_()
     torch.cuda.synchronize()
@@ -220,7 +222,7 @@ def _between_events(
     torch.cuda.synchronize()
     began = time.perf_counter()
     if hold:
-        torch.cuda._sleep(int(hold * CYCLES_PER_SECOND))
+        torch_internals.cuda_sleep(int(hold * CYCLES_PER_SECOND))
     if flush is not None:
         flush.zero_()  # still running while the host launches the call, which keeps launch time off this clock
     start.record()

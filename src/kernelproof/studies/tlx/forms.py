@@ -12,6 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from kernelproof._utils import torch_internals
 from kernelproof.studies.tlx.workloads import Inputs
 
 Call = Callable[[], Tensor]
@@ -44,7 +45,7 @@ def compiled(inputs: Inputs) -> Call:
     """`decomposed` for any number of users and candidates. torch compiles again only where one of them is 1."""
     aliases = [tensor.detach() for tensor in inputs]  # a mark stays on its tensor, and would reach `autotuned`
     for batched in aliases[2:]:
-        torch._dynamo.maybe_mark_dynamic(batched, 0)
+        torch_internals.maybe_mark_dynamic(batched, 0)
     return partial(torch.compile(_sum_of_products, fullgraph=True), *aliases)
 
 

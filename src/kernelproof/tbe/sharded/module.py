@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
+from kernelproof._utils import torch_internals
 from kernelproof._utils.arrays import Array
 from kernelproof._utils.validation import check_choice, check_flag, check_integer
 from kernelproof.gpu.ranks import Group, Ranks
@@ -187,7 +187,7 @@ class ShardedEmbeddingBag(EmbeddingModule):
             self.register_parameter(f"table_{name}_on_{self._ranks.rank}", table)
 
     def _refuse_replicas(self) -> None:
-        wrapper = DistributedDataParallel._active_ddp_module
+        wrapper = torch_internals.active_ddp_module()
         if wrapper is None or self._lookup.local.anchor is not None:
             return
         tables = set(self.parameters())
@@ -201,7 +201,7 @@ class ShardedEmbeddingBag(EmbeddingModule):
     def _reclaim_gradient(self) -> None:
         """When the wrapper rebuilds its buckets, just before a forward, it may put a view of one in place of ours."""
         anchor = self._lookup.local.anchor
-        wrapped = DistributedDataParallel._active_ddp_module is not None
+        wrapped = torch_internals.active_ddp_module() is not None
         if wrapped and self._engine.gradient is not None and anchor is not None and anchor.grad is not None:
             attach(anchor, self._engine)
 

@@ -4,9 +4,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._dynamo import compiled_autograd
 from torch.autograd.function import once_differentiable
 
+from kernelproof._utils import torch_internals
 from kernelproof.tbe.batch import Batch
 from kernelproof.tbe.engine import Engine
 from kernelproof.tbe.training import hooks
@@ -22,7 +22,7 @@ CPU_LEAF = torch.empty(0, device="cpu", requires_grad=True)
 def look_up(engine: Engine, batch: Batch, anchor: torch.Tensor | None) -> torch.Tensor:
     """With a fused optimizer, `anchor` is the empty parameter that stands for the tables."""
     # A reentrant checkpoint repeats forward inside one backward pass and starts another. The step is the outermost's.
-    if anchor is not None and (current_pass := torch._C._current_graph_task_id()) != NO_PASS:
+    if anchor is not None and (current_pass := torch_internals.current_graph_task_id()) != NO_PASS:
         _step_of(engine, anchor, current_pass)
     elif anchor is not None and engine.gradient is not None:
         notice_zero_grad(anchor, engine)  # to free its memory before this batch needs any
@@ -42,7 +42,7 @@ class Lookup(torch.autograd.Function):
         out, ctx.runs = engine.forward(batch, training=any(needed[3:]))
         ctx.engine, ctx.size, ctx.version = engine, batch.size, engine.version() if needed[2] else None
         ctx.save_for_backward(batch.indices, batch.offsets, weights)
-        in_backward = torch._C._current_graph_task_id() != NO_PASS
+        in_backward = torch_internals.current_graph_task_id() != NO_PASS
         ctx.anchor, ctx.outer_pass = trained[-1], min(engine.open_steps, default=NO_PASS) if in_backward else NO_PASS
         return out
 
@@ -52,13 +52,14 @@ class Lookup(torch.autograd.Function):
         engine, batch, needed = ctx.engine, Batch._make((*ctx.saved_tensors, ctx.size)), ctx.needs_input_grad
         runs, ctx.runs = ctx.runs, None  # a loss that is kept must not keep them. Another pass sorts again.
         grad, fused = grad.contiguous(), engine.optimizer.name is not None
-        if fused and needed[-1] and compiled_autograd.in_compiled_autograd_region:
+        if fused and needed[-1] and torch_internals.in_compiled_autograd():
             raise RuntimeError("compiled autograd skips the step at the end of backward: use optimizer=None with it")
         if fused and needed[-1] and is_reached(ctx.next_functions[-1][0], engine.collects):
-            current_pass = torch._C._current_graph_task_id()
+            current_pass = torch_internals.current_graph_task_id()
             step = engine.open_steps.get(ctx.outer_pass) or _step_of(engine, ctx.anchor, current_pass)
             kept = grad.detach() if grad.requires_grad else grad
-            step.deliveries.append((Delivery(batch, kept, grad._version, runs), _stream_of(grad)))
+            delivery = Delivery(batch, kept, torch_internals.version_counter(grad), runs)
+            step.deliveries.append((delivery, _stream_of(grad)))
         return (None,) * len(needed) if fused and not needed[2] else _gradients(ctx, grad, batch)
 
 
@@ -75,7 +76,7 @@ def _gradients(ctx: Any, grad: torch.Tensor, batch: Batch) -> tuple[torch.Tensor
 def is_reached(node: Any, collected: bool = False) -> bool:
     """False in a pass that asks only for other gradients, as `torch.autograd.grad(loss, weights)` does."""
     try:
-        return torch._C._will_engine_execute_node(node)
+        return torch_internals.will_engine_execute_node(node)
     except RuntimeError:  # it has no answer for a leaf that `torch.autograd.grad` was asked about
         if collected:
             raise NotImplementedError(
@@ -111,7 +112,7 @@ class PendingStep:
         if engine.ranks.group is None:
             attach(self.anchor, engine)
         else:  # last, since `DistributedDataParallel` sets the gradients in a callback of its own
-            torch.autograd.Variable._execution_engine.queue_callback(partial(attach, self.anchor, engine))
+            torch_internals.queue_callback(partial(attach, self.anchor, engine))
 
 
 def _step_of(engine: Engine, anchor: torch.Tensor, current_pass: int) -> PendingStep:
@@ -120,7 +121,7 @@ def _step_of(engine: Engine, anchor: torch.Tensor, current_pass: int) -> Pending
         if not engine.open_steps:
             notice_zero_grad(anchor, engine)
         step = engine.open_steps[current_pass] = PendingStep(engine, anchor, current_pass)
-        torch.autograd.Variable._execution_engine.queue_callback(step)
+        torch_internals.queue_callback(step)
     return step
 
 

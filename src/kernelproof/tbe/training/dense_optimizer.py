@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from kernelproof._utils import torch_internals
+
 
 def adopt(dense: Optimizer, anchors: Sequence[torch.Tensor]) -> None:
     """Takes the anchors from it: a parameter in two groups would count twice in a norm over all of them."""
@@ -61,6 +63,6 @@ def _unscale(dense: Optimizer, factor: torch.Tensor) -> None:
     by_device: dict[torch.device, list[torch.Tensor]] = {}
     for group in dense.param_groups:
         for grad in (parameter.grad for parameter in group["params"] if parameter.grad is not None):
-            by_device.setdefault(grad.device, []).append(grad._values() if grad.is_sparse else grad)
+            by_device.setdefault(grad.device, []).append(torch_internals.stored_values(grad))
     for device, grads in by_device.items():
-        torch._foreach_mul_(grads, factor.reshape(()).to(device))
+        torch_internals.foreach_mul_(grads, factor.reshape(()).to(device))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kernelproof._utils import torch_internals
 from kernelproof.tbe.batch import Batch, merge
 from kernelproof.tbe.layout import Layout
 
@@ -24,14 +25,13 @@ class Delivery(NamedTuple):
 
         Neither `GradScaler` nor a replay would show in its version.
         """
-        storage, own = self.grad.untyped_storage(), 2 + (self.grad._base is not None)
-        if torch._C._storage_Use_Count(storage._cdata) <= own:
+        if not torch_internals.shares_storage(self.grad):
             return self
         self.require_unchanged()
         return self._replace(grad=self.grad.clone(), version=0)
 
     def require_unchanged(self) -> None:
-        if self.grad._version != self.version:
+        if torch_internals.version_counter(self.grad) != self.version:
             raise RuntimeError("the output's gradient was changed in place before the tables could take their step")
 
 
@@ -74,7 +74,7 @@ class Gradient:
         delivery = deliveries[0]
         if len(deliveries) > 1:
             batch, grad = merge(layout, [each.batch for each in deliveries], [each.grad for each in deliveries])
-            delivery = Delivery(batch, grad, grad._version, None)
+            delivery = Delivery(batch, grad, torch_internals.version_counter(grad), None)
         if not self.captured:
             deliveries[:] = [delivery]  # before the sort, which can use the parts' memory
         if delivery.runs is None:

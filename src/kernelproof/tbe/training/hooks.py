@@ -9,13 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-from torch.optim.optimizer import (
-    Optimizer,
-    _global_optimizer_post_hooks,
-    _global_optimizer_pre_hooks,
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from kernelproof._utils import torch_internals
 
 if TYPE_CHECKING:
     from kernelproof.tbe.engine import Engine
@@ -72,8 +68,8 @@ def install_hooks() -> None:
 
 def is_observed() -> bool:
     """Whether a profiler, or a global hook other than ours, wants to see an optimizer's step."""
-    hooks = *_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()
-    return torch.autograd._profiler_enabled() or any(hook not in (_before_step, _after_step) for hook in hooks)
+    hooks = *torch_internals.optimizer_pre_hooks.values(), *torch_internals.optimizer_post_hooks.values()
+    return torch_internals.profiler_enabled() or any(hook not in (_before_step, _after_step) for hook in hooks)
 
 
 def record_step_in_backward(engine: "Engine", backward_pass: int) -> None:
@@ -91,7 +87,7 @@ def record_non_finite(engine: "Engine") -> None:
     install_hooks()
     _process.non_finite.add(engine)
     # Counted here, since a `GradScaler` would not call the optimizer at all.
-    if engine.history.non_finite_pass != (backward_pass := torch._C._current_graph_task_id()):
+    if engine.history.non_finite_pass != (backward_pass := torch_internals.current_graph_task_id()):
         engine.history.non_finite_pass = backward_pass
         engine.state.skipped_steps.add_(1)
 
@@ -139,7 +135,8 @@ def _inspect(optimizer: Optimizer) -> None:
 
 def _check_visit(engine: "Engine", optimizer: Optimizer, group: dict[str, Any]) -> None:
     history, lr = engine.history, group.get("lr")
-    lr = lr._version if isinstance(lr, torch.Tensor) else lr  # reading it would wait for the GPU
+    if isinstance(lr, torch.Tensor):  # reading it would wait for the GPU
+        lr = torch_internals.version_counter(lr)
     last, history.visits[optimizer] = history.visits.get(optimizer), Visit(engine.steps_taken, lr)
     # What came before a new optimizer's first zero_grad is no part of its loop.
     passes = history.passes - max(history.passes_at_step, 0 if last else history.passes_at_zero_grad)
@@ -186,7 +183,7 @@ def _calling_scalers() -> Iterator[torch.amp.GradScaler]:
 def _next_pass() -> int:
     """Autograd numbers its passes, but tells a number only to code that runs in one."""
     numbers, leaf = [], torch.zeros((), device="cpu", requires_grad=True)
-    leaf.register_hook(lambda _: numbers.append(torch._C._current_graph_task_id()))
+    leaf.register_hook(lambda _: numbers.append(torch_internals.current_graph_task_id()))
     leaf.backward()
     return numbers[0]
 
@@ -195,7 +192,7 @@ def _non_finite_tables(engine: "Engine", optimizer: Optimizer) -> list[torch.Ten
     """Those that this optimizer would step, unless the loop has mended or dropped their gradients since backward."""
     held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     tables = [table for table in engine.weights.tensors() if table.grad is not None]
-    if all((table.grad._values() if table.grad.is_sparse else table.grad).isfinite().all() for table in tables):
+    if all(torch_internals.stored_values(table.grad).isfinite().all() for table in tables):
         _process.non_finite.discard(engine)
         return []
     return [table for table in tables if id(table) in held]

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils._foreach_utils import _foreach_supported_types
 
+from kernelproof._utils import torch_internals
 from kernelproof.tbe.training.hooks import install_hooks, require_no_step
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class AnchorGradient(torch.Tensor):
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = func.__name__, kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_internals.DisableTorchFunctionSubclass():
             if name in ("__get__", "__set__"):
                 return _attribute(func, *args)
             if name.startswith(("_foreach_", _UNSCALE)):
@@ -101,12 +101,12 @@ class _Squares(torch.Tensor):
     ) -> Any:
         if func.__name__ not in ("sum", "__get__"):
             raise _unsupported(f"{func.__name__} of its squares")
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_internals.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
 
 
 # Without this, one such gradient would make `clip_grad_norm_` take all the others one at a time.
-_foreach_supported_types.append(AnchorGradient)
+torch_internals.foreach_supported_types.append(AnchorGradient)
 
 
 def attach(anchor: torch.Tensor, engine: "Engine") -> None:
