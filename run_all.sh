@@ -60,7 +60,7 @@ from importlib import metadata, util
 
 mode, flavour = sys.argv[1:]
 needed = "torch numpy tiktoken huggingface_hub transformers pandas pyarrow seaborn papermill ipykernel rich".split()
-needed += ["sklearn", "psutil", "jinja2", "yaml"]
+needed += ["sklearn", "psutil", "jinja2", "yaml", "pydantic"]
 needed += {"test": ["pytest", "hypothesis", "cloudpickle", "setuptools"], "lab": ["jupyterlab"]}.get(mode, [])
 if missing := [name for name in needed if not util.find_spec(name)]:
     print("It lacks", ", ".join(missing) + ".")
@@ -97,7 +97,6 @@ make_venv() {
     install "$extras" || die "the install failed; pip's message is above. Run this again to retry."
     install peers || say "the optional peers did not install; the notebooks will leave them out."
     [[ $flavour == cpu ]] || install fbgemm || say "FBGEMM did not install; the claims about it will not be tested."
-    rm -rf "$venv/uv"
     echo "$wanted" >"$stamp"
 }
 
@@ -105,8 +104,12 @@ install() (
     cd "$root"
     export PYTHONPATH='' # or the installer would take what it finds there as already installed
     local wanted=(--quiet --constraint "constraints/$flavour.txt" --editable ".[$1]")
-    "$venv/bin/python" constraints/install_with_uv.py "$venv/uv" "${wanted[@]}" >&2 ||
-        "$venv/bin/python" -m pip install --disable-pip-version-check "${wanted[@]}" >&2
+    if command -v uv >/dev/null; then
+        export UV_COMPILE_BYTECODE=${UV_COMPILE_BYTECODE-1} # as pip does, or a timed first import would pay for it
+        uv pip install --python "$venv/bin/python" "${wanted[@]}" >&2 && return
+        say "uv did not succeed; trying pip."
+    fi
+    "$venv/bin/python" -m pip install --disable-pip-version-check "${wanted[@]}" >&2
 )
 
 mode=run

@@ -12,7 +12,10 @@ from kernelproof.commands import lab_install_command
 _PACKAGES = {
     "libraries": ("torch", "numpy", "tiktoken", "huggingface_hub"),
     "GPU": ("triton", "cupy-cuda12x", "cupy-cuda13x"),
-    "notebooks": ("papermill", "ipykernel", "jupyterlab", "pandas", "seaborn", "transformers", "scikit-learn"),
+    "notebooks": (
+        *("papermill", "ipykernel", "jupyterlab", "pydantic"),
+        *("pandas", "seaborn", "transformers", "scikit-learn"),
+    ),
     "peers": (
         *("gigatoken", "fastokens"),
         *("flash-kmeans", "flashlib", "fast-pytorch-kmeans", "fastkmeans", "faiss-cpu", "faiss-gpu"),
