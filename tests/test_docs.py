@@ -12,9 +12,10 @@ import pytest
 import update_docs
 
 from kernelproof import cli
+from kernelproof.lab import parameters
 from kernelproof.lab.claims.register import load_register
 from kernelproof.lab.project import REFERENCE, Project
-from kernelproof.lab.runner import notebooks, parameters
+from kernelproof.lab.runner import notebooks
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -19,7 +19,7 @@ from kernelproof.lab.export import choices, workers
 from kernelproof.lab.export.files import save
 from kernelproof.lab.project import REFERENCE, SCORECARD
 from kernelproof.lab.results import Results
-from kernelproof.lab.results.status import Attempt, save_attempt
+from kernelproof.lab.results.status import RunStatus, save_status
 from kernelproof.lab.results.store import replace_folder
 
 CLUSTERS, PARITY = "50_pipeline", "10_bpe_parity"
@@ -140,7 +140,7 @@ def spoil(project, store, label):
     store(label, PARITY)
     created = scorecard.current(project, label, PARITY).manifest["created"]
     project.runs(label).mkdir(parents=True)
-    save_attempt(project, label, PARITY, Attempt("", "boom", created))
+    save_status(project, label, PARITY, RunStatus("", "boom", created))
     return [
         f"cannot read the results in {label}/01_hardware_limits",
         "manifest of 22_kmeans_update",

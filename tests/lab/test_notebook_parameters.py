@@ -14,10 +14,9 @@ from papermill.cli import _resolve_type
 from papermill.translators import PythonTranslator
 
 from kernelproof.lab import Run
-from kernelproof.lab.explore import front_end
+from kernelproof.lab.explore import front_end, notebook_parameters
 from kernelproof.lab.project import Project
 from kernelproof.lab.results import load_results
-from kernelproof.lab.runner import notebook_parameters
 
 CHECKOUT = Project(Path(__file__).parents[2])
 NAME = "11_bpe_latency"

@@ -1,8 +1,8 @@
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
+from kernelproof.lab.parameters import annotated, declared, distribute, split, typed
 from kernelproof.lab.results.provenance import portable
-from kernelproof.lab.runner.parameters import annotated, declared, distribute, split, typed
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,12 @@ import pytest
 from tiny_notebooks import write_notebook
 
 from kernelproof.cli import main
-from kernelproof.lab import Run
+from kernelproof.lab import Run, parameters
 from kernelproof.lab.claims import scorecard
 from kernelproof.lab.project import Project
 from kernelproof.lab.results import load_results
 from kernelproof.lab.results.store import read_folder
-from kernelproof.lab.runner import notebooks, parameters
+from kernelproof.lab.runner import notebooks
 from kernelproof.lab.runner.jobs import make_plan
 from kernelproof.lab.sweep.plan import make_sweep
 from kernelproof.lab.sweep.request import Request

@@ -133,7 +133,7 @@ def test_results_and_figures_change_together_wherever_the_writer_stops(project, 
             version = read_folder(results)["a"]
         assert read_folder(results) == {"a": version, "b": version}
         assert not figures.exists() or read_folder(figures) == {"f": version}
-        with saving.hold_label(project, LABEL):
+        with saving.lock_label(project, LABEL):
             assert [(results / "b").read_bytes(), (figures / "f").read_bytes()] == [version, version]
             assert [list(folder.parent.iterdir()) for folder in (results, figures)] == [[results], [figures]]
         seen.add(version)

@@ -12,8 +12,8 @@ from marks import thorough
 
 from kernelproof.lab import Run
 from kernelproof.lab.bench import timing
+from kernelproof.lab.explore import notebook_parameters
 from kernelproof.lab.project import Project
-from kernelproof.lab.runner import notebook_parameters
 from kernelproof.studies.fbtriton import lineup as embedding_lineup
 from kernelproof.studies.fbtriton.workloads import Limits
 from kernelproof.studies.flash_kmeans import out_of_core

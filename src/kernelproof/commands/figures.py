@@ -54,7 +54,7 @@ def _export(options: argparse.Namespace, held: ExitStack) -> int:
         label = choices.labels(project)[0] if options.label is None else choices.label(project, options.label)
         names.only(options.only, [SCORECARD, *specs.folders(project, label)])  # before the lock is made
         if not options.out:  # otherwise the label is only read
-            held.enter_context(saving.hold_label(project, label))
+            held.enter_context(saving.lock_label(project, label))
         stored = specs.load(project, label)
         stored = {name: stored[name] for name in names.only(options.only, list(stored))}
         folder = absolute(options.out) if options.out else project.runs(label) / "export"

@@ -18,6 +18,7 @@ from kernelproof.lab.bench.stats import Estimate
 from kernelproof.lab.claims.findings import Finding, claim_row, target_row
 from kernelproof.lab.claims.register import Claim, Entry, Target, load_register
 from kernelproof.lab.datasets import WIKITEXT_ON_HUB, Corpus, load_corpus
+from kernelproof.lab.explore import notebook_parameters
 from kernelproof.lab.explore.front_end import by_hand, in_batch
 from kernelproof.lab.explore.progress import Progress
 from kernelproof.lab.explore.reruns import Reruns
@@ -25,7 +26,6 @@ from kernelproof.lab.plotting.pictures import Picture
 from kernelproof.lab.project import REFERENCE, SCORECARD, Project, check_name, resolve_label, resolve_profile
 from kernelproof.lab.results import Results, inputs, load_results, provenance, saving
 from kernelproof.lab.results.store import read_folder
-from kernelproof.lab.runner import notebook_parameters
 
 T = TypeVar("T")
 
@@ -78,7 +78,7 @@ class Run:
         if self._read_only:
             display.note(f"Note: nothing will be saved: {self._read_only}.")
         elif in_batch():  # so a second writer is refused before it measures. By hand, a kernel may idle for days
-            saving.take_label(self.project, self.label)
+            saving.acquire_lock(self.project, self.label)
 
     @classmethod
     def of_notebook(cls, notebook: str, namespace: dict[str, Any]) -> "Run":
@@ -295,7 +295,7 @@ class Run:
                 self._pictures[name] = Picture(picture.draw, self.results(), self._stamps)
         pictures = {f"{name}.png": picture.png for name, picture in self._pictures.items() if picture.png}
         try:
-            saving.take_label(self.project, self.label)
+            saving.acquire_lock(self.project, self.label)
             kept = saving.save(self.project, self.label, self.notebook, results, pictures)
         except (OSError, saving.LabelBusyError) as error:
             if not by_hand():
@@ -303,13 +303,13 @@ class Run:
             display.note(f"Not saved: {error}. Nothing is lost, and running this cell again tries again.")
             return
         finally:
-            saving.release_label(self.project, self.label)
+            saving.release_lock(self.project, self.label)
         saved = f"Saved in data/results/{self.label}/{self.notebook} and figures/{self.label}/{self.notebook}."
         earlier = f" The earlier results differ, and are kept in {kept.relative_to(self.project.root)}." if kept else ""
         display.note(saved + earlier)
 
     def _only_looks_at(self, label: str) -> bool:
-        return self.notebook == SCORECARD and not saving.is_lent(self.project, label)
+        return self.notebook == SCORECARD and not saving.inherits_lock(self.project, label)
 
     def _own(self, key: str, entries: dict[str, Entry]) -> Entry:
         own = [name for name, entry in entries.items() if entry.notebook == self.notebook]

@@ -17,7 +17,7 @@ from kernelproof.lab.claims.register import load_register
 from kernelproof.lab.plotting import canvas
 from kernelproof.lab.project import Project
 from kernelproof.lab.results import Results, load_results
-from kernelproof.lab.results.status import load_attempt
+from kernelproof.lab.results.status import load_status
 
 _COLUMNS = {  # the share of the width that each takes
     "claims": {"claim": 0.34, "published": 0.17, "published design here": 0.19, "verdict": 0.12, "ours": 0.18},
@@ -65,8 +65,8 @@ def current(project: Project, label: str, notebook: str) -> Results | str:
         return str(error)
     except OSError as error:
         return f"cannot read the results in {label}/{notebook}: {error.strerror}"
-    attempt = load_attempt(project, label, notebook)
-    if attempt and attempt.error and attempt.explains(results):
+    status = load_status(project, label, notebook)
+    if status and status.error and status.applies_to(results):
         return f"{notebook} failed" + ("; its stored results are kept but not counted" if results else "")
     return results or not_run(notebook)
 

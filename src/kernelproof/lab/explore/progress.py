@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from kernelproof.lab.explore import front_end
-from kernelproof.lab.runner.notebook_parameters import code_cells
+from kernelproof.lab.explore.notebook_parameters import code_cells
 
 _OPEN_FILE = ("__session__", "__vsc_ipynb_file__")  # where JupyterLab and VS Code leave the notebook's path
 _STORES = re.compile(r"\brun\.(add_table|figure|judge|target|not_tested)\(")

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kernelproof.lab.runner.notebook_parameters import code_cells
+from kernelproof.lab.explore.notebook_parameters import code_cells
 
 
 class Call(NamedTuple):

@@ -12,7 +12,7 @@ from typing import Any
 from huggingface_hub import constants as hub
 
 from kernelproof.lab.datasets import file_and_options
-from kernelproof.lab.runner.parameters import TEXT_PARAMETERS, VECTORS_PARAMETER
+from kernelproof.lab.parameters import TEXT_PARAMETERS, VECTORS_PARAMETER
 from kernelproof.lab.vectors import file_and_choice
 
 MOST_FILES = 100_000  # in a folder that a parameter names; a larger one always counts as changed

@@ -14,7 +14,7 @@ import torch
 
 from kernelproof.gpu.device import gpu_facts
 from kernelproof.lab.bench.host import usable_cores
-from kernelproof.lab.runner.parameters import is_path
+from kernelproof.lab.parameters import is_path
 
 PACKAGES = (
     *("torch", "triton", "cupy-cuda12x", "cupy-cuda13x", "numpy", "pandas", "pyarrow", "seaborn", "papermill"),

@@ -11,13 +11,13 @@ INTERRUPTED = "it was interrupted"  # the error on record while a notebook runs
 
 
 @dataclass(frozen=True)
-class Attempt:
+class RunStatus:
     fingerprint: str  # of the code, parameters and machine
     error: str | None
     left_on_disk: str | None  # when the results that were there afterwards had been created
     revisions: dict[str, str] = field(default_factory=dict)  # of the hub's models, which the run itself may fetch
 
-    def explains(self, results: Results | None) -> bool:
+    def applies_to(self, results: Results | None) -> bool:
         """False once something else, such as a run in JupyterLab, has replaced the results."""
         return self.left_on_disk == created(results)
 
@@ -26,17 +26,17 @@ def created(results: Results | None) -> str | None:
     return results.manifest["created"] if results else None
 
 
-def load_attempt(project: Project, label: str, notebook: str) -> Attempt | None:
+def load_status(project: Project, label: str, notebook: str) -> RunStatus | None:
     try:
-        return Attempt(**json.loads((project.runs(label) / f"{notebook}.json").read_text(encoding="utf-8")))
+        return RunStatus(**json.loads((project.runs(label) / f"{notebook}.json").read_text(encoding="utf-8")))
     except (FileNotFoundError, TypeError, ValueError):  # without it the notebook just runs again
         return None
 
 
-def save_attempt(project: Project, label: str, notebook: str, attempt: Attempt) -> None:
+def save_status(project: Project, label: str, notebook: str, status: RunStatus) -> None:
     with atomic_write(project.runs(label) / f"{notebook}.json") as file:
-        file.write(json.dumps(asdict(attempt), indent=2).encode())
+        file.write(json.dumps(asdict(status), indent=2).encode())
 
 
-def forget_attempt(project: Project, label: str, notebook: str) -> None:
+def delete_status(project: Project, label: str, notebook: str) -> None:
     (project.runs(label) / f"{notebook}.json").unlink(missing_ok=True)

@@ -116,7 +116,7 @@ def recover(folder: Path, *companions: Path) -> None:
             shutil.rmtree(leftover)
 
 
-def unsettled(home: Path) -> set[str]:
+def interrupted_writes(home: Path) -> set[str]:
     """The folders in `home` whose writer was killed."""
     return {path.stem[1:] for suffix in ("new", "old") for path in home.glob(f".*.{suffix}")}
 

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from kernelproof.gpu.device import resolve_device
-from kernelproof.lab import names
+from kernelproof.lab import names, parameters
 from kernelproof.lab.claims.register import load_register
 from kernelproof.lab.datasets import fetch_from_hub, inspect_corpus, load_corpus
+from kernelproof.lab.parameters import TEXT_PARAMETERS, VECTORS_PARAMETER
 from kernelproof.lab.project import REFERENCE, SCORECARD, Project, resolve_label, resolve_profile
-from kernelproof.lab.results import Results, fingerprints, inputs, provenance, saving
-from kernelproof.lab.results.status import INTERRUPTED, Attempt, created, forget_attempt, load_attempt, save_attempt
-from kernelproof.lab.runner import notebooks, parameters
-from kernelproof.lab.runner.parameters import TEXT_PARAMETERS, VECTORS_PARAMETER
+from kernelproof.lab.results import Results, inputs, provenance, saving
+from kernelproof.lab.results.status import INTERRUPTED, RunStatus, created, delete_status, load_status, save_status
+from kernelproof.lab.runner import fingerprints, notebooks
 from kernelproof.lab.vectors import load_vectors, vector_files
 
 
@@ -120,8 +120,8 @@ def will_run(plan: Plan, job: Job, *, resume: bool) -> bool:
     """False if `resume` finds the job's results current. The scorecard always runs."""
     if not resume or job.name == SCORECARD:
         return True
-    last, stored = load_attempt(plan.project, plan.label, job.name), stored_results(plan, job)
-    if not (last and stored) or last.error or last.fingerprint != job.fingerprint or not last.explains(stored):
+    last, stored = load_status(plan.project, plan.label, job.name), stored_results(plan, job)
+    if not (last and stored) or last.error or last.fingerprint != job.fingerprint or not last.applies_to(stored):
         return True
     wanted = (tuple(fallback["wanted"]) for fallback in stored.manifest.get("fallbacks", ()) if fallback["wanted"])
     return last.revisions != inputs.hub_revisions(job.inputs) or any(_can_fetch(*file) for file in wanted)
@@ -137,12 +137,12 @@ def run_job(plan: Plan, job: Job, *, resume: bool = False, on_cell: Callable[[],
 
     executed = project.runs(label) / job.path.name
     executed.parent.mkdir(parents=True, exist_ok=True)
-    save_attempt(project, label, job.name, Attempt(job.fingerprint, INTERRUPTED, created(before)))
+    save_status(project, label, job.name, RunStatus(job.fingerprint, INTERRUPTED, created(before)))
     start = time.perf_counter()
     try:
         error = notebooks.execute(project, job.path, executed, job.parameters, on_cell)
     except OSError:  # no fault of the notebook's, so its earlier results still count
-        forget_attempt(project, label, job.name)
+        delete_status(project, label, job.name)
         raise
     after = stored_results(plan, job)
     if not error and created(after) in (None, created(before)):
@@ -154,10 +154,10 @@ def run_job(plan: Plan, job: Job, *, resume: bool = False, on_cell: Callable[[],
         except ValueError as problem:
             error = str(problem)
     revisions = inputs.hub_revisions(job.inputs)
-    save_attempt(project, label, job.name, Attempt(job.fingerprint, error, created(after), revisions))
+    save_status(project, label, job.name, RunStatus(job.fingerprint, error, created(after), revisions))
     notes = after.fallbacks if after and not error else []
-    if after and not error and (kept := saving.set_aside_in(project, label, job.name, after)).is_dir():
-        notes.append(saving.kept_note(kept))
+    if after and not error and (kept := saving.backup_folder(project, label, job.name, after)).is_dir():
+        notes.append(saving.backup_note(kept))
     return Outcome(job.name, time.perf_counter() - start, error, notes=notes)
 
 
@@ -184,4 +184,4 @@ def _can_fetch(*file: str) -> bool:
 
 def stored_results(plan: Plan, job: Job) -> Results | None:
     """Running the notebook again is the cure for unreadable ones."""
-    return saving.readable(plan.project.results(plan.label) / job.name)
+    return saving.try_load(plan.project.results(plan.label) / job.name)

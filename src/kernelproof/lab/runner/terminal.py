@@ -19,7 +19,7 @@ from kernelproof.lab.runner.kernel import interrupt_on_termination
 
 def run_all(plan: Plan, *, resume: bool) -> int:
     """Returns the exit status: 1 if a notebook failed. A claim that fails is a result, not an error."""
-    with saving.lend_label(plan.project, plan.label), interrupt_on_termination():
+    with saving.lock_label(plan.project, plan.label, inheritable=True), interrupt_on_termination():
         return _run_all(plan, resume)
 
 

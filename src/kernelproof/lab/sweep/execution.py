@@ -19,9 +19,9 @@ from kernelproof.lab.runner.jobs import run_job
 from kernelproof.lab.runner.kernel import interrupt_on_termination
 from kernelproof.lab.sweep.figure import draw
 from kernelproof.lab.sweep.gather import gather
-from kernelproof.lab.sweep.keeping import folder_for
 from kernelproof.lab.sweep.layout import NAME, NOT_RUN, OK, column_of
 from kernelproof.lab.sweep.plan import Sweep
+from kernelproof.lab.sweep.storage import folder_for
 
 _MOST_ROWS_SHOWN = 60
 
@@ -30,7 +30,7 @@ def run_sweep(sweep: Sweep, *, resume: bool = False) -> int:
     """Returns the exit status: 1 if a point has no results. After Ctrl-C, what is finished is stored all the same."""
     console, start, count = terminal.open_console(), time.perf_counter(), len(sweep.points)
     name, has_figure = sweep.folder, False
-    with saving.hold_label(sweep.project, sweep.label):
+    with saving.lock_label(sweep.project, sweep.label):
         _prepare_workspace(sweep)
         heading = f"Sweep of {sweep.notebook.stem}, {count} point{'s' * (count > 1)}. Label {sweep.label}"
         console.print(f"{heading}, {sweep.profile} profile. {provenance.describe(sweep.machine)}.", soft_wrap=True)
@@ -75,7 +75,7 @@ def _store(console: Console, sweep: Sweep, name: str, results: Results) -> bool:
         png = style.render(draw, named)
     finally:
         if kept := saving.save(sweep.project, sweep.label, name, named, {f"{NAME}.png": png} if png else {}):
-            console.print(saving.kept_note(kept), soft_wrap=True)
+            console.print(saving.backup_note(kept), soft_wrap=True)
     return png is not None
 
 

@@ -16,7 +16,7 @@ from matplotlib.ticker import LogLocator, NullLocator
 
 from kernelproof.lab import style
 from kernelproof.lab.results import Results
-from kernelproof.lab.sweep.layout import MEASUREMENT, NAME, OK, spelt
+from kernelproof.lab.sweep.layout import MEASUREMENT, NAME, OK, as_text
 
 MOST_PANELS, MOST_LINES = 12, 24
 _MOST_TICKS = 8
@@ -92,7 +92,7 @@ def _placed(table: pd.DataFrame, grid: dict[str, list[Any]], across: _Across) ->
     at = [points[number - 1] for number in table["point"]]
     return table[["point", "status", *MEASUREMENT]].assign(
         x=[across.places[point[across.parameter]] for point in at],
-        others=[", ".join(f"{name}={spelt(grid[name][point[name]])}" for name in others) for point in at],
+        others=[", ".join(f"{name}={as_text(grid[name][point[name]])}" for name in others) for point in at],
     )
 
 
@@ -116,9 +116,9 @@ def _across(grid: dict[str, list[Any]]) -> _Across:
             if len(differing) == 1:
                 pattern = ", ".join("x" if index in differing else str(item) for index, item in enumerate(lists[0]))
                 title = f"x in {name} = [{pattern}]" if len(lists[0]) > 1 else name
-                return _Across(name, title, [items[differing[0]] for items in lists], list(map(spelt, axis)), True)
+                return _Across(name, title, [items[differing[0]] for items in lists], list(map(as_text, axis)), True)
     name = min(varying, key=lambda name: name == "seed")
-    return _Across(name, name, list(range(len(grid[name]))), list(map(spelt, grid[name])), False)
+    return _Across(name, name, list(range(len(grid[name]))), list(map(as_text, grid[name])), False)
 
 
 def _looks(names: list[str]) -> dict[str, dict[str, Any]]:
@@ -194,7 +194,7 @@ def _spans_decades(values: pd.Series, ratio: float = 10) -> bool:
 def _caption(results: Results, rows: pd.DataFrame, lost: pd.DataFrame, more_panels: int, more_lines: int) -> str:
     manifest = results.manifest
     single = {name: axis[0] for name, axis in manifest[NAME]["grid"].items() if len(axis) == 1}
-    fixed = ", ".join(f"{name}={spelt(value)}" for name, value in (manifest["parameters"] | single).items())
+    fixed = ", ".join(f"{name}={as_text(value)}" for name, value in (manifest["parameters"] | single).items())
     statuses = ", ".join(f"{count} {status}" for status, count in Counter(lost["status"]).items())
     more = " and ".join(
         f"{count} more {what}" for count, what in ((more_panels, "panel(s)"), (more_lines, "line(s)")) if count

@@ -8,11 +8,11 @@ import pandas as pd
 
 from kernelproof.lab.claims.register import load_register
 from kernelproof.lab.results import Results, inputs, provenance
-from kernelproof.lab.results.status import INTERRUPTED, load_attempt
+from kernelproof.lab.results.status import INTERRUPTED, load_status
 from kernelproof.lab.runner import jobs as runner
 from kernelproof.lab.runner.notebooks import KERNEL_DIED
 from kernelproof.lab.sweep import measurements
-from kernelproof.lab.sweep.layout import FAILED, KILLED, NAME, NOT_RUN, OK, OUT_OF_MEMORY, column_of, spelt
+from kernelproof.lab.sweep.layout import FAILED, KILLED, NAME, NOT_RUN, OK, OUT_OF_MEMORY, as_text, column_of
 from kernelproof.lab.sweep.plan import Point, Sweep
 
 _NO_MEMORY = re.compile(r"MemoryError|out of memory|(can't|cannot|unable to) allocate|bad_alloc", re.IGNORECASE)
@@ -53,13 +53,13 @@ def gather(sweep: Sweep) -> Results:
 
 
 def _results_or_error(point: Point) -> Results | str:
-    attempt = load_attempt(point.plan.project, point.plan.label, point.job.name)
-    if attempt is None or attempt.fingerprint != point.job.fingerprint:
+    status = load_status(point.plan.project, point.plan.label, point.job.name)
+    if status is None or status.fingerprint != point.job.fingerprint:
         return NOT_RUN
-    if attempt.error:
-        return attempt.error
+    if status.error:
+        return status.error
     results = runner.stored_results(point.plan, point.job)
-    return results if results and attempt.explains(results) else NOT_RUN
+    return results if results and status.applies_to(results) else NOT_RUN
 
 
 def _status(error: str) -> str:
@@ -75,7 +75,7 @@ def _left_out(results: Results) -> str:
 def _cell(value: Any, axis: list[Any]) -> Any:
     """A column keeps its type if all its values have one."""
     kinds = set(map(type, axis))
-    return value if kinds <= {int, float} or kinds == {bool} else spelt(value)
+    return value if kinds <= {int, float} or kinds == {bool} else as_text(value)
 
 
 def _manifest(sweep: Sweep, stored: dict[int, Results]) -> dict[str, Any]:

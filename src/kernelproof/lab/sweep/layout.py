@@ -22,8 +22,8 @@ def column_of(parameter: str) -> str:
     return f"grid_{parameter}" if parameter in _TAKEN else parameter
 
 
-def spelt(value: Any) -> str:
+def as_text(value: Any) -> str:
     """As it would be typed after `-p`."""
     if isinstance(value, list):
-        return f"[{','.join(map(spelt, value))}]"
+        return f"[{','.join(map(as_text, value))}]"
     return "none" if value is None else json.dumps(value) if isinstance(value, bool) else str(value)

@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from kernelproof.gpu.device import resolve_device
+from kernelproof.lab import parameters
 from kernelproof.lab.claims.register import load_register
 from kernelproof.lab.names import matching, suggestion
 from kernelproof.lab.project import REFERENCE, SCORECARD, Project, check_name, resolve_label, resolve_profile
-from kernelproof.lab.results import fingerprints, load_results, provenance
+from kernelproof.lab.results import load_results, provenance
 from kernelproof.lab.results.inputs import file_and_suffix
+from kernelproof.lab.runner import fingerprints, notebooks
 from kernelproof.lab.runner import jobs as runner
-from kernelproof.lab.runner import notebooks, parameters
-from kernelproof.lab.sweep.layout import PREFIX, spelt
+from kernelproof.lab.sweep.layout import PREFIX, as_text
 from kernelproof.lab.sweep.measurements import FINDINGS
 from kernelproof.lab.sweep.request import MOST_POINTS, Request
 from kernelproof.lab.sweep.yaml_file import located
@@ -36,7 +37,7 @@ class Point:
         return self.plan.jobs[0]
 
     def __str__(self) -> str:
-        return " ".join(f"{name}={spelt(value)}" for name, value in self.shown.items())
+        return " ".join(f"{name}={as_text(value)}" for name, value in self.shown.items())
 
 
 @dataclass(frozen=True)
@@ -173,7 +174,7 @@ def _name(given: str | None, path: Path, grid: dict[str, list[Any]]) -> str:
 def _shown(name: str, values: list[Any]) -> list[Any]:
     """Results name a file by its last part, so those that share it are numbered."""
     short = provenance.portable(values, name)
-    texts = list(map(spelt, short))
+    texts = list(map(as_text, short))
     return [
         f"{text} ({texts[: index + 1].count(text)})" if texts.count(text) > 1 else value
         for index, (value, text) in enumerate(zip(short, texts, strict=True))

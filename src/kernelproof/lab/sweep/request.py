@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from kernelproof.lab.runner.parameters import Quoted, Written, split
+from kernelproof.lab.parameters import Quoted, Written, split
 
 MOST_POINTS = 1000
 SETTINGS = ("notebook", "profile", "label", "name", "table")

@@ -12,7 +12,7 @@ import yaml
 
 from kernelproof._utils.io import encoding_of
 from kernelproof.lab.names import suggestion
-from kernelproof.lab.runner.parameters import Quoted, Written
+from kernelproof.lab.parameters import Quoted, Written
 from kernelproof.lab.sweep.request import MOST_POINTS, SETTINGS, Request, axis
 
 SUFFIXES = (".yaml", ".yml")

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelproof.lab.runner import parameters
-from kernelproof.lab.runner.parameters import VECTORS_PARAMETER
+from kernelproof.lab import parameters
+from kernelproof.lab.parameters import VECTORS_PARAMETER
 from kernelproof.lab.vectors import arrays, delimited, parquet
 
 Paths = str | os.PathLike[str] | list[str] | tuple[str, ...] | None

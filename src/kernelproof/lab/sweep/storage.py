@@ -3,7 +3,7 @@
 from itertools import count
 
 from kernelproof.lab.results import Results
-from kernelproof.lab.results.saving import readable
+from kernelproof.lab.results.saving import try_load
 from kernelproof.lab.results.store import read_folder
 from kernelproof.lab.sweep.layout import NAME, OK, is_sweep
 from kernelproof.lab.sweep.plan import Sweep
@@ -14,7 +14,7 @@ def folder_for(sweep: Sweep, results: Results, *, resume: bool) -> str:
     home, chosen = sweep.project.results(sweep.label), None
     names = (sweep.folder if number == 1 else f"{sweep.folder}-{number}" for number in count(1))
     while read_folder(home / (name := next(names))):
-        if (earlier := readable(home / name)) and is_sweep(earlier) and _covers(results, earlier, resume):
+        if (earlier := try_load(home / name)) and is_sweep(earlier) and _covers(results, earlier, resume):
             chosen = name
     return chosen or name
 

@@ -9,10 +9,11 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
+from kernelproof.lab import parameters
 from kernelproof.lab.claims.register import load_register
 from kernelproof.lab.project import Project
 from kernelproof.lab.results import inputs, provenance
-from kernelproof.lab.runner import notebooks, parameters
+from kernelproof.lab.runner import notebooks
 
 _IMPORTED = re.compile(r"^\s*(?:from|import)\s+(\w+)", re.MULTILINE)
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from kernelproof.lab import parameters
 from kernelproof.lab.names import suggestion
-from kernelproof.lab.runner import parameters
 
 _INJECTED = "# Parameters\n"  # how papermill starts the cell that it adds
 
