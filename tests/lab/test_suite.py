@@ -214,6 +214,13 @@ def test_a_worker_returns_raises_and_imports_nothing_of_its_own():
     assert not worker.is_alive
 
 
+def test_a_worker_that_is_joined_shuts_down_normally(tmp_path):
+    with Worker() as worker:
+        worker.call(exec, f"import atexit, os; atexit.register(os.mkdir, {str(tmp_path / 'made at exit')!r})")
+        worker.join()
+        assert not worker.is_alive and (tmp_path / "made at exit").is_dir()
+
+
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
 def test_a_busy_worker_ends_with_its_parent():
     script = (

@@ -86,6 +86,13 @@ class Worker:
             raise result
         return result
 
+    def join(self) -> None:
+        """Lets the interpreter shut down as after a script, and waits for that. `close` kills it instead."""
+        self._child.stdin.write(pickle.dumps(pickle.dumps((sys.exit, (), {}))))
+        self._child.stdin.flush()
+        if status := self._child.wait():
+            raise ChildProcessError(f"its process ended with status {status}{self._last_line()}")
+
     def _last_line(self) -> str:
         with suppress(ValueError, IndexError):  # closed, or empty
             self._log.seek(0)
