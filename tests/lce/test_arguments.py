@@ -1,3 +1,4 @@
+import doctest
 import subprocess
 import sys
 
@@ -84,3 +85,9 @@ print(*sys.modules)
     others = {f"kernelproof.{name}" for name in ("lab", "studies", "bpe", "kmeans", "tbe")}
     assert "kernelproof.lce" in modules
     assert not {*others, "pandas", "matplotlib", "IPython"} & set(modules)
+
+
+def test_the_example_in_the_docstring_prints_what_it_shows():
+    example = doctest.DocTestParser().get_doctest(linear_compress.__doc__, {}, "linear_compress", None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed

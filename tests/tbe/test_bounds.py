@@ -9,7 +9,7 @@ from tbe_oracles import Bags, assert_same, bags_of, check_step, random_bags, sna
 pytestmark = pytest.mark.filterwarnings("ignore:TableBatchedEmbeddingBag has skipped")
 
 POOLINGS = ["sum", "mean", "none"]
-FALLING = [  # offsets into four indices; each bag's sum of rows 1, 2, 3 and 4; the count of faults
+FALLING = [  # offsets into four indices; each bag's sum of rows 1, 2, 3 and 4; the count of errors
     ([0, 3, 1, 4], [6, 0, 9], 1),
     ([0, 1, 9, 4], [1, 0, 0], 2),
     ([-1, 1, 2, 4], [0, 2, 7], 1),
@@ -28,7 +28,7 @@ def test_raise_names_the_first_bad_index(make, pooling, index):
     with pytest.raises(IndexError, match=message):
         module(*bags_of([8], [], [], [5, 6], [], [4, index, 77]))
     assert_same(snapshot(module), before)
-    assert module(*bags_of([8], [8], [4])).isfinite().all()  # the fault is not remembered
+    assert module(*bags_of([8], [8], [4])).isfinite().all()  # the error is not remembered
     assert module.bad_lookups == 0
 
 
@@ -82,12 +82,12 @@ def test_warn_skips_lookups_outside_the_offsets(pair, pooling, forwards):
     assert module.bad_lookups == forwards * (2 + 1 + 3)
 
 
-@pytest.mark.parametrize(("offsets", "sums", "faults"), FALLING, ids=str)
-def test_an_impossible_bag_is_empty_and_its_batch_gives_no_gradient(counting, offsets, sums, faults):
+@pytest.mark.parametrize(("offsets", "sums", "errors"), FALLING, ids=str)
+def test_an_invalid_bag_is_empty_and_its_batch_gives_no_gradient(counting, offsets, sums, errors):
     module, weights = counting(bounds_check="warn"), torch.ones(4, requires_grad=True)
     out = module(torch.arange(4), torch.tensor(offsets), weights)
     out.sum().backward()
-    assert (out[:, 0].tolist(), int(module.bad_lookups)) == (sums, faults)
+    assert (out[:, 0].tolist(), int(module.bad_lookups)) == (sums, errors)
     assert module.tables()[0][:, 0].tolist() == [1, 2, 3, 4]
     assert module.optimizer_state()[0]["sum"].tolist() == weights.grad.tolist() == [0] * 4
 

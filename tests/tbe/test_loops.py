@@ -33,26 +33,26 @@ def run(model, optimizer, steps, scaler=False, **loop):
 
 
 @pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("fault", LOOPS)
-def test_the_first_step_raises_and_the_line_that_it_names_mends_the_loop(make, model, device, fault, fused):
-    with pytest.raises(RuntimeError, match=fault) as caught:
-        run(model, SGD(model.parameters(), lr=0.05, fused=fused), 1, **LOOPS[fault])
+@pytest.mark.parametrize("mistake", LOOPS)
+def test_the_first_step_raises_and_the_line_that_it_names_mends_the_loop(make, model, device, mistake, fused):
+    with pytest.raises(RuntimeError, match=mistake) as caught:
+        run(model, SGD(model.parameters(), lr=0.05, fused=fused), 1, **LOOPS[mistake])
     assert LINE in str(caught.value)
 
     model = Model(make(optimizer="sgd"), device)
     twin, optimizers = exact_twin(model.bags.tables(), "sgd")
     names = {"kernelproof": kernelproof, "model": model, "optimizer": SGD(model.parameters(), lr=0.05, fused=fused)}
     exec(LINE, names)
-    run(model, names["optimizer"], 2, **LOOPS[fault])
-    train(twin, optimizers, 2, **LOOPS[fault] | {"scaler": None})
+    run(model, names["optimizer"], 2, **LOOPS[mistake])
+    train(twin, optimizers, 2, **LOOPS[mistake] | {"scaler": None})
     assert_alike(model, twin)
 
 
-@pytest.mark.parametrize("fault", LOOPS)
-def test_one_argument_steps_in_backward_regardless(make, device, fault):
+@pytest.mark.parametrize("mistake", LOOPS)
+def test_one_argument_steps_in_backward_regardless(make, device, mistake):
     model = Model(make(step_in_backward=True), device)
-    run(model, SGD(model.parameters(), lr=0.05), 2, **LOOPS[fault])
-    assert model.bags.state.steps == 2 * LOOPS[fault].get("micro_batches", 1)
+    run(model, SGD(model.parameters(), lr=0.05), 2, **LOOPS[mistake])
+    assert model.bags.state.steps == 2 * LOOPS[mistake].get("micro_batches", 1)
     assert model.bags.anchor.grad is None
 
 

@@ -281,7 +281,7 @@ def test_a_gradient_of_its_own_is_not_copied(counting, view):
     out = module(*ROW)
     out.register_hook(lambda grad: seen.append(grad.data_ptr()))
     view(out).sin().sum().backward()
-    assert [module._engine.gradient.deliveries[0].grad.data_ptr()] == seen
+    assert [module._engine.gradient.output_grads[0].grad.data_ptr()] == seen
 
 
 @on_torch

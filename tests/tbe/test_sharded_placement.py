@@ -11,13 +11,13 @@ import torch.distributed as dist
 from sharded_bags import on_ranks, sharded
 from tbe_oracles import assert_same
 
-from kernelproof.tbe.layout import accept_layout
+from kernelproof.tbe.layout import validate_layout
 from kernelproof.tbe.sharded import seeding
-from kernelproof.tbe.sharded.placement import accept_placement
+from kernelproof.tbe.sharded.placement import validate_placement
 
 
 def placed(tables, sharding, size):
-    placement = accept_placement(accept_layout(tables, None, "sum"), sharding, size)
+    placement = validate_placement(validate_layout(tables, None, "sum"), sharding, size)
     return [[list(placement.rows(table, rank)) for rank in range(size)] for table in range(len(tables))]
 
 

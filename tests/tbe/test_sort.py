@@ -1,4 +1,4 @@
-"""The radix sort and the encoding of runs, against torch's stable sort."""
+"""The radix sort and the encoding of segments, against torch's stable sort."""
 
 import pytest
 import torch
@@ -8,47 +8,49 @@ pytest.importorskip("triton")
 from tbe_oracles import Bags, gaussian, offsets_of, random_bags
 
 from kernelproof.gpu import streams
-from kernelproof.tbe.batch import accept_batch
-from kernelproof.tbe.cuda.descriptors import table_records
-from kernelproof.tbe.cuda.sort import MAX_BITS, MIN_CHUNK, THREADS, TILE, Plan, Runs, Sorter
+from kernelproof.tbe.batch import validate_batch
+from kernelproof.tbe.cuda.descriptors import table_structs
+from kernelproof.tbe.cuda.sort import MAX_BITS, MIN_CHUNK, THREADS, TILE, Plan, Segments, Sorter
 from kernelproof.tbe.kernels import structs
-from kernelproof.tbe.layout import accept_layout
+from kernelproof.tbe.layout import validate_layout
 
 
 def sort(device, layout, bags, threshold):
-    """Each table's sorted keys, and the runs. The sort never reads the tables, so they can be of any size."""
+    """Each table's sorted keys, and the segments. The sort never reads the tables, so they can be of any size."""
     stream, count = streams.current_stream(device), len(layout.rows)
-    plan = Plan(layout, table_records(layout, [torch.empty(0, device=device)] * count, [()] * count))
-    batch = accept_batch(layout, device, *bags)
+    plan = Plan(layout, table_structs(layout, [torch.empty(0, device=device)] * count, [()] * count))
+    batch = validate_batch(layout, device, *bags)
     with stream.selected():
         sorter = Sorter(stream, plan, batch, threshold)
         sorter.gather(stream, stream.empty(1, torch.int32))
         sorter.sort(stream)
         keys = [part.cpu().long() for part in sorter.sorted_keys()]
         sorter.encode(stream)
-    return keys, Runs(*(part.cpu() if torch.is_tensor(part) else part for part in sorter.runs))
+    return keys, Segments(*(part.cpu() if torch.is_tensor(part) else part for part in sorter.segments))
 
 
-def listed(runs):
-    """Short runs as (table, row, begin, end), and pieces of long ones with their chunk's first place after that."""
+def listed(segments):
+    """Short segments as (table, row, begin, end), and pieces of long ones with their chunk's first place after that."""
     short, long = [], []
-    tiles = runs.tiles[: runs.tile_count * structs.RECORD.value].view(runs.tile_count, -1)
-    tiles = tiles[:, [structs.TABLE.value, structs.BEGIN.value, structs.RUNS.value]].tolist()
+    tiles = segments.tiles[: segments.tile_count * structs.FIELDS.value].view(segments.tile_count, -1)
+    tiles = tiles[:, [structs.TABLE.value, structs.BEGIN.value, structs.SEGMENTS.value]].tolist()
     for table, begin, count in tiles:
-        for row, extent in runs.short_runs.view(-1, 2)[begin : begin + count].tolist():
+        for row, extent in segments.short_segments.view(-1, 2)[begin : begin + count].tolist():
             length, place = divmod(extent, 2**structs.PLACE_BITS.value)
             short += [(table, row, begin + place, begin + place + length)] * (length > 0)
-    for chunk, (count, arrivals) in enumerate(runs.chunks.view(-1, 2)[: len(tiles) * TILE // runs.chunk].tolist()):
-        assert count <= runs.pieces_per_chunk and arrivals == 0
-        tile, place = divmod(chunk * runs.chunk, TILE)
-        pieces = runs.long_runs[3 * chunk * runs.pieces_per_chunk :][: 3 * count].view(count, 3).tolist()
+    for chunk, (count, arrivals) in enumerate(
+        segments.chunks.view(-1, 2)[: len(tiles) * TILE // segments.chunk].tolist()
+    ):
+        assert count <= segments.pieces_per_chunk and arrivals == 0
+        tile, place = divmod(chunk * segments.chunk, TILE)
+        pieces = segments.long_segments[3 * chunk * segments.pieces_per_chunk :][: 3 * count].view(count, 3).tolist()
         long += [(tiles[tile][0], *piece, tiles[tile][1] + place) for piece in pieces]
     return sorted(short), sorted(long)
 
 
 def check(device, tables, bags, features=None, pooling="sum", threshold=32):
-    layout, features = accept_layout(tables, features, pooling), torch.tensor(features or range(len(tables)))
-    keys, runs = sort(device, layout, bags, threshold)
+    layout, features = validate_layout(tables, features, pooling), torch.tensor(features or range(len(tables)))
+    keys, segments = sort(device, layout, bags, threshold)
 
     rows, widths = torch.tensor(tables).T
     lengths, size = bags.offsets.diff(), (len(bags.offsets) - 1) // len(features)
@@ -61,11 +63,11 @@ def check(device, tables, bags, features=None, pooling="sum", threshold=32):
 
     columns = offsets_of(widths[features])
     sources = places if pooling == "none" else (bag % size * columns[-1] + columns[bag // size]) // layout.unit
-    assert torch.equal(runs.sources[: len(order)].long(), sources[order])
+    assert torch.equal(segments.sources[: len(order)].long(), sources[order])
     if bags.weights is not None or pooling == "mean":
         scales = torch.ones(len(places)) if bags.weights is None else bags.weights[places]
         scales = scales / lengths[bag] if pooling == "mean" else scales
-        torch.testing.assert_close(runs.scales.view(torch.float32)[: len(order)], scales[order], rtol=1e-6, atol=0)
+        torch.testing.assert_close(segments.scales.view(torch.float32)[: len(order)], scales[order], rtol=1e-6, atol=0)
 
     distinct, counts = ranked.unique_consecutive(return_counts=True)
     bounds, table_begins = offsets_of(counts).tolist(), offsets_of([len(part) for part in keys]).tolist()
@@ -77,9 +79,9 @@ def check(device, tables, bags, features=None, pooling="sum", threshold=32):
         if end - begin <= threshold:
             short.append((table, row, begin, end))
         else:
-            chunks = range(begin - (begin - table_begins[table]) % runs.chunk, end, runs.chunk)
+            chunks = range(begin - (begin - table_begins[table]) % segments.chunk, end, segments.chunk)
             long += [(table, row, begin, end, chunk) for chunk in chunks]
-    assert listed(runs) == (short, long)
+    assert listed(segments) == (short, long)
 
 
 @pytest.mark.parametrize(
@@ -99,11 +101,11 @@ def test_sizes_around_a_tile(kernel_device, n):
 
 @pytest.mark.parametrize(("threshold", "width"), [(1, 4), (40, 4), (MIN_CHUNK, 2048), (2**16, 4)])
 def test_runs_that_end_at_and_cross_chunks_and_tiles(kernel_device, threshold, width):
-    runs = [MIN_CHUNK, *[2] * MIN_CHUNK, TILE - 3 * MIN_CHUNK, 39, 40, 41, TILE - 140, 40, 2 * TILE + 7, 1]
-    rows = torch.repeat_interleave(torch.tensor(runs))
+    segments = [MIN_CHUNK, *[2] * MIN_CHUNK, TILE - 3 * MIN_CHUNK, 39, 40, 41, TILE - 140, 40, 2 * TILE + 7, 1]
+    rows = torch.repeat_interleave(torch.tensor(segments))
     indices = torch.cat([torch.zeros(3).long(), rows[gaussian(len(rows)).argsort()]])
     bags = Bags(indices, torch.tensor([0, 3, len(indices)]))
-    check(kernel_device, [(1, width), (len(runs), width)], bags, pooling="none", threshold=threshold)
+    check(kernel_device, [(1, width), (len(segments), width)], bags, pooling="none", threshold=threshold)
 
 
 @pytest.mark.parametrize("pooling", ["sum", "mean", "none"])
@@ -130,10 +132,10 @@ def test_more_tables_than_threads(kernel_device):
 
 @pytest.mark.parametrize("pooling", ["mean", "none"])
 @pytest.mark.parametrize("place", [0, 1, 99, 100, 150, 300])
-def test_offsets_that_fall_or_leave_the_indices_give_no_runs(kernel_device, pooling, place):
-    layout = accept_layout([(9, 4), (300, 4)], [1, 0, 1], pooling)
+def test_offsets_that_fall_or_leave_the_indices_give_no_segments(kernel_device, pooling, place):
+    layout = validate_layout([(9, 4), (300, 4)], [1, 0, 1], pooling)
     for offset in (-1, 2**32 + 7, 10**5 if place in (0, 300) else 0 if place > 1 else TILE):
         bags = random_bags([300, 9, 300], 100, TILE // 200, weighted=pooling == "mean")
         bags.offsets[place] = offset
-        keys, runs = sort(kernel_device, layout, bags, 4)
-        assert ([len(part) for part in keys], listed(runs)) == ([0, 0], ([], []))
+        keys, segments = sort(kernel_device, layout, bags, 4)
+        assert ([len(part) for part in keys], listed(segments)) == ([0, 0], ([], []))

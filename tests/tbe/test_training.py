@@ -127,8 +127,8 @@ def test_narrow_tables_are_summed_in_float32(make):
 def test_runs_on_either_side_of_the_threshold_and_of_a_chunk_s_end(pair, weighted):
     """Each row is looked up a chosen number of times."""
     chunk = pytest.importorskip("kernelproof.tbe.cuda.sort").MIN_CHUNK
-    runs = torch.tensor([7, 8, 9, chunk - 24, chunk, 1, 2 * chunk + 5, chunk - 7, 2, chunk + 1])
-    rows = torch.repeat_interleave(runs)[gaussian(int(runs.sum())).argsort()]
+    segments = torch.tensor([7, 8, 9, chunk - 24, chunk, 1, 2 * chunk + 5, chunk - 7, 2, chunk + 1])
+    rows = torch.repeat_interleave(segments)[gaussian(int(segments.sum())).argsort()]
     indices = torch.cat([rows[:77], rows])  # so that the second table starts at an odd place
     first, second = F.pad(torch.ones(77), (0, 179)).long(), torch.arange(len(rows)).remainder(256).bincount()
     weights = gaussian(len(indices)) if weighted else None

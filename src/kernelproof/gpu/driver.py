@@ -21,7 +21,7 @@ def library() -> ctypes.CDLL:
 
 @cache
 def _has_pdl() -> bool:
-    """Older drivers cannot record PDL in a CUDA graph."""
+    """Older drivers cannot capture PDL in a CUDA graph."""
     version = ctypes.c_int()
     _call("cuDriverGetVersion", ctypes.byref(version))
     return version.value >= 12030

@@ -14,15 +14,37 @@ def linear_compress(
 ) -> Array:
     """`out[b] = w_user @ user[cand_to_user[b]] + w_cand @ cand[b]`, summed in at least fp32 and rounded once.
 
-    w_user: [M, Ku].
-    w_cand: [M, Kc].
-    user: [U, Ku, N].
-    cand: [B, Kc, N]. The result, a contiguous [B, M, N], has its dtype and device and is its kind of array.
-    cand_to_user: [B] integers from 0 to U - 1, in any order.
-    check_indices: True raises IndexError for an index out of range, and so waits for the GPU to read the indices.
+    It is differentiable. Under `torch.autocast`, tensors other than float64 are first cast to its dtype, as for `@`.
+
+    Parameters
+    ----------
+    w_user : array of shape (M, Ku)
+        The weights of the users' features.
+    w_cand : array of shape (M, Kc)
+        The weights of the candidates' features.
+    user : array of shape (U, Ku, N)
+        Each user's features.
+    cand : array of shape (B, Kc, N)
+        Each candidate's features, in fp16, bf16, fp32 or float64, as are the three above.
+    cand_to_user : integer array of shape (B,)
+        Each candidate's user, from 0 to U - 1, in any order.
+    check_indices : bool, default=True
+        True raises IndexError for an index out of range, and so waits for the GPU to read the indices.
         False never waits: such a candidate's output is NaN, and it adds nothing to any gradient.
 
-    Under `torch.autocast`, tensors other than float64 are first cast to its dtype, as for `@`.
+    Returns
+    -------
+    array of shape (B, M, N)
+        Contiguous, with the dtype and device of `cand`, and its kind of array: torch, NumPy or CuPy.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from kernelproof import linear_compress
+    >>> user = torch.tensor([1.0, 10.0]).view(2, 1, 1)
+    >>> cand = torch.ones(3, 2, 1)
+    >>> linear_compress(torch.ones(1, 1), torch.ones(1, 2), user, cand, torch.tensor([1, 0, 1])).flatten()
+    tensor([12.,  3., 12.])
     """
     if type(check_indices) is not bool:
         check_flag("check_indices", check_indices)

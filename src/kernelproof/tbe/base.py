@@ -6,7 +6,7 @@ import torch
 
 from kernelproof._utils.validation import check_flag
 from kernelproof.tbe.engine import Engine
-from kernelproof.tbe.update_rule import Optimizer, accept_number
+from kernelproof.tbe.update_rule import Optimizer, validate_number
 
 
 class EmbeddingModule(torch.nn.Module):
@@ -16,7 +16,7 @@ class EmbeddingModule(torch.nn.Module):
 
     @property
     def bad_lookups(self) -> torch.Tensor:
-        """How many lookups and impossible bags "warn" has skipped: an int64 on the device, which `zero_()` resets."""
+        """How many lookups and invalid bags "warn" has skipped: an int64 on the device, which `zero_()` resets."""
         return self._engine.state.bad_lookups
 
     @property
@@ -33,7 +33,7 @@ class EmbeddingModule(torch.nn.Module):
     @torch.compiler.disable  # which would drop the write
     def lr(self, value: float) -> None:
         state = self._engine.state
-        state.set_lr(accept_number("lr", value))
+        state.set_lr(validate_number("lr", value))
         state.chosen_lr, state.lr_is_managed = state.host_lr, True
         if self._group is not None:
             self._group.update(lr=self.lr)
@@ -45,14 +45,14 @@ class EmbeddingModule(torch.nn.Module):
 
     @step_in_backward.setter
     def step_in_backward(self, value: bool | None) -> None:
-        value = accept_step_in_backward(value, self._engine.optimizer)
+        value = validate_step_in_backward(value, self._engine.optimizer)
         if value is not self._engine.step_in_backward:
             self.zero_grad()
             self._engine.zero_gradient()
             self._engine.step_in_backward = value
 
 
-def accept_step_in_backward(value: bool | None, optimizer: Optimizer) -> bool | None:
+def validate_step_in_backward(value: bool | None, optimizer: Optimizer) -> bool | None:
     if value is None:
         return None
     check_flag("step_in_backward", value)

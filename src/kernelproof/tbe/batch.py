@@ -15,7 +15,7 @@ class Batch(NamedTuple):
     indices: torch.Tensor
     offsets: torch.Tensor
     weights: torch.Tensor | None  # per sample, in fp32
-    size: int  # bags a feature
+    size: int  # bags per feature
 
     def out_shape(self, layout: Layout) -> tuple[int, int]:
         return self.size if layout.pooled else self.indices.numel(), layout.out_width
@@ -25,7 +25,7 @@ class Batch(NamedTuple):
         return Batch(indices, offsets, weights, self.size)  # type: ignore[arg-type]
 
 
-def accept_batch(layout: Layout, device: torch.device, indices: Array, offsets: Array, weights: Array) -> Batch:
+def validate_batch(layout: Layout, device: torch.device, indices: Array, offsets: Array, weights: Array) -> Batch:
     """Checks all that can be checked without reading the values."""
     indices, offsets = _integers("indices", indices, device), _integers("offsets", offsets, device)
     n, features = indices.numel(), len(layout.feature_tables)
@@ -56,7 +56,7 @@ def check_limits(layout: Layout, n: int, size: int) -> None:
     # The sort carries each gradient's place in 32 bits.
     most = MAX_COUNT // max(layout.out_width // layout.unit, len(layout.feature_tables))
     if size > most:
-        raise ValueError(f"offsets: with these tables a step takes at most {most:,} bags a feature, not {size:,}")
+        raise ValueError(f"offsets: with these tables a step takes at most {most:,} bags per feature, not {size:,}")
 
 
 def _vector(name: str, array: Array, device: torch.device) -> torch.Tensor:
@@ -86,18 +86,18 @@ def _integers(name: str, array: Array, device: torch.device) -> torch.Tensor:
     return tensor.long()
 
 
-def offsets_rise(batch: Batch) -> torch.Tensor:
+def offsets_are_monotonic(batch: Batch) -> torch.Tensor:
     """If they do not, or leave the indices, some lookups have no one bag, and the batch gives no gradient."""
     offsets = batch.offsets
     return (offsets[0] >= 0) & (offsets[-1] <= batch.indices.numel()) & (offsets[1:] >= offsets[:-1]).all()
 
 
-def impossible_bags(offsets: torch.Tensor, n: int) -> torch.Tensor:
+def invalid_bags(offsets: torch.Tensor, n: int) -> torch.Tensor:
     """For each bag, whether its offsets are no range of the `n` indices."""
     return (offsets[:-1] < 0) | (offsets[1:] < offsets[:-1]) | (offsets[1:] > n)
 
 
-def raise_first_fault(layout: Layout, batch: Batch) -> None:
+def raise_bounds_error(layout: Layout, batch: Batch) -> None:
     offsets, n = batch.offsets.long(), batch.indices.numel()
     if not batch.size:
         raise IndexError(f"offsets[0] must be 0, not {int(offsets[0])}")
@@ -106,7 +106,7 @@ def raise_first_fault(layout: Layout, batch: Batch) -> None:
         feature, sample = divmod(bag, batch.size)
         return f"table {layout.feature_tables[feature]} (feature {feature}, bag {sample})"
 
-    for bag in impossible_bags(offsets, n).nonzero()[:1, 0].tolist():
+    for bag in invalid_bags(offsets, n).nonzero()[:1, 0].tolist():
         raise IndexError(
             f"offsets[{bag}] and offsets[{bag + 1}] are {int(offsets[bag])} and {int(offsets[bag + 1])}, "
             f"which is no range of the {n} indices, in {owner(bag)}"
@@ -133,7 +133,7 @@ def merge(layout: Layout, batches: Sequence[Batch], grads: Sequence[torch.Tensor
     device, features = grads[0].device, len(layout.feature_tables)
     n, size = sum(batch.indices.numel() for batch in batches), sum(batch.size for batch in batches)
     check_limits(layout, n, size)
-    usable = [batch.offsets.long() * offsets_rise(batch) for batch in batches]
+    usable = [batch.offsets.long() * offsets_are_monotonic(batch) for batch in batches]
     lengths = torch.cat([offsets.diff().view(features, -1) for offsets in usable], 1)
     merged_offsets = torch.nn.functional.pad(lengths.flatten().cumsum(0), (1, 0))
 

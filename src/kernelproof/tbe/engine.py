@@ -12,12 +12,12 @@ from kernelproof._utils import torch_internals
 from kernelproof._utils.validation import check_choice
 from kernelproof.gpu.device import resolve_device
 from kernelproof.gpu.ranks import Ranks
-from kernelproof.tbe.batch import Batch, raise_first_fault
+from kernelproof.tbe.batch import Batch, raise_bounds_error
 from kernelproof.tbe.layout import Layout
 from kernelproof.tbe.reference import TorchTables
 from kernelproof.tbe.storage import DTYPES, SCALARS, State, TensorList, check_usable
 from kernelproof.tbe.training import hooks
-from kernelproof.tbe.training.gradient import Delivery, Gradient
+from kernelproof.tbe.training.gradient import Gradient, OutputGrad
 from kernelproof.tbe.update_rule import Optimizer, Schedule
 
 if TYPE_CHECKING:
@@ -101,23 +101,23 @@ class Engine:
         strict = self.bounds_check == "raise"
         if not batch.size:
             if strict and batch.offsets[0] != 0:
-                raise_first_fault(self.layout, batch)
+                raise_bounds_error(self.layout, batch)
             return batch.indices.new_empty(batch.out_shape(self.layout), dtype=self.output_dtype), None
         sorting = training and self.sort_in_forward and self.optimizer.name is not None
-        out, runs, faulty = self.backend().forward(
+        out, segments, out_of_bounds = self.backend().forward(
             batch,
             self.output_dtype,
             None if strict else self.state.bad_lookups,
             self.run_threshold if sorting else None,
             self.collects,
         )
-        if faulty and strict:
-            raise_first_fault(self.layout, batch)
-        elif faulty:
-            self.warn_of_faults("TableBatchedEmbeddingBag")
-        return out, runs
+        if out_of_bounds and strict:
+            raise_bounds_error(self.layout, batch)
+        elif out_of_bounds:
+            self.warn_of_bounds_errors("TableBatchedEmbeddingBag")
+        return out, segments
 
-    def warn_of_faults(self, module: str) -> None:
+    def warn_of_bounds_errors(self, module: str) -> None:
         if not self._warned:
             self._warned = True
             warnings.warn(
@@ -151,19 +151,19 @@ class Engine:
         ]
         return sparse if self.sparse else [gradient.to_dense() for gradient in sparse]
 
-    def receive(self, deliveries: list[Delivery]) -> None:
+    def receive(self, output_grads: list[OutputGrad]) -> None:
         """Takes a backward pass's gradients, and either keeps them for `step` or steps at once."""
         backend = self._checked_backend()
-        deliveries = [delivery for delivery in deliveries if delivery.batch.indices.numel()]
+        output_grads = [output_grad for output_grad in output_grads if output_grad.batch.indices.numel()]
         if self.collects:
-            deliveries = [delivery.unshared() for delivery in deliveries]
+            output_grads = [output_grad.unshared() for output_grad in output_grads]
         captured = self.collects and self._is_capturing()
-        gradient = self.gradient or Gradient(backend.new_factor(deliveries), captured)
+        gradient = self.gradient or Gradient(backend.new_factor(output_grads), captured)
         if captured and not gradient.captured:
             raise RuntimeError(_NO_REPLAYED_SUMS)
         factor = gradient.reopen()
         # A gradient that is kept needs its own batches, since the caller may refill them before the step.
-        gradient.deliveries += [backend.accept(delivery, factor, self.collects) for delivery in deliveries]
+        gradient.output_grads += [backend.accept(output_grad, factor, self.collects) for output_grad in output_grads]
         if self.ranks.size > 1:
             factor.add_(self.ranks.sum(factor * 0))  # one rank's NaN becomes every rank's
         if self.collects:
@@ -185,9 +185,9 @@ class Engine:
         if not order > 0:
             raise ValueError(f"the order of the tables' gradient norm must be above 0, not {order}")
         backend, factor = self._checked_backend(), self.gradient.factor()
-        norm, delivery = factor[0] * 0, self._sorted(self.gradient)
-        if delivery is not None:
-            norm += backend.norm(delivery, self.run_threshold, factor, order)
+        norm, output_grad = factor[0] * 0, self._sorted(self.gradient)
+        if output_grad is not None:
+            norm += backend.norm(output_grad, self.run_threshold, factor, order)
         return torch.linalg.vector_norm(self.ranks.gather(norm), order) if self.ranks.size > 1 else norm
 
     def step(self) -> None:
@@ -205,11 +205,13 @@ class Engine:
         return self._backend or self.backend()  # forward has looked at the addresses
 
     def _step(self, gradient: Gradient) -> None:
-        delivery = self._sorted(gradient)
+        output_grad = self._sorted(gradient)
         self.steps_taken += 1
-        self._checked_backend().update(delivery, self.run_threshold, gradient.factor(), self.optimizer, self._schedule)
+        self._checked_backend().update(
+            output_grad, self.run_threshold, gradient.factor(), self.optimizer, self._schedule
+        )
 
-    def _sorted(self, gradient: Gradient) -> Delivery | None:
+    def _sorted(self, gradient: Gradient) -> OutputGrad | None:
         return gradient.merged(self.layout, lambda batch: self._checked_backend().sort(batch, self.run_threshold))
 
     def _is_capturing(self) -> bool:

@@ -45,7 +45,7 @@ class Layout:
         return math.gcd(*self.widths)
 
 
-def accept_layout(tables: Any, feature_table_map: Any, pooling: str | None) -> Layout:
+def validate_layout(tables: Any, feature_table_map: Any, pooling: str | None) -> Layout:
     check_choice("pooling", pooling, (*POOLINGS, None))
     rows, widths = [], []
     for number, table in enumerate(listed("tables", tables)):

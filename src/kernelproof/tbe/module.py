@@ -10,14 +10,14 @@ from kernelproof._utils import torch_internals
 from kernelproof._utils.arrays import Array, Device
 from kernelproof._utils.validation import check_choice, check_flag, check_integer
 from kernelproof.gpu.device import resolve_device
-from kernelproof.tbe.base import EmbeddingModule, accept_step_in_backward
-from kernelproof.tbe.batch import accept_batch
+from kernelproof.tbe.base import EmbeddingModule, validate_step_in_backward
+from kernelproof.tbe.batch import validate_batch
 from kernelproof.tbe.engine import Engine
-from kernelproof.tbe.layout import accept_layout
+from kernelproof.tbe.layout import validate_layout
 from kernelproof.tbe.storage import DTYPES, Conversion, State, TensorList
 from kernelproof.tbe.training.autograd import look_up
-from kernelproof.tbe.training.proxy_gradient import AnchorGradient, attach
-from kernelproof.tbe.update_rule import STATE_NAMES, accept_number, accept_optimizer
+from kernelproof.tbe.training.proxy_gradient import ProxyGradient, attach
+from kernelproof.tbe.update_rule import STATE_NAMES, validate_number, validate_optimizer
 
 BOUNDS_CHECKS = ("raise", "warn")
 MAX_RUN_THRESHOLD = 2**16
@@ -25,23 +25,58 @@ _OWN_STREAM = 0x7BE5EED  # or the first table would repeat what `torch.manual_se
 
 
 class TableBatchedEmbeddingBag(EmbeddingModule):
-    """Embedding tables that are pooled in one launch. The layout is FBGEMM's.
+    """Embedding tables that are pooled in one launch, and trained by one fused update. The layout is FBGEMM's.
 
-    An `EmbeddingOptimizer` trains them, or else `backward` does.
+    An `EmbeddingOptimizer` takes the step, or else `backward` does.
 
-    tables: (rows, width) for each. They start uniform within ±1/√rows.
-    pooling: "sum", "mean", or "none" for a row per lookup.
-    optimizer: "sgd", "adagrad", "rowwise_adagrad" or "adam". With None, the tables are ordinary parameters.
-    stochastic_rounding: for updates of fp16 and bf16 tables.
-    bounds_check: "raise" waits for the GPU once a forward. "warn" never does: it skips and counts bad lookups.
-    feature_table_map: each feature's table. By default there is one feature a table.
-    weight_decay_mode: "decoupled" or "l2". Only rows that are looked up decay.
-    run_threshold: a row with more lookups than this in a step has them summed in chunks.
-    sort_in_forward: sort the lookups for backward while forward runs, on a second stream.
-    seed: for the initial tables and the rounding. By default it is drawn from torch's generator.
-    step_in_backward: None steps there, and raises if the loop scales, clips, accumulates or schedules. True steps there
-        regardless. False only collects gradients, and is what an `EmbeddingOptimizer` sets.
-    sparse: with optimizer=None, whether the tables' gradients are sparse tensors.
+    Parameters
+    ----------
+    tables : iterable of (rows, width)
+        They start uniform within ±1/√rows.
+    pooling : {"sum", "mean", "none"}, default="sum"
+        "none" gives a row per lookup, and needs equal widths.
+    optimizer : {"rowwise_adagrad", "sgd", "adagrad", "adam"} or None, default="rowwise_adagrad"
+        With None, the tables are ordinary parameters.
+    lr : float, default=0.01
+        The learning rate.
+    eps : float, default=1e-8
+        Added to the divisor of the Adagrads and Adam.
+    dtype, output_dtype : torch.dtype, default=torch.float32
+        Of the tables and the output: fp32, fp16 or bf16. Sums and updates are always in fp32.
+    stochastic_rounding : bool, default=True
+        For updates of fp16 and bf16 tables.
+    bounds_check : {"raise", "warn"}, default="raise"
+        "raise" waits for the GPU once per forward. "warn" never does: it skips and counts bad lookups.
+    feature_table_map : iterable of int, optional
+        Each feature's table. By default there is one feature per table.
+    device : str, int or torch.device, optional
+        By default the GPU, if there is one.
+    weight_decay : float, default=0
+        Only rows that are looked up decay.
+    weight_decay_mode : {"decoupled", "l2"}, default="decoupled"
+        Whether the decay shrinks the row, or is added to its gradient.
+    betas : (float, float), default=(0.9, 0.999)
+        Adam's.
+    run_threshold : int, default=32
+        A row with more lookups than this in a step has them summed in chunks.
+    sort_in_forward : bool, default=True
+        Sort the lookups for backward while forward runs, on a second stream.
+    seed : int, optional
+        For the initial tables and the rounding. By default it is drawn from torch's generator.
+    step_in_backward : bool, optional
+        None steps there, and raises if the loop scales, clips, accumulates or schedules. True steps there regardless.
+        False only collects gradients, and is what an `EmbeddingOptimizer` sets.
+    sparse : bool, default=True
+        With optimizer=None, whether the tables' gradients are sparse tensors.
+
+    Examples
+    --------
+    >>> from kernelproof import TableBatchedEmbeddingBag
+    >>> bags = TableBatchedEmbeddingBag([(10, 2)], optimizer="sgd", lr=0.25)
+    >>> _ = bags.tables()[0].fill_(1)
+    >>> bags([3, 7, 3], [0, 2, 3]).sum().backward()  # this is the step
+    >>> bags.tables()[0][[3, 7, 9], 0].tolist()
+    [0.5, 0.75, 1.0]
     """
 
     _version = 1  # of the state dict
@@ -71,13 +106,13 @@ class TableBatchedEmbeddingBag(EmbeddingModule):
         sparse: bool = True,
     ) -> None:
         super().__init__()
-        layout = accept_layout(tables, feature_table_map, pooling)
-        rule = accept_optimizer(optimizer, eps, betas, weight_decay, weight_decay_mode, stochastic_rounding)
-        lr, place = accept_number("lr", lr), resolve_device(device)
+        layout = validate_layout(tables, feature_table_map, pooling)
+        rule = validate_optimizer(optimizer, eps, betas, weight_decay, weight_decay_mode, stochastic_rounding)
+        lr, place = validate_number("lr", lr), resolve_device(device)
         check_choice("dtype", dtype, DTYPES)
         check_choice("output_dtype", output_dtype, DTYPES)
         _check_options(bounds_check, run_threshold, sort_in_forward)
-        step_in_backward = accept_step_in_backward(step_in_backward, rule)
+        step_in_backward = validate_step_in_backward(step_in_backward, rule)
         check_flag("sparse", sparse)
         if not sparse and rule.name is not None:
             raise ValueError(f"sparse=False needs optimizer=None: {rule.name!r} forms no gradient tensor")
@@ -112,22 +147,63 @@ class TableBatchedEmbeddingBag(EmbeddingModule):
 
     @torch.compiler.disable
     def forward(self, indices: Array, offsets: Array, per_sample_weights: Array = None) -> torch.Tensor:
-        """[bags a feature, the features' widths side by side], or without pooling [lookups, width].
+        """Looks up and pools a batch.
 
-        `offsets` has where each bag starts in `indices`, feature after feature, and then where the last one ends.
+        Parameters
+        ----------
+        indices : int32 or int64 array of shape (lookups,)
+            The rows to look up, bag after bag.
+        offsets : int32 or int64 array of shape (features × samples + 1,)
+            Where each bag starts in `indices`, feature after feature, and then where the last one ends.
+        per_sample_weights : float array of shape (lookups,), optional
+            Multiplies each row before pooling. It gets a gradient if it asks for one.
+
+        Returns
+        -------
+        torch.Tensor
+            (samples, the features' widths side by side), or without pooling (lookups, width).
+
+        Examples
+        --------
+        Two samples. The first table's bags are [3, 7] and [3], and the second's are [] and [4].
+
+        >>> TableBatchedEmbeddingBag([(10, 8), (5, 4)])([3, 7, 3, 4], [0, 2, 3, 3, 4]).shape
+        torch.Size([2, 12])
         """
         engine = self._engine
-        batch = accept_batch(engine.layout, engine.state.steps.device, indices, offsets, per_sample_weights)
+        batch = validate_batch(engine.layout, engine.state.steps.device, indices, offsets, per_sample_weights)
         if (wrapper := torch_internals.active_ddp_module()) is not None:
             self._refuse_replicas(wrapper)
         return look_up(engine, batch, self.anchor)
 
     def tables(self) -> list[torch.Tensor]:
-        """Each table as [rows, width]. Writing to one changes the module."""
+        """The tables themselves: writing to one changes the module.
+
+        Returns
+        -------
+        list of torch.Tensor
+            Each table as (rows, width).
+
+        Examples
+        --------
+        >>> TableBatchedEmbeddingBag([(10, 8), (5, 4)]).tables()[1].shape
+        torch.Size([5, 4])
+        """
         return [table.detach() for table in self.weights.tensors()]
 
     def optimizer_state(self) -> list[dict[str, torch.Tensor]]:
-        """Each table's state, writable and in fp32: "sum" for the Adagrads, "exp_avg" and "exp_avg_sq" for Adam."""
+        """The optimizer's state itself, writable and in fp32.
+
+        Returns
+        -------
+        list of dict
+            For each table, "sum" for the Adagrads, or "exp_avg" and "exp_avg_sq" for Adam.
+
+        Examples
+        --------
+        >>> TableBatchedEmbeddingBag([(10, 8)], optimizer="rowwise_adagrad").optimizer_state()[0]["sum"].shape
+        torch.Size([10])
+        """
         states = {name: state.tensors() for name, state in self.state.lists().items()}
         return [
             {name: state[table] for name, state in states.items()} for table in range(len(self._engine.layout.rows))
@@ -183,7 +259,7 @@ class TableBatchedEmbeddingBag(EmbeddingModule):
         check_choice("the tables' dtype", trial.dtype, DTYPES)
         resolve_device(trial.device)
         self._engine.release()
-        anchor, had_gradient = self.anchor, isinstance(getattr(self.anchor, "grad", None), AnchorGradient)
+        anchor, had_gradient = self.anchor, isinstance(getattr(self.anchor, "grad", None), ProxyGradient)
         if anchor is not None and had_gradient:
             anchor.grad = None  # torch would convert it as a tensor
         super()._apply(fn, recurse)

@@ -9,7 +9,7 @@ from kernelproof.tbe.base import EmbeddingModule
 from kernelproof.tbe.storage import State
 from kernelproof.tbe.training import dense_optimizer, hooks
 from kernelproof.tbe.training.proxy_gradient import notice_zero_grad
-from kernelproof.tbe.update_rule import Optimizer, accept_number, accept_optimizer
+from kernelproof.tbe.update_rule import Optimizer, validate_number, validate_optimizer
 
 _PREFIX = "state."  # of the optimizer's keys in a module's state dict
 
@@ -19,15 +19,21 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
 
     Parameters
     ----------
-    model: a `TableBatchedEmbeddingBag`, a `ShardedEmbeddingBag`, a module that contains some, or a list of such.
-    dense: the optimizer of the model's other parameters. It becomes part of this one, so that one `step()`, one
+    model : torch.nn.Module or list of them
+        A `TableBatchedEmbeddingBag`, a `ShardedEmbeddingBag`, or a module that contains some.
+    dense : torch.optim.Optimizer, optional
+        The optimizer of the model's other parameters. It becomes part of this one, so that one `step()`, one
         scheduler and one `GradScaler` verdict serve the whole model. It may have been given all the parameters.
 
     Examples
     --------
+    >>> import torch
+    >>> from kernelproof import EmbeddingOptimizer, TableBatchedEmbeddingBag
+    >>> bags = TableBatchedEmbeddingBag([(10, 4)], device="cpu")
+    >>> model = torch.nn.ModuleDict({"bags": bags, "head": torch.nn.Linear(4, 1)})
     >>> optimizer = EmbeddingOptimizer(model, torch.optim.AdamW(model.parameters()))
-    >>> model(indices, offsets).sum().backward()
-    >>> torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    >>> model.head(model.bags([3, 7], [0, 2])).sum().backward()
+    >>> norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     >>> optimizer.step()
     >>> optimizer.zero_grad()
     """
@@ -59,7 +65,21 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
         return super().__getstate__() | {"dense": self.dense, "_modules": self._modules, "_groups": self._groups}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Ordinary parameters go to the dense optimizer."""
+        """Gives ordinary parameters to the dense optimizer.
+
+        Parameters
+        ----------
+        param_group : dict
+            "params", and any of the dense optimizer's options.
+
+        Examples
+        --------
+        >>> bags = TableBatchedEmbeddingBag([(10, 4)])
+        >>> optimizer = EmbeddingOptimizer(bags, torch.optim.SGD(torch.nn.Linear(4, 1).parameters()))
+        >>> optimizer.add_param_group({"params": torch.nn.Linear(4, 1).parameters(), "lr": 0.5})
+        >>> [group["lr"] for group in optimizer.param_groups]
+        [0.001, 0.5, 0.01]
+        """
         if isinstance(param_group, _Group):
             self.param_groups.append(param_group)
         elif self.dense is None:
@@ -70,6 +90,21 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
 
     @torch.compiler.disable
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the tables' collected gradients, and zeroes the dense optimizer's.
+
+        Parameters
+        ----------
+        set_to_none : bool, default=True
+            As for torch's optimizers.
+
+        Examples
+        --------
+        >>> optimizer = EmbeddingOptimizer(bags := TableBatchedEmbeddingBag([(10, 4)]))
+        >>> bags([3], [0, 1]).sum().backward()
+        >>> optimizer.zero_grad()
+        >>> float(torch.nn.utils.clip_grad_norm_(bags.parameters(), 1.0))
+        0.0
+        """
         if self.dense is not None:
             self.dense.zero_grad(set_to_none)
         for module, group in zip(self._modules, self._groups, strict=True):
@@ -80,6 +115,28 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         # torch's wrapper takes the host as long as the update does, and serves only hooks and the profiler.
+        """Steps the dense parameters, and then the tables with all that they have collected since `zero_grad`.
+
+        Parameters
+        ----------
+        closure : callable, optional
+            Evaluates the model and returns the loss.
+
+        Returns
+        -------
+        loss or None
+            What `closure` returned.
+
+        Examples
+        --------
+        >>> optimizer = EmbeddingOptimizer(bags := TableBatchedEmbeddingBag([(2, 1)], optimizer="sgd", lr=0.25))
+        >>> _ = bags.tables()[0].fill_(1)
+        >>> for _ in range(2):
+        ...     bags([0], [0, 1]).sum().backward()
+        >>> optimizer.step()
+        >>> bags.tables()[0].tolist()
+        [[0.5], [1.0]]
+        """
         if self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks or hooks.is_observed():
             return self.profile_hook_step(EmbeddingOptimizer._step)(self, closure)
         return self._step(closure)
@@ -107,7 +164,18 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """The dense optimizer's, and a group and a state for each module. Its tensors are the modules' own."""
+        """The dense optimizer's state, and a group and a state for each module.
+
+        Returns
+        -------
+        dict
+            "state" and "param_groups", as for torch's optimizers. Its tensors are the modules' own.
+
+        Examples
+        --------
+        >>> sorted(EmbeddingOptimizer(TableBatchedEmbeddingBag([(10, 4)])).state_dict()["state"][0])
+        ['seed', 'steps', 'sum.0']
+        """
         packed = super().state_dict()
         state = {} if self.dense is None else dict(self.dense.state_dict()["state"])
         for module, group in zip(self._modules, packed["param_groups"][-len(self._groups) :], strict=True):
@@ -116,6 +184,20 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
         return packed | {"state": state}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restores the state of the dense optimizer and of every module, but not the tables.
+
+        Parameters
+        ----------
+        state_dict : dict
+            From `state_dict` of an optimizer with the same groups, tables and sharding.
+
+        Examples
+        --------
+        >>> saved = EmbeddingOptimizer(TableBatchedEmbeddingBag([(10, 4)], lr=0.5)).state_dict()
+        >>> EmbeddingOptimizer(bags := TableBatchedEmbeddingBag([(10, 4)])).load_state_dict(saved)
+        >>> bags.lr
+        0.5
+        """
         groups, state, count = state_dict["param_groups"], dict(state_dict["state"]), len(self._groups)
         if [len(group["params"]) for group in groups] != [len(group["params"]) for group in self.param_groups]:
             raise ValueError(
@@ -177,16 +259,16 @@ class _Group(dict[str, Any]):
 
     @torch.compiler.disable
     def __setitem__(self, key: str, value: Any) -> None:
-        super().__setitem__(key, _accept_lr(value) if key == "lr" else value)
+        super().__setitem__(key, _validate_lr(value) if key == "lr" else value)
         self.apply_lr()
 
     def apply_lr(self) -> None:
         if self["lr"] != self.state.host_lr:
-            self.state.set_lr(_accept_lr(self["lr"]))
+            self.state.set_lr(_validate_lr(self["lr"]))
 
 
-def _accept_lr(value: Any) -> float:
-    return accept_number("lr", value.item() if isinstance(value, torch.Tensor) else value)
+def _validate_lr(value: Any) -> float:
+    return validate_number("lr", value.item() if isinstance(value, torch.Tensor) else value)
 
 
 def _modules_in(model: torch.nn.Module | Iterable[torch.nn.Module]) -> list[EmbeddingModule]:
@@ -213,7 +295,7 @@ def _take_settings(module: EmbeddingModule, group: _Group) -> None:
     group.apply_lr()
     rule = engine.optimizer
     if (settings := (group["eps"], group["betas"], group["weight_decay"])) != (rule.eps, rule.betas, rule.weight_decay):
-        engine.configure(accept_optimizer(rule.name, *settings, rule.decay_mode, rule.stochastic_rounding))
+        engine.configure(validate_optimizer(rule.name, *settings, rule.decay_mode, rule.stochastic_rounding))
 
 
 def _is_state(key: str) -> bool:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from kernelproof.tbe.batch import Batch, impossible_bags, offsets_rise
+from kernelproof.tbe.batch import Batch, invalid_bags, offsets_are_monotonic
 from kernelproof.tbe.layout import Layout
-from kernelproof.tbe.training.gradient import OVERFLOW, Delivery
+from kernelproof.tbe.training.gradient import OVERFLOW, OutputGrad
 from kernelproof.tbe.update_rule import Optimizer, Schedule
 
 ELEMENTS_AT_ONCE = 2**22  # of gathered rows
@@ -31,27 +31,27 @@ class TorchTables:
         self._layout, self._weights, self._states = layout, weights, states
 
     def forward(
-        self, batch: Batch, dtype: torch.dtype, fault_total: torch.Tensor | None, sort_threshold: int | None,
+        self, batch: Batch, dtype: torch.dtype, error_count: torch.Tensor | None, sort_threshold: int | None,
         copying: bool,
     ) -> tuple[torch.Tensor, None, bool]:  # fmt: skip
-        """The output, the sorted lookups if any, and whether a fault has been seen."""
+        """The output, the sorted lookups if any, and whether a bounds error has been seen."""
         layout = self._layout
         out = torch.zeros(batch.out_shape(layout), dtype=torch.float32, device=batch.indices.device)
-        starts, ends, faults = bag_bounds(layout, batch)
-        faults += int((ends - starts).sum())
+        starts, ends, errors = bag_bounds(layout, batch)
+        errors += int((ends - starts).sum())
         for feature, table in enumerate(layout.feature_tables):
             for part in self._lookups(batch, feature, starts, ends):
                 values = self._weights[table][part.rows].float() * part.scales
                 self._columns(out, feature).index_add_(0, part.targets, values)
-                faults -= len(part.rows)
-        if fault_total is not None:
-            fault_total += faults
-        return out.to(dtype), None, faults > 0
+                errors -= len(part.rows)
+        if error_count is not None:
+            error_count += errors
+        return out.to(dtype), None, errors > 0
 
     def weight_gradient(self, batch: Batch, grad: torch.Tensor) -> torch.Tensor:
         result = torch.zeros_like(batch.indices, dtype=torch.float32)
         starts, ends, _ = bag_bounds(self._layout, batch)
-        for feature, table in enumerate(self._layout.feature_tables if offsets_rise(batch) else ()):
+        for feature, table in enumerate(self._layout.feature_tables if offsets_are_monotonic(batch) else ()):
             for part in self._lookups(batch._replace(weights=None), feature, starts, ends):
                 products = self._weights[table][part.rows].float() * self._columns(grad, feature)[part.targets].float()
                 result[part.places] = (products * part.scales).sum(1)
@@ -60,7 +60,7 @@ class TorchTables:
     def gradients(self, batch: Batch, grad: torch.Tensor, threshold: int) -> Iterator[RowGradients]:
         starts, ends, _ = bag_bounds(self._layout, batch)
         by_table: list[list[int]] = [[] for _ in self._weights]
-        for feature, table in enumerate(self._layout.feature_tables if offsets_rise(batch) else ()):
+        for feature, table in enumerate(self._layout.feature_tables if offsets_are_monotonic(batch) else ()):
             by_table[table].append(feature)
         for features, width in zip(by_table, self._layout.widths, strict=True):
             parts = [(feature, part) for feature in features for part in self._lookups(batch, feature, starts, ends)]
@@ -71,34 +71,39 @@ class TorchTables:
                 sums.index_add_(0, torch.searchsorted(distinct, part.rows), values)
             yield distinct, sums
 
-    def new_factor(self, deliveries: Sequence[Delivery]) -> torch.Tensor:
+    def new_factor(self, output_grads: Sequence[OutputGrad]) -> torch.Tensor:
         return self._weights[0].new_ones(1, dtype=torch.float32)
 
-    def accept(self, delivery: Delivery, factor: torch.Tensor, copying: bool) -> Delivery:
+    def accept(self, output_grad: OutputGrad, factor: torch.Tensor, copying: bool) -> OutputGrad:
         """Makes `factor` NaN if the gradient is not finite. With `copying`, the result has a batch of its own."""
-        if not self._is_usable(delivery.batch, delivery.grad):
+        if not self._is_usable(output_grad.batch, output_grad.grad):
             factor.fill_(torch.nan)
-        return delivery._replace(batch=delivery.batch.copy()) if copying else delivery
+        return output_grad._replace(batch=output_grad.batch.copy()) if copying else output_grad
 
     def sort(self, batch: Batch, threshold: int) -> None:
         return None
 
-    def norm(self, delivery: Delivery, threshold: int, factor: torch.Tensor, order: float) -> torch.Tensor:
-        gradients = self.gradients(delivery.batch, delivery.grad, threshold)
+    def norm(self, output_grad: OutputGrad, threshold: int, factor: torch.Tensor, order: float) -> torch.Tensor:
+        gradients = self.gradients(output_grad.batch, output_grad.grad, threshold)
         norms = [torch.linalg.vector_norm(sums * factor, order, dim=1) for _, sums in gradients]
         return torch.linalg.vector_norm(torch.cat([factor.new_zeros(1), *norms]), order, dtype=torch.float64).float()
 
     def update(
-        self, delivery: Delivery | None, threshold: int, factor: torch.Tensor, optimizer: Optimizer, schedule: Schedule
+        self,
+        output_grad: OutputGrad | None,
+        threshold: int,
+        factor: torch.Tensor,
+        optimizer: Optimizer,
+        schedule: Schedule,
     ) -> None:
         if not _is_finite(factor):
             schedule.skipped_steps.add_(1)
             return
         lr, steps = float(schedule.lr), int(schedule.steps.add_(1))
-        if delivery is None:
+        if output_grad is None:
             return
         noise = torch.Generator(factor.device).manual_seed(hash((int(schedule.seed), steps)) % 2**63)
-        gradients = self.gradients(delivery.batch, delivery.grad, threshold)
+        gradients = self.gradients(output_grad.batch, output_grad.grad, threshold)
         for table, states, (rows, sums) in zip(self._weights, self._states, gradients, strict=True):
             found = table[rows].float(), [state[rows] for state in states]
             weights, kept = step(optimizer, lr, steps, *found, sums * factor)
@@ -144,15 +149,15 @@ def _is_finite(values: torch.Tensor) -> bool:
 
 
 def bag_bounds(layout: Layout, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, int]:
-    """Starts and ends as [feature, bag], and the faults: impossible bags, which are empty, and lookups in no bag."""
+    """Starts and ends as [feature, bag], and the errors: invalid bags, which are empty, and lookups in no bag."""
     offsets, n = batch.offsets.long(), batch.indices.numel()
-    broken = impossible_bags(offsets, n)
+    broken = invalid_bags(offsets, n)
     starts, ends = offsets[:-1] * ~broken, offsets[1:] * ~broken
-    faults = int(broken.sum() + starts[0] + (n - ends[-1]) * ~broken[-1])
+    errors = int(broken.sum() + starts[0] + (n - ends[-1]) * ~broken[-1])
     if not layout.pooled:  # only the features' bounds matter
         bounds = offsets[:: batch.size, None].clamp(0, n).cummax(0).values
-        return bounds[:-1], bounds[1:], faults
-    return starts.view(-1, batch.size), ends.view(-1, batch.size), faults
+        return bounds[:-1], bounds[1:], errors
+    return starts.view(-1, batch.size), ends.view(-1, batch.size), errors
 
 
 def step(

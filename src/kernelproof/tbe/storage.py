@@ -12,7 +12,7 @@ Conversion = Callable[[torch.Tensor], torch.Tensor]
 
 
 class TensorList(torch.nn.Module):
-    """One tensor a table, named by its number."""
+    """One tensor per table, named by its number."""
 
     def __init__(self, tensors: Iterable[torch.Tensor], trainable: bool = False) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""An optimizer's settings, and what it keeps between steps."""
+"""The fused update's rule: its optimizer's settings, and what that keeps between steps."""
 
 import math
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ class Schedule(NamedTuple):
     skipped_steps: torch.Tensor
 
 
-def accept_optimizer(
+def validate_optimizer(
     name: str | None, eps: float, betas: Any, weight_decay: float, decay_mode: str, stochastic_rounding: bool
 ) -> Optimizer:
     check_choice("optimizer", name, (*STATE_NAMES, "none"))
@@ -52,20 +52,20 @@ def accept_optimizer(
     check_flag("stochastic_rounding", stochastic_rounding)
     if not isinstance(betas, tuple | list) or len(betas) != 2:
         raise TypeError(f"betas must be a pair of numbers, not {betas!r}")
-    name, weight_decay = None if name == "none" else name, accept_number("weight_decay", weight_decay)
+    name, weight_decay = None if name == "none" else name, validate_number("weight_decay", weight_decay)
     if name is None and weight_decay:
         raise ValueError("weight_decay: with optimizer=None, give it to the optimizer that takes the step")
     return Optimizer(
         name,
-        accept_number("eps", eps),
-        (accept_number("betas[0]", betas[0], below=1), accept_number("betas[1]", betas[1], below=1)),
+        validate_number("eps", eps),
+        (validate_number("betas[0]", betas[0], below=1), validate_number("betas[1]", betas[1], below=1)),
         weight_decay,
         decay_mode,
         bool(stochastic_rounding),
     )
 
 
-def accept_number(name: str, value: Any, below: float = math.inf) -> float:
+def validate_number(name: str, value: Any, below: float = math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     if not 0 <= float(value) < below:

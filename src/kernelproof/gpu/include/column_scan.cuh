@@ -2,7 +2,7 @@
 #pragma once
 #include "block.cuh"
 
-// OrderedBarrier each column of `counts`, which is [rows][bins], into its exclusive prefix sum, and writes its total.
+// Turns each column of `counts`, which is [rows][bins], into its exclusive prefix sum, and writes its total.
 // A block takes the 32 columns of `group`, and each of its warps a stretch of their rows.
 template <int WARPS>
 __device__ inline void scan_columns(u32* counts, u32 rows, i64 bins, u32 group, u32* totals) {

@@ -15,8 +15,8 @@ from kernelproof.lce.kernels.gradients import feature_gradients, sum_groups, wei
 
 SUMS_AT_ONCE = 1 << 24  # fp32 elements: with more users than fit, they take turns
 SUMMED_AT_ONCE = 4096  # elements: a few candidates' wide blocks, or many candidates' narrow ones
-CROWD = 256  # candidates a user, from which there may be too few users to fill a card with wide blocks
-PROGRAMS_PER_MULTIPROCESSOR = 4  # the weights have too few tiles to fill a card, so the batch is shared out as well
+CROWD = 256  # candidates per user, from which there may be too few users to fill a card with wide blocks
+PROGRAMS_PER_SM = 4  # the weights have too few tiles to fill a card, so K is split as well
 WEIGHT_STAGES = 6  # each step first looks up its user, and Triton gives that load half of the pipeline
 
 
@@ -39,7 +39,7 @@ def cand_gradients(
 def user_gradients(
     grad: Tensor, w_user: Tensor, user: Tensor, cand_to_user: Tensor, of_weights: bool, of_features: bool
 ) -> tuple[Tensor | None, Tensor | None]:
-    """Sums each user's candidates first, so that the products are made once a user."""
+    """Sums each user's candidates first, so that the products are made once per user."""
     stream, users = streams.current_stream(user.device), len(user)
     total = w_user.new_zeros(w_user.shape, dtype=torch.float32) if of_weights else None
     each = user.new_zeros(user.shape) if of_features else None
@@ -98,11 +98,11 @@ def _weight_gradient(
     if grad.itemsize == 2:
         tiling = tiling._replace(stages=WEIGHT_STAGES)
     tiles, all_steps = tiling.programs(m, k), ceil_div(items * n, tiling.tile.depth)
-    steps = ceil_div(all_steps, max(PROGRAMS_PER_MULTIPROCESSOR * stream.multiprocessors // tiles, 1))
-    shares = grad.new_empty((ceil_div(all_steps, steps), m, k), dtype=torch.float32)
+    steps = ceil_div(all_steps, max(PROGRAMS_PER_SM * stream.multiprocessors // tiles, 1))
+    partials = grad.new_empty((ceil_div(all_steps, steps), m, k), dtype=torch.float32)
     whole = n % tiling.tile.depth == 0 and all_steps < 1 << 31
     launcher(weight_gradients, tiling, *vectors, of_users, whole)(
-        (stream.device, features.dtype, owners.dtype, is_aligned(grad), is_aligned(features)), len(shares) * tiles,
-        stream, grad, *grad.stride(), features, *features.stride(), owners, shares, users, items, m, k, n, steps,
+        (stream.device, features.dtype, owners.dtype, is_aligned(grad), is_aligned(features)), len(partials) * tiles,
+        stream, grad, *grad.stride(), features, *features.stride(), owners, partials, users, items, m, k, n, steps,
     )  # fmt: skip
-    return shares.sum(0)
+    return partials.sum(0)

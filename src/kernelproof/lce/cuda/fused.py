@@ -7,7 +7,7 @@ from kernelproof.gpu.streams import Stream
 from kernelproof.lce.cuda.operands import VECTOR_BYTES, is_aligned, launcher, padded, tiling_for, vector_of
 from kernelproof.lce.kernels.fused import compress_candidates, compress_users
 
-# With fewer candidates a user, writing and reading its fp32 result costs about as much as repeating its product.
+# With fewer candidates per user, writing and reading its fp32 result costs about as much as repeating its product.
 LEAST_SHARING = 2
 # Every tile reads the weights again. From this many columns on, rows that start on a cache line repay their copy.
 MANY_COLUMNS, LINE_BYTES = 1 << 16, 128

@@ -10,11 +10,11 @@ from torch import Tensor
 from kernelproof.gpu.jit import ceil_div
 from kernelproof.gpu.streams import Stream
 from kernelproof.gpu.triton_launch import Launcher
-from kernelproof.lce.kernels.indices import flag_outsiders
+from kernelproof.lce.kernels.indices import flag_out_of_range
 
 CHECKED_AT_ONCE = 1024
 
-_check = Launcher(flag_outsiders, CHECKED_AT_ONCE)
+_check = Launcher(flag_out_of_range, CHECKED_AT_ONCE)
 # A thread reads one verdict before it asks for the next, so one flag serves all its streams.
 _thread = threading.local()
 

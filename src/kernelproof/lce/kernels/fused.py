@@ -1,78 +1,83 @@
-"""Both products and the broadcast, for any card that Triton supports."""
+"""The portable forward pass: two tiled GEMMs, with the broadcast of the users' results in the second one's epilogue."""
 
 import triton
 import triton.language as tl
 
 from kernelproof.lce.kernels.tiles import add_product, address, locate, look_up, own_tile, zeros
 
-_USER_SIZES = ["w_user_stride", "ku", "user_item", "user_row", "user_column", "users", "m", "n"]
-_CAND_SIZES = ["w_cand_stride", "kc", "cand_item", "cand_row", "cand_column", "candidates"]
+_USER_SIZES = ["w_user_row_stride", "ku", "user_item_stride", "user_row_stride", "user_col_stride", "users", "m", "n"]
+_CAND_SIZES = ["w_cand_row_stride", "kc", "cand_item_stride", "cand_row_stride", "cand_col_stride", "candidates"]
 
 
 @triton.jit(do_not_specialize=_USER_SIZES)
 def compress_users(
-    w_user: tl.tensor, w_user_stride: tl.int64, ku: tl.int64,
-    user: tl.tensor, user_item: tl.int64, user_row: tl.int64, user_column: tl.int64,
-    per_user: tl.tensor, users: tl.int64, m: tl.int64, n: tl.int64,
+    w_user_ptr: tl.tensor, w_user_row_stride: tl.int64, ku: tl.int64,
+    user_ptr: tl.tensor, user_item_stride: tl.int64, user_row_stride: tl.int64, user_col_stride: tl.int64,
+    per_user_ptr: tl.tensor, users: tl.int64, m: tl.int64, n: tl.int64,
     TILE: tl.constexpr, USER: tl.constexpr, OUT: tl.constexpr,
 ) -> None:  # fmt: skip
+    """per_user[u] = w_user @ user[u], in fp32. w_user is [m, ku], user [users, ku, n] and per_user [users, m, n]."""
     first_row, first_column = own_tile(m, TILE)
     item, place = locate(first_column, n, TILE.columns)
     inside = item < users
     sums = add_product(
-        zeros(TILE.rows, TILE.columns), w_user, w_user_stride, m, ku, first_row,
-        user, user_item, user_row, user_column, item, place, inside, TILE, USER,
+        zeros(TILE.rows, TILE.columns), w_user_ptr, w_user_row_stride, m, ku, first_row,
+        user_ptr, user_item_stride, user_row_stride, user_col_stride, item, place, inside, TILE, USER,
     )  # fmt: skip
-    pointers, mask = address(per_user, m * n, n, 1, m, first_row, item, place, inside, TILE.rows, OUT)
-    tl.store(pointers, sums, mask=mask)
+    ptrs, mask = address(per_user_ptr, m * n, n, 1, m, first_row, item, place, inside, TILE.rows, OUT)
+    tl.store(ptrs, sums, mask=mask)
 
 
-@triton.jit(do_not_specialize=[*_USER_SIZES, *_CAND_SIZES, "cand_to_user"])
+@triton.jit(do_not_specialize=[*_USER_SIZES, *_CAND_SIZES, "cand_to_user_ptr"])
 def compress_candidates(
-    w_user: tl.tensor, w_user_stride: tl.int64, ku: tl.int64,
-    user: tl.tensor, user_item: tl.int64, user_row: tl.int64, user_column: tl.int64,
-    w_cand: tl.tensor, w_cand_stride: tl.int64, kc: tl.int64,
-    cand: tl.tensor, cand_item: tl.int64, cand_row: tl.int64, cand_column: tl.int64,
-    cand_to_user: tl.tensor, per_user: tl.tensor, out: tl.tensor,
+    w_user_ptr: tl.tensor, w_user_row_stride: tl.int64, ku: tl.int64,
+    user_ptr: tl.tensor, user_item_stride: tl.int64, user_row_stride: tl.int64, user_col_stride: tl.int64,
+    w_cand_ptr: tl.tensor, w_cand_row_stride: tl.int64, kc: tl.int64,
+    cand_ptr: tl.tensor, cand_item_stride: tl.int64, cand_row_stride: tl.int64, cand_col_stride: tl.int64,
+    cand_to_user_ptr: tl.tensor, per_user_ptr: tl.tensor, out_ptr: tl.tensor,
     users: tl.int64, candidates: tl.int64, m: tl.int64, n: tl.int64,
     TILE: tl.constexpr, USER: tl.constexpr, CAND: tl.constexpr, OUT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Adds each user's row of `per_user` to its candidates' products. If that is None, it makes the user's too."""
+    """out[b] = w_cand @ cand[b] + per_user[cand_to_user[b]], or NaN if that index is out of range.
+
+    w_cand is [m, kc], cand [candidates, kc, n] and out [candidates, m, n]. If per_user is None, the user's product is
+    made here too, from the arguments of `compress_users`.
+    """
     first_row, first_column = own_tile(m, TILE)
     item, place = locate(first_column, n, TILE.columns)
     inside = item < candidates
     sums = add_product(
-        zeros(TILE.rows, TILE.columns), w_cand, w_cand_stride, m, kc, first_row,
-        cand, cand_item, cand_row, cand_column, item, place, inside, TILE, CAND,
+        zeros(TILE.rows, TILE.columns), w_cand_ptr, w_cand_row_stride, m, kc, first_row,
+        cand_ptr, cand_item_stride, cand_row_stride, cand_col_stride, item, place, inside, TILE, CAND,
     )  # fmt: skip
-    if per_user is None:
-        owner, known = look_up(cand_to_user, item, inside, users)
+    if per_user_ptr is None:
+        owner, known = look_up(cand_to_user_ptr, item, inside, users)
         sums = add_product(
-            sums, w_user, w_user_stride, m, ku, first_row,
-            user, user_item, user_row, user_column, owner, place, known, TILE, USER,
+            sums, w_user_ptr, w_user_row_stride, m, ku, first_row,
+            user_ptr, user_item_stride, user_row_stride, user_col_stride, owner, place, known, TILE, USER,
         )  # fmt: skip
-        pointers, mask = address(out, m * n, n, 1, m, first_row, item, place, inside, TILE.rows, OUT)
-        tl.store(pointers, tl.where(known[None, :], sums, float("nan")).to(out.dtype.element_ty), mask=mask)
+        ptrs, mask = address(out_ptr, m * n, n, 1, m, first_row, item, place, inside, TILE.rows, OUT)
+        tl.store(ptrs, tl.where(known[None, :], sums, float("nan")).to(out_ptr.dtype.element_ty), mask=mask)
     else:
         # In halves, because the registers cannot hold the sums and a whole tile of the users' results.
         HALF: tl.constexpr = TILE.columns // 2
         halves = tl.split(tl.permute(tl.reshape(sums, TILE.rows, 2, HALF), 0, 2, 1))
         for half in tl.static_range(2):
             _broadcast_and_store(
-                halves[half], cand_to_user, per_user, out, users, candidates, m, n, first_row,
+                halves[half], cand_to_user_ptr, per_user_ptr, out_ptr, users, candidates, m, n, first_row,
                 first_column + half * HALF, TILE.rows, HALF, OUT,
             )  # fmt: skip
 
 
 @triton.jit
 def _broadcast_and_store(
-    sums: tl.tensor, cand_to_user: tl.tensor, per_user: tl.tensor, out: tl.tensor,
+    sums: tl.tensor, cand_to_user_ptr: tl.tensor, per_user_ptr: tl.tensor, out_ptr: tl.tensor,
     users: tl.tensor, candidates: tl.tensor, m: tl.tensor, n: tl.tensor, first_row: tl.tensor, first_column: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, OUT: tl.constexpr,
 ) -> None:  # fmt: skip
     item, place = locate(first_column, n, COLUMNS)
-    owner, known = look_up(cand_to_user, item, item < candidates, users)
-    pointers, mask = address(per_user, m * n, n, 1, m, first_row, owner, place, known, ROWS, OUT)
-    sums += tl.load(pointers, mask=mask, other=float("nan"))
-    targets, inside = address(out, m * n, n, 1, m, first_row, item, place, item < candidates, ROWS, OUT)
-    tl.store(targets, sums.to(out.dtype.element_ty), mask=inside)
+    owner, known = look_up(cand_to_user_ptr, item, item < candidates, users)
+    user_ptrs, mask = address(per_user_ptr, m * n, n, 1, m, first_row, owner, place, known, ROWS, OUT)
+    sums += tl.load(user_ptrs, mask=mask, other=float("nan"))
+    out_ptrs, inside = address(out_ptr, m * n, n, 1, m, first_row, item, place, item < candidates, ROWS, OUT)
+    tl.store(out_ptrs, sums.to(out_ptr.dtype.element_ty), mask=inside)

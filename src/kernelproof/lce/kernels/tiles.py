@@ -43,25 +43,25 @@ def own_tile(rows: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]
 
 
 @triton.jit
-def look_up(owners: tl.tensor, item: tl.tensor, inside: tl.tensor, users: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def look_up(owners_ptr: tl.tensor, item: tl.tensor, inside: tl.tensor, users: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Each column's user, and whether there is such a user."""
-    owner = tl.load(owners + item, mask=inside, other=-1).to(tl.int64)
+    owner = tl.load(owners_ptr + item, mask=inside, other=-1).to(tl.int64)
     return owner, (owner >= 0) & (owner < users)
 
 
 @triton.jit
 def address(
-    values: tl.tensor, item_stride: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor, rows: tl.tensor,
+    x_ptr: tl.tensor, item_stride: tl.tensor, row_stride: tl.tensor, col_stride: tl.tensor, rows: tl.tensor,
     first_row: tl.tensor, item: tl.tensor, place: tl.tensor, live: tl.tensor, ROWS: tl.constexpr, VECTOR: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Pointers and their mask. Triton cannot work out the alignment from strides that it is not specialised on."""
     TALL: tl.constexpr = VECTOR.rows
     WIDE: tl.constexpr = VECTOR.columns
     down = tl.arange(0, ROWS)
-    offsets = down.to(tl.int64)[:, None] * row_stride + (item * item_stride + place * column_stride)[None, :]
+    offsets = down.to(tl.int64)[:, None] * row_stride + (item * item_stride + place * col_stride)[None, :]
     offsets = tl.max_contiguous(tl.multiple_of(offsets, [TALL, WIDE]), [TALL, WIDE])
     mask = (down < tl.minimum(rows - first_row, ROWS).to(tl.int32))[:, None] & live[None, :]
-    return values + first_row * row_stride + offsets, tl.max_constancy(mask, [TALL, WIDE])
+    return x_ptr + first_row * row_stride + offsets, tl.max_constancy(mask, [TALL, WIDE])
 
 
 @triton.jit
@@ -75,19 +75,19 @@ def multiply(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def add_product(
-    sums: tl.tensor, weights: tl.tensor, weight_stride: tl.tensor, m: tl.tensor, k: tl.tensor, first_row: tl.tensor,
-    features: tl.tensor, item_stride: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor,
+    sums: tl.tensor, w_ptr: tl.tensor, w_row_stride: tl.tensor, m: tl.tensor, k: tl.tensor, first_row: tl.tensor,
+    x_ptr: tl.tensor, x_item_stride: tl.tensor, x_row_stride: tl.tensor, x_col_stride: tl.tensor,
     item: tl.tensor, place: tl.tensor, live: tl.tensor, TILE: tl.constexpr, VECTOR: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """sums + weights @ features. The weights' rows start on 16 bytes, and zeros fill their last 16."""
-    WIDTH: tl.constexpr = 128 // weights.dtype.element_ty.primitive_bitwidth
+    """sums + w[m, k] @ x[item, k, place]. The rows of w start on 16 bytes, and zeros fill their last 16."""
+    WIDTH: tl.constexpr = 128 // w_ptr.dtype.element_ty.primitive_bitwidth
     rows, along = first_row + tl.arange(0, TILE.rows), tl.arange(0, TILE.depth)
-    offsets = rows[:, None] * (weight_stride // WIDTH * WIDTH) + along[None, :]
+    offsets = rows[:, None] * (w_row_stride // WIDTH * WIDTH) + along[None, :]
     for first in range(0, k, TILE.depth):
         remaining = tl.cdiv(tl.minimum(k - first, TILE.depth).to(tl.int32), WIDTH) * WIDTH
-        left = tl.load(weights + first + offsets, mask=(rows < m)[:, None] & (along < remaining)[None, :], other=0.0)
-        pointers, mask = address(
-            features, item_stride, row_stride, column_stride, k, first, item, place, live, TILE.depth, VECTOR
+        left = tl.load(w_ptr + first + offsets, mask=(rows < m)[:, None] & (along < remaining)[None, :], other=0.0)
+        ptrs, mask = address(
+            x_ptr, x_item_stride, x_row_stride, x_col_stride, k, first, item, place, live, TILE.depth, VECTOR
         )
-        sums = multiply(left, tl.load(pointers, mask=mask, other=0.0), sums)
+        sums = multiply(left, tl.load(ptrs, mask=mask, other=0.0), sums)
     return sums

@@ -56,7 +56,7 @@ def ours(tables: Tables, device: torch.device, **options: Any) -> Layer:
         tables, optimizer="rowwise_adagrad", lr=LR, eps=EPS, dtype=torch.float16, device=device, seed=0, **options
     )
     state = [entry["sum"] for entry in module.optimizer_state()]
-    kernels = ("update_short_runs", "update_long_runs")
+    kernels = ("update_short_segments", "update_long_segments")
     return Layer(module, module.tables(), state, partial(_call, module), update_kernels=kernels)
 
 

@@ -21,7 +21,7 @@ class Shape(NamedTuple):
     per_thread: int  # fp32 sums
     at_once: int
     warps: int = 1
-    registers: int | None = None  # without a figure, the assembler may save registers by making loads wait
+    registers: int | None = None  # without a figure, ptxas may save registers by making loads wait
 
     @property
     def options(self) -> dict[str, int | None]:
@@ -54,23 +54,23 @@ def out_vector(layout: Layout) -> int:
     return math.gcd(layout.unit, 8)
 
 
-def upload(records: Sequence[Sequence[int]], device: torch.device) -> torch.Tensor:
-    return torch.tensor(records, dtype=torch.int64, device=device)
+def upload(structs: Sequence[Sequence[int]], device: torch.device) -> torch.Tensor:
+    return torch.tensor(structs, dtype=torch.int64, device=device)
 
 
-def table_records(
+def table_structs(
     layout: Layout, weights: Sequence[torch.Tensor], states: Sequence[Sequence[torch.Tensor]]
 ) -> torch.Tensor:
     feature_counts = [0] * len(weights)
     for table in layout.feature_tables:
         feature_counts[table] += 1
     bounds = list(accumulate(feature_counts, initial=0))
-    records = []
+    structs = []
     for table, (rows, width) in enumerate(layout.shapes):
         addresses = [tensor.data_ptr() for tensor in (weights[table], *states[table])]
         addresses += [0] * (3 - len(addresses))
-        records.append([*addresses, rows, width, width_class(width), *bounds[table : table + 2]])
-    return upload(records, weights[0].device)
+        structs.append([*addresses, rows, width, width_class(width), *bounds[table : table + 2]])
+    return upload(structs, weights[0].device)
 
 
 def features_by_table(layout: Layout, device: torch.device) -> torch.Tensor:
@@ -78,7 +78,7 @@ def features_by_table(layout: Layout, device: torch.device) -> torch.Tensor:
     return upload([(feature, layout.columns[feature] // layout.unit) for feature in order], device)
 
 
-def slot_record(
+def slot_struct(
     layout: Layout, weights: Sequence[torch.Tensor], feature: int, dims: int = 0, first_dim: int = 0, share: int = 0
 ) -> tuple[int, ...]:
     table = layout.feature_tables[feature]

@@ -8,14 +8,14 @@ import torch
 from kernelproof.gpu.jit import ceil_div
 from kernelproof.gpu.streams import Stream
 from kernelproof.gpu.triton_launch import Launcher
-from kernelproof.tbe.batch import Batch, offsets_rise
+from kernelproof.tbe.batch import Batch, offsets_are_monotonic
 from kernelproof.tbe.cuda.descriptors import (
     TRITON_TYPES,
     Shape,
     block_for,
     blocks_for,
     out_vector,
-    slot_record,
+    slot_struct,
     upload,
     width_class,
 )
@@ -42,11 +42,11 @@ class _Pooling(NamedTuple):
     group: int  # bags
 
 
-class Reader:
+class ForwardLauncher:
     def __init__(self, layout: Layout, weights: Sequence[torch.Tensor]) -> None:
         self._layout, self._dtype, self._vector = layout, weights[0].dtype, out_vector(layout)
         features, device = range(len(layout.feature_tables)), weights[0].device
-        self._features = upload([slot_record(layout, weights, feature) for feature in features], device)
+        self._features = upload([slot_struct(layout, weights, feature) for feature in features], device)
         dtype, mean = TRITON_TYPES[self._dtype], layout.pooling == "mean"
         self._poolings = []
         if layout.pooled:
@@ -60,7 +60,7 @@ class Reader:
             self._copy = Launcher(copy_rows, self._block, dtype, **COPYING.options)
 
     def forward(
-        self, stream: Stream, batch: Batch, out: torch.Tensor, faults: tuple[torch.Tensor, torch.Tensor]
+        self, stream: Stream, batch: Batch, out: torch.Tensor, errors: tuple[torch.Tensor, torch.Tensor]
     ) -> None:
         indices, offsets, weights, size = batch
         layout, n, features = self._layout, indices.numel(), len(self._layout.feature_tables)
@@ -69,12 +69,12 @@ class Reader:
             _, launch, slots, group = next(way for way in self._poolings if n >= way.least_length * features * size)
             groups = ceil_div(size, group)
             launch(
-                variant, slots.shape[0] * groups, stream, indices, offsets, weights, out, slots, *faults,
+                variant, slots.shape[0] * groups, stream, indices, offsets, weights, out, slots, *errors,
                 n, size, features * size, groups, layout.out_width // self._vector,
             )  # fmt: skip
         else:
             programs = max(ceil_div(n, self._block.rows), 1)
-            self._copy(variant, programs, stream, indices, offsets, out, self._features, *faults, n, size, features)
+            self._copy(variant, programs, stream, indices, offsets, out, self._features, *errors, n, size, features)
 
     def weight_gradient(self, batch: Batch, grad: torch.Tensor) -> torch.Tensor:
         layout, n, bags = self._layout, batch.indices.numel(), batch.offsets.numel() - 1
@@ -84,7 +84,7 @@ class Reader:
             batch.indices, batch.offsets, grad, self._features, result, n, batch.size, bags, layout.out_width // vector,
             block, TRITON_TYPES[self._dtype], vector, layout.pooling == "mean", **WEIGHING.options,
         )  # fmt: skip
-        return result.masked_fill_(~offsets_rise(batch), 0)
+        return result.masked_fill_(~offsets_are_monotonic(batch), 0)
 
 
 def _slots(layout: Layout, weights: Sequence[torch.Tensor], blocks: Sequence[Block]) -> Iterator[tuple[int, ...]]:
@@ -94,4 +94,4 @@ def _slots(layout: Layout, weights: Sequence[torch.Tensor], blocks: Sequence[Blo
         block = by_dims[min(width_class(layout.widths[table]), WIDEST)]
         for first_dim in range(0, layout.widths[table], block.dims):
             for share in range(blocks[0].rows // block.rows):
-                yield slot_record(layout, weights, feature, block.dims, first_dim, share)
+                yield slot_struct(layout, weights, feature, block.dims, first_dim, share)

@@ -1,4 +1,4 @@
-"""Sorts a batch's lookups by table and row, and encodes the runs.
+"""Sorts a batch's lookups by table and row, and finds the segments: the lookups of one row.
 
 torch.sort would take all 32 bits of the keys and carry a 64-bit permutation, and CUB's sort cannot be launched from
 NVRTC. Lookups arrive grouped by table, so this one sorts only the bits of the row number.
@@ -14,7 +14,7 @@ from kernelproof.gpu import streams
 from kernelproof.gpu.jit import Program, ceil_div
 from kernelproof.tbe.batch import Batch
 from kernelproof.tbe.cuda.descriptors import features_by_table, width_class
-from kernelproof.tbe.kernels.structs import PLACE_BITS, RECORD
+from kernelproof.tbe.kernels.structs import FIELDS, PLACE_BITS
 from kernelproof.tbe.layout import Layout
 
 THREADS = 512
@@ -34,15 +34,15 @@ KERNELS = Program(
 )
 
 
-class Runs(NamedTuple):
-    """All that the update needs to know about a batch. gather.cuh and runs.cuh say what the int32 arrays hold."""
+class Segments(NamedTuple):
+    """All that the update needs to know about a batch. gather.cuh and segments.cuh say what the int32 arrays hold."""
 
     tiles: torch.Tensor
     sources: torch.Tensor
     scales: torch.Tensor | None
-    short_runs: torch.Tensor
+    short_segments: torch.Tensor
     chunks: torch.Tensor
-    long_runs: torch.Tensor
+    long_segments: torch.Tensor
     tile_count: int
     chunk: int  # lookups
     pieces_per_chunk: int
@@ -79,12 +79,12 @@ class Sorter:
         tile_count = n // TILE + min(table_count, n)
         chunk_count, pieces = tile_count * TILE // chunk, chunk // (threshold + 1) + 2
 
-        sizes = _aligned(RECORD.value * tile_count, n, n * scaled, 2 * n, 2 * chunk_count, 3 * chunk_count * pieces)
+        sizes = _aligned(FIELDS.value * tile_count, n, n * scaled, 2 * n, 2 * chunk_count, 3 * chunk_count * pieces)
         sizes += (n, batch.offsets.numel(), 1) if copying else (1,)
         parts = stream.empty(sum(sizes), torch.int32).split_with_sizes(sizes)
-        tiles, sources, scales, short_runs, chunks, long_runs, *self.copies, self._factor = parts
-        self.runs = Runs(
-            tiles, sources, scales if scaled else None, short_runs, chunks, long_runs, tile_count, chunk, pieces
+        tiles, sources, scales, short_segments, chunks, long_segments, *self.copies, self._factor = parts
+        self.segments = Segments(
+            tiles, sources, scales if scaled else None, short_segments, chunks, long_segments, tile_count, chunk, pieces
         )
 
         features_and_end = len(layout.feature_tables) + 1
@@ -92,9 +92,9 @@ class Sorter:
         self._scratch, self._sizes = stream.empty(sum(sizes), torch.int32), sizes
         addresses = accumulate((4 * size for size in sizes[:-1]), initial=self._scratch.data_ptr())
         self._keys, self._malformed, self._begins, self._first_tiles, spare_scales, *self._counts = addresses
-        # Passes go back and forth, and end in `final`. Until the runs are encoded, their memory is free to lend.
+        # Passes go back and forth, and end in `final`. Until the segments are encoded, their memory is free to lend.
         final = self._keys, sources.data_ptr(), scales.data_ptr() * scaled
-        spare = short_runs.data_ptr(), short_runs.data_ptr() + 4 * n, spare_scales * scaled
+        spare = short_segments.data_ptr(), short_segments.data_ptr() + 4 * n, spare_scales * scaled
         self._sides = (spare, final) if len(plan.digits) % 2 else (final, spare)
 
     def __del__(self) -> None:
@@ -110,14 +110,14 @@ class Sorter:
     def leave_running(self, stream: streams.Stream) -> None:
         self._unfinished = stream.record_event()
 
-    def finish(self, stream: streams.Stream) -> Runs:
-        """Makes `stream` wait for the runs, and frees the scratch memory for the update."""
+    def finish(self, stream: streams.Stream) -> Segments:
+        """Makes `stream` wait for the segments, and frees the scratch memory for the update."""
         if self._unfinished is not None:
             for waiting in {stream, self._home}:
                 waiting.wait_event(self._unfinished)
         self._unfinished = None
         del self._scratch, self._batch
-        return self.runs
+        return self.segments
 
     def sorted_keys(self) -> list[torch.Tensor]:
         """Each table's, as views that may be rewritten before `encode`. The host waits."""
@@ -125,13 +125,13 @@ class Sorter:
         begins = (feature_begins * (malformed[0] == 0)).tolist()
         return [keys[begins[first] : begins[end]] for first, end in self._plan.tables[:, -2:].tolist()]
 
-    def gather(self, stream: streams.Stream, fault_flag: torch.Tensor) -> None:
+    def gather(self, stream: streams.Stream, error_flag: torch.Tensor) -> None:
         """The only step that reads the batch."""
         plan, layout, (indices, offsets, weights, size) = self._plan, self._plan.layout, self._batch
         tiles, tables, blocks, n = (
-            self.runs.tiles.data_ptr(),
+            self.segments.tiles.data_ptr(),
             plan.tables.data_ptr(),
-            self.runs.tile_count,
+            self.segments.tile_count,
             indices.numel(),
         )
         bags = offsets.data_ptr(), offsets.dtype == torch.int64
@@ -145,11 +145,15 @@ class Sorter:
             KERNELS, "gather_lookups", blocks, THREADS, *bags, indices.data_ptr(), indices.dtype == torch.int64,
             0 if weights is None else weights.data_ptr(), n, size, layout.pooled, layout.pooling == "mean",
             layout.out_width // layout.unit, tables, *features, tiles, blocks, self._malformed, *self._sides[0],
-            self._counts[0], plan.digits[0][1], fault_flag.data_ptr(), *copies,
+            self._counts[0], plan.digits[0][1], error_flag.data_ptr(), *copies,
         )  # fmt: skip
 
     def sort(self, stream: streams.Stream) -> None:
-        tiles, blocks, table_count = self.runs.tiles.data_ptr(), self.runs.tile_count, len(self._plan.layout.rows)
+        tiles, blocks, table_count = (
+            self.segments.tiles.data_ptr(),
+            self.segments.tile_count,
+            len(self._plan.layout.rows),
+        )
         counts, (source, target) = self._counts, self._sides
         for shift, bins in self._plan.digits:
             if shift:
@@ -162,11 +166,11 @@ class Sorter:
             source, target = target, source
 
     def encode(self, stream: streams.Stream) -> None:
-        runs = self.runs
+        segments = self.segments
         stream.launch(
-            KERNELS, "encode_runs", runs.tile_count, THREADS, runs.tiles.data_ptr(), self._malformed,
-            self._keys, self._threshold, runs.chunk, runs.pieces_per_chunk, runs.short_runs.data_ptr(),
-            runs.chunks.data_ptr(), runs.long_runs.data_ptr(),
+            KERNELS, "encode_segments", segments.tile_count, THREADS, segments.tiles.data_ptr(), self._malformed,
+            self._keys, self._threshold, segments.chunk, segments.pieces_per_chunk, segments.short_segments.data_ptr(),
+            segments.chunks.data_ptr(), segments.long_segments.data_ptr(),
         )  # fmt: skip
 
 

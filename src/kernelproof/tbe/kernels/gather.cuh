@@ -1,4 +1,4 @@
-// From the caller's indices and offsets to one record a lookup, in order of table:
+// From the caller's indices and offsets to one entry per lookup, in order of table:
 //   key     its row, or the table's number of rows if the index is out of range;
 //   source  where its gradient starts, in units of the greatest common divisor of the widths;
 //   scale   what multiplies that gradient, where there are per-sample weights or means.
@@ -64,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
 }
 
-// Also counts the first digit of the keys, and looks for offsets that fall. It sets `fault_flag`, which is in host
+// Also counts the first digit of the keys, and looks for offsets that fall. It sets `error_flag`, which is in host
 // memory, wherever forward would, and long before forward ends. If asked, it copies the batch in 32 bits, with what
 // was out of range still so.
 extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
@@ -72,7 +72,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
                    const float* weights, i64 n, i64 batch, i64 pooled, i64 mean, i64 source_stride, const Table* tables,
                    const Feature* features, i64 feature_count, const u32* feature_begins, const Tile* tiles,
                    i64 tile_count, u32* malformed, u32* keys, u32* sources, float* scales, u32* counts, i64 bins,
-                   u32* fault_flag, u32* index_copies, int* offset_copies) {
+                   u32* error_flag, u32* index_copies, int* offset_copies) {
   __shared__ u32 tally[MAX_BINS];
   const Integers offsets{offset_values, bool(wide_offsets)}, indices{index_values, bool(wide_indices)};
   const Tile tile = tiles[blockIdx.x];
@@ -85,8 +85,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
     if (offset_copies && bag == 0) offset_copies[0] = begin < 0 || begin > n ? -1 : int(begin);
   }
   for (u32 bin = threadIdx.x; bin < bins; bin += THREADS) tally[bin] = 0;
-  if (__syncthreads_or(falls) && threadIdx.x == 0) *malformed = *fault_flag = 1;
-  if (blockIdx.x + threadIdx.x == 0 && (offsets[0] != 0 || offsets[feature_count * batch] != n)) *fault_flag = 1;
+  if (__syncthreads_or(falls) && threadIdx.x == 0) *malformed = *error_flag = 1;
+  if (blockIdx.x + threadIdx.x == 0 && (offsets[0] != 0 || offsets[feature_count * batch] != n)) *error_flag = 1;
   if (!tile.size) return;
 
   const Table& table = tables[tile.table];
@@ -138,6 +138,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
       }
     }
   }
-  if (__syncthreads_or(out_of_range) && threadIdx.x == 0) *fault_flag = 1;
+  if (__syncthreads_or(out_of_range) && threadIdx.x == 0) *error_flag = 1;
   for (u32 bin = threadIdx.x; bin < bins; bin += THREADS) counts[blockIdx.x * bins + bin] = tally[bin];
 }

@@ -15,34 +15,49 @@ LARGEST_ORDER = tl.constexpr(2.0**30)  # beyond it, a norm is the maximum to fp3
 
 
 @triton.jit
-def prepare(table: tl.tensor, number: tl.tensor, settings: tl.tuple, RULE: tl.constexpr) -> tuple[tl.tuple, tl.tuple]:
-    """A table's addresses, and this step's coefficients. A fade is one minus a beta."""
-    factor, lr, steps, seed, eps, decay, first_fade, second_fade = settings
-    first_bias, second_bias, key = 1.0, 1.0, 0
+def prepare(
+    table_ptr: tl.tensor, number: tl.tensor, settings: tl.tuple, RULE: tl.constexpr
+) -> tuple[tl.tuple, tl.tuple]:
+    """A table's addresses, and this step's coefficients."""
+    factor_ptr, lr_ptr, steps_ptr, seed_ptr, eps, decay, one_minus_beta1, one_minus_beta2 = settings
+    correction1, correction2, key = 1.0, 1.0, 0
     if RULE.optimizer == "adam":
-        first_bias, second_bias = _bias(first_fade, tl.load(steps) + 1), _bias(second_fade, tl.load(steps) + 1)
+        correction1, correction2 = (
+            _bias_correction(one_minus_beta1, tl.load(steps_ptr) + 1),
+            _bias_correction(one_minus_beta2, tl.load(steps_ptr) + 1),
+        )
     if RULE.stochastic:
-        bits = tl.load(seed)
+        bits = tl.load(seed_ptr)
         key = mix(mix(bits.to(tl.uint32)) + (bits >> 32).to(tl.uint32))
-        key = mix(mix(key + tl.load(steps).to(tl.uint32)) + number.to(tl.uint32))
-    addresses = (
-        load_address(table + WEIGHTS, RULE.dtype),
-        load_address(table + FIRST_STATE, tl.float32),
-        load_address(table + SECOND_STATE, tl.float32),
+        key = mix(mix(key + tl.load(steps_ptr).to(tl.uint32)) + number.to(tl.uint32))
+    ptrs = (
+        load_address(table_ptr + WEIGHTS, RULE.dtype),
+        load_address(table_ptr + FIRST_STATE, tl.float32),
+        load_address(table_ptr + SECOND_STATE, tl.float32),
     )
-    rate = tl.load(lr).to(tl.float32)
-    return addresses, (tl.load(factor), rate, eps, decay, first_fade, second_fade, first_bias, second_bias, key)
+    rate = tl.load(lr_ptr).to(tl.float32)
+    return ptrs, (
+        tl.load(factor_ptr),
+        rate,
+        eps,
+        decay,
+        one_minus_beta1,
+        one_minus_beta2,
+        correction1,
+        correction2,
+        key,
+    )
 
 
 @triton.jit
-def _bias(fade: tl.tensor, steps: tl.tensor) -> tl.tensor:
+def _bias_correction(one_minus_beta: tl.tensor, steps: tl.tensor) -> tl.tensor:
     """1 - beta^steps, which cancels in fp32."""
-    return (1 - tl.exp(steps.to(tl.float64) * tl.log(1 - tl.cast(fade, tl.float64)))).to(tl.float32)
+    return (1 - tl.exp(steps.to(tl.float64) * tl.log(1 - tl.cast(one_minus_beta, tl.float64)))).to(tl.float32)
 
 
 @triton.jit
 def read_rows(
-    addresses: tl.tuple,
+    ptrs: tl.tuple,
     rows: tl.tensor,
     live: tl.tensor,
     width: tl.tensor,
@@ -52,23 +67,23 @@ def read_rows(
     """The weights, then whatever state the optimizer keeps."""
     mask = live[:, None] & (dims < width)[None, :]
     found: tl.tuple = (
-        tl.load(locate(addresses[0], rows, width, dims), mask=mask, other=0.0, eviction_policy="evict_first"),
+        tl.load(locate(ptrs[0], rows, width, dims), mask=mask, other=0.0, eviction_policy="evict_first"),
     )
     if RULE.optimizer == "rowwise_adagrad":
-        found += (tl.load(addresses[1] + rows, mask=live, other=0.0),)
+        found += (tl.load(ptrs[1] + rows, mask=live, other=0.0),)
     elif RULE.optimizer != "sgd":
-        found += (tl.load(locate(addresses[1], rows, width, dims), mask=mask, other=0.0),)
+        found += (tl.load(locate(ptrs[1], rows, width, dims), mask=mask, other=0.0),)
     if RULE.optimizer == "adam":
-        found += (tl.load(locate(addresses[2], rows, width, dims), mask=mask, other=0.0),)
+        found += (tl.load(locate(ptrs[2], rows, width, dims), mask=mask, other=0.0),)
     return found
 
 
 @triton.jit
 def step_rows(
-    addresses: tl.tuple, coefficients: tl.tuple, found: tl.tuple, grads: tl.tensor, rows: tl.tensor, live: tl.tensor,
+    ptrs: tl.tuple, coefficients: tl.tuple, found: tl.tuple, grads: tl.tensor, rows: tl.tensor, live: tl.tensor,
     width: tl.tensor, dims: tl.tensor, RULE: tl.constexpr
 ) -> None:  # fmt: skip
-    factor, lr, eps, decay, first_fade, second_fade, first_bias, second_bias, key = coefficients
+    factor, lr, eps, decay, one_minus_beta1, one_minus_beta2, correction1, correction2, key = coefficients
     grads *= factor
     mask = live[:, None] & (dims < width)[None, :]
     weights = found[0].to(tl.float32)
@@ -81,22 +96,22 @@ def step_rows(
         weights -= lr * grads
     elif RULE.optimizer == "rowwise_adagrad":
         squares = found[1] + tl.sum(grads * grads, 1) / width
-        tl.store(addresses[1] + rows, squares, mask=live)
+        tl.store(ptrs[1] + rows, squares, mask=live)
         weights -= _rate(lr, squares, eps)[:, None] * grads
     elif RULE.optimizer == "adagrad":
         squares = found[1] + grads * grads
-        tl.store(locate(addresses[1], rows, width, dims), squares, mask=mask)
+        tl.store(locate(ptrs[1], rows, width, dims), squares, mask=mask)
         weights -= _rate(lr, squares, eps) * grads
     else:
-        means = found[1] + first_fade * (grads - found[1])
-        squares = found[2] + second_fade * (grads * grads - found[2])
-        tl.store(locate(addresses[1], rows, width, dims), means, mask=mask)
-        tl.store(locate(addresses[2], rows, width, dims), squares, mask=mask)
-        weights -= _rate(lr / first_bias, squares / second_bias, eps) * means
+        means = found[1] + one_minus_beta1 * (grads - found[1])
+        squares = found[2] + one_minus_beta2 * (grads * grads - found[2])
+        tl.store(locate(ptrs[1], rows, width, dims), means, mask=mask)
+        tl.store(locate(ptrs[2], rows, width, dims), squares, mask=mask)
+        weights -= _rate(lr / correction1, squares / correction2, eps) * means
 
     if RULE.stochastic:
         weights = round_stochastically(weights, key, rows, dims, RULE.dtype)
-    tl.store(locate(addresses[0], rows, width, dims), weights, mask=mask, eviction_policy="evict_first")
+    tl.store(locate(ptrs[0], rows, width, dims), weights, mask=mask, eviction_policy="evict_first")
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-// One pass of a radix sort within each table. It is stable, so that a row's gradients are always added in one order.
+// One pass of an LSD radix sort within each table. It is stable, so a row's gradients are always added in one order.
 // `counts` is [tile][bin] and `totals` is [table][bin]. The number of bins is a power of two, and at least 32.
 #pragma once
 #include "../../gpu/include/column_scan.cuh"
@@ -22,8 +22,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 }
 
 extern "C" __global__ void __launch_bounds__(256) sum_counts(const u32* first_tiles, i64 bins, u32* counts, u32* totals) {
-  const u32 strips = u32(bins) / 32, table = blockIdx.x / strips, first = first_tiles[table];
-  scan_columns<8>(counts + first * bins, first_tiles[table + 1] - first, bins, blockIdx.x % strips, totals + table * bins);
+  const u32 groups = u32(bins) / 32, table = blockIdx.x / groups, first = first_tiles[table];
+  scan_columns<8>(counts + first * bins, first_tiles[table + 1] - first, bins, blockIdx.x % groups, totals + table * bins);
 }
 
 template <int FIRST_BIT, int END_BIT>
@@ -38,7 +38,7 @@ __device__ inline u32 lanes_that_agree(u32 digit) {
   return lanes;
 }
 
-// OrderedBarrier each warp's count of a bin into where its share starts in the sorted tile, and sets `moves` to how far that
+// Turns each warp's count of a bin into where its share starts in the sorted tile, and sets `moves` to how far that
 // bin is from its final place. A thread takes two bins, whose 16-bit counts share a word.
 __device__ inline void place_bins(u32* pairs, u32 bins, const uint2* before, const uint2* totals, u32 table_begin, u32* moves) {
   u32 in_tile = 0, in_table = table_begin;

@@ -7,16 +7,16 @@ from kernelproof.tbe.kernels.structs import WIDTH
 
 
 @triton.jit
-def load_address(field: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def load_address(field_ptr: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Every table and optimizer state starts on a multiple of 16 bytes."""
-    return tl.multiple_of(tl.load(field).to(tl.pointer_type(DTYPE)), 16)
+    return tl.multiple_of(tl.load(field_ptr).to(tl.pointer_type(DTYPE)), 16)
 
 
 @triton.jit
-def load_width(record: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    return tl.load(record + WIDTH).to(tl.int32) // BLOCK.vector * BLOCK.vector
+def load_width(struct_ptr: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    return tl.load(struct_ptr + WIDTH).to(tl.int32) // BLOCK.vector * BLOCK.vector
 
 
 @triton.jit
-def locate(base: tl.tensor, rows: tl.tensor, stride: tl.tensor, dims: tl.tensor) -> tl.tensor:
-    return base + dims[None, :] + (rows.to(tl.int64) * stride)[:, None]
+def locate(base_ptr: tl.tensor, rows: tl.tensor, row_stride: tl.tensor, dims: tl.tensor) -> tl.tensor:
+    return base_ptr + dims[None, :] + (rows.to(tl.int64) * row_stride)[:, None]

@@ -1,10 +1,10 @@
-"""What the kernels are told: records in GPU memory, field by field, and the settings that they are compiled for."""
+"""The layout of the structs that kernels read from global memory, and the constexpr settings that they compile for."""
 
 from dataclasses import dataclass
 
 import triton.language as tl
 
-RECORD = tl.constexpr(8)  # fields in each kind of record. tiles.cuh has the same for Table and Tile.
+FIELDS = tl.constexpr(8)  # in each kind of struct. tiles.cuh has the same for Table and Tile.
 
 # Table, in int64. The first three are addresses.
 WEIGHTS, FIRST_STATE, SECOND_STATE, ROWS, WIDTH, DIMS = map(tl.constexpr, range(6))
@@ -13,9 +13,9 @@ WEIGHTS, FIRST_STATE, SECOND_STATE, ROWS, WIDTH, DIMS = map(tl.constexpr, range(
 FEATURE, COLUMN, FIRST_DIM, SHARE = map(tl.constexpr, (1, 2, 6, 7))
 
 # Tile, in int32.
-TABLE, BEGIN, SIZE, RUNS, FIRST_TILE, TABLE_BEGIN = map(tl.constexpr, range(6))
+TABLE, BEGIN, SIZE, SEGMENTS, FIRST_TILE, TABLE_BEGIN = map(tl.constexpr, range(6))
 
-PLACE_BITS = tl.constexpr(14)  # of a short run's extent
+PLACE_BITS = tl.constexpr(14)  # of a short segment's extent
 PLACE_MASK = tl.constexpr(2**PLACE_BITS.value - 1)
 
 

@@ -13,7 +13,7 @@ struct Feature {  // listed by table
   i64 number, column;
 };
 struct alignas(16) Tile {
-  u32 table, begin, size, runs, first_tile, table_begin, table_end, rows;
+  u32 table, begin, size, segments, first_tile, table_begin, table_end, rows;
 };
 
 // A warp takes consecutive places of a tile.

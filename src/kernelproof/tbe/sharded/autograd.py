@@ -38,9 +38,9 @@ class _HeldWeights(torch.autograd.Function):
 class Output(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, exchange: Exchange, paths: Paths, held: torch.Tensor, divisor: int, meet: Callable[[], None]
+        ctx: Any, exchange: Exchange, paths: Paths, held: torch.Tensor, divisor: int, handshake: Callable[[], None]
     ) -> torch.Tensor:
-        ctx.exchange, ctx.divisor, ctx.meet = exchange, divisor, meet
+        ctx.exchange, ctx.divisor, ctx.handshake = exchange, divisor, handshake
         ctx.save_for_backward(*paths)
         return exchange.collect_output(paths, held)
 
@@ -49,6 +49,6 @@ class Output(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         paths = Paths(*ctx.saved_tensors)  # first, as a checkpoint repeats forward's collectives to get them
-        ctx.meet()
+        ctx.handshake()
         held = ctx.exchange.spread_gradient(paths, grad)
         return None, None, held if ctx.divisor == 1 else held / ctx.divisor, None, None

@@ -75,9 +75,9 @@ def load(state: ShardedState, folder: Folder) -> None:
 
 def _agreed_path(state: ShardedState, call: str, folder: Folder) -> Path:
     if not isinstance(folder, str | os.PathLike):
-        state.meeting.fail(TypeError(f"folder must be a path, not {folder!r}"))
+        state.handshake.fail(TypeError(f"folder must be a path, not {folder!r}"))
     path = absolute(folder)
-    state.meeting.hold(call, {"folder": str(path)})
+    state.handshake.perform(call, {"folder": str(path)})
     return path
 
 

@@ -13,11 +13,11 @@ from kernelproof.tbe.sharded.routing import Outgoing, Router, join_ranges
 class Share(NamedTuple):
     """What every rank is told about one rank's batch."""
 
-    bags: int  # a feature
+    bags: int  # per feature
     lookups: int
     weighted: int
     wants_weight_gradient: int
-    rising: int
+    monotonic: int
     counts: Sequence[int]  # of lookups, by holder
 
     @property

@@ -1,4 +1,4 @@
-"""Opens each collective call with a message of one fixed size.
+"""The handshake: an all-gather of one fixed size that opens each collective call.
 
 Ranks that are in different calls, or one that has failed, are found out here. In an exchange whose sizes they
 disagreed on, they would hang or crash.
@@ -13,17 +13,17 @@ import torch
 
 from kernelproof.gpu.ranks import Ranks, require_same
 
-SPARE_NUMBERS = 5  # that a rank may tell, besides one for each rank
+PAYLOAD_SIZE = 5  # that a rank may tell, besides one for each rank
 _FAILED = -1  # in place of a digest
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Handshake:
     ranks: Ranks
     module: int  # tells the group's modules apart
     device: Callable[[], torch.device]
 
-    def hold(self, call: str, settings: Mapping[str, object], *numbers: torch.Tensor) -> list[list[int]]:
+    def perform(self, call: str, settings: Mapping[str, object], *numbers: torch.Tensor) -> list[list[int]]:
         """Each rank's numbers, once all are seen to be in this call with these settings. The host waits."""
         terms = {"the call to make": call, "which module to call": self.module, **settings}
         digest = int.from_bytes(hashlib.blake2b(repr(terms).encode(), digest_size=7).digest())
@@ -37,7 +37,7 @@ class Meeting:
         return [message[1:] for message in messages]
 
     def fail(self, error: Exception) -> NoReturn:
-        """In place of `hold`."""
+        """In place of `perform`."""
         self._gather(_FAILED)
         with self.ranks.together():
             raise error
@@ -46,10 +46,10 @@ class Meeting:
         device = self.device()
         parts = [torch.tensor([digest], device="cpu"), *numbers]
         message = torch.cat([part.to(device, non_blocking=True) for part in parts])
-        message = torch.nn.functional.pad(message, (0, 1 + SPARE_NUMBERS + self.ranks.size - len(message)))
+        message = torch.nn.functional.pad(message, (0, 1 + PAYLOAD_SIZE + self.ranks.size - len(message)))
         return self.ranks.gather(message).tolist()
 
 
 def require_agreement(ranks: Ranks, terms: Mapping[str, object]) -> None:
-    """Compares the terms as text, which is what a meeting's digest is made of."""
+    """Compares the terms as text, which is what a handshake's digest is made of."""
     require_same(dict(enumerate(ranks.gather_objects({name: repr(value) for name, value in terms.items()}))))

@@ -14,13 +14,13 @@ from kernelproof._utils.arrays import Array
 from kernelproof._utils.validation import check_choice, check_flag, check_integer
 from kernelproof.gpu.ranks import Group, Ranks
 from kernelproof.tbe.base import EmbeddingModule
-from kernelproof.tbe.batch import Batch, accept_batch
-from kernelproof.tbe.layout import accept_layout
+from kernelproof.tbe.batch import Batch, validate_batch
+from kernelproof.tbe.layout import validate_layout
 from kernelproof.tbe.module import BOUNDS_CHECKS, TableBatchedEmbeddingBag
 from kernelproof.tbe.sharded import checkpoint
-from kernelproof.tbe.sharded.handshake import Meeting, require_agreement
+from kernelproof.tbe.sharded.handshake import Handshake, require_agreement
 from kernelproof.tbe.sharded.lookup import ShardedLookup
-from kernelproof.tbe.sharded.placement import accept_placement
+from kernelproof.tbe.sharded.placement import validate_placement
 from kernelproof.tbe.sharded.routing import Router
 from kernelproof.tbe.sharded.seeding import fill_uniform, rank_mask
 from kernelproof.tbe.sharded.state import FORMAT_VERSION, ShardedState
@@ -40,16 +40,31 @@ class Shard(NamedTuple):
 
 
 class ShardedEmbeddingBag(EmbeddingModule):
-    """A `TableBatchedEmbeddingBag` whose tables are shared out among ranks, each of which passes its own batch.
+    """A `TableBatchedEmbeddingBag` whose tables are sharded among ranks, each of which passes its own batch.
 
     Every rank builds it, and calls forward, backward, `save`, `load`, `load_state_dict` and `full_state_dict` in step.
 
-    sharding: "table" keeps each table whole on one rank, "row" cuts each among all ranks, and "auto" cuts only what
-        an even load needs. Or a list with one of these, or a rank, for each table.
-    process_group: by default, the world.
-    average_gradients: divide the tables' gradients by the number of ranks, as `DistributedDataParallel` does.
-    seed: by default, it is drawn from rank 0's generator.
-    The other options are those of `TableBatchedEmbeddingBag`.
+    Parameters
+    ----------
+    tables, pooling, output_dtype, bounds_check, feature_table_map
+        As for `TableBatchedEmbeddingBag`.
+    sharding : {"auto", "table", "row"} or list, default="auto"
+        "table" keeps each table whole on one rank, "row" cuts each among all ranks, and "auto" cuts only what an even
+        load needs. A list has one of these, or a rank, for each table.
+    process_group : torch.distributed.ProcessGroup, optional
+        By default the world. A process outside `torchrun` that has no group is the only rank.
+    average_gradients : bool, default=False
+        Divide the tables' gradients by the number of ranks, as `DistributedDataParallel` does.
+    seed : int, optional
+        By default it is drawn from rank 0's generator.
+    **options
+        The other options of `TableBatchedEmbeddingBag`.
+
+    Examples
+    --------
+    >>> from kernelproof import ShardedEmbeddingBag
+    >>> bags = ShardedEmbeddingBag([(1000, 16), (50, 4)], sharding=["row", "table"])
+    >>> bags([3, 7, 9], [0, 2, 3]).sum().backward()  # this is the step, on every rank
     """
 
     _version = FORMAT_VERSION
@@ -72,8 +87,8 @@ class ShardedEmbeddingBag(EmbeddingModule):
         super().__init__()
         ranks = Ranks(_world() if process_group is None else process_group)
         with ranks.together():
-            layout = accept_layout(tables, feature_table_map, pooling)
-            placement = accept_placement(layout, sharding, ranks.size)
+            layout = validate_layout(tables, feature_table_map, pooling)
+            placement = validate_placement(layout, sharding, ranks.size)
             check_flag("average_gradients", average_gradients)
             check_choice("output_dtype", output_dtype, DTYPES)
             check_choice("bounds_check", bounds_check, BOUNDS_CHECKS)
@@ -105,10 +120,10 @@ class ShardedEmbeddingBag(EmbeddingModule):
         require_agreement(ranks, settings)
         seed, serial_number = ranks.gather_objects((int(local.state.seed), next(_SERIAL_NUMBERS)))[0]
 
-        meeting = Meeting(ranks, serial_number, lambda: local.state.steps.device)
+        handshake = Handshake(ranks, serial_number, lambda: local.state.steps.device)
         divisor = ranks.size if average_gradients else 1
-        self._lookup = ShardedLookup(meeting, router, local, output_dtype, bounds_check, divisor)
-        self._state = ShardedState(meeting, placement, local)
+        self._lookup = ShardedLookup(handshake, router, local, output_dtype, bounds_check, divisor)
+        self._state = ShardedState(handshake, placement, local)
         self._ranks, self._placement, self._engine = ranks, placement, local._engine
         self._engine.ranks = ranks
         local.state.seed.fill_(seed ^ rank_mask(ranks.rank))
@@ -118,42 +133,124 @@ class ShardedEmbeddingBag(EmbeddingModule):
 
     @torch.compiler.disable
     def forward(self, indices: Array, offsets: Array, per_sample_weights: Array = None) -> torch.Tensor:
-        """The output for this rank's batch. Both are laid out as `TableBatchedEmbeddingBag`'s."""
+        """Looks up and pools this rank's batch, which may be empty. Every rank calls it.
 
-        def accept() -> Batch:
+        Parameters
+        ----------
+        indices : int32 or int64 array of shape (lookups,)
+            The rows to look up, bag after bag.
+        offsets : int32 or int64 array of shape (features × samples + 1,)
+            Where each bag starts in `indices`, feature after feature, and then where the last one ends.
+        per_sample_weights : float array of shape (lookups,), optional
+            Multiplies each row before pooling. It gets a gradient if it asks for one.
+
+        Returns
+        -------
+        torch.Tensor
+            (samples, the features' widths side by side), or without pooling (lookups, width).
+
+        Examples
+        --------
+        >>> ShardedEmbeddingBag([(10, 8), (5, 4)])([3, 7, 3, 4], [0, 2, 3, 3, 4]).shape
+        torch.Size([2, 12])
+        """
+
+        def validate() -> Batch:
             self._refuse_replicas()
             self._reclaim_gradient()
             device = self._lookup.router.device
-            return accept_batch(self._placement.layout, device, indices, offsets, per_sample_weights)
+            return validate_batch(self._placement.layout, device, indices, offsets, per_sample_weights)
 
-        return self._lookup.forward(accept)
+        return self._lookup.forward(validate)
 
     def shards(self) -> list[Shard]:
-        """This rank's, in the order of the tables."""
+        """This rank's parts of the tables.
+
+        Returns
+        -------
+        list of Shard
+            In the order of the tables, each with `table`, `rows`, and writable `weights` and `optimizer_state`.
+
+        Examples
+        --------
+        >>> [(shard.table, shard.rows) for shard in ShardedEmbeddingBag([(10, 8), (5, 4)]).shards()]
+        [(0, range(0, 10)), (1, range(0, 5))]
+        """
         local, rank = self._lookup.local, self._ranks.rank
         held = zip(self._placement.tables[rank], local.tables(), local.optimizer_state(), strict=False)
         return [Shard(table, self._placement.rows(table, rank), weights, state) for table, weights, state in held]
 
     def placement(self) -> list[dict[int, range]]:
-        """For each table, the ranks that hold it and their rows."""
+        """Which rank holds which rows.
+
+        Returns
+        -------
+        list of dict
+            For each table, {rank: range of rows}.
+
+        Examples
+        --------
+        >>> ShardedEmbeddingBag([(10, 8), (5, 4)]).placement()
+        [{0: range(0, 10)}, {0: range(0, 5)}]
+        """
         rows, tables, ranks = self._placement.rows, range(len(self._placement.blocks)), range(self._ranks.size)
         return [{rank: rows(table, rank) for rank in ranks if rows(table, rank)} for table in tables]
 
     def save(self, folder: checkpoint.Folder) -> None:
-        """Writes the tables and the optimizer's state to a new folder, which appears only once it is complete."""
+        """Writes the tables and the optimizer's state to a folder, which appears only once it is complete.
+
+        Parameters
+        ----------
+        folder : path
+            New or empty, and the same on every rank.
+
+        Examples
+        --------
+        >>> ShardedEmbeddingBag([(10, 8)]).save("step-100")
+        """
         checkpoint.save(self._state, folder)
 
     def load(self, folder: checkpoint.Folder) -> None:
-        """Reads what was saved with any sharding and number of ranks. If it fails, nothing has changed."""
+        """Reads what was saved with any sharding and number of ranks. If it fails, nothing has changed.
+
+        Parameters
+        ----------
+        folder : path
+            A checkpoint of the same tables and optimizer.
+
+        Examples
+        --------
+        >>> ShardedEmbeddingBag([(10, 8)], lr=0.5).save("step-200")
+        >>> bags = ShardedEmbeddingBag([(10, 8)])
+        >>> bags.load("step-200")
+        >>> bags.lr
+        0.5
+        """
         checkpoint.load(self._state, folder)
 
     def full_state_dict(self, rank: int = 0) -> dict[str, torch.Tensor] | None:
-        """A state dict for `TableBatchedEmbeddingBag`, in the host memory of `rank`. The other ranks get None."""
+        """Gathers the unsharded state in one rank's host memory. Every rank calls it.
+
+        Parameters
+        ----------
+        rank : int, default=0
+            The rank that receives it.
+
+        Returns
+        -------
+        dict or None
+            A state dict for `TableBatchedEmbeddingBag`. The other ranks get None.
+
+        Examples
+        --------
+        >>> TableBatchedEmbeddingBag([(10, 8)]).load_state_dict(ShardedEmbeddingBag([(10, 8)]).full_state_dict())
+        <All keys matched successfully>
+        """
         try:
             check_integer("rank", rank, 0, self._ranks.size - 1)
         except (TypeError, ValueError) as error:
-            self._state.meeting.fail(error)
-        self._state.meeting.hold("full_state_dict", {"rank": int(rank)})
+            self._state.handshake.fail(error)
+        self._state.handshake.perform("full_state_dict", {"rank": int(rank)})
         return self._state.gather(int(rank))
 
     @property

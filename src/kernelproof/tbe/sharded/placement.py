@@ -59,7 +59,7 @@ class Placement:
         return layouts
 
 
-def accept_placement(layout: Layout, sharding: Any, size: int) -> Placement:
+def validate_placement(layout: Layout, sharding: Any, size: int) -> Placement:
     count = len(layout.rows)
     wishes = [sharding] * count if isinstance(sharding, str) else listed("sharding", sharding)
     if len(wishes) != count:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from kernelproof.tbe.batch import Batch, offsets_rise
+from kernelproof.tbe.batch import Batch, offsets_are_monotonic
 from kernelproof.tbe.layout import Layout
 from kernelproof.tbe.reference import bag_bounds
 from kernelproof.tbe.sharded.placement import Placement
@@ -16,7 +16,7 @@ class Outgoing(NamedTuple):
     counts: torch.Tensor  # of lookups, by holder
     held_lengths: torch.Tensor  # of bags, by holder, feature of that holder, and bag
     lengths: torch.Tensor  # of whole bags, as [feature, bag]
-    rising: torch.Tensor  # if the offsets are not, every lookup is skipped
+    monotonic: torch.Tensor  # if the offsets are not, every lookup is skipped
 
 
 class Router:
@@ -41,8 +41,8 @@ class Router:
         ]
 
     def sort(self, batch: Batch) -> Outgoing:
-        layout, ranks, rising = self.placement.layout, self.placement.size, offsets_rise(batch)
-        feature_count, offsets, size = len(layout.feature_tables), batch.offsets.long() * rising, batch.size
+        layout, ranks, monotonic = self.placement.layout, self.placement.size, offsets_are_monotonic(batch)
+        feature_count, offsets, size = len(layout.feature_tables), batch.offsets.long() * monotonic, batch.size
         if size and not layout.pooled:  # only the features' bounds matter
             offsets, size = offsets[::size].contiguous(), 1
         bags = torch.searchsorted(offsets, torch.arange(len(batch.indices), device=self.device), right=True) - 1
@@ -58,7 +58,7 @@ class Router:
         holders, order = holders.masked_fill(~good, ranks).int().sort(stable=True)
         counts = torch.searchsorted(holders, torch.arange(ranks + 1, dtype=torch.int32, device=self.device)).diff()
         lengths = offsets.diff().view(feature_count, size)
-        return Outgoing(order, (indices % blocks).int()[order], counts, held_lengths, lengths, rising)
+        return Outgoing(order, (indices % blocks).int()[order], counts, held_lengths, lengths, monotonic)
 
 
 def join_ranges(starts: torch.Tensor, lengths: torch.Tensor, total: int) -> torch.Tensor:
@@ -67,16 +67,16 @@ def join_ranges(starts: torch.Tensor, lengths: torch.Tensor, total: int) -> torc
     return places + (starts + lengths - ends)[torch.searchsorted(ends, places, right=True)]
 
 
-def untangle(layout: Layout, batch: Batch) -> tuple[Batch, int]:
-    """For offsets that do not rise: a batch with the same output whose offsets do, and the old ones' faults.
+def make_monotonic(layout: Layout, batch: Batch) -> tuple[Batch, int]:
+    """For offsets that do not rise: a batch with the same output whose offsets do, and the old ones' errors.
 
     The host waits.
     """
-    starts, ends, faults = bag_bounds(layout, batch)
+    starts, ends, errors = bag_bounds(layout, batch)
     if not layout.pooled:
-        return Batch(batch.indices, torch.cat([starts[:1, 0], ends[:, 0]]), None, 1), faults
+        return Batch(batch.indices, torch.cat([starts[:1, 0], ends[:, 0]]), None, 1), errors
     lengths = (ends - starts).flatten()
     offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
     places = join_ranges(starts.flatten(), lengths, int(offsets[-1]))
     weights = None if batch.weights is None else batch.weights[places]
-    return Batch(batch.indices[places], offsets, weights, batch.size), faults
+    return Batch(batch.indices[places], offsets, weights, batch.size), errors

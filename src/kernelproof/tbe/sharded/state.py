@@ -10,10 +10,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from kernelproof.tbe.module import TableBatchedEmbeddingBag
-from kernelproof.tbe.sharded.handshake import Meeting, require_agreement
+from kernelproof.tbe.sharded.handshake import Handshake, require_agreement
 from kernelproof.tbe.sharded.placement import Placement
 from kernelproof.tbe.sharded.seeding import rank_mask
-from kernelproof.tbe.update_rule import STATE_NAMES, accept_number
+from kernelproof.tbe.update_rule import STATE_NAMES, validate_number
 
 FORMAT_VERSION = 1
 VERSION_KEY = "format_version"
@@ -23,12 +23,12 @@ _SCALARS = ("state.lr", "state.steps", "state.seed")
 
 @dataclass(eq=False)
 class ShardedState:
-    meeting: Meeting
+    handshake: Handshake
     placement: Placement
     local: TableBatchedEmbeddingBag
 
     def __post_init__(self) -> None:
-        self.ranks, layout, optimizer = self.meeting.ranks, self.placement.layout, self.local._engine.optimizer
+        self.ranks, layout, optimizer = self.handshake.ranks, self.placement.layout, self.local._engine.optimizer
         self._tables: dict[str, int] = {}  # by key
         self.shapes: dict[str, tuple[int, ...]] = {} if optimizer.name is None else {"anchor": (0,)}
         self.shapes |= dict.fromkeys(_SCALARS, ())
@@ -65,7 +65,7 @@ class ShardedState:
 
     def load(self, state: Mapping[str, Any]) -> bool:
         """All or nothing, on every rank. False if no rank's `state` has anything for this module."""
-        self.meeting.hold("load_state_dict", {"whether state_dict has the module's keys": bool(state)})
+        self.handshake.perform("load_state_dict", {"whether state_dict has the module's keys": bool(state)})
         if not state:
             return False
         with self.ranks.together():
@@ -78,7 +78,7 @@ class ShardedState:
             self.check_shapes("state_dict", shapes, wanted)
             found = {key: self._own_rows(key, state[key]) for key in wanted}
             scalars = {key: found[key].item() for key in _SCALARS}
-            lr = accept_number("state_dict: state.lr", scalars["state.lr"])
+            lr = validate_number("state_dict: state.lr", scalars["state.lr"])
         require_agreement(self.ranks, scalars)
         with torch.no_grad():
             for key, own in wanted.items():

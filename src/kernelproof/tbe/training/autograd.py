@@ -10,7 +10,7 @@ from kernelproof._utils import torch_internals
 from kernelproof.tbe.batch import Batch
 from kernelproof.tbe.engine import Engine
 from kernelproof.tbe.training import hooks
-from kernelproof.tbe.training.gradient import Delivery
+from kernelproof.tbe.training.gradient import OutputGrad
 from kernelproof.tbe.training.proxy_gradient import attach, notice_zero_grad
 
 NO_PASS = -1
@@ -39,7 +39,7 @@ class Lookup(torch.autograd.Function):
         ctx: Any, engine: Engine, batch: Batch, weights: torch.Tensor | None, *trained: torch.Tensor
     ) -> torch.Tensor:
         needed = ctx.needs_input_grad
-        out, ctx.runs = engine.forward(batch, training=any(needed[3:]))
+        out, ctx.segments = engine.forward(batch, training=any(needed[3:]))
         ctx.engine, ctx.size, ctx.version = engine, batch.size, engine.version() if needed[2] else None
         ctx.save_for_backward(batch.indices, batch.offsets, weights)
         in_backward = torch_internals.current_graph_task_id() != NO_PASS
@@ -50,7 +50,7 @@ class Lookup(torch.autograd.Function):
     @torch.compiler.disable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         engine, batch, needed = ctx.engine, Batch._make((*ctx.saved_tensors, ctx.size)), ctx.needs_input_grad
-        runs, ctx.runs = ctx.runs, None  # a loss that is kept must not keep them. Another pass sorts again.
+        segments, ctx.segments = ctx.segments, None  # a loss that is kept must not keep them. Another pass sorts again.
         grad, fused = grad.contiguous(), engine.optimizer.name is not None
         if fused and needed[-1] and torch_internals.in_compiled_autograd():
             raise RuntimeError("compiled autograd skips the step at the end of backward: use optimizer=None with it")
@@ -58,8 +58,8 @@ class Lookup(torch.autograd.Function):
             current_pass = torch_internals.current_graph_task_id()
             step = engine.open_steps.get(ctx.outer_pass) or _step_of(engine, ctx.anchor, current_pass)
             kept = grad.detach() if grad.requires_grad else grad
-            delivery = Delivery(batch, kept, torch_internals.version_counter(grad), runs)
-            step.deliveries.append((delivery, _stream_of(grad)))
+            output_grad = OutputGrad(batch, kept, torch_internals.version_counter(grad), segments)
+            step.output_grads.append((output_grad, _stream_of(grad)))
         return (None,) * len(needed) if fused and not needed[2] else _gradients(ctx, grad, batch)
 
 
@@ -91,20 +91,20 @@ class PendingStep:
 
     def __init__(self, engine: Engine, anchor: torch.Tensor, backward_pass: int) -> None:
         self.engine, self.anchor, self.backward_pass = engine, anchor, backward_pass
-        self.deliveries: list[tuple[Delivery, torch.Stream | None]] = []
+        self.output_grads: list[tuple[OutputGrad, torch.Stream | None]] = []
 
     @torch.compiler.disable
     def __call__(self) -> None:
         engine = self.engine
         del engine.open_steps[self.backward_pass]
-        deliveries, self.deliveries = self.deliveries, []
-        for delivery, stream in deliveries:
-            if stream is not None and (current := _stream_of(delivery.grad)) is not None and current != stream:
-                _take_over(delivery, stream, current)
-        if not deliveries:
+        output_grads, self.output_grads = self.output_grads, []
+        for output_grad, stream in output_grads:
+            if stream is not None and (current := _stream_of(output_grad.grad)) is not None and current != stream:
+                _take_over(output_grad, stream, current)
+        if not output_grads:
             return
         with torch.no_grad():
-            engine.receive([delivery for delivery, _ in deliveries])
+            engine.receive([output_grad for output_grad, _ in output_grads])
         if engine.step_in_backward is None:
             hooks.record_step_in_backward(engine, self.backward_pass)
         if engine.step_in_backward:
@@ -129,9 +129,13 @@ def _stream_of(tensor: torch.Tensor) -> torch.Stream | None:
     return torch.accelerator.current_stream(tensor.get_device()) if tensor.is_cuda else None
 
 
-def _take_over(delivery: Delivery, stream: torch.Stream, current: torch.Stream) -> None:
+def _take_over(output_grad: OutputGrad, stream: torch.Stream, current: torch.Stream) -> None:
     """A gradient arrives on its forward's stream, but the step runs on the one that `backward()` was called on."""
     current.wait_stream(stream)
-    for tensor in (delivery.grad, *delivery.batch, *(delivery.runs.runs if delivery.runs else ())):
+    for tensor in (
+        output_grad.grad,
+        *output_grad.batch,
+        *(output_grad.segments.segments if output_grad.segments else ()),
+    ):
         if isinstance(tensor, torch.Tensor):
             tensor.record_stream(current)

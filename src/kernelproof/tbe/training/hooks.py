@@ -16,10 +16,10 @@ from kernelproof._utils import torch_internals
 if TYPE_CHECKING:
     from kernelproof.tbe.engine import Engine
 
-THE_LINE = "optimizer = kernelproof.EmbeddingOptimizer(model, optimizer)"
+THE_FIX = "optimizer = kernelproof.EmbeddingOptimizer(model, optimizer)"
 
 
-class Visit(NamedTuple):
+class OptimizerStep(NamedTuple):
     """The last step of a torch optimizer that holds a module's parameter."""
 
     steps_taken: int  # by the tables
@@ -35,7 +35,7 @@ class History:
     passes_at_step: int = 0  # of any optimizer that holds its parameter
     excused: int = 0  # skipped steps that have explained a backward pass without an optimizer step
     non_finite_pass: int | None = None  # the last that was counted, with optimizer=None
-    visits: WeakKeyDictionary[Optimizer, Visit] = field(default_factory=WeakKeyDictionary)
+    last_steps: WeakKeyDictionary[Optimizer, OptimizerStep] = field(default_factory=WeakKeyDictionary)
 
 
 @dataclass
@@ -55,7 +55,7 @@ def _refuse(what: str) -> NoReturn:
     _process.stepping_pass = None  # a loop that is mended and run again starts afresh
     raise RuntimeError(
         f"This loop {what}, but an embedding bag has already stepped its tables in backward, which bypasses that. "
-        f"Build or load the model again, and write this after making the optimizer:\n\n    {THE_LINE}\n\n"
+        f"Build or load the model again, and write this after making the optimizer:\n\n    {THE_FIX}\n\n"
         "To step in backward regardless, as FBGEMM does, give the module step_in_backward=True."
     )
 
@@ -122,7 +122,7 @@ def _inspect(optimizer: Optimizer) -> None:
             if (engine := getattr(parameter.grad, "engine", None)) is not None:
                 if parameter.grad.is_derived:
                     require_no_step(engine, "clips or scales the gradients")
-                _check_visit(engine, optimizer, group)
+                _check_step(engine, optimizer, group)
                 hidden.append(parameter)
     check_loss_scale(optimizer)
     for engine in list(_process.non_finite):
@@ -133,18 +133,18 @@ def _inspect(optimizer: Optimizer) -> None:
             parameter.grad = None
 
 
-def _check_visit(engine: "Engine", optimizer: Optimizer, group: dict[str, Any]) -> None:
+def _check_step(engine: "Engine", optimizer: Optimizer, group: dict[str, Any]) -> None:
     history, lr = engine.history, group.get("lr")
     if isinstance(lr, torch.Tensor):  # reading it would wait for the GPU
         lr = torch_internals.version_counter(lr)
-    last, history.visits[optimizer] = history.visits.get(optimizer), Visit(engine.steps_taken, lr)
+    last, history.last_steps[optimizer] = history.last_steps.get(optimizer), OptimizerStep(engine.steps_taken, lr)
     # What came before a new optimizer's first zero_grad is no part of its loop.
     passes = history.passes - max(history.passes_at_step, 0 if last else history.passes_at_zero_grad)
     history.passes_at_step = history.passes
     if engine.gradient is not None and last and last.steps_taken == engine.steps_taken:
         raise RuntimeError(
             f"{type(optimizer).__name__} holds the parameter of an embedding bag, whose tables only an "
-            f"EmbeddingOptimizer steps, and none has. Freeze the module, or write: {THE_LINE}"
+            f"EmbeddingOptimizer steps, and none has. Freeze the module, or write: {THE_FIX}"
         )
     if passes > 1:  # a loop may drop a non-finite gradient and go on, as the tables have done
         skipped = int(engine.state.skipped_steps)

@@ -1,4 +1,4 @@
-"""The gradient of a module's one parameter. It is empty, and stands for the tables' own in torch's training tools.
+"""A proxy for the tables' gradient in torch's training tools: the `grad` of `anchor`, a module's one, empty parameter.
 
 What `GradScaler`, `clip_grad_norm_` and `zero_grad` do to it is passed on, and what cannot be passed on raises. So the
 norm, which costs a pass over the lookups, is computed only for a loop that asks for it.
@@ -27,7 +27,7 @@ _PRODUCTS = {"mul", "multiply", "div", "divide", "__mul__", "__rmul__", "__trued
 _EXPORTS = {"numpy", "tolist", "__array__"}
 
 
-class AnchorGradient(torch.Tensor):
+class ProxyGradient(torch.Tensor):
     engine: "Engine"
     age: int  # the engine's count of dropped gradients when this was made
     is_derived = False  # a changed copy, which matters only if the loop makes it the gradient
@@ -80,7 +80,7 @@ class AnchorGradient(torch.Tensor):
         if engine.gradient is not None and (name == "square" or (name in ("pow", "__pow__") and args == (2,))):
             return engine.gradient_norm(2.0).square().as_subclass(_Squares)
         if name in _PRODUCTS and not engine.collects:
-            derived = _stand_in(self, engine)
+            derived = _proxy(self, engine)
             derived.is_derived = True
             return derived
         return None
@@ -106,32 +106,32 @@ class _Squares(torch.Tensor):
 
 
 # Without this, one such gradient would make `clip_grad_norm_` take all the others one at a time.
-torch_internals.foreach_supported_types.append(AnchorGradient)
+torch_internals.foreach_supported_types.append(ProxyGradient)
 
 
 def attach(anchor: torch.Tensor, engine: "Engine") -> None:
     """A plain gradient is `DistributedDataParallel`'s, which may insist on its memory."""
-    if not isinstance(present := anchor.grad, AnchorGradient):
-        anchor.grad = _stand_in(anchor if present is None else present, engine)
+    if not isinstance(present := anchor.grad, ProxyGradient):
+        anchor.grad = _proxy(anchor if present is None else present, engine)
         install_hooks()
 
 
 def notice_zero_grad(anchor: torch.Tensor, engine: "Engine") -> None:
     """Nothing tells us when a loop sets the gradient to None, or to a tensor of its own."""
-    if not isinstance(gradient := anchor.grad, AnchorGradient):
+    if not isinstance(gradient := anchor.grad, ProxyGradient):
         engine.zero_gradient()
     elif engine.collects and gradient.age != engine.gradients_dropped:
         anchor.grad = None
         raise _unsupported("putting it back after zero_grad")
 
 
-def _stand_in(empty: torch.Tensor, engine: "Engine") -> AnchorGradient:
-    gradient = empty.detach().as_subclass(AnchorGradient)
+def _proxy(empty: torch.Tensor, engine: "Engine") -> ProxyGradient:
+    gradient = empty.detach().as_subclass(ProxyGradient)
     gradient.engine, gradient.age = engine, engine.gradients_dropped
     return gradient
 
 
-def _attribute(access: Any, gradient: AnchorGradient, *value: Any) -> Any:
+def _attribute(access: Any, gradient: ProxyGradient, *value: Any) -> Any:
     name = getattr(access.__self__, "__name__", None)
     if name == "data" and value and value[0] is not gradient:
         raise _unsupported("assigning to data")
@@ -148,10 +148,10 @@ def _for_each(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: 
 
     answers: dict[int, torch.Tensor] = {}
     for place, tensor in enumerate(args[0]):
-        if isinstance(tensor, AnchorGradient) and name == _UNSCALE:
+        if isinstance(tensor, ProxyGradient) and name == _UNSCALE:
             tensor._unscale(*args[1:])
             answers[place] = tensor
-        elif isinstance(tensor, AnchorGradient):
+        elif isinstance(tensor, ProxyGradient):
             own = tuple(each[place] if isinstance(each, list | tuple) else each for each in args[1:])
             if (answer := tensor._call(name.removeprefix("_foreach_"), own, kwargs)) is not None:
                 answers[place] = answer
@@ -165,7 +165,7 @@ def _refuse_reading(name: str, arguments: Sequence[Any]) -> None:
     """After a step in backward no gradient is left, and the empty tensor says so truly."""
     for argument in arguments:
         for tensor in argument if isinstance(argument, list | tuple) else (argument,):
-            if isinstance(tensor, AnchorGradient) and tensor.engine.gradient is not None:
+            if isinstance(tensor, ProxyGradient) and tensor.engine.gradient is not None:
                 raise _unsupported(name)
 
 

@@ -45,8 +45,8 @@ def test_one_rank_s_bad_batch_raises_on_all_and_changes_nothing(size, backend, d
 def test_warn_treats_each_rank_s_batch_as_the_unsharded_module_does(size, backend, device):
     def work(group):
         indices = torch.tensor([3, 99, 1, -1, 0, 2, 2**40, 4])
-        faulty = [[0, 2, 4, 4, 8], [1, 2, 3, 5, 6], [0, 6, 2, 5, 8], [-1, 3, 3, 9, 8]]
-        cases = [(pooling, offsets) for pooling in ("mean", "none") for offsets in faulty]
+        malformed = [[0, 2, 4, 4, 8], [1, 2, 3, 5, 6], [0, 6, 2, 5, 8], [-1, 3, 3, 9, 8]]
+        cases = [(pooling, offsets) for pooling in ("mean", "none") for offsets in malformed]
         if device == "cuda":  # where unpooled features overlap, the kernels may choose another for a lookup
             cases = cases[:6]
         for pooling, offsets in cases:

@@ -1,14 +1,15 @@
-// Run-length encodes the sorted keys, and classifies the runs. Each tile keeps its own lists, so no scan joins them.
+// Run-length encodes the sorted keys into segments, one per row. Each tile keeps its own lists, so no scan joins them.
 //
-// A run of up to `threshold` lookups is short, and belongs to the tile where it starts. A longer one is cut wherever
-// a chunk ends, every `chunk` places of its table, and each chunk lists the long runs that it has a piece of.
+// A segment of up to `threshold` lookups is short, and belongs to the tile where it starts. Long segments are split
+// into chunks of `chunk` lookups, counted from their table's start, and each chunk lists those that it has a piece of.
 #pragma once
 #include "tiles.cuh"
 
-struct alignas(8) ShortRun {
-  u32 row, extent;  // length << PLACE_BITS | place in the tile. A length of 0 marks a run that is not this tile's to stream
+struct alignas(8) ShortSegment {
+  // extent is length << PLACE_BITS | place in the tile. A length of 0 marks one that is not this tile's to stream.
+  u32 row, extent;
 };
-struct LongRun {
+struct LongSegment {
   u32 row, begin, end;
 };
 struct Chunk {
@@ -16,8 +17,8 @@ struct Chunk {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
-    encode_runs(Tile* tiles, const u32* malformed, const u32* keys, i64 threshold, i64 chunk, i64 pieces_per_chunk,
-                ShortRun* short_runs, Chunk* chunks, LongRun* long_runs) {
+    encode_segments(Tile* tiles, const u32* malformed, const u32* keys, i64 threshold, i64 chunk, i64 pieces_per_chunk,
+                ShortSegment* short_segments, Chunk* chunks, LongSegment* long_segments) {
   __shared__ u16 heads[TILE];
   __shared__ u32 pieces[TILE / MIN_CHUNK], outer_begin, outer_end;
   const Tile tile = tiles[blockIdx.x];
@@ -28,14 +29,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
   }
   if (threadIdx.x < chunk_count) pieces[threadIdx.x] = 0;
 
-  u32 is_head = 0;  // a bit an item
+  u32 is_head = 0;  // one bit per item
 #pragma unroll
   for (int item = 0; item < ITEMS; ++item) {
     const u32 place = place_of(item), inside = min(place, tile.size - 1);
     const bool changes = keys[tile.begin + inside] != keys[tile.begin + max(inside, 1u) - 1];
     is_head |= u32((changes && place == inside) || place == 0) << item;
   }
-  // The first and last runs may reach beyond the tile. Most end nearby.
+  // The first and last segments may reach beyond the tile. Most end nearby.
   const u32 tile_end = tile.begin + tile.size;
   if (threadIdx.x / 32 == 0) {
     const u32 key = keys[tile.begin], near = tile.begin - min(tile.begin - tile.table_begin, 32u);
@@ -58,18 +59,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
 
   bool any_short = false;
 #pragma unroll 4
-  for (u32 run = threadIdx.x; run < sums.total; run += THREADS) {
-    const u32 place = heads[run], row = __ldg(keys + tile.begin + place);
-    const u32 begin = run ? tile.begin + place : outer_begin;
-    const u32 end = run + 1 < sums.total ? tile.begin + heads[run + 1] : outer_end;
+  for (u32 segment = threadIdx.x; segment < sums.total; segment += THREADS) {
+    const u32 place = heads[segment], row = __ldg(keys + tile.begin + place);
+    const u32 begin = segment ? tile.begin + place : outer_begin;
+    const u32 end = segment + 1 < sums.total ? tile.begin + heads[segment + 1] : outer_end;
     const u32 length = row < tile.rows ? end - begin : 0;
     const bool streamed = length && length <= threshold && begin >= tile.begin;
-    short_runs[tile.begin + run] = ShortRun{row, streamed ? length << PLACE_BITS | place : 0};
+    short_segments[tile.begin + segment] = ShortSegment{row, streamed ? length << PLACE_BITS | place : 0};
     any_short |= streamed;
     if (length > threshold)
       for (u32 at = place / u32(chunk); tile.begin + at * u32(chunk) < min(end, tile_end); ++at)
-        long_runs[(first_chunk + at) * pieces_per_chunk + atomicAdd(&pieces[at], 1u)] = LongRun{row, begin, end};
+        long_segments[(first_chunk + at) * pieces_per_chunk + atomicAdd(&pieces[at], 1u)] =
+            LongSegment{row, begin, end};
   }
-  if (__syncthreads_or(any_short) && threadIdx.x == 0) tiles[blockIdx.x].runs = sums.total;
+  if (__syncthreads_or(any_short) && threadIdx.x == 0) tiles[blockIdx.x].segments = sums.total;
   if (threadIdx.x < chunk_count) chunks[first_chunk + threadIdx.x] = Chunk{pieces[threadIdx.x], 0};
 }
