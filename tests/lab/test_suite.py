@@ -146,6 +146,20 @@ def test_one_that_is_timed_alone_has_its_own_options_and_fails_alone(run):
     assert "ZeroDivisionError" in suite.reason(Length(4), "tiring")
 
 
+def test_a_benchmark_may_time_every_provider_alone(run):
+    class Profiled(Sort):
+        timed_alone = True
+
+        def time(self, entries, **options):
+            if style.OURS in entries:
+                raise Unavailable("could not be profiled")
+            return super().time(entries, **options)
+
+    suite = Suite(run, [Ours(), Ours("peer")])
+    assert list(suite.measure(Profiled, [Length(4)], samples=1).samples["contender"]) == ["peer"]
+    assert suite.reason(Length(4), style.OURS) == "kernelproof could not be profiled at n=4"
+
+
 def test_a_speedup_is_judged_or_its_absence_explained(run):
     suite = Suite(run, [Ours(), Ours("design"), Ours("baseline"), Backwards()])
     samples, _ = suite.measure(Sort, [Length(4), Length(6)], samples=2)

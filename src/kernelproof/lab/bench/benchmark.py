@@ -119,6 +119,7 @@ class Benchmark(Generic[W]):
     """
 
     clock: Clock = "wall"
+    timed_alone = False  # no provider is interleaved, so one that fails while it is timed costs no other its samples
 
     def __init__(self, workload: W, device: torch.device, seed: int) -> None:
         self.workload, self.device, self.seed = workload, device, seed

@@ -211,10 +211,11 @@ class Suite:
             self.release()
             return time({provider.name: enter(provider)}, provider.timer_options)
 
+        apart = [provider for provider in providers if provider.timed_alone or benchmark.timed_alone]
         try:
-            shared = ((p.name, self.attempt(p.name, workload, enter, p)) for p in providers if not p.timed_alone)
+            shared = ((p.name, self.attempt(p.name, workload, enter, p)) for p in providers if p not in apart)
             parts = [time({name: entry for name, entry in shared if entry}, {})]
-            parts += [self.attempt(p.name, workload, alone, p) for p in providers if p.timed_alone]
+            parts += [self.attempt(p.name, workload, alone, p) for p in apart]
         finally:
             for remote in self._remotes.values():
                 remote.leave()
