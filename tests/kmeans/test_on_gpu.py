@@ -90,7 +90,7 @@ def test_more_than_two_to_the_31_elements():
 
 
 @pytest.mark.parametrize("k", [2, 4096, 70_000])
-def test_means_of_many_spans_are_right_and_repeat(k):
+def test_means_of_many_splits_are_right_and_repeat(k):
     x = gaussian(3_000_001, 24) + 100
     labels = (gaussian(len(x), seed=1).erf().abs() ** 3 * k).int().clamp(max=k - 1)
     sums = torch.zeros(k, 24, dtype=torch.float64, device="cuda").index_add_(0, labels, x.double())

@@ -37,8 +37,8 @@ def test_the_sort_is_stable(kernel_device, batch, n, k):
         sorter.run()
     keys, order = labels.where(labels >= 0, k).sort(stable=True)
     assert torch.equal(sorter.order.cpu().view(batch, n).long(), order)
-    starts = torch.searchsorted(keys, torch.arange(k + 1).expand(batch, -1).contiguous())
-    assert torch.equal(sorter.starts.cpu().view(batch, k + 1).long(), starts)
+    offsets = torch.searchsorted(keys, torch.arange(k + 1).expand(batch, -1).contiguous())
+    assert torch.equal(sorter.offsets.cpu().view(batch, k + 1).long(), offsets)
 
 
 @pytest.mark.parametrize(

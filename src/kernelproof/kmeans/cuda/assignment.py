@@ -1,4 +1,4 @@
-"""The assignment on a GPU: rank in fp16, then settle in float64 whatever the error bound leaves open."""
+"""The assignment on a GPU: rank in fp16, then refine in float64 whatever the error bound leaves open."""
 
 import warnings
 
@@ -8,14 +8,14 @@ from kernelproof.gpu import streams
 from kernelproof.gpu.jit import ceil_div
 from kernelproof.kmeans.cuda import addressing, hopper
 from kernelproof.kmeans.inputs.points import Points
-from kernelproof.kmeans.kernels.common import CHUNK, FRAME_TAIL, TILE
-from kernelproof.kmeans.kernels.pack import choose_frame, pack_centroids
+from kernelproof.kmeans.kernels.common import AFFINE_TAIL, CHUNK, TILE
+from kernelproof.kmeans.kernels.pack import choose_affine, pack_centroids
 from kernelproof.kmeans.kernels.rank import rank
 from kernelproof.kmeans.kernels.refine import refine
 
 PACKED_AT_ONCE = 8  # centroids
-REFINERS_PER_MULTIPROCESSOR = 32
-PORTABLE_ROWS = 64
+REFINE_PROGRAMS_PER_SM = 32
+TRITON_BLOCK_N = 64
 
 
 class Assigner:
@@ -31,12 +31,12 @@ class Assigner:
         self._hopper = self._hopper_kernel()
 
         dtype = points.values.dtype
-        self._frames = stream.empty(batch * (self._padded + FRAME_TAIL.value), hopper.work_dtype(dtype))
-        self._extents = stream.empty(4 * batch, torch.float32)
+        self._affine = stream.empty(batch * (self._padded + AFFINE_TAIL.value), hopper.work_dtype(dtype))
+        self._bounds = stream.empty(4 * batch, torch.float32)
         self._packed = stream.empty(batch * self._tiles * TILE.value * self._padded, torch.float16)
         self._half_norms = stream.empty(batch * self._tiles * TILE.value, torch.float32)
         self.labels = stream.empty(batch * n, torch.int32).view(batch, n)
-        # The rows that the ranking could not settle. The last two are free for other uses between runs.
+        # The rows that the ranking could not decide. The last two are free for other uses between runs.
         self.pending_counts = stream.empty(batch, torch.int32)
         self.pending_rows = stream.empty(batch * n, torch.int32)
         self.pending_classes = stream.empty(batch * n, torch.int64)
@@ -47,7 +47,7 @@ class Assigner:
             if self._hopper:
                 self._rank_on_hopper(self._hopper)
             else:
-                self._rank_anywhere()
+                self._rank_in_triton()
             self._refine()
         return self.labels
 
@@ -69,45 +69,45 @@ class Assigner:
         # Narrow types reach fp16 without rounding unless they are centred, so centring them must gain more.
         narrow = self._rows.values.element_size() <= 2 and not self._cosine
         centre_above = (2.5 if narrow else 1.1) if self._exact else float("inf")
-        choose_frame[(batch,)](
-            self._centroids, k, self._frames, self._extents, self.pending_counts, d, self._padded, 128, centre_above
+        choose_affine[(batch,)](
+            self._centroids, k, self._affine, self._bounds, self.pending_counts, d, self._padded, 128, centre_above
         )
         pack_centroids[(batch * self._tiles * TILE.value // PACKED_AT_ONCE,)](
-            self._centroids, k, self._frames, self._extents, self._packed, self._half_norms,
+            self._centroids, k, self._affine, self._bounds, self._packed, self._half_norms,
             d, self._padded, PACKED_AT_ONCE, self._hopper is not None,
         )  # fmt: skip
 
     def _ranking_buffers(self) -> tuple[torch.Tensor, ...]:
-        prepared = self._frames, self._extents, self._packed, self._half_norms
+        prepared = self._affine, self._bounds, self._packed, self._half_norms
         return *prepared, self.labels, self.pending_counts, self.pending_rows, self.pending_classes
 
     def _rank_on_hopper(self, kernel: hopper.Kernel) -> None:
         values, batch_stride, row_stride, inverse_norms = self._rows
         batch, n, _ = values.shape
-        pieces = ceil_div(n, kernel.rows)
-        blocks = min(batch * pieces, self._stream.multiprocessors)
+        row_tiles = ceil_div(n, kernel.rows)
+        blocks = min(batch * row_tiles, self._stream.multiprocessors)
         streams.current_stream(values.device).launch(
             kernel.program, "rank", blocks, kernel.threads,
             values.data_ptr(), batch_stride * self._vector, row_stride * self._vector,
             0 if inverse_norms is None else inverse_norms.data_ptr(),
             *(buffer.data_ptr() for buffer in self._ranking_buffers()),
-            n, self._tiles, pieces, batch * pieces, blocks,
+            n, self._tiles, row_tiles, batch * row_tiles, blocks,
             shared_bytes=kernel.shared_bytes,
         )  # fmt: skip
 
-    def _rank_anywhere(self) -> None:
+    def _rank_in_triton(self) -> None:
         batch, n, d = self._rows.values.shape
         dims = max(1 << (d - 1).bit_length(), 16) if d <= 128 else 32 if self._rows.values.element_size() == 8 else 64
-        rank[(batch * ceil_div(n, PORTABLE_ROWS),)](
+        rank[(batch * ceil_div(n, TRITON_BLOCK_N),)](
             *self._rows, *self._ranking_buffers(), n, self._tiles,
-            d, self._padded, self._vector, PORTABLE_ROWS, dims, self._cosine, self._exact,
+            d, self._padded, self._vector, TRITON_BLOCK_N, dims, self._cosine, self._exact,
         )  # fmt: skip
 
     def _refine(self) -> None:
         batch, n, d = self._rows.values.shape
         rows, dims = addressing.tile(d, elements=256, widest=256)
         rows = min(rows, 32)
-        programs = min(ceil_div(n, rows), ceil_div(REFINERS_PER_MULTIPROCESSOR * self._stream.multiprocessors, batch))
+        programs = min(ceil_div(n, rows), ceil_div(REFINE_PROGRAMS_PER_SM * self._stream.multiprocessors, batch))
         any_scale = torch.float64 in (self._rows.values.dtype, self._centroids.dtype)
         refine[(batch * programs,)](
             *self._rows, self._centroids, self.labels, self.pending_counts, self.pending_rows, self.pending_classes,
@@ -116,7 +116,7 @@ class Assigner:
 
 
 def rechecked_share(points: Points, centroids: torch.Tensor) -> float:
-    """The share of rows whose fp16 ranking was inside the error bound, and was done again in float64."""
+    """The fraction of rows whose fp16 ranking was inside the error bound, and was done again in float64."""
     assigner = Assigner(points, centroids.contiguous(), exact=True)
     rows = assigner.run().numel()
     return int(assigner.pending_counts.sum()) / rows

@@ -9,10 +9,17 @@ from kernelproof.gpu.jit import ceil_div
 from kernelproof.kmeans.cuda import addressing
 from kernelproof.kmeans.cuda.sort import Sorter
 from kernelproof.kmeans.inputs.points import Points
-from kernelproof.kmeans.kernels.sums import AT_ONCE, STRETCH, finish_means, report_iteration, sum_spans, sum_stretches
+from kernelproof.kmeans.kernels.sums import (
+    SPLIT_GROUP,
+    UNROLL,
+    finish_means,
+    report_iteration,
+    sum_split_groups,
+    sum_splits,
+)
 
 WIDEST_PART = 128  # dimensions
-WANTED_SPANS, SHORTEST_SPAN, LONGEST_SPAN = 2**15, 128, 1024
+WANTED_SPLITS, MIN_SPLIT_ROWS, MAX_SPLIT_ROWS = 2**15, 128, 1024
 
 
 class Iteration(NamedTuple):
@@ -33,14 +40,14 @@ def means(
         sorter.run()
         sorted_labels = stream.record_event() if check else None
         found = torch.empty_like(centroids)
-        summer = Summer(points, sorter, centroids, found)
-        summer.run()
+        reducer = Reducer(points, sorter, centroids, found)
+        reducer.run()
         if sorted_labels is not None:
             sorted_labels.synchronize()
-    return found, summer.totals, check and bool(sorter.bad_label_flag)
+    return found, reducer.totals, check and bool(sorter.bad_label_flag)
 
 
-class Summer:
+class Reducer:
     """Runs after its sorter. Owns its working memory, so that `run` allocates nothing. `means` may be `centroids`."""
 
     def __init__(
@@ -59,31 +66,31 @@ class Summer:
 
         rows, dims = addressing.tile(d, elements=32 * vector, widest=WIDEST_PART)  # one load by one warp
         self._parts = ceil_div(d, dims)
-        self._common = {"D": d, "DIMS": dims, "WEIGHTED": points.weights is not None}
-        self._reading = {"VECTOR": vector, "ROWS": rows, "COSINE": points.cosine, "num_warps": 1}
-        # Short spans spread a small problem over the card. With d rows or more, their sums take 8 bytes a point.
-        span = max(min(n // WANTED_SPANS, LONGEST_SPAN), SHORTEST_SPAN, d, rows * AT_ONCE.value)
-        self._span = 1 << (span - 1).bit_length()
-        self._spans = ceil_div(n, self._span)
-        self._span_sums = stream.empty(batch * self._spans * d, torch.float64)
-        self._span_weights = stream.empty(batch * self._spans * self._parts, torch.float64)
-        self._movements = stream.empty(batch * k * self._parts, torch.float64) if iteration else None
+        self._common = {"D": d, "BLOCK_D": dims, "WEIGHTED": points.weights is not None}
+        self._reading = {"VECTOR": vector, "BLOCK_N": rows, "COSINE": points.cosine, "num_warps": 1}
+        # Short splits spread a small problem over the SMs. With d rows or more, their sums take 8 bytes per point.
+        split_rows = max(min(n // WANTED_SPLITS, MAX_SPLIT_ROWS), MIN_SPLIT_ROWS, d, rows * UNROLL.value)
+        self._split_rows = 1 << (split_rows - 1).bit_length()
+        self._splits = ceil_div(n, self._split_rows)
+        self._split_sums = stream.empty(batch * self._splits * d, torch.float64)
+        self._split_weights = stream.empty(batch * self._splits * self._parts, torch.float64)
+        self._shifts = stream.empty(batch * k * self._parts, torch.float64) if iteration else None
         self.totals = stream.empty(batch * k, torch.float64).view(batch, k)
 
     def run(self) -> None:
         (batch, k, _), n = self._centroids.shape, self._labels.shape[1]
-        sums = self._sorter.order, self._sorter.starts, self._span_sums, self._span_weights
-        sizes = n, k, self._span
+        sums = self._sorter.order, self._sorter.offsets, self._split_sums, self._split_weights
+        sizes = n, k, self._split_rows
         frozen, previous, report = self._iteration or (None, None, None)
-        sum_spans[(batch * self._spans * self._parts,)](
+        sum_splits[(batch * self._splits * self._parts,)](
             *self._rows, self._weights, self._labels, *sums, *sizes, **self._common, **self._reading
         )
-        sum_stretches[(batch * ceil_div(self._spans, STRETCH.value) * self._parts,)](
-            self._labels, *sums, *sizes, ROWS=16, **self._common
+        sum_split_groups[(batch * ceil_div(self._splits, SPLIT_GROUP.value) * self._parts,)](
+            self._labels, *sums, *sizes, BLOCK_N=16, **self._common
         )
         finish_means[(batch * k * self._parts,)](
             *self._rows, self._weights, *sums, frozen, self._centroids, previous, self._means, self.totals,
-            self._movements, *sizes, ITERATING=report is not None, **self._common, **self._reading,
+            self._shifts, *sizes, ITERATING=report is not None, **self._common, **self._reading,
         )  # fmt: skip
         if report is not None:
-            report_iteration[(batch,)](self._movements, self.totals, report, k, self._parts, 2048, num_warps=16)
+            report_iteration[(batch,)](self._shifts, self.totals, report, k, self._parts, 2048, num_warps=16)

@@ -6,7 +6,7 @@ from kernelproof.gpu import streams
 from kernelproof.gpu.jit import ceil_div
 from kernelproof.kmeans.cuda import addressing
 from kernelproof.kmeans.inputs.points import Points
-from kernelproof.kmeans.kernels.distances import own_distances
+from kernelproof.kmeans.kernels.distances import assigned_distances
 
 
 def squared_distances(
@@ -19,7 +19,7 @@ def squared_distances(
     arguments, vector = addressing.describe(points)
     rows, dims = addressing.tile(d, elements=2048, widest=128)
     with stream.selected():
-        own_distances[(batch * ceil_div(n, rows),)](
+        assigned_distances[(batch * ceil_div(n, rows),)](
             *arguments, labels, centroids, out, n, centroids.shape[1], d, vector, rows, dims, points.cosine
         )
     return out.view(batch, n)

@@ -7,7 +7,7 @@ import torch
 from kernelproof.gpu import streams
 from kernelproof.kmeans.cuda import distances
 from kernelproof.kmeans.cuda.assignment import Assigner
-from kernelproof.kmeans.cuda.centroid_update import Iteration, Summer
+from kernelproof.kmeans.cuda.centroid_update import Iteration, Reducer
 from kernelproof.kmeans.cuda.sort import Sorter
 from kernelproof.kmeans.inputs.points import Points
 from kernelproof.kmeans.steps import Steps
@@ -25,10 +25,10 @@ class GraphedSteps(Steps):
         self._report = self._stream.pinned(2 * len(initial), torch.float64).view(-1, 2)
         sorter = Sorter(self.labels, initial.shape[1], assigner.pending_rows, self._spare)
         iteration = Iteration(self.frozen, self.previous, self._report)
-        summer = Summer(points, sorter, self.centroids, self.centroids, iteration)
-        self.totals = summer.totals
+        reducer = Reducer(points, sorter, self.centroids, self.centroids, iteration)
+        self.totals = reducer.totals
         self._assign = _CapturedGraph(self._stream, assigner.run)
-        self._update = _CapturedGraph(self._stream, sorter.run, summer.run)
+        self._update = _CapturedGraph(self._stream, sorter.run, reducer.run)
 
     def assign(self) -> None:
         self._assign()

@@ -11,7 +11,7 @@ from kernelproof.gpu.jit import Program, ceil_div
 THREADS = 15 * 32
 ROUND = 8 * THREADS  # rows that a block ranks at a time
 MAX_BINS = 2**13 + 1  # with a chunk as long, this fills the 99 KiB of the smallest supported card
-MAX_CHUNK = 4 * ROUND  # two blocks then share a multiprocessor, and one works while the other waits
+MAX_CHUNK = 4 * ROUND  # two blocks then share an SM, and one works while the other waits
 KERNELS = Program(Path(__file__).parents[1] / "kernels" / "sort.cu", {"SORT_THREADS": THREADS, "ROUND": ROUND})
 
 
@@ -22,7 +22,7 @@ class Digit(NamedTuple):
 
 
 class Sorter:
-    """After `run`, cluster c of a problem is `order[starts[c]:starts[c + 1]]`, in rising order of rows.
+    """After `run`, cluster c of a problem is `order[offsets[c]:offsets[c + 1]]`, in rising order of rows.
 
     `order` (int32) and `spare` (twice its bytes) may be lent by the caller; they have an element for each label.
     """
@@ -34,14 +34,14 @@ class Sorter:
         batch, n = labels.shape
         self.labels, self._k, self._digits = labels, k, _digits(k)
         bins = max(digit.bins for digit in self._digits)
-        # A chunk about as long as its row of counts keeps those to 4 bytes a point.
+        # A chunk about as long as its row of counts keeps those to 4 bytes per point.
         wanted = max(min(batch * n // (2 * stream.multiprocessors), MAX_CHUNK), bins - 1)
         room = (stream.shared_limit - 1024 - 8 * bins) // 4
         self._chunk = ROUND * min(ceil_div(wanted, ROUND), room // ROUND)
         self._chunks = ceil_div(n, self._chunk)
 
         self.order = stream.empty(batch * n, torch.int32) if order is None else order
-        self.starts = stream.empty(batch * (k + 1), torch.int32)
+        self.offsets = stream.empty(batch * (k + 1), torch.int32)
         self._counts = stream.empty(batch * (self._chunks + 1) * bins, torch.int32)
         self._orders = [self.order]
         if len(self._digits) > 1:
@@ -51,7 +51,7 @@ class Sorter:
     def run(self) -> None:
         stream = streams.current_stream(self.labels.device)
         (batch, n), k = self.labels.shape, self._k
-        labels, counts, starts = self.labels.data_ptr(), self._counts.data_ptr(), self.starts.data_ptr()
+        labels, counts, offsets = self.labels.data_ptr(), self._counts.data_ptr(), self.offsets.data_ptr()
         blocks, earlier, one_pass = batch * self._chunks, 0, len(self._digits) == 1
         for digit, order in zip(self._digits, self._orders, strict=True):
             shape = labels, earlier, counts, n, k, self._chunk, self._chunks, *digit
@@ -62,13 +62,13 @@ class Sorter:
             )
             earlier = order.data_ptr()
             stream.launch(
-                KERNELS, "scatter_rows", blocks, THREADS, *shape, earlier, starts if one_pass else 0,
+                KERNELS, "scatter_rows", blocks, THREADS, *shape, earlier, offsets if one_pass else 0,
                 shared_bytes=4 * (2 * digit.bins + 32 + self._chunk),
             )  # fmt: skip
         if not one_pass:
             count = batch * (k + 1)
             stream.launch(
-                KERNELS, "find_starts", ceil_div(count, THREADS), THREADS, labels, earlier, n, k, count, starts
+                KERNELS, "find_offsets", ceil_div(count, THREADS), THREADS, labels, earlier, n, k, count, offsets
             )
 
 

@@ -1,38 +1,49 @@
-"""Greedy k-means++ within a pool of rows: one block picks a whole round's centres, without returning to the host."""
+"""Greedy k-means++ within a subsample of the rows.
+
+Grid: one program per problem. It picks a whole round's centres without returning to the host, and keeps the rows'
+costs in registers.
+"""
 
 import triton
 import triton.language as tl
 
 
 @triton.jit(do_not_specialize=["size", "steps", "trials", "shrink"])
-def pick_centres(
-    costs: tl.tensor, offers: tl.tensor, draws: tl.tensor, picks: tl.tensor, counts: tl.tensor,
-    size: tl.tensor, steps: tl.tensor, trials: tl.tensor, shrink: tl.tensor, POOL: tl.constexpr, TRIALS: tl.constexpr,
+def select_centres(
+    costs_ptr: tl.tensor, pair_costs_ptr: tl.tensor, draws_ptr: tl.tensor, picks_ptr: tl.tensor, counts_ptr: tl.tensor,
+    size: tl.tensor, steps: tl.tensor, trials: tl.tensor, shrink: tl.tensor,
+    BLOCK_N: tl.constexpr, BLOCK_TRIALS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """From costs [B, size], offers [B, size, size] and draws [B, steps, trials] to picks [B, steps] and counts [B]."""
-    problem = tl.program_id(0).to(tl.int64)
-    offers += problem * size * size
-    draws += problem * steps * trials
-    picks += problem * steps
-    row, trial = tl.arange(0, POOL), tl.arange(0, TRIALS)
-    in_pool, in_use = row < size, trial < trials
+    """Each step draws `trials` rows by cost, and picks the row i with the least Σ_j min(costs[j], pair_costs[i, j]).
 
-    cost = tl.load(costs + problem * size + row, in_pool, other=0)
+    It reads costs [B, size], pair_costs [B, size, size] and draws [B, steps, trials], and writes picks [B, steps] and
+    counts [B]. All are int32. `init.plusplus.select_greedily` is the reference.
+    """
+    problem = tl.program_id(0).to(tl.int64)
+    pair_costs_ptr += problem * size * size
+    draws_ptr += problem * steps * trials
+    picks_ptr += problem * steps
+    row, trial = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_TRIALS)
+    in_sample, in_use = row < size, trial < trials
+
+    cost = tl.load(costs_ptr + problem * size + row, in_sample, other=0)
     total = tl.sum(cost)
     floor = total // shrink
     step = 0
     while (step < steps) & (total > floor):
-        draw = tl.load(draws + step * trials + trial, in_use, other=0)
-        ticket = ((draw.to(tl.int64) * total) >> 31).to(tl.int32)  # below total, so the drawn row has a cost
-        drawn = tl.sum((tl.cumsum(cost, 0)[None, :] <= ticket[:, None]).to(tl.int32), 1)
-        # A spare trial is offered the largest cost everywhere, so it gains nothing.
-        offer = tl.load(offers + drawn[:, None] * size + row[None, :], in_use[:, None] & in_pool[None, :], other=2**30)
-        left = tl.sum(tl.minimum(offer, cost[None, :]), 1)
+        draw = tl.load(draws_ptr + step * trials + trial, in_use, other=0)
+        threshold = ((draw.to(tl.int64) * total) >> 31).to(tl.int32)  # below total, so the drawn row has a cost
+        drawn = tl.sum((tl.cumsum(cost, 0)[None, :] <= threshold[:, None]).to(tl.int32), 1)
+        # A spare trial gets the largest cost everywhere, so it gains nothing.
+        pair_cost = tl.load(
+            pair_costs_ptr + drawn[:, None] * size + row[None, :], in_use[:, None] & in_sample[None, :], other=2**30
+        )
+        left = tl.sum(tl.minimum(pair_cost, cost[None, :]), 1)
         # One reduction finds the least that is left, the first trial to leave it, and that trial's row.
-        best = tl.min((left.to(tl.int64) << 32) | (trial * POOL + drawn))
-        pick = (best % POOL).to(tl.int32)
+        best = tl.min((left.to(tl.int64) << 32) | (trial * BLOCK_N + drawn))
+        pick = (best % BLOCK_N).to(tl.int32)
         total = (best >> 32).to(tl.int32)
-        cost = tl.minimum(cost, tl.load(offers + pick * size + row, in_pool, other=0))
-        tl.store(picks + step, pick)
+        cost = tl.minimum(cost, tl.load(pair_costs_ptr + pick * size + row, in_sample, other=0))
+        tl.store(picks_ptr + step, pick)
         step += 1
-    tl.store(counts + problem, step)
+    tl.store(counts_ptr + problem, step)

@@ -1,82 +1,88 @@
-// Ranks every centroid for every point in fp16, on Hopper. rank.py does the same on other cards.
+// Ranks every centroid for every point in fp16, on Hopper (sm_90a). rank.py does the same on other cards.
 //
-// Blocks are persistent. One producer thread streams the packed centroids through a ring, and each of CONSUMERS warp
-// groups holds 64 points: while one is reducing its scores or fetching new points, the others have the tensor cores.
+// Grid: persistent, at most one block per SM, striding over row tiles of 64 × CONSUMERS points.
+// Warp roles, with registers moved to the consumers by setmaxnreg:
+//   producer   one thread of the last warpgroup; loads packed centroids (the B operand) with TMA bulk copies
+//   consumers  CONSUMERS warpgroups; each loads 64 points (the A operand), issues WGMMA m64n128k16, and keeps a running
+//              argmin over the accumulators. While one reduces or loads, the others have the tensor cores
+// Barriers: an mbarrier pipeline of STAGES stages, each of which every consumer reads.
+// Shared memory: per stage, 128 centroids × 64 dimensions in the 128-byte swizzle, and their norms; per consumer, the
+// dimensions of its points that do not fit in registers.
 #include "../../gpu/include/pipeline.cuh"
-#include "contest.cuh"
+#include "running_argmin.cuh"
 
 constexpr int TILE = 128;  // centroids
 constexpr int BLOCK_ROWS = 64 * CONSUMERS;
-constexpr int CHUNKS = (SLICES + 1) / 2;  // of 64 dimensions; a slot holds one chunk of one tile
-constexpr int SLOT_BYTES = TILE * OPERAND_ROW_BYTES, POINTS_CHUNK_BYTES = 64 * OPERAND_ROW_BYTES;
+constexpr int CHUNKS = (SLICES + 1) / 2;  // of 64 dimensions; a stage holds one chunk of one tile
+constexpr int STAGE_BYTES = TILE * OPERAND_ROW_BYTES, POINTS_CHUNK_BYTES = 64 * OPERAND_ROW_BYTES;
 constexpr int SHARED_CHUNKS = (SLICES - REGISTER_SLICES + 1) / 2;  // the dimensions that do not fit in registers
 constexpr int PRODUCER_REGISTERS = 24, CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : 240;
 static_assert(!SHARED_CHUNKS || REGISTER_SLICES % 2 == 0);
 
 struct Shared {
-  u8 operands[SLOTS * SLOT_BYTES + CONSUMERS * SHARED_CHUNKS * POINTS_CHUNK_BYTES];
-  Vector<float, 4> half_norms[SLOTS][TILE / 4];  // comes with a tile's first chunk
-  Pipeline<SLOTS> pipeline;
+  u8 operands[STAGES * STAGE_BYTES + CONSUMERS * SHARED_CHUNKS * POINTS_CHUNK_BYTES];
+  Vector<float, 4> half_norms[STAGES][TILE / 4];  // comes with a tile's first chunk
+  Pipeline<STAGES> pipeline;
 
-  __device__ u8* centroids(u32 slot) { return operands + slot * SLOT_BYTES; }
-  __device__ u8* points(int consumer) { return centroids(SLOTS) + consumer * SHARED_CHUNKS * POINTS_CHUNK_BYTES; }
+  __device__ u8* centroids(u32 stage) { return operands + stage * STAGE_BYTES; }
+  __device__ u8* points(int consumer) { return centroids(STAGES) + consumer * SHARED_CHUNKS * POINTS_CHUNK_BYTES; }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-using Held = u32[2 * REGISTER_SLICES][4];  // a warp group's points, as the left operand of each product
+using AFragments = u32[2 * REGISTER_SLICES][4];  // a warpgroup's points, as the A operand of each WGMMA
 
-struct Job {
+struct Params {
   const Stored* values;
   i64 batch_stride, row_stride;
   const double* inverse_norms;
-  const Work* frames;
-  const Extent* extents;
+  const Work* affine_maps;
+  const Bounds* bounds;
   const u8* packed;
   const float* half_norms;
   int* labels;
   u32 *pending_counts, *pending_rows;
   u64* pending_classes;
-  u32 n, tiles, pieces_per_problem, pieces, blocks;  // a piece is BLOCK_ROWS rows
+  u32 n, tiles, row_tiles_per_problem, row_tiles, blocks;  // a row tile is BLOCK_ROWS rows
 
   __device__ const Stored* row(u32 problem, u32 index) const {
     return values + problem * batch_stride + min(index, n - 1) * row_stride;
   }
 };
 
-__device__ inline void produce(const Job& job, Shared& shared) {
-  Pipeline<SLOTS>::State state;
-  for (u32 piece = blockIdx.x; piece < job.pieces; piece += job.blocks) {
-    const i64 first_tile = i64(piece / job.pieces_per_problem) * job.tiles;
-    const u8* packed = job.packed + first_tile * CHUNKS * SLOT_BYTES;
-    const float* half_norms = job.half_norms + first_tile * TILE;
+__device__ inline void produce(const Params& params, Shared& shared) {
+  Pipeline<STAGES>::State state;
+  for (u32 row_tile = blockIdx.x; row_tile < params.row_tiles; row_tile += params.blocks) {
+    const i64 first_tile = i64(row_tile / params.row_tiles_per_problem) * params.tiles;
+    const u8* packed = params.packed + first_tile * CHUNKS * STAGE_BYTES;
+    const float* half_norms = params.half_norms + first_tile * TILE;
 #pragma unroll 1
-    for (u32 chunk = 0; chunk < job.tiles * CHUNKS; ++chunk, packed += SLOT_BYTES, state.advance()) {
+    for (u32 chunk = 0; chunk < params.tiles * CHUNKS; ++chunk, packed += STAGE_BYTES, state.advance()) {
       const int norm_bytes = chunk % CHUNKS ? 0 : TILE * sizeof(float);
-      u64* filled = shared.pipeline.producer_acquire(state, SLOT_BYTES + norm_bytes);
-      tma_bulk_load(shared.centroids(state.stage), packed, SLOT_BYTES, filled);
+      u64* full = shared.pipeline.producer_acquire(state, STAGE_BYTES + norm_bytes);
+      tma_bulk_load(shared.centroids(state.stage), packed, STAGE_BYTES, full);
       if (norm_bytes)
-        tma_bulk_load(shared.half_norms[state.stage], half_norms + chunk / CHUNKS * TILE, norm_bytes, filled);
+        tma_bulk_load(shared.half_norms[state.stage], half_norms + chunk / CHUNKS * TILE, norm_bytes, full);
     }
   }
 }
 
-// A thread serves two rows, eight apart. This is the first, counted within the piece.
+// A thread serves two rows, eight apart. This is the first, counted within the row tile.
 __device__ inline u32 own_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }
 
-// The instruction wants a lane's dimensions scattered over the slice. They stay consecutive, which loads faster,
+// WGMMA wants a lane's dimensions scattered over the slice. They stay consecutive, which loads faster,
 // and `pack_centroids` permutes the centroids' dimensions to match.
 template <bool AS_STORED>
-__device__ inline void read_rows(RowReader (&readers)[2], const Work* frame, Held& held, u8* overflow) {
+__device__ inline void read_rows(RowReader (&readers)[2], const Work* affine, AFragments& fragments, u8* overflow) {
 #pragma unroll
   for (int slice = SLICES - 1; slice >= 0; --slice)  // backwards, while registers are free to hold loads
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       u32 pairs[RUN / 2];
-      readers[half].read<AS_STORED>(slice * SLICE + threadIdx.x % 4 * RUN, (slice + 1) * SLICE > DIMS, frame, pairs);
+      readers[half].read<AS_STORED>(slice * SLICE + threadIdx.x % 4 * RUN, (slice + 1) * SLICE > DIMS, affine, pairs);
 #pragma unroll
       for (int i = 0; i < RUN / 2; ++i) {
         if (slice < REGISTER_SLICES) {
-          held[2 * slice + i / 2][2 * (i % 2) + half] = pairs[i];
+          fragments[2 * slice + i / 2][2 * (i % 2) + half] = pairs[i];
         } else {
           u8* chunk = overflow + (slice - REGISTER_SLICES) / 2 * POINTS_CHUNK_BYTES;
           ((u32*)(chunk + swizzled(own_row() % 64 + 8 * half, slice % 2 * 4 + i)))[threadIdx.x % 4] = pairs[i];
@@ -85,27 +91,28 @@ __device__ inline void read_rows(RowReader (&readers)[2], const Work* frame, Hel
     }
 }
 
-__device__ inline void load_points(const Job& job, u32 problem, u32 row, Held& held, u8* overflow,
-                                   Contest (&contests)[2]) {
-  const Work* frame = job.frames + i64(problem) * FRAME_LENGTH;
-  const Work scale = frame[64 * CHUNKS], is_identity = frame[64 * CHUNKS + 1];
-  const Extent extent = job.extents[problem];
+__device__ inline void load_points(const Params& params, u32 problem, u32 row, AFragments& fragments, u8* overflow,
+                                   RunningArgmin (&argmins)[2]) {
+  const Work* affine = params.affine_maps + i64(problem) * AFFINE_LENGTH;
+  const Work scale = affine[64 * CHUNKS], is_identity = affine[64 * CHUNKS + 1];
+  const Bounds bounds = params.bounds[problem];
   const auto reader = [&](u32 index) {
-    return RowReader(job.row(problem, index), scale, job.inverse_norms + i64(problem) * job.n + min(index, job.n - 1));
+    return RowReader(params.row(problem, index), scale,
+                     params.inverse_norms + i64(problem) * params.n + min(index, params.n - 1));
   };
   RowReader readers[2] = {reader(row), reader(row + 8)};
   if (SHARED_CHUNKS) sync_warpgroup();
-  if (STORED_AS_HALVES && !COSINE && is_identity) read_rows<true>(readers, frame, held, overflow);
-  else read_rows<false>(readers, frame, held, overflow);
+  if (STORED_AS_HALVES && !COSINE && is_identity) read_rows<true>(readers, affine, fragments, overflow);
+  else read_rows<false>(readers, affine, fragments, overflow);
   if (SHARED_CHUNKS) fence_proxy_async(), sync_warpgroup();
 #pragma unroll
-  for (int half = 0; half < 2; ++half) contests[half].open(readers[half], extent, scale);
+  for (int half = 0; half < 2; ++half) argmins[half].init(readers[half], bounds, scale);
 }
 
-// score = |w|²/2 + lift - u·w. The centroids are packed negated, so the tensor cores finish the whole sum.
-__device__ inline void score_tile(Shared& shared, Pipeline<SLOTS>::State& state, const Held& held, const u8* overflow,
-                                  const Contest (&contests)[2], float (&sums)[64]) {
-  u32 previous_slot = 0;
+// score = |w|²/2 + bias - u·w. The centroids are packed negated, so the tensor cores finish the whole sum.
+__device__ inline void score_tile(Shared& shared, Pipeline<STAGES>::State& state, const AFragments& fragments,
+                                  const u8* overflow, const RunningArgmin (&argmins)[2], float (&sums)[64]) {
+  u32 previous_stage = 0;
 #pragma unroll
   for (int chunk = 0; chunk < CHUNKS; ++chunk) {
     shared.pipeline.consumer_wait(state);
@@ -114,7 +121,7 @@ __device__ inline void score_tile(Shared& shared, Pipeline<SLOTS>::State& state,
       for (int i = 0; i < 8; ++i) {
         const Vector<float, 4> norms = shared.half_norms[state.stage][4 * i + threadIdx.x % 4];
 #pragma unroll
-        for (int j = 0; j < 8; ++j) sums[8 * i + j] = norms.at[j / 4 * 2 + j % 2] + contests[j / 2 % 2].lift;
+        for (int j = 0; j < 8; ++j) sums[8 * i + j] = norms.at[j / 4 * 2 + j % 2] + argmins[j / 2 % 2].bias;
       }
     }
     wgmma_fence(sums);
@@ -122,79 +129,81 @@ __device__ inline void score_tile(Shared& shared, Pipeline<SLOTS>::State& state,
     for (int step = 4 * chunk; step < min(4 * chunk + 4, 2 * SLICES); ++step) {
       const u8* centroids = shared.centroids(state.stage) + step % 4 * 32;
       const int overflow_byte = (chunk - REGISTER_SLICES / 2) * POINTS_CHUNK_BYTES + step % 4 * 32;
-      if (step < 2 * REGISTER_SLICES) wgmma_rs(sums, held[step], centroids);
+      if (step < 2 * REGISTER_SLICES) wgmma_rs(sums, fragments[step], centroids);
       else wgmma_ss(sums, overflow + overflow_byte, centroids);
     }
     wgmma_commit();
-    if (chunk > 0) wgmma_wait_previous(), shared.pipeline.consumer_release(previous_slot);
-    previous_slot = state.stage;
+    if (chunk > 0) wgmma_wait_previous(), shared.pipeline.consumer_release(previous_stage);
+    previous_stage = state.stage;
     state.advance();
   }
   wgmma_wait_all(sums);
-  shared.pipeline.consumer_release(previous_slot);
+  shared.pipeline.consumer_release(previous_stage);
 }
 
-// An uncertain row joins the problem's pending list, and its label holds its groups until `refine` settles it.
-__device__ inline void record(const Job& job, u32 problem, u32 row, const Contest& contest) {
-  const i64 base = i64(problem) * job.n;
-  const u32 lane = threadIdx.x % 32, close = contest.close_classes() & (row < job.n ? ~0u : 0);
-  const u32 rivals = __ballot_sync(ALL_LANES, close) & 0xFu << lane / 4 * 4 & ~(1u << lane);
-  const bool doubt = close && (rivals || close & (close - 1) || contest.close_groups & SEVERAL_GROUPS);
-  if (close && !doubt) {
+// An uncertain row joins the problem's pending list, and its label holds its groups until `refine` decides it.
+__device__ inline void store_result(const Params& params, u32 problem, u32 row, const RunningArgmin& argmin) {
+  const i64 base = i64(problem) * params.n;
+  const u32 lane = threadIdx.x % 32, close = argmin.close_classes() & (row < params.n ? ~0u : 0);
+  const u32 other_lanes = __ballot_sync(ALL_LANES, close) & 0xFu << lane / 4 * 4 & ~(1u << lane);
+  const bool ambiguous = close && (other_lanes || close & (close - 1) || argmin.close_groups & SEVERAL_GROUPS);
+  if (close && !ambiguous) {
     const int t = highest_bit(close);
-    job.labels[base + row] = 64 * contest.best_group + 16 * (t / 4) + 4 * (lane % 4) + t % 4;
+    params.labels[base + row] = 64 * argmin.best_group + 16 * (t / 4) + 4 * (lane % 4) + t % 4;
   }
-  const u32 doubters = __ballot_sync(ALL_LANES, doubt);
-  if (!doubters) return;
-  u64 all_classes = Contest::among_all(close);
-  u32 groups = contest.unbounded() ? ALL_GROUPS : close ? contest.close_groups & ALL_GROUPS : 0;
+  const u32 ambiguous_lanes = __ballot_sync(ALL_LANES, ambiguous);
+  if (!ambiguous_lanes) return;
+  u64 all_classes = RunningArgmin::among_all(close);
+  u32 groups = argmin.unbounded() ? ALL_GROUPS : close ? argmin.close_groups & ALL_GROUPS : 0;
 #pragma unroll
   for (int step = 1; step < 4; step *= 2) {
     all_classes |= __shfl_xor_sync(ALL_LANES, all_classes, step);
     groups |= __shfl_xor_sync(ALL_LANES, groups, step);
   }
-  if (lane % 4 || !(doubters >> lane & 0xF)) return;
-  const i64 entry = base + atomicAdd(&job.pending_counts[problem], 1u);
-  job.labels[base + row] = groups;
-  job.pending_rows[entry] = row;
-  job.pending_classes[entry] = all_classes;
+  if (lane % 4 || !(ambiguous_lanes >> lane & 0xF)) return;
+  const i64 entry = base + atomicAdd(&params.pending_counts[problem], 1u);
+  params.labels[base + row] = groups;
+  params.pending_rows[entry] = row;
+  params.pending_classes[entry] = all_classes;
 }
 
-__device__ inline void consume(const Job& job, Shared& shared) {
+__device__ inline void consume(const Params& params, Shared& shared) {
   u8* overflow = shared.points(__shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0));
-  Pipeline<SLOTS>::State state;
-  for (u32 piece = blockIdx.x; piece < job.pieces; piece += job.blocks) {
-    const u32 problem = piece / job.pieces_per_problem, row = piece % job.pieces_per_problem * BLOCK_ROWS + own_row();
-    Held held;
-    Contest contests[2];
-    load_points(job, problem, row, held, overflow, contests);
+  Pipeline<STAGES>::State state;
+  for (u32 row_tile = blockIdx.x; row_tile < params.row_tiles; row_tile += params.blocks) {
+    const u32 problem = row_tile / params.row_tiles_per_problem;
+    const u32 row = row_tile % params.row_tiles_per_problem * BLOCK_ROWS + own_row();
+    AFragments fragments;
+    RunningArgmin argmins[2];
+    load_points(params, problem, row, fragments, overflow, argmins);
 #pragma unroll 1
-    for (u32 group = 0, bit = 1; group < 2 * job.tiles; group += 2) {
+    for (u32 group = 0, bit = 1; group < 2 * params.tiles; group += 2) {
       float sums[64];
-      score_tile(shared, state, held, overflow, contests, sums);
+      score_tile(shared, state, fragments, overflow, argmins, sums);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) contests[half].take(sums, half, group, bit);
+      for (int half = 0; half < 2; ++half) argmins[half].update(sums, half, group, bit);
       bit = bit << 2 == SEVERAL_GROUPS ? 1 : bit << 2;
     }
 #pragma unroll
-    for (int half = 0; half < 2; ++half) record(job, problem, row + 8 * half, contests[half]);
+    for (int half = 0; half < 2; ++half) store_result(params, problem, row + 8 * half, argmins[half]);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(WARPGROUP * (CONSUMERS + 1), 1)
-    rank(const Stored* values, i64 batch_stride, i64 row_stride, const double* inverse_norms, const Work* frames,
-         const Extent* extents, const u8* packed, const float* half_norms, int* labels, u32* pending_counts,
-         u32* pending_rows, u64* pending_classes, i64 n, i64 tiles, i64 pieces_per_problem, i64 pieces, i64 blocks) {
-  const Job job{values, batch_stride, row_stride, inverse_norms, frames, extents, packed, half_norms, labels,
-                pending_counts, pending_rows, pending_classes, u32(n), u32(tiles), u32(pieces_per_problem),
-                u32(pieces), u32(blocks)};
+    rank(const Stored* values, i64 batch_stride, i64 row_stride, const double* inverse_norms, const Work* affine_maps,
+         const Bounds* bounds, const u8* packed, const float* half_norms, int* labels, u32* pending_counts,
+         u32* pending_rows, u64* pending_classes, i64 n, i64 tiles, i64 row_tiles_per_problem, i64 row_tiles,
+         i64 blocks) {
+  const Params params{values, batch_stride, row_stride, inverse_norms, affine_maps, bounds, packed, half_norms, labels,
+                      pending_counts, pending_rows, pending_classes, u32(n), u32(tiles), u32(row_tiles_per_problem),
+                      u32(row_tiles), u32(blocks)};
   Shared& shared = *(Shared*)dynamic_shared();
   shared.pipeline.init(WARPGROUP * CONSUMERS);
   if (threadIdx.x / WARPGROUP == CONSUMERS) {
     if (CONSUMERS > 1) setmaxnreg_dec<PRODUCER_REGISTERS>();
-    if (threadIdx.x % WARPGROUP == 0) produce(job, shared);
+    if (threadIdx.x % WARPGROUP == 0) produce(params, shared);
   } else {
     if (CONSUMERS > 1) setmaxnreg_inc<CONSUMER_REGISTERS>();
-    consume(job, shared);
+    consume(params, shared);
   }
 }

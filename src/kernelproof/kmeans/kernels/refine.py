@@ -1,4 +1,8 @@
-"""Settles in float64 the rows whose fp16 ranking was too close to call."""
+"""Decides in float64 the rows whose fp16 ranking left several candidates.
+
+Grid: `programs` one-warp programs per problem, in a grid-stride loop over its pending list, BLOCK_N rows at a time.
+The list's length is read on the device, so the host does not synchronise.
+"""
 
 import triton
 import triton.language as tl
@@ -10,11 +14,11 @@ from kernelproof.kmeans.kernels.common import (
     is_finite,
     load_float64,
     load_per_row,
-    row_addresses,
+    row_pointers,
     to_float64,
 )
 
-AT_ONCE = tl.constexpr(4)  # candidates whose loads are in flight together
+UNROLL = tl.constexpr(4)  # candidates whose loads are in flight together
 
 
 @triton.jit
@@ -29,8 +33,8 @@ def _power_of_two(exponent: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _distances(
-    addresses: tl.tensor, inverse_norms: tl.tensor, leading: tl.tensor, centroids: tl.tensor, live: tl.tensor,
-    D: tl.constexpr, DIMS: tl.constexpr, COSINE: tl.constexpr, ANY_SCALE: tl.constexpr,
+    row_ptrs: tl.tensor, norms: tl.tensor, leading: tl.tensor, c_ptrs: tl.tensor, active: tl.tensor,
+    D: tl.constexpr, BLOCK_D: tl.constexpr, COSINE: tl.constexpr, ANY_SCALE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """A squared distance as (band, value), to be compared in that order.
 
@@ -39,11 +43,11 @@ def _distances(
     plain = tl.zeros(leading.shape, tl.float64)
     magnified = plain
     shrunk = plain
-    for first in range(0, D, DIMS):
-        dims = first + tl.arange(0, DIMS)[None, :]
-        mask = live[:, None] & (dims < D)
-        x = leading if D <= DIMS else load_float64(addresses[:, None] + dims, mask, inverse_norms, COSINE)
-        c = to_float64(tl.load(centroids[:, None] + dims, mask=mask, other=0.0))
+    for first in range(0, D, BLOCK_D):
+        dims = first + tl.arange(0, BLOCK_D)[None, :]
+        mask = active[:, None] & (dims < D)
+        x = leading if D <= BLOCK_D else load_float64(row_ptrs[:, None] + dims, mask, norms, COSINE)
+        c = to_float64(tl.load(c_ptrs[:, None] + dims, mask=mask, other=0.0))
         plain += (x - c) * (x - c)
         if ANY_SCALE:
             large = (x - c) * _power_of_two(600)
@@ -54,51 +58,55 @@ def _distances(
     band = tl.full(value.shape, 1, tl.int32)
     if ANY_SCALE:
         band = tl.where(value < _power_of_two(-900), 0, tl.where(value < INFINITY, 1, 2))
-        if tl.max((live & (band != 1)).to(tl.int32)) > 0:
+        if tl.max((active & (band != 1)).to(tl.int32)) > 0:
             value = tl.where(band == 0, tl.sum(magnified, 1), tl.where(band == 1, value, tl.sum(shrunk, 1)))
     return band, value
 
 
-@triton.jit(do_not_specialize=["batch_stride", "row_stride", "n", "k", "programs"])
+@triton.jit(do_not_specialize=["x_batch_stride", "x_row_stride", "n", "k", "programs"])
 def refine(
-    values: tl.tensor, batch_stride: tl.int64, row_stride: tl.int64, inverse_norms: tl.tensor, centroids: tl.tensor,
-    labels: tl.tensor, pending_counts: tl.tensor, pending_rows: tl.tensor, pending_classes: tl.tensor,
-    n: tl.int32, k: tl.int32, programs: tl.int32,
-    D: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, DIMS: tl.constexpr, COSINE: tl.constexpr,
+    x_ptr: tl.tensor, x_batch_stride: tl.int64, x_row_stride: tl.int64, inverse_norms_ptr: tl.tensor,
+    centroids_ptr: tl.tensor, labels_ptr: tl.tensor, pending_counts_ptr: tl.tensor, pending_rows_ptr: tl.tensor,
+    pending_classes_ptr: tl.tensor, n: tl.int32, k: tl.int32, programs: tl.int32,
+    D: tl.constexpr, VECTOR: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, COSINE: tl.constexpr,
     ANY_SCALE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each row walks its own candidates in rising order, so a tie goes to the lowest. `programs` serve a problem."""
+    """labels[b, i] = argmin of ‖x[b, i] - centroids[b, j]‖² over a pending row's candidates j; -1 if none is finite.
+
+    centroids is [B, K, D]. labels and the pending arrays are as `rank` left them. Each row walks its own candidates in
+    rising order, so a tie goes to the lowest.
+    """
     problem = (tl.program_id(0) // programs).to(tl.int64)
-    count = tl.load(pending_counts + problem)
-    for batch in range(tl.program_id(0) % programs, tl.cdiv(count, ROWS), programs):
-        entries = batch * ROWS + tl.arange(0, ROWS)
+    count = tl.load(pending_counts_ptr + problem)
+    for batch in range(tl.program_id(0) % programs, tl.cdiv(count, BLOCK_N), programs):
+        entries = batch * BLOCK_N + tl.arange(0, BLOCK_N)
         listed = entries < count
-        rows = tl.load(pending_rows + problem * n + entries, mask=listed, other=0)
-        classes = tl.load(pending_classes + problem * n + entries, mask=listed, other=1)
-        groups = tl.load(labels + problem * n + rows, mask=listed, other=1)
-        norms = load_per_row(inverse_norms, problem * n + rows, listed, COSINE)
-        addresses = row_addresses(values, batch_stride, row_stride, problem, rows, VECTOR)
+        rows = tl.load(pending_rows_ptr + problem * n + entries, mask=listed, other=0)
+        classes = tl.load(pending_classes_ptr + problem * n + entries, mask=listed, other=1)
+        groups = tl.load(labels_ptr + problem * n + rows, mask=listed, other=1)
+        norms = load_per_row(inverse_norms_ptr, problem * n + rows, listed, COSINE)
+        row_ptrs = row_pointers(x_ptr, x_batch_stride, x_row_stride, problem, rows, VECTOR)
 
-        dims = tl.arange(0, DIMS)[None, :]
-        leading = load_float64(addresses[:, None] + dims, listed[:, None] & (dims < D), norms, COSINE)
+        dims = tl.arange(0, BLOCK_D)[None, :]
+        leading = load_float64(row_ptrs[:, None] + dims, listed[:, None] & (dims < D), norms, COSINE)
         finite = is_finite(leading)
-        for first in range(DIMS, D, DIMS):
+        for first in range(BLOCK_D, D, BLOCK_D):
             mask = listed[:, None] & (first + dims < D)
-            finite &= is_finite(load_float64(addresses[:, None] + first + dims, mask, norms, COSINE))
-        live = listed & (tl.min(finite.to(tl.int32), 1) > 0)
+            finite &= is_finite(load_float64(row_ptrs[:, None] + first + dims, mask, norms, COSINE))
+        active = listed & (tl.min(finite.to(tl.int32), 1) > 0)
 
-        nearest = tl.full([ROWS], -1, tl.int32)
-        nearest_band = tl.full([ROWS], 3, tl.int32)
-        nearest_value = tl.zeros([ROWS], tl.float64)
-        first_group, groups_left, classes_left = tl.zeros([ROWS], tl.int32), groups, classes
+        nearest = tl.full([BLOCK_N], -1, tl.int32)
+        nearest_band = tl.full([BLOCK_N], 3, tl.int32)
+        nearest_value = tl.zeros([BLOCK_N], tl.float64)
+        first_group, groups_left, classes_left = tl.zeros([BLOCK_N], tl.int32), groups, classes
         candidate = _lowest_bit(groups) * GROUP + _lowest_bit(classes)
-        while tl.max((live & (candidate < k)).to(tl.int32)) > 0:
-            for _ in tl.static_range(AT_ONCE):
-                live &= candidate < k
-                centres = centroids + (problem * k + candidate) * D
-                band, value = _distances(addresses, norms, leading, centres, live, D, DIMS, COSINE, ANY_SCALE)
+        while tl.max((active & (candidate < k)).to(tl.int32)) > 0:
+            for _ in tl.static_range(UNROLL):
+                active &= candidate < k
+                c_ptrs = centroids_ptr + (problem * k + candidate) * D
+                band, value = _distances(row_ptrs, norms, leading, c_ptrs, active, D, BLOCK_D, COSINE, ANY_SCALE)
                 nearer = (band < nearest_band) | (band == nearest_band) & (value < nearest_value)
-                nearer &= live & (value < INFINITY)
+                nearer &= active & (value < INFINITY)
                 nearest = tl.where(nearer, candidate, nearest)
                 nearest_band = tl.where(nearer, band, nearest_band)
                 nearest_value = tl.where(nearer, value, nearest_value)
@@ -109,4 +117,4 @@ def refine(
                 classes_left = tl.where(classes_left == 0, classes, classes_left)
                 groups_left = tl.where(groups_left == 0, groups, groups_left)
                 candidate = (first_group + _lowest_bit(groups_left)) * GROUP + _lowest_bit(classes_left)
-        tl.store(labels + problem * n + rows, nearest, mask=listed)
+        tl.store(labels_ptr + problem * n + rows, nearest, mask=listed)

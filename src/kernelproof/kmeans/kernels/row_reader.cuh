@@ -1,4 +1,5 @@
-// Reads points of any dtype, moves them into the centroids' frame, and rounds them to fp16 for the tensor cores.
+// Reads points of any dtype from global memory, applies the centroids' affine map, and rounds them to fp16 pairs for
+// WGMMA's A operand.
 #pragma once
 #include "../../gpu/include/hopper.cuh"
 
@@ -19,7 +20,7 @@ struct Pick<0, First, Rest...> {
   using Type = First;
 };
 
-// In the order of DTYPES in hopper_rank.py. Work holds any Stored value as float64 would.
+// In the order of DTYPES in cuda/hopper.py. Work holds any Stored value as float64 would.
 using Stored = Pick<DTYPE, Half, BFloat, float, u8, signed char, short, double, int, i64>::Type;
 constexpr bool STORED_AS_HALVES = DTYPE == 0;
 using Work = Pick<WORK_IN_DOUBLE, float, double>::Type;
@@ -35,7 +36,7 @@ constexpr int RUN = 8, SLICE = 4 * RUN;
 struct RowReader {
   const Stored* row;
   Work factor;
-  float length_squared = 0, rounding_squared = 0;  // this lane's share
+  float length_squared = 0, rounding_squared = 0;  // this lane's part
 
   __device__ RowReader(const Stored* row, Work scale, const double* inverse_norm) : row(row), factor(scale) {
     if (!COSINE) return;
@@ -46,7 +47,7 @@ struct RowReader {
 
   // Dimensions `first` to `first + RUN`, as fp16 pairs. The padding beyond the row is zero.
   template <bool AS_STORED>
-  __device__ void read(int first, bool may_overhang, const Work* frame, u32 (&pairs)[RUN / 2]) {
+  __device__ void read(int first, bool may_overhang, const Work* affine, u32 (&pairs)[RUN / 2]) {
     union {
       Vector<Stored, VECTOR> stored[RUN / VECTOR];
       u32 stored_pairs[RUN / 2];
@@ -63,15 +64,15 @@ struct RowReader {
       }
       return;
     }
-    const auto shift = *(const Vector<Work, RUN>*)(frame + first);
-    float framed[RUN];
+    const auto shift = *(const Vector<Work, RUN>*)(affine + first);
+    float mapped[RUN];
 #pragma unroll
-    for (int i = 0; i < RUN; ++i) framed[i] = float(Work(run.stored[i / VECTOR].at[i % VECTOR]) * factor - shift.at[i]);
+    for (int i = 0; i < RUN; ++i) mapped[i] = float(Work(run.stored[i / VECTOR].at[i % VECTOR]) * factor - shift.at[i]);
 #pragma unroll
     for (int i = 0; i < RUN; ++i) {
-      if (i % 2 == 0) pairs[i / 2] = pack_halves(framed[i], framed[i + 1]);
-      const float rounding = framed[i] - half_to_float(pairs[i / 2] >> 16 * (i % 2));
-      length_squared += framed[i] * framed[i];
+      if (i % 2 == 0) pairs[i / 2] = pack_halves(mapped[i], mapped[i + 1]);
+      const float rounding = mapped[i] - half_to_float(pairs[i / 2] >> 16 * (i % 2));
+      length_squared += mapped[i] * mapped[i];
       rounding_squared += rounding * rounding;
     }
   }
