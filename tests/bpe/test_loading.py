@@ -193,5 +193,5 @@ def test_unicode_16_classes():
 
 def test_merge_levels(vocabulary):
     independent, competing, dependent = Merge(3, 4, 11), Merge(2, 5, 12), Merge(12, 6, 13)
-    assert tables.merge_levels([Merge(1, 2, 10), independent, competing, dependent]) == [1, 1, 2, 3]
-    assert max(tables.merge_levels(vocabulary.merges)) == 283
+    assert tables.schedule_levels([Merge(1, 2, 10), independent, competing, dependent]) == [1, 1, 2, 3]
+    assert max(tables.schedule_levels(vocabulary.merges)) == 283

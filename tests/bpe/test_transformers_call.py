@@ -211,7 +211,7 @@ def test_empty_inputs(make_tokenizer):
         ({"padding": "yes"}, ValueError, "padding must be one of"),
         ({"padding": True, "padding_side": "top"}, ValueError, "padding_side"),
         ({"truncation": "only_second", "max_length": 1}, ValueError, "needs text_pair"),
-        ({"max_length": -1}, ValueError, "max_length must be 0 or more"),
+        ({"max_length": -1}, ValueError, "max_length must be at least 0"),
         ({"max_length": 2.5}, TypeError, "max_length must be an integer"),
         ({"padding": True, "truncation": True, "max_length": 9, "pad_to_multiple_of": 8}, ValueError, "multiple"),
         ({"text_pair": ["c"]}, ValueError, "2 and 1 texts"),
@@ -239,6 +239,7 @@ def test_settings():
         assert twin(["a", "a b"], padding=True).input_ids == [[50256, 64], [64, 275]]
         twin.padding_side = "right"
     assert tok.padding_side == "left"
+    assert tok("a b", max_length=torch.tensor(1)).input_ids == [64]
     assert pickle.loads(pickle.dumps(tok("a"))).input_ids == [64]
 
 

@@ -1,4 +1,7 @@
-"""What a model expects around its tokens, as transformers reads it from a tokenizer's files."""
+"""What a model expects around its tokens, as transformers reads it from a tokenizer's files.
+
+Pickled tokenizers name this module and its classes, so none of them can move.
+"""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from kernelproof.bpe import reference, texts
 from kernelproof.bpe.texts import Text
-from kernelproof.bpe.transformers.batch_encoding import Layout
-from kernelproof.bpe.transformers.offsets import Trace, character_of_each_byte
+from kernelproof.bpe.transformers.batch_encoding import RowLayout
+from kernelproof.bpe.transformers.offsets import Alignment, character_of_each_byte
 from kernelproof.bpe.vocabulary import Vocabulary
 
 
@@ -45,7 +45,7 @@ class CpuEncoder:
         ids, offsets = self.encode_batch(batch, allowed, disallowed)
         return ids, offsets.numpy()
 
-    def trace(self, batch: Sequence[Text], allowed: Collection[str], disallowed: Collection[str]) -> Trace:
+    def align(self, batch: Sequence[Text], allowed: Collection[str], disallowed: Collection[str]) -> Alignment:
         rows = [self._encode(text, index, allowed, disallowed) for index, text in enumerate(batch)]
         first_characters = [0, *accumulate(row.original_size for row in rows)]
         first_bytes = [0, *accumulate(len(row.text.encode()) for row in rows)]
@@ -56,12 +56,12 @@ class CpuEncoder:
         text = torch.from_numpy(np.frombuffer("".join(row.text for row in rows).encode(), np.uint8).copy())
         characters = _tensor(origins)[character_of_each_byte(text)]
         ids, id_starts = _flat([row.ids for row in rows])
-        return Trace(ids, id_starts, _tensor(byte_starts), characters, _tensor(first_characters), text)
+        return Alignment(ids, id_starts, _tensor(byte_starts), characters, _tensor(first_characters), text)
 
-    def lay_out(
-        self, layout: Layout, ids: torch.Tensor, spans: torch.Tensor | None, names: Sequence[str]
+    def pad_rows(
+        self, layout: RowLayout, ids: torch.Tensor, token_offsets: torch.Tensor | None, names: Sequence[str]
     ) -> list[torch.Tensor]:
-        return layout.fill_on_cpu(ids, spans, names)
+        return layout.fill_on_cpu(ids, token_offsets, names)
 
     def _encode(self, text: Text, index: int | None, allowed: Collection[str], disallowed: Collection[str]) -> _Encoded:
         data, vocabulary = texts.on_host(text), self._vocabulary

@@ -29,18 +29,22 @@ class Decoder:
     conventions: Conventions
 
     def decode_tokens_bytes(self, tokens: Ids) -> list[bytes]:
+        """The bytes of each token. An unknown id raises an error that is both KeyError and ValueError."""
         try:
             return list(map(self.vocabulary.bytes_of.__getitem__, _integers(tokens)))
         except KeyError as error:
             raise UnknownTokenError(f"ids holds {error.args[0]}, which is not a token of this vocabulary") from None
 
     def decode_single_token_bytes(self, token: int) -> bytes:
+        """The bytes of the token with this id."""
         return self.decode_bytes([token])
 
     def decode_bytes(self, ids: Ids) -> bytes:
+        """The bytes of all the tokens, joined. They need not be valid UTF-8."""
         return b"".join(self.decode_tokens_bytes(ids))
 
     def decode_bytes_batch(self, batch: Iterable[Ids], *, num_threads: int | None = None) -> list[bytes]:
+        """`decode_bytes` of each row."""
         return [self.decode_bytes(ids) for ids in _rows(batch)]
 
     def decode(
@@ -53,12 +57,31 @@ class Decoder:
         skip_special_tokens: bool = False,
         clean_up_tokenization_spaces: bool | None = None,
     ) -> Any:
-        """The text. A token can be part of a character: `errors` says what becomes of those, as in `bytes.decode`.
+        """Decode ids, as the vocabulary's own library does.
 
-        An id past the vocabulary raises in a tokenizer from tiktoken. One from transformers' files skips it, since many
-        models have spare rows, and makes a list of texts from rows of ids. As there, `skip_special_tokens` can come
-        second, and `clean_up_tokenization_spaces` leaves byte-level text alone. `token_ids` and `tokens` are
-        transformers' and tiktoken's names for `ids`.
+        After `from_pretrained`, an id past the vocabulary is skipped, since many models have spare rows, and rows of
+        ids give a list of texts. After the other loaders, both raise.
+
+        Parameters
+        ----------
+        ids : int, iterable of int or tensor
+            Also taken as `token_ids` or `tokens`, which are transformers' and tiktoken's names.
+        errors : str, default "replace"
+            What becomes of bytes that are only part of a character, as in `bytes.decode`. A bool here is
+            `skip_special_tokens`, which comes second in transformers.
+        skip_special_tokens : bool, default False
+        clean_up_tokenization_spaces : bool, optional
+            Has no effect on byte-level text, as in transformers.
+
+        Returns
+        -------
+        str or list of str
+
+        Examples
+        --------
+        >>> tok = Tokenizer.from_pretrained("openai-community/gpt2")
+        >>> tok.decode([17250, 50256], skip_special_tokens=True)
+        'Hi'
         """
         if len(given := [each for each in (ids, token_ids, tokens) if each is not None]) != 1:
             raise TypeError("decode takes one of ids, token_ids and tokens")
@@ -76,6 +99,7 @@ class Decoder:
     def decode_batch(
         self, batch: Iterable[Ids], *, errors: str = "replace", num_threads: int | None = None
     ) -> list[str]:
+        """`decode` of each row, as a list of texts."""
         return [self._text(ids, errors, False, self.conventions.library == "transformers") for ids in _rows(batch)]
 
     def batch_decode(
@@ -84,7 +108,25 @@ class Decoder:
         skip_special_tokens: bool = False,
         clean_up_tokenization_spaces: bool | None = None,
     ) -> list[str]:
-        """transformers' method, which skips ids past the vocabulary, and in which a flat list of ids is one row."""
+        """Decode rows of ids as transformers does, which skips ids past the vocabulary.
+
+        Parameters
+        ----------
+        sequences : iterable of rows, or tensor
+            A flat list of ids is one row.
+        skip_special_tokens, clean_up_tokenization_spaces
+            As in `decode`.
+
+        Returns
+        -------
+        list of str
+
+        Examples
+        --------
+        >>> tok = Tokenizer.from_pretrained("openai-community/gpt2")
+        >>> tok.batch_decode([[15496, 995], [17250, 50256]], skip_special_tokens=True)
+        ['Hello world', 'Hi']
+        """
         rows = list(_rows(sequences))
         rows = [rows] if rows and _is_one_id(rows[0]) else rows
         return [self._text(ids, "replace", skip_special_tokens, True) for ids in rows]
@@ -99,7 +141,11 @@ class Decoder:
         return self.decode_bytes(kept).decode("utf-8", errors)
 
     def decode_with_offsets(self, tokens: Ids) -> tuple[str, list[int]]:
-        """The text, and the index of the character in which each token starts. The bytes must be UTF-8."""
+        """The text, and the index of the character in which each token starts. The bytes must be UTF-8.
+
+        >>> Tokenizer.from_pretrained("openai-community/gpt2").decode_with_offsets([15496, 995])
+        ('Hello world', [0, 5])
+        """
         parts = self.decode_tokens_bytes(tokens)
         begun = accumulate((sum(byte >> 6 != 2 for byte in part) for part in parts), initial=0)
         offsets = [max(count - (part[0] >> 6 == 2), 0) for part, count in zip(parts, begun, strict=False)]
@@ -116,7 +162,23 @@ class Decoder:
         return id_
 
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> int | list[int]:
-        """From transformers' names for them, such as "Ġthe" and "<|eot_id|>"."""
+        """Look up tokens by transformers' names for them.
+
+        Parameters
+        ----------
+        tokens : str or iterable of str
+            Such as "Ġthe" and "<|eot_id|>". An unknown one raises.
+
+        Returns
+        -------
+        int or list of int
+
+        Examples
+        --------
+        >>> tok = Tokenizer.from_pretrained("openai-community/gpt2")
+        >>> tok.convert_tokens_to_ids(["Hello", "Ġworld"])
+        [15496, 995]
+        """
 
         def id_of(name: str) -> int:
             return self.encode_single_token(name if utf8(name) in self.vocabulary.added_ids else spelling_of(name))
@@ -124,12 +186,30 @@ class Decoder:
         return id_of(tokens) if isinstance(tokens, str) else list(map(id_of, tokens))
 
     def convert_ids_to_tokens(self, ids: Ids | int) -> str | list[str]:
+        """Give transformers' name for each token.
+
+        Parameters
+        ----------
+        ids : int, iterable of int or tensor
+            An unknown one raises.
+
+        Returns
+        -------
+        str or list of str
+
+        Examples
+        --------
+        >>> tok = Tokenizer.from_pretrained("openai-community/gpt2")
+        >>> tok.convert_ids_to_tokens([15496, 995])
+        ['Hello', 'Ġworld']
+        """
         numbers, added = _integers([ids] if _is_one_id(ids) else ids), set(self.vocabulary.added_ids.values())
         spelt = zip(numbers, self.decode_tokens_bytes(numbers), strict=True)
         names = [token.decode() if id_ in added else name_of(token) for id_, token in spelt]
         return names[0] if _is_one_id(ids) else names
 
     def is_special_token(self, token: int) -> bool:
+        """Whether this id is a special token's."""
         return operator.index(token) in self._special_ids
 
     @cached_property

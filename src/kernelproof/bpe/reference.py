@@ -1,4 +1,4 @@
-"""What the right ids are: split the text into pieces, then merge each piece's bytes. This is also the CPU path."""
+"""The reference, and the CPU path: pre-tokenize the text into pieces, then merge each piece's bytes."""
 
 import heapq
 import math
@@ -6,12 +6,12 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 
 from kernelproof.bpe.pretokenize import normalization, patterns
-from kernelproof.bpe.pretokenize.unicode import stand_ins, white_space
+from kernelproof.bpe.pretokenize.unicode import representatives, white_space
 
 
 def split(text: str, pattern: str = patterns.GPT2) -> Iterator[str]:
     """The pieces: no token spans two of them."""
-    matches = patterns.known()[pattern].over_stand_ins.finditer(text.translate(stand_ins()))
+    matches = patterns.known()[pattern].over_representatives.finditer(text.translate(representatives()))
     return (text[match.start() : match.end()] for match in matches)
 
 

@@ -38,7 +38,7 @@ class Packed(Sequence[Any]):
 
 
 class TextError(ValueError):
-    """A fault in the text with this `index` of a batch, at the byte `offset` of its UTF-8."""
+    """An error in the text with this `index` of a batch, at the byte `offset` of its UTF-8."""
 
     def __init__(self, problem: str, offset: int, index: int | None = None, remedy: str = "") -> None:
         super().__init__(problem, offset, index, remedy)

@@ -15,13 +15,13 @@ from kernelproof._utils.validation import check_flag
 from kernelproof.bpe.conventions import checked, usual
 from kernelproof.bpe.cpu_encoder import CpuEncoder
 from kernelproof.bpe.cuda.encoder import GpuEncoder
-from kernelproof.bpe.decoding import Ids, UnknownTokenError
+from kernelproof.bpe.decoding import UnknownTokenError
 from kernelproof.bpe.pretokenize import special_rules
 from kernelproof.bpe.pretokenize.special_rules import NOTHING, Numbered, Rules, Specials
 from kernelproof.bpe.texts import TextLike, accept, accept_batch, accept_rows
-from kernelproof.bpe.transformers.batch_encoding import Layout, ModelInput, chosen_outputs
-from kernelproof.bpe.transformers.offsets import SpanFinder
-from kernelproof.bpe.transformers.padding import resolve_shape
+from kernelproof.bpe.transformers.batch_encoding import BatchEncoding, RowLayout, chosen_outputs
+from kernelproof.bpe.transformers.offsets import OffsetMapper
+from kernelproof.bpe.transformers.padding import resolve_padding
 from kernelproof.bpe.transformers.settings import Settings, refuse_unknown
 from kernelproof.bpe.vocab import hub, loading, pickles
 from kernelproof.bpe.vocabulary import Vocabulary
@@ -30,17 +30,40 @@ from kernelproof.gpu.device import resolve_device, start_early
 if TYPE_CHECKING:
     import tiktoken
 
-__all__ = ["Device", "Ids", "Specials", "Tokenizer"]
-
 _UNSET: Any = ...  # None is a value of tiktoken's
 _FIELDS = ("vocabulary", "conventions", "name", "device")
 
 
 class Tokenizer(Settings):
-    """Byte-level BPE with the ids of the vocabulary's own library: tiktoken's methods, and transformers' call.
+    """Byte-level BPE on the GPU, with tiktoken's methods and transformers' call.
 
-    A text is a `str`, or UTF-8 as `bytes` or a uint8 array on the host or the GPU. `encode` and `decode` are those of
-    the library that the vocabulary was loaded from. `encode_ordinary` and the tensor calls never add a template.
+    Load one with `from_pretrained`, `from_tiktoken` or `from_rank_file`. Its ids, and the behaviour of `encode` and
+    `decode`, are those of the library that the vocabulary came from. A text is a `str`, or UTF-8 as `bytes` or a uint8
+    array on the host or the GPU.
+
+    Parameters
+    ----------
+    vocabulary : Vocabulary
+        Such as another tokenizer's `vocabulary`, whose template and settings are not copied.
+    device : str, int or torch.device, optional
+        By default the GPU if there is one. The CPU runs the reference implementation.
+
+    Attributes
+    ----------
+    device : torch.device
+    name : str
+        The name or path that it was loaded from.
+    pad_token, eos_token, padding_side, model_max_length, ...
+        transformers' settings, which can be assigned. A bad value or an unknown name raises.
+
+    Examples
+    --------
+    >>> from kernelproof import Tokenizer
+    >>> tok = Tokenizer.from_pretrained("openai-community/gpt2")
+    >>> tok.encode("Hello world")
+    [15496, 995]
+    >>> tok.decode([15496, 995])
+    'Hello world'
     """
 
     def __init__(self, vocabulary: Vocabulary, device: Device = None) -> None:
@@ -53,10 +76,32 @@ class Tokenizer(Settings):
 
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike[str], device: Device = None, **settings: Any) -> Self:
-        """From a name on the Hugging Face hub, a folder, or a `tokenizer.json`.
+        """Load a Hugging Face tokenizer.
 
-        A setting is an attribute such as `padding_side`, or the hub's `revision`, `token`, `cache_dir` or
-        `local_files_only`.
+        Parameters
+        ----------
+        name : str or path
+            A name on the hub, a folder, or a `tokenizer.json`.
+        device : str, int or torch.device, optional
+            By default the GPU if there is one.
+        **settings
+            Attributes such as `padding_side`, or the hub's `revision`, `token`, `cache_dir` and `local_files_only`.
+
+        Returns
+        -------
+        Tokenizer
+            Its `encode` and `decode` are transformers'.
+
+        Raises
+        ------
+        ValueError
+            If a file cannot be had, or uses an unsupported feature that would change the ids.
+
+        Examples
+        --------
+        >>> tok = Tokenizer.from_pretrained("openai-community/gpt2", pad_token="<|endoftext|>")
+        >>> tok.pad_token_id
+        50256
         """
         hub_options = {option: settings.pop(option) for option in hub.OPTIONS if option in settings}
         refuse_unknown(settings, TypeError)
@@ -71,7 +116,29 @@ class Tokenizer(Settings):
 
     @classmethod
     def from_tiktoken(cls, encoding: "tiktoken.Encoding | str", device: Device = None) -> Self:
-        """From a `tiktoken.Encoding` or its name."""
+        """Load one of tiktoken's encodings.
+
+        Parameters
+        ----------
+        encoding : tiktoken.Encoding or str
+            An encoding, or a name such as "o200k_base".
+        device : str, int or torch.device, optional
+            By default the GPU if there is one.
+
+        Returns
+        -------
+        Tokenizer
+            Its `encode` and `decode` are tiktoken's.
+
+        Examples
+        --------
+        >>> import tiktoken
+        >>> from tiktoken_ext.openai_public import r50k_pat_str
+        >>> ranks = {bytes([byte]): byte for byte in range(256)} | {b"ab": 256}
+        >>> encoding = tiktoken.Encoding("tiny", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={})
+        >>> Tokenizer.from_tiktoken(encoding).encode("abc")
+        [256, 99]
+        """
         start_early(device)
         tokenizer = cls(loading.from_tiktoken(encoding), device)
         tokenizer.name = encoding if isinstance(encoding, str) else encoding.name
@@ -87,7 +154,36 @@ class Tokenizer(Settings):
         nfc: bool = False,
         device: Device = None,
     ) -> Self:
-        """From lines of base64 tokens with their ranks. `pattern` is the split's regular expression, or its name."""
+        r"""Load a rank file in tiktoken's format.
+
+        Parameters
+        ----------
+        path : str or path
+            Each line holds a token in base64 and its rank.
+        pattern : str
+            The pre-tokenizer's regular expression, or its name, such as "gpt2", "cl100k", "o200k", "llama3" or "qwen".
+        special_tokens : mapping of str to int, optional
+            The id of each special token.
+        nfc : bool, default False
+            Whether to normalize texts to NFC, as Qwen does.
+        device : str, int or torch.device, optional
+            By default the GPU if there is one.
+
+        Returns
+        -------
+        Tokenizer
+            Its `encode` and `decode` are tiktoken's.
+
+        Examples
+        --------
+        >>> from base64 import b64encode
+        >>> from pathlib import Path
+        >>> tokens = [*(bytes([byte]) for byte in range(256)), b"ab"]
+        >>> lines = [b"%s %d\n" % (b64encode(token), rank) for rank, token in enumerate(tokens)]
+        >>> _ = Path("tiny.tiktoken").write_bytes(b"".join(lines))
+        >>> Tokenizer.from_rank_file("tiny.tiktoken", "gpt2").encode("abc")
+        [256, 99]
+        """
         start_early(device)
         tokenizer = cls(loading.from_rank_file(path, pattern, special_tokens, nfc), device)
         tokenizer.name = os.fspath(path)
@@ -113,14 +209,17 @@ class Tokenizer(Settings):
 
     @cached_property
     def n_vocab(self) -> int:
+        """The highest id plus one."""
         return self.max_token_value + 1
 
     @property
     def max_token_value(self) -> int:
+        """The highest id, added tokens included."""
         return self.vocabulary.max_id
 
     @property
     def special_tokens_set(self) -> set[str]:
+        """The text of each special token."""
         return set(self._special_tokens)
 
     @property
@@ -131,6 +230,7 @@ class Tokenizer(Settings):
         return int(id_)
 
     def token_byte_values(self) -> list[bytes]:
+        """The bytes of every token but the added ones, sorted."""
         return sorted(self.vocabulary.ranks)
 
     def __call__(
@@ -153,10 +253,51 @@ class Tokenizer(Settings):
         split_special_tokens: bool | None = None,
         verbose: bool = True,
         _rules: Rules | None = None,
-    ) -> ModelInput:
-        """As a transformers tokenizer is called. With `return_tensors="pt"` the int64 tensors are built on `device`."""
+    ) -> BatchEncoding:
+        """Make a model's input, as calling a transformers tokenizer does.
+
+        Parameters
+        ----------
+        text : text, or list of texts or of pairs
+        text_pair : text or list of texts, optional
+            The second text of each pair.
+        add_special_tokens : bool, default True
+            Whether to apply the model's template.
+        padding : bool, "longest" or "max_length", default False
+            True means "longest".
+        truncation : bool, "longest_first", "only_first" or "only_second", optional
+            True means "longest_first", which `max_length` without `padding` implies.
+        max_length : int, optional
+            By default `model_max_length`.
+        pad_to_multiple_of : int, optional
+        padding_side : "left" or "right", optional
+            By default the attribute of that name.
+        return_tensors : "pt" or "np", optional
+            "pt" builds int64 tensors on `device`. By default the values are lists.
+        return_attention_mask, return_token_type_ids : bool, optional
+            By default, whether `model_input_names` lists them.
+        return_special_tokens_mask, return_offsets_mapping, return_length : bool, default False
+            Offsets count characters of the original text.
+        split_special_tokens : bool, optional
+            True reads special tokens as ordinary text, which is right for untrusted input.
+        verbose : bool
+            Has no effect.
+
+        Returns
+        -------
+        BatchEncoding
+            A dictionary of `input_ids` and the other outputs. Its keys are attributes too, and it has `to(device)`.
+
+        Examples
+        --------
+        >>> tok = Tokenizer.from_pretrained("openai-community/gpt2")
+        >>> tok.pad_token = tok.eos_token
+        >>> inputs = tok(["Hello world", "Hi"], padding=True, return_tensors="pt")
+        >>> inputs.input_ids.tolist(), inputs.attention_mask.tolist()
+        ([[15496, 995], [17250, 50256]], [[1, 1], [1, 0]])
+        """
         conventions = self.conventions
-        shape = resolve_shape(conventions, padding, truncation, max_length, pad_to_multiple_of, padding_side)
+        padding_rules = resolve_padding(conventions, padding, truncation, max_length, pad_to_multiple_of, padding_side)
         if return_tensors not in (None, "pt", "np"):
             raise ValueError(f'return_tensors must be "pt", "np" or None, not {return_tensors!r}')
         check_flag("add_special_tokens", add_special_tokens)
@@ -167,19 +308,40 @@ class Tokenizer(Settings):
         template = conventions.template(has_pairs, add_special_tokens)
         rules = _rules or self._rules_of_transformers(split_special_tokens)
 
-        if trace := self._encoder.trace(batch, *rules) if return_offsets_mapping else None:
-            ids, id_starts = trace.ids, trace.id_starts.cpu().numpy()
+        if alignment := self._encoder.align(batch, *rules) if return_offsets_mapping else None:
+            ids, id_starts = alignment.ids, alignment.id_starts.cpu().numpy()
         else:
             ids, id_starts = self._encoder.encode_rows(batch, *rules)
-        layout = Layout(id_starts, template, shape, self.pad_token_id if shape.padding else 0)
-        spans = self._span_finder.spans(trace, conventions, layout.firsts) if trace else None
-        flat = dict(zip(names, self._encoder.lay_out(layout, ids, spans, names), strict=True))
+        layout = RowLayout(id_starts, template, padding_rules, self.pad_token_id if padding_rules.padding else 0)
+        token_offsets = self._offset_mapper.offset_mapping(alignment, conventions, layout.firsts) if alignment else None
+        flat = dict(zip(names, self._encoder.pad_rows(layout, ids, token_offsets, names), strict=True))
         return layout.result(flat, return_tensors, is_batch, return_length)
 
     def encode_to_tensor(
         self, text: TextLike, *, allowed_special: Specials = (), disallowed_special: Specials = "all"
     ) -> torch.Tensor:
-        """int32 ids on `device`, ready on the current stream, with no template. Special tokens follow tiktoken."""
+        """Encode one text, with no template, and leave its ids on `device`.
+
+        Parameters
+        ----------
+        text : str, bytes or uint8 array
+            A contiguous array on the GPU is read in place.
+        allowed_special : "all" or collection of str, default ()
+            The special tokens that are encoded as such.
+        disallowed_special : "all" or collection of str, default "all"
+            Those that raise ValueError, where "all" means all that are not allowed. The rest are ordinary text.
+
+        Returns
+        -------
+        torch.Tensor
+            int32 ids, ready on the current stream.
+
+        Examples
+        --------
+        >>> tok = Tokenizer.from_pretrained("openai-community/gpt2")
+        >>> tok.encode_to_tensor("Hi<|endoftext|>", allowed_special="all").tolist()
+        [17250, 50256]
+        """
         accepted = accept(text)
         rules = special_rules.of_tiktoken(self._special_tokens, [(None, accepted)], allowed_special, disallowed_special)
         return self._encoder.encode(accepted, *rules)
@@ -187,7 +349,28 @@ class Tokenizer(Settings):
     def encode_batch_to_tensor(
         self, texts: Iterable[TextLike], *, allowed_special: Specials = (), disallowed_special: Specials = "all"
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """int32 ids and int64 offsets on `device`: text i has the ids `ids[offsets[i]:offsets[i + 1]]`."""
+        """Encode many texts at once, with no template or padding, and leave their ids on `device`.
+
+        Parameters
+        ----------
+        texts : iterable of texts
+        allowed_special, disallowed_special
+            As in `encode_to_tensor`.
+
+        Returns
+        -------
+        ids : torch.Tensor
+            The int32 ids of all the texts, concatenated.
+        offsets : torch.Tensor
+            int64, of length `len(texts) + 1`. Text i has `ids[offsets[i]:offsets[i + 1]]`.
+
+        Examples
+        --------
+        >>> tok = Tokenizer.from_pretrained("openai-community/gpt2")
+        >>> ids, offsets = tok.encode_batch_to_tensor(["Hello world", "", b"Hi"])
+        >>> ids.tolist(), offsets.tolist()
+        ([15496, 995, 17250], [0, 2, 2, 3])
+        """
         batch = accept_batch(texts)
         rules = special_rules.of_tiktoken(self._special_tokens, enumerate(batch), allowed_special, disallowed_special)
         return self._encoder.encode_batch(batch, *rules)
@@ -203,11 +386,36 @@ class Tokenizer(Settings):
         split_special_tokens: bool | None = None,
         **call: Any,
     ) -> Any:
-        """A list of ids, as the vocabulary's own library gives it.
+        """Encode one text, or a pair, as the vocabulary's own library does.
 
-        From transformers' files they have the model's template, and a special token in the text is one token. From
-        tiktoken there is no template, and it raises. Each argument changes only what it names, and `call` takes
-        those of `self(text, ...)`, such as `truncation` and `return_tensors`.
+        After `from_pretrained`, the ids have the model's template, and a special token in the text is one token. After
+        the other loaders there is no template, and a special token raises. Each argument changes only what it names.
+
+        Parameters
+        ----------
+        text : str, bytes or uint8 array
+        text_pair : text, optional
+        add_special_tokens : bool, default True
+            Whether to apply the template, if there is one.
+        allowed_special, disallowed_special : "all" or collection of str, optional
+            tiktoken's rule for special tokens, as in `encode_to_tensor`.
+        split_special_tokens : bool, optional
+            transformers' rule instead: True reads them as ordinary text, and False as tokens.
+        **call
+            Other arguments of `__call__`, such as `truncation` and `return_tensors`.
+
+        Returns
+        -------
+        list of int
+            Or with `return_tensors`, an array of one row.
+
+        Examples
+        --------
+        >>> tok = Tokenizer.from_pretrained("openai-community/gpt2")
+        >>> tok.encode("Hi<|endoftext|>")
+        [17250, 50256]
+        >>> tok.encode("Hello world", truncation=True, max_length=1)
+        [15496]
         """
         accepted, specials = accept(text), (allowed_special, disallowed_special, split_special_tokens)
         if text_pair is None and not call:
@@ -227,7 +435,25 @@ class Tokenizer(Settings):
         disallowed_special: Specials = _UNSET,
         split_special_tokens: bool | None = None,
     ) -> NDArray[np.uint32]:
-        """`encode(text)` as an array."""
+        """`encode(text)` as an array, which saves building a list.
+
+        Parameters
+        ----------
+        text : str, bytes or uint8 array
+        add_special_tokens, allowed_special, disallowed_special, split_special_tokens
+            As in `encode`.
+
+        Returns
+        -------
+        numpy.ndarray
+            uint32 ids.
+
+        Examples
+        --------
+        >>> tok = Tokenizer.from_pretrained("openai-community/gpt2")
+        >>> tok.encode_to_numpy("Hi")
+        array([17250], dtype=uint32)
+        """
         accepted, (before, after) = accept(text), self._template_ids(add_special_tokens)
         rules = self._own_rules([(None, accepted)], allowed_special, disallowed_special, split_special_tokens)
         ids = self._encoder.encode(accepted, *rules).cpu().numpy().view(np.uint32)
@@ -242,7 +468,24 @@ class Tokenizer(Settings):
         disallowed_special: Specials = _UNSET,
         split_special_tokens: bool | None = None,
     ) -> int:
-        """`len(encode(text))`, without bringing the ids to the host."""
+        """`len(encode(text))`, without copying the ids to the host.
+
+        Parameters
+        ----------
+        text : str, bytes or uint8 array
+        add_special_tokens, allowed_special, disallowed_special, split_special_tokens
+            As in `encode`.
+
+        Returns
+        -------
+        int
+
+        Examples
+        --------
+        >>> tok = Tokenizer.from_pretrained("openai-community/gpt2")
+        >>> tok.count_tokens("Hello world")
+        2
+        """
         accepted, (before, after) = accept(text), self._template_ids(add_special_tokens)
         rules = self._own_rules([(None, accepted)], allowed_special, disallowed_special, split_special_tokens)
         return len(before) + len(self._encoder.encode(accepted, *rules)) + len(after)
@@ -257,7 +500,26 @@ class Tokenizer(Settings):
         disallowed_special: Specials = _UNSET,
         split_special_tokens: bool | None = None,
     ) -> list[list[int]]:
-        """`encode` of each text. In every batch call, `num_threads` is for tiktoken's callers and has no effect."""
+        """`encode` of each text, with all of them in one pass on the GPU.
+
+        Parameters
+        ----------
+        texts : iterable of texts
+        num_threads : int, optional
+            For tiktoken's callers. It has no effect, here or in any other batch method.
+        add_special_tokens, allowed_special, disallowed_special, split_special_tokens
+            As in `encode`.
+
+        Returns
+        -------
+        list of list of int
+
+        Examples
+        --------
+        >>> tok = Tokenizer.from_pretrained("openai-community/gpt2")
+        >>> tok.encode_batch(["Hello world", "Hi"])
+        [[15496, 995], [17250]]
+        """
         batch, (before, after) = accept_batch(texts), self._template_ids(add_special_tokens)
         rules = self._own_rules(enumerate(batch), allowed_special, disallowed_special, split_special_tokens)
         ids, offsets = self._encoder.encode_batch(batch, *rules)
@@ -266,15 +528,20 @@ class Tokenizer(Settings):
         return [before + row + after for row in rows] if before or after else rows
 
     def encode_ordinary(self, text: TextLike) -> list[int]:
-        """With no template, and with special tokens read as ordinary text."""
+        """The ids of `text` as a list, with no template, and with special tokens read as ordinary text.
+
+        >>> Tokenizer.from_pretrained("openai-community/gpt2").encode_ordinary("<|endoftext|>")
+        [27, 91, 437, 1659, 5239, 91, 29]
+        """
         return self._encoder.encode_to_list(accept(text), NOTHING, NOTHING)
 
     def encode_ordinary_batch(self, texts: Iterable[TextLike], *, num_threads: int | None = None) -> list[list[int]]:
+        """`encode_ordinary` of each text, with all of them in one pass on the GPU."""
         return self.encode_batch(texts, add_special_tokens=False, split_special_tokens=True)
 
     @cached_property
-    def _span_finder(self) -> SpanFinder:
-        return SpanFinder(self.vocabulary, self.device)
+    def _offset_mapper(self) -> OffsetMapper:
+        return OffsetMapper(self.vocabulary, self.device)
 
     def _template_ids(self, add_special_tokens: bool) -> tuple[list[int], list[int]]:
         """Those before one text, and those after it."""

@@ -1,4 +1,7 @@
-"""A byte-level BPE vocabulary, checked for everything that the kernels rely on."""
+"""A byte-level BPE vocabulary, checked for everything that the kernels rely on.
+
+Pickled tokenizers name this module and its class, so neither can move.
+"""
 
 import hashlib
 import json

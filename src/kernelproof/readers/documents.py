@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from kernelproof.readers import formats
-from kernelproof.readers.json_values import JsonReader
+from kernelproof.readers.csv_reader import CsvReader
+from kernelproof.readers.json_reader import JsonReader
 from kernelproof.readers.lines import JsonLinesReader, TextReader
-from kernelproof.readers.parquet import ParquetReader
+from kernelproof.readers.parquet_reader import ParquetReader
 from kernelproof.readers.records import BrokenRecordError, Reader
 from kernelproof.readers.sources import Source
-from kernelproof.readers.tables import TableReader
 
 _BLOCK_BYTES = 4 << 20
 
@@ -20,7 +20,7 @@ def record_reader(format: str, field: str, skip_broken: bool = False) -> Reader:
         return JsonLinesReader(field, skip_broken)
     if format == formats.JSON:
         return JsonReader(field)
-    return ParquetReader(field) if format == formats.PARQUET else TableReader(field)
+    return ParquetReader(field) if format == formats.PARQUET else CsvReader(field)
 
 
 def read_documents(source: Source, field: str) -> Iterator[str]:
@@ -29,9 +29,11 @@ def read_documents(source: Source, field: str) -> Iterator[str]:
     stretches = []
     for part in reader.parts(source, 1 << 62):
         for block in reader.blocks(part, _BLOCK_BYTES, lambda size: np.empty(size, np.uint8)):
-            texts, faults, ends_documents = reader.batch(block, check_utf8=True)
-            if faults:
-                raise BrokenRecordError(source, reader.lines_before(part) + faults[0].line + 1, faults[0].problem)
+            texts, bad_records, ends_documents = reader.batch(block, check_utf8=True)
+            if bad_records:
+                raise BrokenRecordError(
+                    source, reader.lines_before(part) + bad_records[0].line + 1, bad_records[0].problem
+                )
             if isinstance(texts, np.ndarray):
                 stretches.append(texts.tobytes().decode())
                 texts = ["".join(stretches)] if ends_documents else []

@@ -9,7 +9,7 @@ from kernelproof.readers import sniffing
 FORMATS = "text", "jsonl", "json", "csv", "tsv", "tsv-unquoted", "parquet"
 TEXT, JSON_LINES, JSON, CSV, TSV, UNQUOTED_TSV, PARQUET = FORMATS
 DEFAULT_FIELD = "text"
-PACKED_SUFFIXES = (".gz", ".gzip", ".bgz", ".zst", ".zstd", ".bz2", ".xz")
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bgz", ".zst", ".zstd", ".bz2", ".xz")
 
 _FORMAT_OF_SUFFIX = {
     **dict.fromkeys([".txt", ".text", ".md", ".rst"], TEXT),
@@ -21,7 +21,7 @@ _NOT_A_RECORD_PER_LINE = re.compile(r'\[|\{[ \t]*[\r\n]\s*"|\{[^\n]*\}\r\{')  # 
 
 def by_name(name: str) -> str | None:
     path = PurePath(name.lower())
-    return _FORMAT_OF_SUFFIX.get((path.with_suffix("") if path.suffix in PACKED_SUFFIXES else path).suffix)
+    return _FORMAT_OF_SUFFIX.get((path.with_suffix("") if path.suffix in COMPRESSED_SUFFIXES else path).suffix)
 
 
 def choose(name: str, start: str, is_cut: bool, given: str | None, field: str) -> str:

@@ -11,25 +11,25 @@ from typing import TypeAlias
 import numpy as np
 
 from kernelproof.readers import records
-from kernelproof.readers.columns import find_line_ends, from_json_lines, load_json_reader
-from kernelproof.readers.json_values import DECODER, kind_of, text_of
+from kernelproof.readers.arrow import find_line_ends, from_json_lines, load_json_reader
+from kernelproof.readers.json_reader import DECODER, kind_of, text_of
 from kernelproof.readers.records import (
     NOT_IN_ENCODING,
+    Allocator,
+    BadRecord,
     Batch,
     Block,
     BrokenRecordError,
     Bytes,
-    Fault,
     Part,
-    Room,
     is_utf8,
 )
 from kernelproof.readers.sources import Source
 
 _SEARCHED_BYTES = (4 << 10, 256 << 10, 16 << 20)  # for the end of a part; with none found, it runs on into the next
-_COUNTED_AT_ONCE = 16 << 20
-_COPIED_AT_ONCE = 16 << 10  # for `rfind`, which a view lacks. Other threads wait during the copy
-_MARK_BYTES = len(codecs.BOM_UTF8)
+_COUNT_CHUNK_BYTES = 16 << 20
+_COPY_CHUNK_BYTES = 16 << 10  # for `rfind`, which a view lacks. Other threads wait during the copy
+_BOM_BYTES = len(codecs.BOM_UTF8)
 _CONTEXT = 16  # bytes on either side of a place that decide whether it is a cut
 
 LastCut: TypeAlias = Callable[[bytes | memoryview], int]  # its offset, or 0 if there is none
@@ -57,17 +57,17 @@ class _LineReader(ABC):
                             break
         return [Part(source, start, end, end - start) for start, end in pairwise([*edges, source.size])]
 
-    def blocks(self, part: Part, size: int, room: Room) -> Iterator[Block]:
+    def blocks(self, part: Part, size: int, allocate: Allocator) -> Iterator[Block]:
         left = part.size if part.source.is_seekable else sys.maxsize
         rest, line, at_start = bytearray(), 0, part.start == 0
         with part.source.opened(part.start) as (stream, file):
             while True:
                 wanted = min(max(size, len(rest)), left)  # doubling keeps a long record's copies linear
-                data = room(len(rest) + wanted)
+                data = allocate(len(rest) + wanted)
                 data[: len(rest)] = np.frombuffer(rest, np.uint8)
                 got = stream.readinto(data[len(rest) :].data)  # type: ignore[attr-defined]
-                has_mark = at_start and data[: min(got, _MARK_BYTES)].tobytes() == codecs.BOM_UTF8
-                data = data[_MARK_BYTES * has_mark : len(rest) + got]
+                has_bom = at_start and data[: min(got, _BOM_BYTES)].tobytes() == codecs.BOM_UTF8
+                data = data[_BOM_BYTES * has_bom : len(rest) + got]
                 left, at_start = left - got, False
                 uncut = max(len(rest) - _CONTEXT, 0)
                 if len(data) > records.MAX_RECORD_BYTES:
@@ -88,7 +88,7 @@ class _LineReader(ABC):
 
     def lines_before(self, part: Part) -> int:
         with part.source.opened() as (file, _):
-            steps = pairwise([*range(0, part.start, _COUNTED_AT_ONCE), part.start])
+            steps = pairwise([*range(0, part.start, _COUNT_CHUNK_BYTES), part.start])
             return sum(_count_lines(file.read(end - start)) for start, end in steps)
 
     def _block(self, data: Bytes, first_line: int, bytes_read: int, ends_file: bool) -> Block:
@@ -113,9 +113,9 @@ class TextReader(_LineReader):
         if not check_utf8 or is_utf8(data := block.data.tobytes()):
             return Batch(block.data, [], block.ends_file)
         numbered = enumerate(data.split(b"\n"), block.first_line)
-        faults = [Fault(number, NOT_IN_ENCODING) for number, line in numbered if not is_utf8(line)]
-        mended = bytearray(data.decode(errors="replace").encode())
-        return Batch(np.frombuffer(mended, np.uint8), faults, block.ends_file)
+        bad_records = [BadRecord(number, NOT_IN_ENCODING) for number, line in numbered if not is_utf8(line)]
+        repaired = bytearray(data.decode(errors="replace").encode())
+        return Batch(np.frombuffer(repaired, np.uint8), bad_records, block.ends_file)
 
 
 class JsonLinesReader(_LineReader):
@@ -134,14 +134,14 @@ class JsonLinesReader(_LineReader):
     def batch(self, block: Block, check_utf8: bool) -> Batch:
         if self._has_arrow and not check_utf8 and (column := from_json_lines(block.data, self._field, block.line_ends)):
             return Batch(column, [])
-        texts, faults = [], []
+        texts, bad_records = [], []
         for number, line in enumerate(block.data.tobytes().split(b"\n"), block.first_line):
             try:
                 if (text := self._text(line)) is not None:
                     texts.append(text)
             except ValueError as error:
-                faults.append(Fault(number, str(error)))
-        return Batch(texts, faults)
+                bad_records.append(BadRecord(number, str(error)))
+        return Batch(texts, bad_records)
 
     def _block(self, data: Bytes, first_line: int, bytes_read: int, ends_file: bool) -> Block:
         line_ends = find_line_ends(data)
@@ -151,7 +151,7 @@ class JsonLinesReader(_LineReader):
         if len(line) > records.MAX_RECORD_BYTES:
             raise ValueError(records.too_long())
         try:
-            spelled = line.decode().removeprefix("\ufeff")  # files joined by `cat` have a mark at each seam
+            spelled = line.decode().removeprefix("\ufeff")  # files joined by `cat` have a BOM at each seam
             if not spelled or spelled.isspace():
                 return None
             record = DECODER.decode(spelled)
@@ -165,13 +165,13 @@ class JsonLinesReader(_LineReader):
                 return column.data.tobytes().decode(errors="replace")
             raise ValueError("it is nested too deeply") from None
         if not isinstance(record, dict):
-            raise ValueError(f"it is {kind_of(record)}, where JSON Lines has one object a line")
+            raise ValueError(f"it is {kind_of(record)}, where JSON Lines has one object per line")
         return text_of(record, self._field)
 
 
 def _after_last_line(data: bytes | memoryview) -> int:
-    for start in reversed(range(0, len(data), _COPIED_AT_ONCE)):
-        if cut := bytes(data[start : start + _COPIED_AT_ONCE]).rfind(b"\n") + 1:
+    for start in reversed(range(0, len(data), _COPY_CHUNK_BYTES)):
+        if cut := bytes(data[start : start + _COPY_CHUNK_BYTES]).rfind(b"\n") + 1:
             return start + cut
     return 0
 

@@ -1,4 +1,4 @@
-"""What the readers of all formats hand on: parts of a file, the blocks read from them, and the texts in those."""
+"""The types that all readers share: parts of a file, the blocks read from them, and the texts in those."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -15,7 +15,7 @@ NOT_IN_ENCODING = "it has bytes that are not text in the file's encoding, which 
 _REMEDIES = {NO_FIELD: "; --field NAME chooses another", NOT_IN_ENCODING: ", as with --encoding cp1252"}
 
 Bytes: TypeAlias = NDArray[np.uint8]
-Room: TypeAlias = Callable[[int], Bytes]  # memory of that size, which may be that of the call before
+Allocator: TypeAlias = Callable[[int], Bytes]  # memory of that size, which may be that of the call before
 
 
 class Part(NamedTuple):
@@ -37,7 +37,7 @@ class Block(NamedTuple):
     line_ends: NDArray[np.intp] | None = None  # if counting the lines has found them
 
 
-class Fault(NamedTuple):
+class BadRecord(NamedTuple):
     line: int  # from 0 in its part
     problem: str
 
@@ -51,7 +51,7 @@ class Column(NamedTuple):
 
 class Batch(NamedTuple):
     texts: list[str] | Column | Bytes  # records, or a stretch of one plain text
-    faults: list[Fault]
+    bad_records: list[BadRecord]
     ends_documents: bool = True  # if not, the plain text goes on in the next batch
 
 
@@ -62,7 +62,7 @@ class Reader(Protocol):
     def parts(self, source: Source, size: int) -> list[Part]:
         """Each of about `size` bytes, where the file allows."""
 
-    def blocks(self, part: Part, size: int, room: Room) -> Iterator[Block]:
+    def blocks(self, part: Part, size: int, allocate: Allocator) -> Iterator[Block]:
         """Each lasts until the next is asked for, and may be overwritten before that."""
 
     def batch(self, block: Block, check_utf8: bool) -> Batch:

@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import BinaryIO, TypeAlias
 
-from kernelproof.readers.records import Batch, Block, Fault, Part, Room
+from kernelproof.readers.records import Allocator, BadRecord, Batch, Block, Part
 from kernelproof.readers.sources import Source
 
-Record: TypeAlias = tuple[str | Fault, int]  # with the bytes that it takes in the file
+Record: TypeAlias = tuple[str | BadRecord, int]  # with the bytes that it takes in the file
 
 
 class SequentialReader(ABC):
@@ -21,22 +21,22 @@ class SequentialReader(ABC):
     def parts(self, source: Source, size: int) -> list[Part]:
         return [Part(source, 0, source.size, source.size)]
 
-    def blocks(self, part: Part, size: int, room: Room) -> Iterator[Block]:
+    def blocks(self, part: Part, size: int, allocate: Allocator) -> Iterator[Block]:
         texts: list[str] = []
-        faults: list[Fault] = []
+        bad_records: list[BadRecord] = []
         filled = 0
         with part.source.opened() as (stream, file):
             for record, length in self.records(part.source, stream):
                 if isinstance(record, str):
                     texts.append(record)
                 else:
-                    faults.append(record)
+                    bad_records.append(record)
                 filled += length
                 if filled >= size:
-                    yield Block(Batch(texts, faults), filled, 0, 0, file.tell())
-                    texts, faults, filled = [], [], 0
+                    yield Block(Batch(texts, bad_records), filled, 0, 0, file.tell())
+                    texts, bad_records, filled = [], [], 0
         if filled:
-            yield Block(Batch(texts, faults), filled, 0, 0, part.size)
+            yield Block(Batch(texts, bad_records), filled, 0, 0, part.size)
 
     def batch(self, block: Block, check_utf8: bool) -> Batch:
         return block.data

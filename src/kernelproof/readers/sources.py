@@ -69,7 +69,7 @@ class Source:
             return not any(text.replace("\ufeff", "").strip() for text in texts)
 
     def check_unchanged(self) -> None:
-        with self.damage_named():
+        with self.translating_errors():
             now = Path(self.path).stat()
         if (now.st_size, now.st_mtime_ns) != (self.size, self.modified_ns):
             raise ValueError(f"{self.name} changed while it was being read")
@@ -77,12 +77,12 @@ class Source:
     @contextmanager
     def opened(self, start: int = 0) -> Iterator[tuple[BinaryIO, BinaryIO]]:
         """Its UTF-8, and the file beneath."""
-        with self.damage_named(), Path(self.path).open("rb") as file:
+        with self.translating_errors(), Path(self.path).open("rb") as file:
             file.seek(start)
-            yield streams.as_utf8(streams.unpacked(file, self.compression), self.encoding), file
+            yield streams.as_utf8(streams.decompressed(file, self.compression), self.encoding), file
 
     @contextmanager
-    def damage_named(self, *others: type[Exception]) -> Iterator[None]:
+    def translating_errors(self, *others: type[Exception]) -> Iterator[None]:
         damage: tuple[type[Exception], ...] = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, *others)
         try:
             yield
@@ -123,7 +123,7 @@ def inspect_all(
 def _refuse_repeats(found: list[Source]) -> None:
     seen: dict[object, Source] = {}
     for source in found:
-        with source.damage_named():
+        with source.translating_errors():
             facts = Path(source.path).stat()
         identity = facts.st_dev, facts.st_ino or source.path  # some file systems give no inode numbers
         if (first := seen.setdefault(identity, source)) is not source:
@@ -146,7 +146,7 @@ def _inspect(name: str | os.PathLike[str], format: str | None, encoding: str | N
         head = _head(source := replace(source, compression=compression))
     if kind := _matching(_UNSUPPORTED, head):
         raise ValueError(f"{name} is {kind}, which is not supported: unpack or convert it first")
-    if head and not compression and name.lower().endswith(formats.PACKED_SUFFIXES):
+    if head and not compression and name.lower().endswith(formats.COMPRESSED_SUFFIXES):
         raise ValueError(f"{name} is not compressed as its name says. If it is whole, rename it")
     if (format or (PARQUET if head.startswith(b"PAR1\x15") else formats.by_name(name))) == PARQUET:
         if compression:

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any, BinaryIO, TextIO
 
-_AT_ONCE = 1 << 18
+_CHUNK_BYTES = 1 << 18
 
 # What cannot be decoded becomes the byte 0xFF, so it is found, by its line, as any other that is not UTF-8.
 _AS_BAD_UTF8 = "kernelproof.as-bad-utf8"
 codecs.register_error(_AS_BAD_UTF8, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
 
 
-def unpacked(file: BinaryIO, compression: str | None) -> Any:
+def decompressed(file: BinaryIO, compression: str | None) -> Any:
     if compression is None:
         return file
     if compression == "gzip":
@@ -33,7 +33,7 @@ def as_utf8(stream: BinaryIO, encoding: str) -> BinaryIO:
 
 def as_text(stream: BinaryIO, encoding: str) -> TextIO:
     """With its line ends as they are, and bad bytes as surrogates. Dropping it leaves `stream` open."""
-    chunks = iter(lambda: stream.read(_AT_ONCE), b"")
+    chunks = iter(lambda: stream.read(_CHUNK_BYTES), b"")
     return io.TextIOWrapper(io.BufferedReader(_Joined(chunks)), encoding, "surrogateescape", newline="")
 
 
@@ -47,20 +47,20 @@ def import_arrow(module: str) -> Any:
 def _every_stream(file: BinaryIO, start: Callable[[], Any]) -> Iterator[bytes]:
     """`bz2.open` and `lzma.open` take a later stream that is damaged or padded for the file's end."""
     data = b""
-    while data or (data := file.read(_AT_ONCE)):
+    while data or (data := file.read(_CHUNK_BYTES)):
         if not (data := data.lstrip(b"\0")):
             continue
         stream = start()
         while not stream.eof:
-            if stream.needs_input and not data and not (data := file.read(_AT_ONCE)):
+            if stream.needs_input and not data and not (data := file.read(_CHUNK_BYTES)):
                 raise EOFError("it ends in the middle of a stream")
-            yield stream.decompress(data, _AT_ONCE)
+            yield stream.decompress(data, _CHUNK_BYTES)
             data = b""
         data = stream.unused_data
 
 
 def _recoded(stream: BinaryIO, encoding: str) -> Iterator[bytes]:
-    chunks = iter(lambda: stream.read(_AT_ONCE), b"")
+    chunks = iter(lambda: stream.read(_CHUNK_BYTES), b"")
     return (text.encode(errors="surrogateescape") for text in codecs.iterdecode(chunks, encoding, _AS_BAD_UTF8))
 
 

@@ -94,8 +94,8 @@ def test_a_run_that_stopped_inside_a_parsed_file_resumes(run, tmp_path, document
     assert contents(run(file, out, skip_broken=True).folder) == clean
 
 
-def test_version_1_s_receipts_still_count(cpu, tmp_path):
-    """A receipt holds its task's fingerprint and a number of blocks. These values are the first release's."""
+def test_version_1_s_commit_markers_still_count(cpu, tmp_path):
+    """A commit marker holds its task's fingerprint and a number of blocks. These values are the first release's."""
     text = "".join(f"word {'x' * (n * n % 1500)}\n" for n in range(60))
     files = [saved(tmp_path / "a.txt.gz", "\ufeff" + text), saved(tmp_path / "b.jsonl", json_lines(text.split("\n")))]
     plan = Plan(inspect_all(files), Settings("00", "<u2", "text", False, None, 2000), cpu.vocabulary, False)
@@ -120,7 +120,7 @@ def test_a_full_disk_leaves_no_half_written_shard(run, files, clean, tmp_path):
 
 
 def test_a_mended_file_is_read_again_and_the_others_are_not(run, files, tmp_path, oracle):
-    out, last = tmp_path / "mended", saved(tmp_path / "last.jsonl", json_lines(["word " * 300] * 5) + "{\n")
+    out, last = tmp_path / "repaired", saved(tmp_path / "last.jsonl", json_lines(["word " * 300] * 5) + "{\n")
     with pytest.raises(BrokenRecordError):
         run([*files, last], out)
     first, *_ = damaged = sorted(out.glob("*.bin"))[:2]

@@ -1,4 +1,4 @@
-"""Gathers the receipts into the offsets, the list of skipped records and, last of all, the manifest."""
+"""Gathers the commit markers into the offsets, the list of skipped records and, last of all, the manifest."""
 
 import json
 import shutil
@@ -10,37 +10,37 @@ from typing import Any
 import numpy as np
 
 from kernelproof.bpe.corpus import shards
-from kernelproof.bpe.corpus.folder import Folder, Receipt
+from kernelproof.bpe.corpus.folder import CommitMarker, Folder
 from kernelproof.readers.records import BrokenRecordError
 
-_COPIED_AT_ONCE = 8 << 20
+_COPY_BYTES = 8 << 20
 
 
-def finish(folder: Folder, tokenizer: dict[str, Any]) -> None:
-    by_task = [folder.receipts(task) for task in folder.plan.tasks]
-    if not all(receipts and receipts[-1].is_last for receipts in by_task):
+def finalize(folder: Folder, tokenizer: dict[str, Any]) -> None:
+    by_task = [folder.markers(task) for task in folder.plan.tasks]
+    if not all(markers and markers[-1].is_last for markers in by_task):
         raise ValueError(f"shards have gone missing from {folder.path} during the run. Run it again to make them")
-    receipts = [receipt for receipts in by_task for receipt in receipts]
+    markers = [marker for markers in by_task for marker in markers]
     documents = Counter[str]()
-    for receipt in receipts:
-        documents.update(receipt.documents)
-    if not documents.total() and (first := next(_faults(folder, by_task), None)):
+    for marker in markers:
+        documents.update(marker.documents)
+    if not documents.total() and (first := next(_bad_records(folder, by_task), None)):
         index, line, problem = first
         raise ValueError(f"every record is broken, first {BrokenRecordError(folder.plan.files[index], line, problem)}")
-    _write_offsets(folder, receipts, documents.total())
+    _write_offsets(folder, markers, documents.total())
 
     job = folder.job()
     manifest = {
         "dtype": folder.dtype.str,
-        "tokens": sum(receipt.tokens for receipt in receipts),
+        "tokens": sum(marker.tokens for marker in markers),
         "documents": documents.total(),
-        "skipped": _write_skipped(folder, by_task) if any(receipt.skipped for receipt in receipts) else 0,
+        "skipped": _write_skipped(folder, by_task) if any(marker.skipped for marker in markers) else 0,
         "tokenizer": tokenizer,
         "settings": job["settings"],
         "shards": [
-            {"file": folder.tokens_file(receipt.name).name, "tokens": receipt.tokens}
-            for receipt in receipts
-            if receipt.tokens
+            {"file": folder.tokens_file(marker.name).name, "tokens": marker.tokens}
+            for marker in markers
+            if marker.tokens
         ],
         "inputs": [file | {"documents": documents[str(index)]} for index, file in enumerate(job["inputs"])],
     }
@@ -48,37 +48,38 @@ def finish(folder: Folder, tokenizer: dict[str, Any]) -> None:
     shutil.rmtree(folder.scratch, ignore_errors=True)
 
 
-def _write_offsets(folder: Folder, receipts: list[Receipt], documents: int) -> None:
-    with folder.written(folder.path / shards.OFFSETS) as offsets:
+def _write_offsets(folder: Folder, markers: list[CommitMarker], documents: int) -> None:
+    with folder.atomic_write(folder.path / shards.OFFSETS) as offsets:
         header = {"descr": "<i8", "fortran_order": False, "shape": (documents + 1,)}
         np.lib.format.write_array_header_1_0(offsets, header)
         offsets.write(bytes(8))
         before = 0
-        for receipt in receipts:
-            if any(receipt.documents.values()):
-                with folder.ends_file(receipt.name).open("rb") as ends:
-                    while data := ends.read(_COPIED_AT_ONCE):
+        for marker in markers:
+            if any(marker.documents.values()):
+                with folder.ends_file(marker.name).open("rb") as ends:
+                    while data := ends.read(_COPY_BYTES):
                         offsets.write((np.frombuffer(data, "<i8") + before).data)
-            before += receipt.tokens
+            before += marker.tokens
 
 
-def _write_skipped(folder: Folder, by_task: list[list[Receipt]]) -> int:
+def _write_skipped(folder: Folder, by_task: list[list[CommitMarker]]) -> int:
     written = 0
-    with folder.written(folder.path / shards.SKIPPED) as file:
-        for (index, line, problem), _ in groupby(_faults(folder, by_task)):  # a long line can fail in several blocks
+    with folder.atomic_write(folder.path / shards.SKIPPED) as file:
+        # A long line can fail in several blocks.
+        for (index, line, problem), _ in groupby(_bad_records(folder, by_task)):
             record = {"file": folder.plan.files[index].name, "line": line, "problem": problem}
             file.write(f"{json.dumps(record)}\n".encode())
             written += 1
     return written
 
 
-def _faults(folder: Folder, by_task: list[list[Receipt]]) -> Iterator[tuple[int, int, str]]:
+def _bad_records(folder: Folder, by_task: list[list[CommitMarker]]) -> Iterator[tuple[int, int, str]]:
     lines_before = Counter[str]()
-    for receipts in by_task:
-        for receipt in receipts:
-            if receipt.skipped:
-                with folder.faults_file(receipt.name).open("rb") as faults:
-                    for index, line, problem in map(json.loads, faults):
+    for markers in by_task:
+        for marker in markers:
+            if marker.skipped:
+                with folder.bad_records_file(marker.name).open("rb") as bad_records:
+                    for index, line, problem in map(json.loads, bad_records):
                         yield index, lines_before[str(index)] + line + 1, problem
-        for receipt in receipts:
-            lines_before.update(receipt.lines)
+        for marker in markers:
+            lines_before.update(marker.lines)

@@ -1,6 +1,6 @@
 """The output folder while it is being written: whose it is, and which of its shards are done.
 
-A shard counts once its receipt exists. Receipts, drafts and all else that is temporary lie in one hidden folder.
+A shard is done once its commit marker exists. The markers and all temporary files are in one hidden folder.
 """
 
 import json
@@ -23,11 +23,12 @@ from kernelproof.readers.sources import Source
 
 UNFINISHED = ".unfinished"
 _JOB, _LOCK = "job.json", "lock"
+_MARKER = "receipt"  # a commit marker's suffix and key in version 1 of the format
 _SHARD = re.compile(r"\d{6,}-\d{5,}\.bin")
 _ANOTHER_FOLDER = "Choose another folder, or delete this one"
 
 
-class Receipt(NamedTuple):
+class CommitMarker(NamedTuple):
     name: str
     fingerprint: str  # its task's
     blocks: int
@@ -54,31 +55,32 @@ class Folder:
         """Where each document ends in the shard, as int64."""
         return self.scratch / f"{name}.ends"
 
-    def faults_file(self, name: str) -> Path:
+    def bad_records_file(self, name: str) -> Path:
         """A line of JSON for each: its file's index, its line in the part, and the problem."""
         return self.scratch / f"{name}.faults"
 
-    def written(self, path: Path) -> AbstractContextManager[BinaryIO]:
+    def atomic_write(self, path: Path) -> AbstractContextManager[BinaryIO]:
         return atomic_write(path, self.scratch)
 
     def write_json(self, path: Path, content: dict[str, Any]) -> None:
-        with self.written(path) as file:
+        with self.atomic_write(path) as file:
             file.write(json.dumps({"format": shards.FORMAT, "version": shards.VERSION, **content}, indent=1).encode())
 
-    def sign(self, receipt: Receipt) -> None:
-        self.write_json(self._receipt_file(receipt.name), {"receipt": receipt._asdict()})
+    def commit(self, marker: CommitMarker) -> None:
+        self.write_json(self._marker_file(marker.name), {_MARKER: marker._asdict()})
 
-    def receipts(self, task: Task) -> list[Receipt]:
+    def markers(self, task: Task) -> list[CommitMarker]:
         """Of its first shards, as far as they are whole and up to date."""
-        found: list[Receipt] = []
+        found: list[CommitMarker] = []
         for number in count():
             try:
-                receipt = Receipt(**shards.read_versioned(self._receipt_file(self.shard_name(task, number)))["receipt"])
-                if receipt.fingerprint != task.fingerprint or not self._is_whole(receipt):
+                stored = shards.read_versioned(self._marker_file(self.shard_name(task, number)))
+                marker = CommitMarker(**stored[_MARKER])
+                if marker.fingerprint != task.fingerprint or not self._is_whole(marker):
                     break
             except (OSError, LookupError, TypeError, ValueError):
                 break
-            found.append(receipt)
+            found.append(marker)
         return found
 
     def is_finished(self, skip_broken: bool) -> bool:
@@ -98,10 +100,10 @@ class Folder:
         return True
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"{self.path} is a file, and the output needs a folder")
-        if self.is_claimed():
+        if self.has_job():
             self._refuse_other_job(shards.read_versioned(self.scratch / _JOB), "an unfinished run")
         elif taken := [*self.path.glob("*.bin"), *filter(Path.exists, self._summaries())]:
             raise ValueError(f"{self.path} already holds {taken[0].name}, of other work. Choose another folder")
@@ -114,19 +116,19 @@ class Folder:
             self.write_json(self.scratch / _JOB, self.job())
             yield
 
-    def sweep(self, skip_broken: bool) -> list[list[Receipt]]:
+    def clean_up(self, skip_broken: bool) -> list[list[CommitMarker]]:
         """Deletes all but the shards that can be kept, and returns each task's."""
-        kept = [self.receipts(task) for task in self.plan.tasks]
-        for receipts in kept if not skip_broken else ():
-            del receipts[next((at for at, receipt in enumerate(receipts) if receipt.skipped), len(receipts)) :]
-        names = {receipt.name for receipts in kept for receipt in receipts}
+        kept = [self.markers(task) for task in self.plan.tasks]
+        for markers in kept if not skip_broken else ():
+            del markers[next((at for at, marker in enumerate(markers) if marker.skipped), len(markers)) :]
+        names = {marker.name for markers in kept for marker in markers}
         ours = [*self.scratch.iterdir(), *(file for file in self.path.iterdir() if _SHARD.fullmatch(file.name))]
         for file in [*ours, *self._summaries()]:
             if file.stem not in names and file.name not in (_JOB, _LOCK):
                 file.unlink(missing_ok=True)
         return kept
 
-    def is_claimed(self) -> bool:
+    def has_job(self) -> bool:
         return (self.scratch / _JOB).exists()
 
     def release_if_unused(self) -> None:
@@ -152,13 +154,13 @@ class Folder:
     def _summaries(self) -> list[Path]:
         return [self.path / shards.OFFSETS, self.path / shards.SKIPPED]
 
-    def _receipt_file(self, name: str) -> Path:
-        return self.scratch / f"{name}.receipt"
+    def _marker_file(self, name: str) -> Path:
+        return self.scratch / f"{name}.{_MARKER}"
 
-    def _is_whole(self, receipt: Receipt) -> bool:
+    def _is_whole(self, marker: CommitMarker) -> bool:
         sizes = {
-            self.tokens_file(receipt.name): receipt.tokens * self.dtype.itemsize,
-            self.ends_file(receipt.name): sum(receipt.documents.values()) * 8,
+            self.tokens_file(marker.name): marker.tokens * self.dtype.itemsize,
+            self.ends_file(marker.name): sum(marker.documents.values()) * 8,
         }
-        has_faults = not receipt.skipped or self.faults_file(receipt.name).exists()
-        return has_faults and all(file.stat().st_size == size for file, size in sizes.items() if size)
+        has_bad_records = not marker.skipped or self.bad_records_file(marker.name).exists()
+        return has_bad_records and all(file.stat().st_size == size for file, size in sizes.items() if size)

@@ -11,8 +11,8 @@ from tqdm import tqdm
 
 from kernelproof._utils.io import absolute
 from kernelproof._utils.validation import check_flag, check_integer
-from kernelproof.bpe.corpus.finalize import finish
-from kernelproof.bpe.corpus.folder import Folder, Receipt
+from kernelproof.bpe.corpus.finalize import finalize
+from kernelproof.bpe.corpus.folder import CommitMarker, Folder
 from kernelproof.bpe.corpus.plan import Plan, Settings, Task
 from kernelproof.bpe.corpus.shards import Shards
 from kernelproof.bpe.corpus.writer import Writer
@@ -25,7 +25,7 @@ from kernelproof.readers.formats import DEFAULT_FIELD
 SHARD_BYTES = 256 << 20
 LEAST_SHARD_BYTES = 256
 GPU_THREADS = 8  # reading and writing take far longer than the kernels, and release the GIL
-_CHECK_IN_SECONDS = 0.2
+_POLL_SECONDS = 0.2
 
 
 def tokenize_files(
@@ -44,10 +44,59 @@ def tokenize_files(
     progress: bool = False,
     process_group: Group = None,
 ) -> Shards:
-    """Writes the ids of `files` to the folder `out`, or goes on with a run that stopped there.
+    r"""Tokenize files of any size into shards, or resume a run that stopped.
 
-    With a `process_group`, each of its ranks makes the same call, and they share the work. Prefer a gloo group:
-    NCCL reports a dead rank only at its timeout.
+    Each document gets the ids of `encode_ordinary`, with no template. The output does not depend on the number of
+    threads or ranks.
+
+    Parameters
+    ----------
+    files : path or iterable of paths
+        Plain text, JSON Lines, JSON, CSV, TSV or Parquet. All but Parquet may be in gzip, zstd, bzip2 or xz.
+    out : str or path
+        The output folder. One that holds another job's output is refused.
+    tokenizer : Tokenizer
+    field : str, default "text"
+        The JSON field or the column that holds the text.
+    format : {"text", "jsonl", "json", "csv", "tsv", "tsv-unquoted", "parquet"}, optional
+        By default each file's name and contents decide.
+    encoding : str, optional
+        For files without a byte-order mark. By default UTF-8.
+    append_eot : bool, default False
+        Whether to end each document with `tokenizer.eot_token`.
+    allow_special : bool, default False
+        Whether a special token in the text is one token.
+    skip_broken : bool, default False
+        Whether to skip broken records, and list them in `skipped.jsonl`.
+    shard_bytes : int, default 256 MiB
+        Roughly the bytes of text per shard.
+    threads : int, optional
+        By default 8 with a GPU, and 1 without.
+    progress : bool, default False
+        Whether to show a progress bar.
+    process_group : torch.distributed.ProcessGroup, optional
+        Its ranks all make the same call, and share the work. Prefer gloo: NCCL reports a dead rank only at its timeout.
+
+    Returns
+    -------
+    Shards
+        The finished output.
+
+    Raises
+    ------
+    BrokenRecordError
+        A ValueError with the `file`, `line` and `problem` of a broken record, unless `skip_broken` is set.
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> from kernelproof import Tokenizer
+    >>> from kernelproof.bpe.corpus import tokenize_files
+    >>> tok = Tokenizer.from_pretrained("openai-community/gpt2")
+    >>> _ = Path("docs.jsonl").write_text('{"text": "Hello world"}\n{"text": "Hi"}\n')
+    >>> shards = tokenize_files("docs.jsonl", "shards", tok, append_eot=True)
+    >>> [ids.tolist() for ids in shards]
+    [[15496, 995, 50256], [17250, 50256]]
     """
     ranks = Ranks(process_group)
     with ranks.together():
@@ -67,17 +116,17 @@ def tokenize_files(
         done = None
         with ranks.together():
             if ranks.rank == 0 and not folder.is_finished(skip_broken):
-                held.enter_context(folder.claimed())
-                done = folder.sweep(skip_broken)
+                held.enter_context(folder.locked())
+                done = folder.clean_up(skip_broken)
                 held.callback(folder.release_if_unused)
         if (done := ranks.gather_objects(done)[0]) is not None:
             with ranks.together():
-                if not folder.is_claimed():
+                if not folder.has_job():
                     raise ValueError(f"{folder.path} is not on a file system that all the ranks share")
             _write(Writer(folder, tokenizer, skip_broken), plan.tasks, done, ranks, threads, progress)
             with ranks.together():
                 if ranks.rank == 0:
-                    finish(folder, {"name": tokenizer.name, "n_vocab": tokenizer.n_vocab})
+                    finalize(folder, {"name": tokenizer.name, "n_vocab": tokenizer.n_vocab})
     return Shards(folder.path)
 
 
@@ -108,10 +157,10 @@ def _inspected(
 
 
 def _write(
-    writer: Writer, tasks: Sequence[Task], done: list[list[Receipt]], ranks: Ranks, threads: int, progress: bool
+    writer: Writer, tasks: Sequence[Task], done: list[list[CommitMarker]], ranks: Ranks, threads: int, progress: bool
 ) -> None:
-    """The threads run freely. This one checks in with the other ranks, so that none outlives another's failure."""
-    left = [task for task, receipts in zip(tasks, done, strict=True) if not (receipts and receipts[-1].is_last)]
+    """The threads run freely. This one polls the other ranks, so that none outlives another's failure."""
+    left = [task for task, markers in zip(tasks, done, strict=True) if not (markers and markers[-1].is_last)]
     total = sum(task.size for task in tasks)
     before = total - sum(task.size for task in left)
     read = dict.fromkeys((task.number for task in _share(left, ranks)), 0)
@@ -132,7 +181,7 @@ def _write(
             order, running, busy = {future: at for at, future in enumerate(futures)}, set(futures), True
             while busy:
                 with ranks.together():
-                    ended, running = wait(running, _CHECK_IN_SECONDS, FIRST_EXCEPTION)
+                    ended, running = wait(running, _POLL_SECONDS, FIRST_EXCEPTION)
                     for future in sorted(ended, key=order.__getitem__):
                         future.result()
                 states = ranks.gather_objects((sum(read.values()), bool(running)))

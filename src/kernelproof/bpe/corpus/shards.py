@@ -16,7 +16,38 @@ MANIFEST, OFFSETS, SKIPPED = "manifest.json", "offsets.npy", "skipped.jsonl"
 
 
 class Shards:
-    """The output of `tokenize_files`, mapped and not loaded. `shards[i]` is the ids of document i."""
+    """The output of `tokenize_files`, memory-mapped. `shards[i]` is a NumPy array of the ids of document i.
+
+    A pickle holds only the folder's path, so it is cheap to send to a data loader's workers.
+
+    Parameters
+    ----------
+    folder : str or path
+        A finished run's output. Its files' sizes are checked against its manifest.
+
+    Attributes
+    ----------
+    files : list of Path
+        The shards in order. Each holds ids and nothing else, so `numpy.memmap` opens it.
+    dtype : numpy.dtype
+        uint16 if the vocabulary fits, and otherwise uint32.
+    offsets : numpy.ndarray
+        Document i is `tokens(offsets[i], offsets[i + 1])`.
+    manifest : dict
+        The contents of `manifest.json`.
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> from kernelproof import Tokenizer
+    >>> from kernelproof.bpe.corpus import Shards, tokenize_files
+    >>> tok = Tokenizer.from_pretrained("openai-community/gpt2")
+    >>> _ = Path("a.txt").write_text("Hello world")
+    >>> _ = tokenize_files("a.txt", "shards", tok)
+    >>> shards = Shards("shards")
+    >>> len(shards), shards[0].tolist(), shards.tokens(1, 2).tolist()
+    (1, [15496, 995], [995])
+    """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = absolute(folder)
@@ -55,10 +86,22 @@ class Shards:
 
     @property
     def n_tokens(self) -> int:
+        """The number of ids in all the shards."""
         return int(self._starts[-1])
 
     def tokens(self, start: int, end: int) -> NDArray[Any]:
-        """A copy of those ids, counted through all the shards."""
+        """Read a range of ids, whatever documents and shards it crosses.
+
+        Parameters
+        ----------
+        start, end : int
+            Positions in all the shards, concatenated. `end` is excluded.
+
+        Returns
+        -------
+        numpy.ndarray
+            A copy, of type `dtype`.
+        """
         if not 0 <= start <= end <= self.n_tokens:
             raise IndexError(f"the tokens {start:,} to {end:,} are not among the {self.n_tokens:,}")
         first, last = np.searchsorted(self._starts, start, "right") - 1, np.searchsorted(self._starts, end)

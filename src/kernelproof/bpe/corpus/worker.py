@@ -1,4 +1,4 @@
-"""One thread's way through the tokenizer, from the bytes that it reads to the ids that it writes."""
+"""One thread's staging buffer, and its calls to the tokenizer."""
 
 from typing import Any
 
@@ -7,13 +7,14 @@ import torch
 from numpy.typing import NDArray
 
 from kernelproof.bpe.corpus.plan import Settings
+from kernelproof.bpe.pretokenize.special_rules import Specials
 from kernelproof.bpe.texts import Bytes, Packed
-from kernelproof.bpe.tokenizer import Specials, Tokenizer
+from kernelproof.bpe.tokenizer import Tokenizer
 from kernelproof.gpu import streams
 from kernelproof.readers.records import Batch, Column
 
 
-class Lane:
+class Worker:
     """A block is read into its buffer, which is pinned if there is a GPU. The ids then take the block's place."""
 
     def __init__(self, tokenizer: Tokenizer, settings: Settings) -> None:
@@ -30,14 +31,14 @@ class Lane:
         else:
             self._buffer = np.empty(size, np.uint8)
 
-    def room(self, size: int) -> Bytes:
+    def allocate(self, size: int) -> Bytes:
         """Valid until the next call. What outgrows the buffer is rare, and gets ordinary memory."""
         return self._buffer[:size] if size <= len(self._buffer) else np.empty(size, np.uint8)
 
     def encode(self, batch: Batch) -> tuple[NDArray[Any], NDArray[np.int64]]:
         """The ids as they are stored, and where each document ends among them."""
         ids, ends = self._on_device(batch)
-        stored = self.room(len(ids) * self._dtype.itemsize).view(self._dtype)
+        stored = self.allocate(len(ids) * self._dtype.itemsize).view(self._dtype)
         signed = torch.from_numpy(stored.view(f"i{stored.itemsize}"))
         signed.copy_(ids.to(signed.dtype))  # narrowed on the device, which halves the copy
         if self._end_token is None or not len(ends):

@@ -1,4 +1,4 @@
-"""Takes a text through the stages that it needs on the GPU, and waits as seldom as it can."""
+"""Runs the stages that a text needs, with as few stream synchronizations as possible."""
 
 import threading
 from collections.abc import Callable, Collection, Sequence
@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from kernelproof.bpe import texts
 from kernelproof.bpe.cuda import program, tables
-from kernelproof.bpe.cuda.program import TILE_THREADS, Findings, Report, Rule
+from kernelproof.bpe.cuda.program import TILE_THREADS, PinnedSummary, Rule, Summary
 from kernelproof.bpe.cuda.stages import Engine, TiledText
 from kernelproof.bpe.cuda.upload import DeviceText, TextUploader
 from kernelproof.bpe.cuda.variant import Variant
 from kernelproof.bpe.texts import Text
-from kernelproof.bpe.transformers.batch_encoding import OUTPUTS, Layout
-from kernelproof.bpe.transformers.offsets import Trace, character_of_each_byte
+from kernelproof.bpe.transformers.batch_encoding import OUTPUTS, RowLayout
+from kernelproof.bpe.transformers.offsets import Alignment, character_of_each_byte
 from kernelproof.bpe.vocab import disk_cache
 from kernelproof.bpe.vocabulary import Vocabulary
 from kernelproof.gpu import streams
@@ -60,12 +60,12 @@ class GpuEncoder:
         stream = streams.current_stream(device)
         with stream.selected():
             self._tables = torch.from_numpy(built["tables"]).to(stream.device)
-            self._report = Report(stream)
+            self._summary = PinnedSummary(stream)
             self._pinned_ids = stream.pinned(PINNED_IDS, torch.int32)
             self._pinned_array = self._pinned_ids.numpy()
-            self._uploader = TextUploader(stream, self._report, kernels)
+            self._uploader = TextUploader(stream, self._summary, kernels)
         sizes = program.tile_bytes(variant), variant.slot_bytes
-        self._engine = Engine(kernels, self._tables.data_ptr(), *sizes, self._report)
+        self._engine = Engine(kernels, self._tables.data_ptr(), *sizes, self._summary)
 
     def encode(self, text: Text, allowed: Collection[str], disallowed: Collection[str]) -> torch.Tensor:
         stream = self._stream()
@@ -105,7 +105,7 @@ class GpuEncoder:
             stream.synchronize()
             return ids, self._pinned_array.view(np.int64)[: len(batch) + 1].copy()
 
-    def trace(self, batch: Sequence[Text], allowed: Collection[str], disallowed: Collection[str]) -> Trace:
+    def align(self, batch: Sequence[Text], allowed: Collection[str], disallowed: Collection[str]) -> Alignment:
         stream = self._stream()
         with self._lock, stream.selected():
             rules = self._rules(stream, allowed, disallowed)
@@ -115,10 +115,10 @@ class GpuEncoder:
         assert byte_starts is not None and split is not None
         characters = character_of_each_byte(torch.nn.functional.pad(text.memory, (0, 1)))  # the last text's end too
         by_byte = characters[:-1] if origins is None else characters[origins]
-        return Trace(ids, offsets, byte_starts, by_byte, characters[text.starts], split)
+        return Alignment(ids, offsets, byte_starts, by_byte, characters[text.starts], split)
 
-    def lay_out(
-        self, layout: Layout, ids: torch.Tensor, spans: torch.Tensor | None, names: Sequence[str]
+    def pad_rows(
+        self, layout: RowLayout, ids: torch.Tensor, token_offsets: torch.Tensor | None, names: Sequence[str]
     ) -> list[torch.Tensor]:
         stream, plan = self._stream(), layout.packed()
         with stream.selected():
@@ -129,10 +129,11 @@ class GpuEncoder:
                 stream.copy(on_device.data_ptr(), plan.ctypes.data, plan.nbytes)
                 sizes = len(layout.lengths), len(layout.counts), len(layout.parts)
                 arrays = [
-                    0 if array is None else array.data_ptr() for array in (ids, spans, *map(outputs.get, OUTPUTS))
+                    0 if array is None else array.data_ptr()
+                    for array in (ids, token_offsets, *map(outputs.get, OUTPUTS))
                 ]
                 grid = ceil_div(layout.size, TILE_THREADS), TILE_THREADS
-                stream.launch(self._engine.kernels, "lay_out", *grid, on_device.data_ptr(), *sizes, *arrays)
+                stream.launch(self._engine.kernels, "pad_rows", *grid, on_device.data_ptr(), *sizes, *arrays)
         return list(outputs.values())
 
     def _stream(self) -> Stream:
@@ -171,36 +172,38 @@ class GpuEncoder:
     ) -> _Encoded:
         """Without `likely_output`, the result also says where each token lies.
 
-        For a short text, the gather into `likely_output()` is queued before the number of ids is known. It is repeated
+        For a short text, the gather into `likely_output()` is launched before the ids are counted. It is repeated
         into a tensor of the exact size only if they do not fit, or a later stage was needed.
         """
-        traced = likely_output is None
-        tiled = TiledText(self._engine, stream, text, rules.as_given, not traced)
+        aligned = likely_output is None
+        tiled = TiledText(self._engine, stream, text, rules.as_given, not aligned)
         tiled.encode()
         new_sizes = tiled.measure_rewrite(rules.while_rewriting) if rules.rewrites else None
         tiled.count()
-        early = tiled.gather(likely_output(), id_starts) if likely_output and text.length <= GUESSED_BYTES else None
-        found = self._report.read(stream)
+        speculative = None
+        if likely_output and text.length <= GUESSED_BYTES:
+            speculative = tiled.gather(likely_output(), id_starts)
+        found = self._summary.read(stream)
         if found.not_utf8 or found.disallowed:
-            raise self._first_fault(found, text)
-        is_done = not (found.long_segments or found.unsettled or found.rewritten)
-        if early is not None and is_done and found.total <= early.numel():
-            return _Encoded(early, found.total)
-        del early  # before more memory is taken
+            raise self._first_error(found, text)
+        is_done = not (found.long_segments or found.unresolved or found.rewritten)
+        if speculative is not None and is_done and found.total <= speculative.numel():
+            return _Encoded(speculative, found.total)
+        del speculative  # before more memory is taken
 
         if new_sizes is not None and found.rewritten:
-            text, origins = tiled.rewrite(rules.while_rewriting, new_sizes, found.length, traced)
+            text, origins = tiled.rewrite(rules.while_rewriting, new_sizes, found.length, aligned)
             del tiled
             rules = rules._replace(as_given=rules.once_rewritten, rewrites=False)
             return self._run(stream, text, rules, id_starts, likely_output)._replace(origins=origins)
         total = tiled.finish(found).total
-        ids, byte_starts = stream.empty(total, torch.int32), stream.empty(total, torch.int64) if traced else None
+        ids, byte_starts = stream.empty(total, torch.int32), stream.empty(total, torch.int64) if aligned else None
         tiled.gather(ids, id_starts, 0 if byte_starts is None else byte_starts.data_ptr())
         stream.record_stream(self._tables)
-        return _Encoded(ids, total, byte_starts, text=text.memory if traced else None)
+        return _Encoded(ids, total, byte_starts, text=text.memory if aligned else None)
 
-    def _first_fault(self, found: Findings, text: DeviceText) -> texts.TextError:
-        """The earliest text's fault, and within a text bad UTF-8 first: the order in which the CPU finds them."""
+    def _first_error(self, found: Summary, text: DeviceText) -> texts.TextError:
+        """The earliest text's error, and within a text bad UTF-8 first: the order in which the CPU finds them."""
 
         def locate(offset: int) -> tuple[int, int | None]:
             if text.starts is None:
@@ -209,10 +212,10 @@ class GpuEncoder:
             index = int(np.searchsorted(starts, offset, side="right")) - 1
             return offset - int(starts[index]), index
 
-        faults = []
+        errors = []
         if found.not_utf8:
-            faults.append(texts.not_utf8(*locate(~found.not_utf8)))
+            errors.append(texts.not_utf8(*locate(~found.not_utf8)))
         if found.disallowed:
             offset, token = divmod(~found.disallowed, 1 << 16)
-            faults.append(texts.disallowed(self._added[token].content, *locate(offset)))
-        return min(faults, key=lambda fault: fault.index or 0)
+            errors.append(texts.disallowed(self._added[token].content, *locate(offset)))
+        return min(errors, key=lambda error: error.index or 0)

@@ -1,4 +1,4 @@
-"""What the kernels and their launchers agree on."""
+"""The constants and structs that the kernels share with their launchers."""
 
 from collections.abc import Collection
 from enum import IntFlag
@@ -41,7 +41,7 @@ def rule_of(token: AddedToken, allowed: Collection[str], disallowed: Collection[
 
 
 def tile_bytes(variant: Variant) -> int:
-    """16 bytes a thread, less two halos. Each holds a short segment, an added token, and context for the split."""
+    """16 bytes per thread, less two halos. Each holds a short segment, an added token, and context for the split."""
     context = 64 if variant.split_by_automaton else 16
     return 16 * TILE_THREADS - 2 * (LONG_SEGMENT - 1 + variant.special_bytes + context)
 
@@ -70,26 +70,26 @@ KERNELS = kernels_for(Variant())
 TILE = tile_bytes(Variant())
 
 
-class Findings(NamedTuple):
-    """`struct Report`. A fault is 0 when there is none, and otherwise inverted, as in `struct Status`."""
+class Summary(NamedTuple):
+    """`struct Summary`. An error is 0 when there is none, and otherwise inverted, as in `struct Status`."""
 
     total: int
     length: int
     long_segments: int
     not_utf8: int
     disallowed: int
-    unsettled: int = 0
+    unresolved: int = 0
     rewritten: int = 0
 
 
-class Report:
-    """Pinned memory that a kernel writes its findings to, which saves a copy."""
+class PinnedSummary:
+    """Pinned memory that a kernel writes the summary to, which saves a copy."""
 
     def __init__(self, stream: Stream) -> None:
-        self._pinned = stream.pinned(len(Findings._fields), torch.int64)
+        self._pinned = stream.pinned(len(Summary._fields), torch.int64)
         self._values = self._pinned.numpy()
         self.address = self._pinned.data_ptr()
 
-    def read(self, stream: Stream) -> Findings:
+    def read(self, stream: Stream) -> Summary:
         stream.synchronize()
-        return Findings(*self._values.tolist())
+        return Summary(*self._values.tolist())

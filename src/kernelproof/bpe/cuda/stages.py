@@ -1,4 +1,4 @@
-"""One text on its way through the kernels: its workspace, and a method for each stage."""
+"""One text's workspace, and a method that launches each stage."""
 
 from typing import NamedTuple
 
@@ -12,8 +12,8 @@ from kernelproof.bpe.cuda.program import (
     STATUS_BYTES,
     SUM_THREADS,
     TILE_THREADS,
-    Findings,
-    Report,
+    PinnedSummary,
+    Summary,
 )
 from kernelproof.bpe.cuda.upload import DeviceText, resident
 from kernelproof.gpu.jit import Program, ceil_div
@@ -27,7 +27,7 @@ class Engine(NamedTuple):
     tables: int
     tile: int
     slot_bytes: int
-    report: Report
+    summary: PinnedSummary
 
 
 class TiledText:
@@ -42,23 +42,23 @@ class TiledText:
         self._status = self._slots + slot_bytes
         self._counts = self._status + STATUS_BYTES
         self._offsets = self._counts + 4 * tiles
-        self._handovers = self._offsets + 4 * (tiles + 1)
-        self._long_starts = self._handovers + 4 * tiles
+        self._boundaries = self._offsets + 4 * (tiles + 1)
+        self._long_starts = self._boundaries + 4 * tiles
         self._source = engine.tables, text.address
         self._length = text.length, text.exact_length_address
         self._batch = (0, 0) if text.starts is None else (text.starts.data_ptr(), len(text.starts))
         self._options = rules, may_cut
         stream.zero(self._status, STATUS_BYTES)
 
-    def encode(self, given: int = 0) -> None:
+    def encode(self, entry_states: int = 0) -> None:
         self._stream.launch(
             self._engine.kernels, "encode_tiles", self._tiles, TILE_THREADS, *self._source, *self._length, *self._batch,
-            *self._options, self._slots, self._counts, self._long_starts, self._status, self._handovers, given,
+            *self._options, self._slots, self._counts, self._long_starts, self._status, self._boundaries, entry_states,
         )  # fmt: skip
 
     def count(self) -> None:
-        """Also sends the findings to the report."""
-        arguments = self._counts, self._tiles, self._offsets, *self._length, self._status, self._engine.report.address
+        """Also writes the summary."""
+        arguments = self._counts, self._tiles, self._offsets, *self._length, self._status, self._engine.summary.address
         self._stream.launch(self._engine.kernels, "sum_tiles", 1, SUM_THREADS, *arguments)
 
     def gather(self, ids: torch.Tensor, id_starts: int, byte_starts: int = 0) -> torch.Tensor:
@@ -66,10 +66,10 @@ class TiledText:
         self._stream.launch(self._engine.kernels, "gather_ids", self._tiles, TILE_THREADS, self._source[0], *arguments)
         return ids
 
-    def finish(self, found: Findings) -> Findings:
+    def finish(self, found: Summary) -> Summary:
         """Does whatever `encode` has left undone."""
-        if found.unsettled:
-            self._settle(found.length)
+        if found.unresolved:
+            self._resolve_states(found.length)
             found = self._recount()
         if found.long_segments:
             self._merge_long_segments(found)
@@ -83,14 +83,14 @@ class TiledText:
         self._launch("measure_rewrite", self._tiles, TILE_THREADS, *arguments)
         return sizes
 
-    def rewrite(self, rules: int, sizes: torch.Tensor, length: int, traced: bool) -> tuple[DeviceText, torch.Tensor]:
-        """The new text, and if `traced`, the old offset of each of its bytes."""
+    def rewrite(self, rules: int, sizes: torch.Tensor, length: int, aligned: bool) -> tuple[DeviceText, torch.Tensor]:
+        """The new text, and if `aligned`, the old offset of each of its bytes."""
         stream, tiles = self._stream, length // self._engine.tile + 1
         ends = sizes[:tiles].cumsum(0)
         texts.check_size(new_length := int(ends[-1]))
         text, starts = stream.empty(new_length), stream.empty(self._batch[1], torch.int64)
-        origins = stream.empty(new_length if traced else 0, torch.int64)
-        outputs = text.data_ptr(), starts.data_ptr(), origins.data_ptr() if traced else 0, self._status
+        origins = stream.empty(new_length if aligned else 0, torch.int64)
+        outputs = text.data_ptr(), starts.data_ptr(), origins.data_ptr() if aligned else 0, self._status
         arguments = *self._source, length, *self._batch, rules, ends.data_ptr(), *outputs
         self._launch("write_rewrite", tiles, TILE_THREADS, *arguments)
         return resident(text, None if self.text.starts is None else starts), origins
@@ -98,22 +98,24 @@ class TiledText:
     def _launch(self, name: str, blocks: int, threads: int, *arguments: int) -> None:
         self._stream.launch(self._engine.kernels, name, blocks, threads, *arguments)
 
-    def _recount(self) -> Findings:
+    def _recount(self) -> Summary:
         self.count()
-        return self._engine.report.read(self._stream)
+        return self._engine.summary.read(self._stream)
 
-    def _settle(self, length: int) -> None:
+    def _resolve_states(self, length: int) -> None:
         tiles = length // self._engine.tile + 1
         scratch = self._stream.empty((TILE_THREADS + 4) * tiles)
-        traces, given = scratch.data_ptr(), scratch.data_ptr() + TILE_THREADS * tiles
-        self._stream.zero(given, 4 * tiles)
-        self._launch("trace_tiles", tiles, TILE_THREADS, *self._source, length, self._handovers, traces, self._status)
-        arguments = self._engine.tables, tiles, self._handovers, traces, given
-        self._launch("carry_states", ceil_div(tiles, TILE_THREADS), TILE_THREADS, *arguments)
-        self._tiles = tiles  # those past the exact length have no handover
-        self.encode(given)
+        transitions, entry_states = scratch.data_ptr(), scratch.data_ptr() + TILE_THREADS * tiles
+        self._stream.zero(entry_states, 4 * tiles)
+        self._launch(
+            "tile_transitions", tiles, TILE_THREADS, *self._source, length, self._boundaries, transitions, self._status
+        )
+        arguments = self._engine.tables, tiles, self._boundaries, transitions, entry_states
+        self._launch("propagate_states", ceil_div(tiles, TILE_THREADS), TILE_THREADS, *arguments)
+        self._tiles = tiles  # those past the exact length have no boundary states
+        self.encode(entry_states)
 
-    def _merge_long_segments(self, found: Findings) -> None:
+    def _merge_long_segments(self, found: Summary) -> None:
         most_huge = min(found.long_segments, found.length // HUGE_SEGMENT)
         level_bytes = 16 * (found.length // 8 + 1)
         scratch = self._stream.empty(level_bytes + 4 * most_huge)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from kernelproof.bpe.cuda import text_tables
 from kernelproof.bpe.cuda.variant import Variant
 from kernelproof.bpe.vocab.added_tokens import MAX_SPECIAL_TOKENS
-from kernelproof.bpe.vocab.merge_schedule import chains, merge_levels
+from kernelproof.bpe.vocab.merge_schedule import chains, schedule_levels
 from kernelproof.bpe.vocabulary import MAX_WHOLE_BYTES, Vocabulary
 
 Table: TypeAlias = NDArray[Any]
@@ -42,7 +42,7 @@ def build(vocabulary: Vocabulary) -> NDArray[np.uint8]:
     code_of = np.zeros(vocabulary.max_id + 1, np.uint32)
     code_of[ids] = np.arange(len(ids))
     left, right, merged = code_of[vocabulary.arrays["merges"]].T
-    levels, in_order_bit = _levels(vocabulary)
+    levels, in_order_bit = _schedule(vocabulary)
 
     # Those that no merge makes come first, since no other path finds them.
     findable = [*vocabulary.whole_only.tolist(), *(id_ for token, id_ in ranks.items() if len(token) == 1)]
@@ -78,10 +78,10 @@ def _ids_by_code(vocabulary: Vocabulary) -> Table:
     return np.concatenate([np.setdiff1d(list(vocabulary.bytes_of), last), last])
 
 
-def _levels(vocabulary: Vocabulary) -> tuple[NDArray[np.uint32], int]:
-    """If there are chains, each level is split in two, and the odd half holds those, which need an order."""
+def _schedule(vocabulary: Vocabulary) -> tuple[NDArray[np.uint32], int]:
+    """Each merge's level. If there are chains, which need an order, each level is split and its odd half has them."""
     merges = vocabulary.merges
-    levels = np.array(merge_levels(merges), np.uint32)
+    levels = np.array(schedule_levels(merges), np.uint32)
     chained = [merge.merged for chain in chains(merges) if len(chain) > 1 for merge in chain]
     if chained:
         levels = 2 * levels + np.isin(vocabulary.arrays["merges"][:, 2], chained)
@@ -90,8 +90,8 @@ def _levels(vocabulary: Vocabulary) -> tuple[NDArray[np.uint32], int]:
     return levels, int(bool(chained))
 
 
-def _seams(vocabulary: Vocabulary) -> Iterator[tuple[bytes, bytes]]:
-    """What lies on each side of a place that some token closes over."""
+def _merge_boundaries(vocabulary: Vocabulary) -> Iterator[tuple[bytes, bytes]]:
+    """The bytes on each side of every boundary that some token crosses."""
     bytes_of = vocabulary.bytes_of
     yield from ((bytes_of[left], bytes_of[right]) for left, right, _ in vocabulary.merges)
     for token in map(bytes_of.__getitem__, vocabulary.whole_only.tolist()):
@@ -101,7 +101,7 @@ def _seams(vocabulary: Vocabulary) -> Iterator[tuple[bytes, bytes]]:
 def _joinable(vocabulary: Vocabulary) -> NDArray[np.uint8]:
     """One bit for each two bytes: whether they are neighbours in any token. If not, no merge crosses them."""
     joinable = np.zeros((256, 256), bool)
-    for left, right in _seams(vocabulary):
+    for left, right in _merge_boundaries(vocabulary):
         joinable[left[-1], right[0]] = True
     dropped = list(vocabulary.dropped_bytes)
     joinable[dropped, :] = joinable[:, dropped] = True  # their neighbours meet
@@ -111,7 +111,7 @@ def _joinable(vocabulary: Vocabulary) -> NDArray[np.uint8]:
 def _joinable_characters(vocabulary: Vocabulary) -> NDArray[np.uint8]:
     """The same for two bytes on each side, where two longer characters meet. Any byte can lie beyond a lone one."""
     joinable, any_byte = np.zeros((64,) * 4, bool), slice(None)
-    for left, right in _seams(vocabulary):
+    for left, right in _merge_boundaries(vocabulary):
         if left[-1] >= 0x80 and right[0] >= 0xC0:
             before, after = left[-2] & 63 if left[1:] else any_byte, right[1] & 63 if right[1:] else any_byte
             joinable[before, left[-1] & 63, right[0] & 63, after] = True
@@ -133,11 +133,11 @@ def _keys(words: Mapping[bytes, int], sizes: range, key_bytes: int) -> tuple[Tab
     keys = keys.reshape(-1, key_bytes // 4)
     hashes = np.zeros(len(keys), np.uint32)
     for first in range(0, key_bytes // 4, 4):
-        hashes = _stirred(hashes + (keys[:, first : first + 4] * _FACTORS).sum(axis=1, dtype=np.uint32))
+        hashes = _mixed(hashes + (keys[:, first : first + 4] * _FACTORS).sum(axis=1, dtype=np.uint32))
     return keys, hashes, np.array(list(chosen.values()), np.uint32)
 
 
-def _stirred(sums: Table) -> Table:
+def _mixed(sums: Table) -> Table:
     return (sums ^ sums >> 15) * _FACTORS[0]
 
 
@@ -180,7 +180,7 @@ def _pairs(left: Table, right: Table, merged: Table, levels: Table, variant: Var
     keys = left.astype(np.uint64) << bits | right
     entries = keys | merged.astype(np.uint64) << 2 * bits
     if variant.wide_codes:
-        hashes, empty = _stirred(left * _FACTORS[1] + right * _FACTORS[2]), (1 << 3 * bits) - 1
+        hashes, empty = _mixed(left * _FACTORS[1] + right * _FACTORS[2]), (1 << 3 * bits) - 1
     else:
         hashes, empty = keys.astype(np.uint32) * _FACTORS[0], (1 << 63) - 1
         entries |= levels.astype(np.uint64) << 3 * bits

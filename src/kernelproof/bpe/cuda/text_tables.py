@@ -1,4 +1,4 @@
-"""The tables that the kernels read a text by, before any merging: `struct TextTables` in `kernels/text_tables.cuh`."""
+"""The pre-tokenizer's and normalizer's tables: `struct TextTables` in `kernels/text_tables.cuh`."""
 
 from typing import Any
 
@@ -51,12 +51,12 @@ def build(vocabulary: Vocabulary) -> list[NDArray[Any]]:
 
 def _automaton(pattern: patterns.Pattern) -> list[NDArray[Any]]:
     """A class that the pattern does not have, as for a byte that continues a character, leaves the state as it is."""
-    _, *readers, answers = compile_pattern(pattern)
-    steps = np.tile(np.arange(MAX_STATES, dtype=np.uint8)[:, None], (2, 1, MAX_CLASSES))
-    for table, reader in zip(steps, readers, strict=True):
-        table[: len(reader.steps), : reader.steps.shape[1]] = reader.steps
+    _, *dfas, answers = compile_pattern(pattern)
+    transitions = np.tile(np.arange(MAX_STATES, dtype=np.uint8)[:, None], (2, 1, MAX_CLASSES))
+    for table, dfa in zip(transitions, dfas, strict=True):
+        table[: len(dfa.transitions), : dfa.transitions.shape[1]] = dfa.transitions
     starts = np.pad(answers, [(0, MAX_STATES - size) for size in answers.shape])
-    return [steps, starts, np.array([reader.exact for reader in readers], np.uint32)]
+    return [transitions, starts, np.array([dfa.exact for dfa in dfas], np.uint32)]
 
 
 def _rewriting() -> list[NDArray[Any]]:

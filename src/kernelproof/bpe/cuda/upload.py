@@ -1,4 +1,4 @@
-"""Gets texts onto the GPU as one run of UTF-8 bytes."""
+"""Uploads texts to the GPU as one contiguous buffer of UTF-8."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from kernelproof.bpe import texts
-from kernelproof.bpe.cuda.program import SUM_THREADS, TILE_THREADS, TRANSCODE_CHARACTERS, Report
+from kernelproof.bpe.cuda.program import SUM_THREADS, TILE_THREADS, TRANSCODE_CHARACTERS, PinnedSummary
 from kernelproof.bpe.cuda.string_memory import Strings, code_points
 from kernelproof.bpe.texts import Bytes, Packed, Text
 from kernelproof.gpu.jit import Program, ceil_div
@@ -15,7 +15,7 @@ from kernelproof.gpu.streams import Stream
 from kernelproof.gpu.upload import ROW_BYTES, Span, Uploader
 
 HOST_ENCODED_CHARACTERS = 32_768  # up to here `str.encode` takes less time than the transcoder's launches
-SHORT_BYTES = 2 << 20  # a text that surely fits goes into a standing buffer, with no allocation and no wait
+SHORT_BYTES = 2 << 20  # a text that surely fits goes into a persistent buffer, with no allocation or synchronization
 JOINED_BYTES = 16_384  # texts this short on average are quicker joined than staged one by one
 ROW_CHARACTERS = 32  # strings shorter on average would leave their rows mostly empty
 
@@ -29,13 +29,13 @@ class DeviceText(NamedTuple):
 
 
 class TextUploader:
-    def __init__(self, stream: Stream, report: Report, kernels: Program) -> None:
+    def __init__(self, stream: Stream, summary: PinnedSummary, kernels: Program) -> None:
         self._uploader = Uploader(stream)
-        self._report = report
+        self._summary = summary
         self._kernels = kernels
         # Safe on any stream: a call has waited for every kernel that reads these before it returns.
-        self._standing = [stream.empty(size) for size in (SHORT_BYTES, SHORT_BYTES, SHORT_BYTES // 256)]
-        self._short_text, self._short_string, self._short_counts = (buffer.data_ptr() for buffer in self._standing)
+        self._persistent = [stream.empty(size) for size in (SHORT_BYTES, SHORT_BYTES, SHORT_BYTES // 256)]
+        self._short_text, self._short_string, self._short_counts = (buffer.data_ptr() for buffer in self._persistent)
 
     def single(self, stream: Stream, text: Text) -> DeviceText:
         if isinstance(text, torch.Tensor):
@@ -86,7 +86,7 @@ class TextUploader:
         if span.size > SHORT_BYTES:
             return resident(self._upload(stream, span))
         self._uploader.upload(stream, self._short_text, [span])
-        return DeviceText(self._standing[0], self._short_text, span.size)
+        return DeviceText(self._persistent[0], self._short_text, span.size)
 
     def _transcode_short(self, stream: Stream, array: Span, width: int, bound: int) -> DeviceText:
         self._uploader.upload(stream, self._short_string, [array])
@@ -95,7 +95,7 @@ class TextUploader:
         arguments, length = (self._short_string, size, width, self._short_counts), self._short_counts + 4 * blocks
         stream.launch(self._kernels, "count_utf8", blocks, TILE_THREADS, *arguments)
         stream.launch(self._kernels, "write_short_utf8", blocks, TILE_THREADS, *arguments, self._short_text, length)
-        return DeviceText(self._standing[0], self._short_text, bound, length)
+        return DeviceText(self._persistent[0], self._short_text, bound, length)
 
     def _transcode(self, stream: Stream, array: Span, width: int) -> DeviceText:
         size = array.size // width
@@ -125,8 +125,8 @@ class TextUploader:
         counts = sums.data_ptr()
         offsets = counts + 4 * blocks
         stream.launch(self._kernels, f"count_{kernel}", blocks, TILE_THREADS, *source, counts)
-        stream.launch(self._kernels, "sum_utf8", 1, SUM_THREADS, counts, blocks, offsets, self._report.address)
-        text = stream.empty(self._report.read(stream).length)
+        stream.launch(self._kernels, "sum_utf8", 1, SUM_THREADS, counts, blocks, offsets, self._summary.address)
+        text = stream.empty(self._summary.read(stream).length)
         stream.launch(
             self._kernels, f"write_{kernel}", blocks, TILE_THREADS, *source, offsets, text.data_ptr(), *outputs
         )

@@ -1,4 +1,4 @@
-"""Which build of the kernels a vocabulary needs. Each pays only for the features that it uses."""
+"""The compile-time specialization of the kernels for a vocabulary, which pays only for the features that it uses."""
 
 from typing import NamedTuple, Self
 

@@ -1,9 +1,18 @@
-// The main kernel: split a tile, look its segments up whole, and merge the few that are not one token.
+// The main kernel: pre-tokenizes a tile, looks up each segment whole, and merges the few that are not one token.
+//
+// Grid           One block per tile.
+// Block          TILE_THREADS (256) threads, with __launch_bounds__ for 4 to 7 blocks per SM.
+// Shared memory  TileMemory: the window, its slots, and two work lists.
+// Phases         Separated by __syncthreads:
+//                1. Load and split, one span per thread. Warp-aggregated atomics append the segments to a list.
+//                2. Look up, one segment per thread. Misses go to the second list, and long segments to merge_long.cuh.
+//                3. Merge, one miss per thread.
+//                4. Store the slots with coalesced 16-byte writes, and block-reduce the tile's token count.
 #pragma once
-#include "automaton.cuh"
+#include "split_dfa.cuh"
 #include "merge_short.cuh"
 
-constexpr int RESIDENT_BLOCKS = WIDE_CODES ? 4 : SPLIT_BY_AUTOMATON ? 6 : 7;  // on a multiprocessor
+constexpr int RESIDENT_BLOCKS = WIDE_CODES ? 4 : SPLIT_BY_AUTOMATON ? 6 : 7;  // per SM
 
 // A segment that needs merging has three bytes or more, so the rows from `start / 3` on are its own.
 constexpr int MOST_MISSES = WINDOW / 3;
@@ -37,7 +46,7 @@ struct TileMemory {
   }
 };
 
-// The places where no token has these two bytes side by side. They cut most other scripts into single characters.
+// The positions where no token has these two bytes side by side. They cut most other scripts into single characters.
 __device__ inline u32 free_cuts(const Tables& tables, const Window& window) {
   const uint4 span = window.own_span();
   const u32 byte_before = window.bytes()[int(threadIdx.x) * SPAN - 1];
@@ -82,8 +91,8 @@ __device__ inline u32 whole_token(const Tables& tables, const TileMemory& tile, 
   return needs_whole_piece && (tile.lookup.cuts.from(at) | tile.lookup.cuts.from(at + size)) & 1 ? NO_TOKEN : token;
 }
 
-// Settles a segment that is one token, and passes on the others: short ones to this block, long ones to merge_long.
-__device__ inline void look_up(const Tables& tables, TileMemory& tile, const Place& place, int at, u32* long_starts,
+// Finishes a segment that is one token, and passes on the others: short ones to this block, long ones to merge_long.
+__device__ inline void look_up(const Tables& tables, TileMemory& tile, const WindowBounds& bounds, int at, u32* long_starts,
                                Status* status) {
   const int size = tile.segment_size(at);
   const u8* bytes = tile.window.bytes() + at;
@@ -96,34 +105,35 @@ __device__ inline void look_up(const Tables& tables, TileMemory& tile, const Pla
     const u32 first = tile.slots[at] = tables.byte_token(bytes[0]);
     if (size == 2) tile.slots[DROPS_BYTES && first == DROPPED ? at : at + 1] = tables.byte_token(bytes[1]);
   } else {
-    tile.slots[at] = 0;  // any token will do, to mark the place
-    if (in_tile(at)) long_starts[atomicAdd(&status->long_segments, 1)] = place.origin + at;
+    tile.slots[at] = 0;  // any token will do, to mark the segment's start
+    if (in_tile(at)) long_starts[atomicAdd(&status->long_segments, 1)] = bounds.origin + at;
   }
 }
 
 // With `exact_length`, which the transcoder leaves on the GPU, `length` is only a bound.
-// With `given`, this is the second launch, for the tiles that the first left unsettled.
+// With `entry_states`, this is the second launch, for the tiles that the first left unresolved.
 extern "C" __global__ void __launch_bounds__(TILE_THREADS, RESIDENT_BLOCKS)
 encode_tiles(const Tables* __restrict__ vocabulary, const u8* text, i64 length, const u32* exact_length,
              const i64* batch_starts, i64 batch_size, SpecialRules rules, i64 may_cut, Slot* slots, u32* counts,
-             u32* long_starts, Status* status, Handover* handovers, const Handover* given) {
+             u32* long_starts, Status* status, BoundaryStates* boundaries, const BoundaryStates* entry_states) {
   __shared__ TileMemory tile;
   const Tables& tables = *vocabulary;
   const int first = threadIdx.x * SPAN;
-  if (SPLIT_BY_AUTOMATON && given && !handovers[blockIdx.x].unsettled) return;
-  const Place place(exact_length ? *exact_length : length);
-  if (place.end < HALO) {
+  if (SPLIT_BY_AUTOMATON && entry_states && !boundaries[blockIdx.x].unresolved) return;
+  const WindowBounds bounds(exact_length ? *exact_length : length);
+  if (bounds.end < HALO) {
     if (threadIdx.x == 0) counts[blockIdx.x] = 0;
     return;
   }
   if (threadIdx.x == 0) tile.segment_count = tile.miss_count = 0;
-  const uint4 span = load_window(tile.window, place, text, {batch_starts, batch_size});
+  const uint4 span = load_window(tile.window, bounds, text, {batch_starts, batch_size});
   const Split split = SPLIT_BY_AUTOMATON
-                          ? split_by_automaton(tables, tile.window, place, span, rules, tile.lookup.automaton,
-                                               given ? given + blockIdx.x : nullptr, handovers[blockIdx.x], status)
-                          : split_window(tables, tile.window, place, span, rules, tile.lookup.classes, status);
-  if (split.unsettled) {
-    if (threadIdx.x == 0) counts[blockIdx.x] = 0, status->unsettled = true;
+                          ? split_by_automaton(tables, tile.window, bounds, span, rules, tile.lookup.automaton,
+                                               entry_states ? entry_states + blockIdx.x : nullptr,
+                                               boundaries[blockIdx.x], status)
+                          : split_window(tables, tile.window, bounds, span, rules, tile.lookup.classes, status);
+  if (split.unresolved) {
+    if (threadIdx.x == 0) counts[blockIdx.x] = 0, status->unresolved = true;
     return;
   }
 
@@ -137,7 +147,7 @@ encode_tiles(const Tables* __restrict__ vocabulary, const u8* text, i64 length, 
   if (WHOLE_ONLY_TOKENS) tile.lookup.cuts.own_span() = starts & ~split.starts;
 
   // A short segment that crosses into the tile is worked out here as well as by the block before.
-  const u32 wanted = starts & own_bytes_between(max(place.begin, HALO - SHORT_SEGMENT), min(place.end, HALO + TILE));
+  const u32 wanted = starts & own_bytes_between(max(bounds.begin, HALO - SHORT_SEGMENT), min(bounds.end, HALO + TILE));
   const u32 next_starts = __shfl_down_sync(ALL_LANES, starts, 1);
   const u32 singles = wanted & ~split.in_special & (starts | (threadIdx.x % 32 < 31 ? next_starts << SPAN : 0)) >> 1;
   fill_single_bytes(tables, tile, singles);
@@ -152,7 +162,7 @@ encode_tiles(const Tables* __restrict__ vocabulary, const u8* text, i64 length, 
 
 #pragma unroll 1
   for (u32 index = threadIdx.x; index < tile.segment_count; index += TILE_THREADS)
-    look_up(tables, tile, place, tile.lookup.segments[index], long_starts, status);
+    look_up(tables, tile, bounds, tile.lookup.segments[index], long_starts, status);
   __syncthreads();
 
   for (u32 index = threadIdx.x; index < tile.miss_count; index += TILE_THREADS) {

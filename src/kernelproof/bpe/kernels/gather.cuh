@@ -1,10 +1,15 @@
-// From slots to ids: sum the tiles' counts, then close the gaps.
+// Stream compaction from slots to ids.
+//
+// sum_tiles   An exclusive scan of the tiles' token counts. Grid: one block of SUM_THREADS (1,024), in which each warp
+//             scans a contiguous range with shuffles.
+// gather_ids  Grid: one block per tile. Block: one span of slots per thread. A block-wide scan compacts the codes into
+//             shared memory, and after __syncthreads the block writes the ids with coalesced stores.
 #pragma once
 #include "tables.cuh"
 
-// Pinned host memory, which the launcher reads after synchronising.
-struct Report {
-  u64 total, length, long_segments, not_utf8, disallowed, unsettled, rewritten;
+// Pinned host memory, which the launcher reads after synchronizing the stream.
+struct Summary {
+  u64 total, length, long_segments, not_utf8, disallowed, unresolved, rewritten;
 };
 
 // One block. offsets[i] is the sum of the counts before i, for i up to and including `size`.
@@ -28,15 +33,15 @@ __device__ inline u32 sum_counts(const u32* counts, i64 size, u32* offsets) {
 
 extern "C" __global__ void __launch_bounds__(SUM_THREADS)
 sum_tiles(const u32* counts, i64 tiles, u32* offsets, i64 length, const u32* exact_length, const Status* status,
-          Report* report) {
+          Summary* summary) {
   const u32 total = sum_counts(counts, tiles, offsets);
   if (threadIdx.x == 0)
-    *report = {total, exact_length ? *exact_length : u64(length), status->long_segments, status->not_utf8,
-               status->disallowed, status->unsettled, status->rewritten};
+    *summary = {total, exact_length ? *exact_length : u64(length), status->long_segments, status->not_utf8,
+               status->disallowed, status->unresolved, status->rewritten};
 }
 
 // Writes a tile's ids, and for each text that starts in the tile, where its ids do. `byte_starts`, if given, gets each
-// token's place in the text.
+// token's offset in the text.
 // The counts, not the slots, say how many: the launch can cover tiles past the text's end, and `ids` can be too short.
 extern "C" __global__ void __launch_bounds__(TILE_THREADS)
 gather_ids(const Tables* __restrict__ tables, const Slot* slots, const u32* offsets, const i64* batch_starts, i64 batch_size,

@@ -1,32 +1,38 @@
-// Segments too long for one thread, in linear time.
+// BPE on segments that are too long for one thread, in linear time.
 //
-// All merges of one level commute (levels.py), so a round applies them all at once, and there are a few hundred.
-// Only a run of one repeated token needs an order: its pairs are taken alternately, from the left.
-// So does a chain of merges, which has a level apart and is left to one thread.
+// The merges in one level of the merge schedule commute (vocab/merge_schedule.py), so one pass applies them all, and there
+// are a few hundred levels. Two cases need an order. In a run of one repeated token, a parity scan takes every other pair
+// from the left. A chain of merges has a level of its own, which one thread applies.
+//
+// Grid           One block per segment.
+// Block          One warp in merge_long, and HUGE_THREADS (1,024) threads in merge_huge. A thread scans 8 slots per step.
+// Shared memory  A queue of pairs to merge, and two flags per warp. Slots and levels stay in global memory.
+// Barriers       The scan uses __ballot_sync within a warp and __syncthreads across warps. A block-wide minimum gives the
+//                next level.
 #pragma once
-#include "layout.cuh"
+#include "tiling.cuh"
 #include "tables.cuh"
 
 constexpr u32 ABSORBED = 0xFFFF;  // in place of a level: no token starts here
 
-// How stretches of slots pass on one bit, "the next token has just been taken". A bit in each mask is a stretch.
-struct Alternation {
-  u32 resets;  // the stretch holds a token that does not merge, so what came before is forgotten
+// A segmented scan of one bit, "the next token has just been taken". Each bit of a mask is a range of slots.
+struct ParityScan {
+  u32 resets;  // the range holds a token that does not merge, so what came before is forgotten
   u32 flips;   // whether an odd number of mergeable pairs follows the last such token
 
-  __device__ static Alternation of_warp(bool resets, bool flips) {
+  __device__ static ParityScan of_warp(bool resets, bool flips) {
     return {__ballot_sync(ALL_LANES, resets), __ballot_sync(ALL_LANES, flips)};
   }
 
-  __device__ bool after(int stretches, bool taken) const {
-    const u32 earlier_resets = resets & low_bits(stretches), earlier_flips = flips & low_bits(stretches);
+  __device__ bool after(int ranges, bool taken) const {
+    const u32 earlier_resets = resets & low_bits(ranges), earlier_flips = flips & low_bits(ranges);
     return earlier_resets ? __popc(earlier_flips >> highest_bit(earlier_resets)) & 1 : taken ^ (__popc(earlier_flips) & 1);
   }
 };
 
 template <int THREADS>
 struct LongSegment {
-  static constexpr int CHUNK = THREADS * 8;  // slots a step: one 16-byte load of levels for each thread
+  static constexpr int CHUNK = THREADS * 8;  // slots per step: one 16-byte load of levels per thread
 
   struct Shared {
     u32 queue[CHUNK];  // the pairs to merge; a step adds at most half of this
@@ -121,11 +127,11 @@ struct LongSegment {
         }
       }
 
-      const Alternation lanes = Alternation::of_warp(others, __popc(others ? hits >> highest_bit(others) : hits) & 1);
+      const ParityScan lanes = ParityScan::of_warp(others, __popc(others ? hits >> highest_bit(others) : hits) & 1);
       if (lane == 0) shared.resets[warp] = lanes.resets, shared.flips[warp] = lanes.after(32, false);
       __syncthreads();
       const bool is_warp = lane < THREADS / 32;
-      const Alternation warps = Alternation::of_warp(is_warp && shared.resets[lane], is_warp && shared.flips[lane]);
+      const ParityScan warps = ParityScan::of_warp(is_warp && shared.resets[lane], is_warp && shared.flips[lane]);
       bool taken = hits && lanes.after(lane, warps.after(warp, carried));
       carried = warps.after(32, carried);
 
@@ -203,7 +209,7 @@ __device__ inline void merge_segment(const Tables& tables, const u8* text, u32 b
     if (slots[at] != NO_TOKEN) atomicAdd(counts + at / TILE, 1);
 }
 
-// One warp for each long segment. It leaves those over HUGE_SEGMENT bytes to merge_huge.
+// One warp per long segment. It leaves those over HUGE_SEGMENT bytes to merge_huge.
 extern "C" __global__ void __launch_bounds__(32)
 merge_long(const Tables* __restrict__ tables, const u8* text, i64 length, Slot* slots, u16* levels, u32* counts,
            const u32* long_starts, u32* huge_starts, Status* status) {
@@ -212,7 +218,7 @@ merge_long(const Tables* __restrict__ tables, const u8* text, i64 length, Slot* 
   else if (threadIdx.x == 0) huge_starts[atomicAdd(&status->huge_segments, 1)] = begin;
 }
 
-// A whole block for each huge segment. The host does not know how many there are, and launches enough.
+// One block per huge segment. The host does not know how many there are, and launches enough.
 extern "C" __global__ void __launch_bounds__(HUGE_THREADS)
 merge_huge(const Tables* __restrict__ tables, const u8* text, i64 length, Slot* slots, u16* levels, u32* counts,
            const u32* huge_starts, const Status* status) {

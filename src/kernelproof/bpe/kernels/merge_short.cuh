@@ -1,21 +1,22 @@
-// One thread merges one short segment, in shared memory.
+// BPE on a segment of up to 32 bytes, by one thread. Its slots and candidate merges are in shared memory that no other
+// thread touches, and a 32-bit mask of the live slots is in a register, so there is no barrier.
 #pragma once
 #include "tables.cuh"
 
 // What four neighbouring pairs would become: one load, since finding the lowest is most of the work.
 #if WIDE_CODES
 using PairRow = uint4;
-constexpr int PLACE_BITS = 5;
+constexpr int POSITION_BITS = 5;
 
 __device__ inline PairRow make_row(const u32 (&tokens)[4]) { return {tokens[0], tokens[1], tokens[2], tokens[3]}; }
 
-// token << PLACE_BITS | place
+// token << POSITION_BITS | position
 __device__ inline u32 best_in_row(PairRow row, u32 first) {
   return min(min(row.x * 32 + first, row.y * 32 + first + 1), min(row.z * 32 + first + 2, row.w * 32 + first + 3));
 }
 #else
 using PairRow = uint2;
-constexpr int PLACE_BITS = 16;
+constexpr int POSITION_BITS = 16;
 
 __device__ inline PairRow make_row(const u32 (&tokens)[4]) { return {tokens[0] | tokens[1] << 16, tokens[2] | tokens[3] << 16}; }
 
@@ -57,7 +58,7 @@ __device__ inline void merge_short(const Tables& tables, const u8* bytes, int si
       if (first >= pairs) break;
       best = min(best, best_in_row(rows[first / 4], first));
     }
-    const u32 token = best >> PLACE_BITS, at = best & 31;
+    const u32 token = best >> POSITION_BITS, at = best & 31;
     if (token == NO_TOKEN) return;
 
     const u32 earlier = filled & ~(~0u << at), later = filled & ~1u << at, beyond = later & (later - 1);

@@ -1,4 +1,5 @@
-// NFC of one cluster: a character and the joining ones after it. One thread streams it, so it may be of any length.
+// NFC of one cluster: a character and the joining ones after it. One thread streams it from global memory and keeps only
+// registers, so it may be of any length.
 #pragma once
 #include "utf8.cuh"
 

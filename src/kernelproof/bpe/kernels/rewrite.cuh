@@ -1,13 +1,17 @@
-// What Hugging Face does to a text before it splits it: NFC, or dropping the white space before some added tokens.
+// What Hugging Face does to a text before it pre-tokenizes: NFC, or `lstrip` of the white space before some added tokens.
 //
-// Most texts come out unchanged, so measure_rewrite only finds out, beside encode_tiles. If it reports a change,
-// write_rewrite makes the new text and that is encoded instead.
+// Most texts come out unchanged, so measure_rewrite only counts the new bytes and flags a change. Only then does
+// write_rewrite make the new text, which is encoded instead.
+//
+// Grid           One block of TILE_THREADS per tile, with one span per thread. A thread follows a run that starts in its
+//                span to its end, through global memory.
+// Shared memory  The window, complete after a block barrier. A block-wide scan gives each thread its output offset.
 #pragma once
 #include "nfc.cuh"
 #include "split.cuh"
 
 // Counts a thread's share of the new text.
-struct Measurer {
+struct CountingSink {
   u32 size = 0;
   bool changed = false;
 
@@ -17,7 +21,7 @@ struct Measurer {
 };
 
 // Writes it, and for each byte, if asked, where in the old text its character came from.
-struct Writer {
+struct WritingSink {
   const u8* old_text;
   u8* text;
   i64* origins;
@@ -75,7 +79,7 @@ __device__ inline void strip_run(const Tables& tables, Cursor rest, SpecialRules
 struct Rewriter {
   const Tables& tables;
   Window& window;
-  Place place;
+  WindowBounds bounds;
   const u8* text;
   i64 length;
   Batch batch;
@@ -83,10 +87,10 @@ struct Rewriter {
   bool ascii;
 
   __device__ void load(Status* status) {
-    const uint4 span = load_window(window, place, text, batch);
+    const uint4 span = load_window(window, bounds, text, batch);
     const SpanClasses classes = classify_bytes(tables, span);
     ascii = !classes[BEYOND_ASCII] && window.bytes()[(threadIdx.x + 1) * SPAN] < 0x80;
-    mark_specials(tables, window, place, classes[OPENS_SPECIAL], rules, status);
+    mark_specials(tables, window, bounds, classes[OPENS_SPECIAL], rules, status);
     __syncthreads();
   }
 
@@ -104,7 +108,7 @@ struct Rewriter {
   }
 
   __device__ Cursor rest_of_text(int at) const {
-    const i64 offset = place.origin + at;
+    const i64 offset = bounds.origin + at;
     return {text, offset, batch.size ? batch.starts[batch.first_from(offset + 1)] : length};
   }
 
@@ -113,12 +117,12 @@ struct Rewriter {
     const int first = threadIdx.x * SPAN;
     if (!in_tile(first)) return;
     const u32 text_edges = window.text_edges.from(first), edges = text_edges | window.special_edges.from(first);
-    if (APPLIES_NFC && ascii && !(text_edges & 0xFFFF) && first < place.end) return sink.copy(place.origin + first, SPAN);
+    if (APPLIES_NFC && ascii && !(text_edges & 0xFFFF) && first < bounds.end) return sink.copy(bounds.origin + first, SPAN);
 
-    for (int i = 0, at = first; i < SPAN && at <= place.end; ++i, ++at) {
-      if (text_edges >> i & 1) sink.start_text(place.origin + at);
+    for (int i = 0, at = first; i < SPAN && at <= bounds.end; ++i, ++at) {
+      if (text_edges >> i & 1) sink.start_text(bounds.origin + at);
       const Character character = character_at(at);
-      if (at == place.end || !character.size) continue;
+      if (at == bounds.end || !character.size) continue;
       const Properties properties = tables.text.properties(character.code_point);
       const bool after_edge = edges >> i & 1, before_edge = edges >> (i + character.size) & 1;
       if (APPLIES_NFC) {
@@ -135,7 +139,7 @@ struct Rewriter {
           continue;
         }
       }
-      sink.copy(place.origin + at, character.size);
+      sink.copy(bounds.origin + at, character.size);
     }
   }
 };
@@ -146,13 +150,13 @@ measure_rewrite(const Tables* __restrict__ tables, const u8* text, i64 length, c
   if (!APPLIES_NFC && !STRIPS_SPACE) return;
   __shared__ Window window;
   if (exact_length) length = *exact_length;
-  Rewriter rewriter{*tables, window, Place(length), text, length, {batch_starts, batch_size}, rules};
-  if (rewriter.place.end < HALO) return;
+  Rewriter rewriter{*tables, window, WindowBounds(length), text, length, {batch_starts, batch_size}, rules};
+  if (rewriter.bounds.end < HALO) return;
   rewriter.load(status);
-  Measurer measurer;
-  rewriter.rewrite_span(measurer);
-  if (measurer.changed) status->rewritten = true;
-  const u32 size = block_sums<TILE_THREADS>(measurer.size).total;
+  CountingSink counter;
+  rewriter.rewrite_span(counter);
+  if (counter.changed) status->rewritten = true;
+  const u32 size = block_sums<TILE_THREADS>(counter.size).total;
   if (threadIdx.x == 0) sizes[blockIdx.x] = size;
 }
 
@@ -162,11 +166,11 @@ write_rewrite(const Tables* __restrict__ tables, const u8* text, i64 length, con
               SpecialRules rules, const i64* ends, u8* new_text, i64* new_starts, i64* origins, Status* status) {
   if (!APPLIES_NFC && !STRIPS_SPACE) return;
   __shared__ Window window;
-  Rewriter rewriter{*tables, window, Place(length), text, length, {batch_starts, batch_size}, rules};
+  Rewriter rewriter{*tables, window, WindowBounds(length), text, length, {batch_starts, batch_size}, rules};
   rewriter.load(status);
-  Measurer measurer;
-  rewriter.rewrite_span(measurer);
-  const Sums sums = block_sums<TILE_THREADS>(measurer.size);
-  Writer writer{text, new_text, origins, rewriter.batch, new_starts, ends[blockIdx.x] - sums.total + sums.before};
+  CountingSink counter;
+  rewriter.rewrite_span(counter);
+  const Sums sums = block_sums<TILE_THREADS>(counter.size);
+  WritingSink writer{text, new_text, origins, rewriter.batch, new_starts, ends[blockIdx.x] - sums.total + sums.before};
   rewriter.rewrite_span(writer);
 }

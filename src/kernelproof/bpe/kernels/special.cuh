@@ -1,4 +1,7 @@
-// Added tokens, special or not. No two can overlap (added_tokens.py), so every thread looks for them on its own.
+// Finds added tokens, special or not, with a trie in global memory.
+//
+// No two can overlap (vocab/added_tokens.py), so each thread searches its own span. It marks its matches in the window's
+// bitmaps with shared-memory atomics, and the caller supplies the barrier.
 #pragma once
 #include "window.cuh"
 
@@ -29,15 +32,15 @@ __device__ inline Special special_at(const Tables& tables, const Window& window,
 }
 
 // Marks the allowed ones that start at one of this thread's `candidates`, and reports disallowed ones.
-__device__ inline bool mark_specials(const Tables& tables, Window& window, const Place& place, u32 candidates,
+__device__ inline bool mark_specials(const Tables& tables, Window& window, const WindowBounds& bounds, u32 candidates,
                                      SpecialRules rules, Status* status) {
   bool marked = false;
   for (candidates = rules ? candidates : 0; candidates; candidates &= candidates - 1) {
     const int at = threadIdx.x * SPAN + lowest_bit(candidates);
-    if (at < place.begin || at >= place.end) continue;
+    if (at < bounds.begin || at >= bounds.end) continue;
     const Special special = special_at(tables, window, at);
     const u32 rule = special.size ? __ldg(rules + special.index) : 0;
-    if (rule & DISALLOWED && in_tile(at)) atomicMax(&status->disallowed, ~(u64(place.origin + at) << 16 | special.index));
+    if (rule & DISALLOWED && in_tile(at)) atomicMax(&status->disallowed, ~(u64(bounds.origin + at) << 16 | special.index));
     if (!(rule & ALLOWED)) continue;
     window.special_edges.set(at);
     window.special_edges.set(at + special.size);

@@ -1,4 +1,7 @@
-// GPT-2's regular expression as a local rule on bit masks.
+// GPT-2's pre-tokenizer: its regular expression as a local rule on bit masks.
+//
+// Each thread classifies its span into one 16-bit mask per class. After one block barrier it reads its two neighbours'
+// masks from shared memory, and finds the piece starts in registers.
 #pragma once
 #include "special.cuh"
 #include "utf8.cuh"
@@ -74,23 +77,23 @@ struct Split {
   u32 starts;
   u32 in_special;
   bool beyond_ascii;
-  bool unsettled = false;  // for the whole block: its starts depend on text outside the window
+  bool unresolved = false;  // for the whole block: its starts depend on text outside the window
 };
 
 // The whole block calls this on a loaded window. `exchange` is shared memory for TILE_THREADS entries.
-__device__ inline Split split_window(const Tables& tables, Window& window, const Place& place, uint4 span,
+__device__ inline Split split_window(const Tables& tables, Window& window, const WindowBounds& bounds, uint4 span,
                                      SpecialRules rules, SpanClasses* exchange, Status* status) {
   const int first = threadIdx.x * SPAN;
   SpanClasses own = classify_bytes(tables, span);
   if (own[BEYOND_ASCII]) {
-    read_characters(window, place, own[BEYOND_ASCII], own[CONTINUATION], status, [&](int i, u32 code_point) {
+    read_characters(window, bounds, own[BEYOND_ASCII], own[CONTINUATION], status, [&](int i, u32 code_point) {
       const u32 kind = __ldg(tables.text.kinds + code_point);
       own.two_masks[0] |= (u32(kind == LETTER) | u32(kind == NUMBER) << 16) << i;
       own.two_masks[1] |= u32(kind == SPACE) << i;
     });
   }
   exchange[threadIdx.x] = own;
-  const bool has_special = __syncthreads_or(mark_specials(tables, window, place, own[OPENS_SPECIAL], rules, status));
+  const bool has_special = __syncthreads_or(mark_specials(tables, window, bounds, own[OPENS_SPECIAL], rules, status));
 
   // The first and last threads wrap around: what they find lies too deep in the halo to matter.
   const Surroundings classes{exchange[(threadIdx.x - 1) % TILE_THREADS], own, exchange[(threadIdx.x + 1) % TILE_THREADS]};

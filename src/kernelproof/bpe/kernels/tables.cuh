@@ -1,6 +1,7 @@
-// The vocabulary on the GPU. tables.py builds it and supplies the upper-case constants.
+// The vocabulary in global memory: hash tables with linear probing, read through the read-only data cache (__ldg).
+// cuda/tables.py builds them and supplies the upper-case constants.
 #pragma once
-#include "layout.cuh"
+#include "tiling.cuh"
 #include "text_tables.cuh"
 
 constexpr int LONG_WORDS = 1 << LONG_WORD_BITS;
@@ -11,14 +12,14 @@ struct Merge {
   __device__ u32 token() const { return (WIDE_CODES ? bits >> 8 : bits) & NO_TOKEN; }
 };
 
-// A search whose first load is under way, so that two searches can overlap.
+// A probe whose first load is in flight, so that two probes overlap their latency.
 struct PairSearch {
   u32 key, wide_key, slot;  // a wide pair has 8 bits more
   uint2 entry;
   __device__ bool found() const { return entry.x == key && (!WIDE_CODES || (entry.y & 0xFF) == wide_key); }
 };
 
-__device__ inline u32 stirred(u32 sum) { return (sum ^ sum >> 15) * u32(FACTOR_0); }
+__device__ inline u32 mixed(u32 sum) { return (sum ^ sum >> 15) * u32(FACTOR_0); }
 
 __device__ inline u32 weighted_sum(uint4 key) {
   return key.x * u32(FACTOR_0) + key.y * u32(FACTOR_1) + key.z * u32(FACTOR_2) + key.w * u32(FACTOR_3);
@@ -62,7 +63,7 @@ struct Tables {
   __device__ u32 word_token(uint4 bytes, int size) const {
     constexpr int LAST_BITS = 8 * (WORD_BYTES - 12);
     const uint4 key = padded(bytes, size);
-    for (u32 slot = stirred(weighted_sum(key)) >> (32 - HASH_BITS);; slot = (slot + 1) % (1 << HASH_BITS)) {
+    for (u32 slot = mixed(weighted_sum(key)) >> (32 - HASH_BITS);; slot = (slot + 1) % (1 << HASH_BITS)) {
       const uint4 entry = __ldg(words + slot);
       const u32 differs = (entry.x ^ key.x) | (entry.y ^ key.y) | (entry.z ^ key.z) | (entry.w ^ key.w) << (32 - LAST_BITS);
       if (!differs || entry.w >> LAST_BITS == NO_TOKEN) return entry.w >> LAST_BITS;
@@ -73,7 +74,7 @@ struct Tables {
   __device__ u32 long_word_token(uint4 low_bytes, uint4 high_bytes, int size) const {
     const uint4 low = padded(low_bytes, size), high = padded(high_bytes, size - 16);
     const auto same = [](uint4 a, uint4 b) { return a.x == b.x && a.y == b.y && a.z == b.z && a.w == b.w; };
-    const u32 hash = stirred(stirred(weighted_sum(low)) + weighted_sum(high));
+    const u32 hash = mixed(mixed(weighted_sum(low)) + weighted_sum(high));
     for (u32 slot = u64(hash) >> (32 - LONG_WORD_BITS);; slot = (slot + 1) % (1 << LONG_WORD_BITS)) {
       const u32 token = __ldg(long_word_tokens + slot);
       if (token == NO_TOKEN || (same(__ldg(long_words[slot]), low) && same(__ldg(long_words[slot] + 1), high))) return token;
@@ -82,7 +83,7 @@ struct Tables {
 
   __device__ PairSearch start_search(u32 left, u32 right) const {
     const u32 key = left << (WIDE_CODES ? 20 : 16) | right;
-    const u32 hash = WIDE_CODES ? stirred(left * u32(FACTOR_1) + right * u32(FACTOR_2)) : key * u32(FACTOR_0);
+    const u32 hash = WIDE_CODES ? mixed(left * u32(FACTOR_1) + right * u32(FACTOR_2)) : key * u32(FACTOR_0);
     const u32 slot = hash >> (32 - HASH_BITS);
     return {key, left >> 12, slot, __ldg(pairs + slot)};
   }

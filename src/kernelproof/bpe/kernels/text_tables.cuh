@@ -1,4 +1,5 @@
-// What a text is read by, before any merging. text_tables.py builds it and supplies the upper-case constants.
+// The pre-tokenizer's and normalizer's tables in global memory, read through the read-only data cache (__ldg).
+// cuda/text_tables.py builds them and supplies the upper-case constants.
 #pragma once
 #include "../../gpu/include/block.cuh"
 
@@ -7,21 +8,21 @@ enum Class { LETTER, NUMBER, SPACE, CONTINUATION, BLANK, QUOTE, BEYOND_ASCII, OP
 
 enum Direction { FROM_LEFT, FROM_RIGHT };
 
-// Any other split, as automaton.py compiles it. State 0 is that at an edge.
+// Any other split, as dfa.py compiles it. State 0 is that at an edge.
 struct Automaton {
   enum Flag { OPENS_SPECIAL = 5, CONTINUATION, BEYOND_ASCII };  // the bits above a byte's class
   u8 byte_classes[256];
-  u8 steps[2][MAX_STATES][MAX_CLASSES];
-  u8 answers[MAX_STATES][MAX_STATES];  // 0 or 1 for whether a piece starts; 2 if the states leave it open
+  u8 transitions[2][MAX_STATES][MAX_CLASSES];
+  u8 answers[MAX_STATES][MAX_STATES];  // 0 or 1 for whether a piece starts; 2 if the states leave it unknown
   u32 exact_states[2];
 
-  __device__ u32 step(Direction direction, u32 state, u32 which) const { return __ldg(&steps[direction][state][which]); }
+  __device__ u32 step(Direction direction, u32 state, u32 which) const { return __ldg(&transitions[direction][state][which]); }
   __device__ u32 answer(u32 left, u32 right) const { return __ldg(&answers[left][right]); }
   __device__ u32 any_state(Direction direction) const { return __ldg(exact_states + direction); }
   __device__ bool is_exact(Direction direction, u32 state) const { return state < any_state(direction); }
 };
 
-// normalization.py explains them.
+// pretokenize/normalization.py explains them.
 struct Properties {
   u32 bits;
   __device__ u32 combining_class() const { return bits & 0xFF; }

@@ -1,5 +1,10 @@
-// A Python string's own array of code points, 1, 2 or 4 bytes each, to UTF-8. `str.encode` would take longer than
-// all the rest of the tokenizer. Surrogates follow tiktoken: a pair is joined, and a lone one becomes U+FFFD.
+// A Python string's own array of code points, 1, 2 or 4 bytes each, to UTF-8. `str.encode` would take longer than all the
+// rest of the tokenizer. Surrogates follow tiktoken: a pair is joined, and a lone one becomes U+FFFD.
+//
+// Kernels        Count each block's output bytes, scan the counts in one block, and write.
+// Grid           One block of TILE_THREADS per 2,048 code points, or in a batch per 2,048 bytes of input.
+// Shared memory  The block's UTF-8. A block-wide scan gives each thread its offset there, and after __syncthreads the
+//                block copies it out with coalesced stores.
 #pragma once
 #include "gather.cuh"
 #include "utf8.cuh"
@@ -48,9 +53,9 @@ extern "C" __global__ void __launch_bounds__(TILE_THREADS) count_utf8(const void
   if (threadIdx.x == 0) counts[blockIdx.x] = total;
 }
 
-extern "C" __global__ void __launch_bounds__(SUM_THREADS) sum_utf8(const u32* counts, i64 blocks, u32* offsets, Report* report) {
+extern "C" __global__ void __launch_bounds__(SUM_THREADS) sum_utf8(const u32* counts, i64 blocks, u32* offsets, Summary* summary) {
   const u32 length = sum_counts(counts, blocks, offsets);
-  if (threadIdx.x == 0) report->length = length;
+  if (threadIdx.x == 0) summary->length = length;
 }
 
 __device__ inline Sums write_block(const Characters& characters, u32 offset, u8* text) {

@@ -1,4 +1,4 @@
-// Reading, checking and writing UTF-8.
+// Device functions that decode, validate and encode UTF-8. Each thread works alone, with no barrier.
 #pragma once
 #include "window.cuh"
 
@@ -32,18 +32,18 @@ __device__ inline u8* write_character(u8* next, u32 code_point, int size) {
 // Calls `visit(i, code_point)` for each longer character that starts at this thread's byte i, and reports bad UTF-8.
 // The two masks are over those bytes.
 template <class Visit>
-__device__ inline void read_characters(const Window& window, const Place& place, u32 beyond_ascii, u32 continuation,
+__device__ inline void read_characters(const Window& window, const WindowBounds& bounds, u32 beyond_ascii, u32 continuation,
                                        Status* status, Visit visit) {
   const int first = threadIdx.x * SPAN;
   const u32 edges = window.text_edges.from(first);
   const u32 follows_beyond_ascii = beyond_ascii << 1 | window.bytes()[first - 1] >> 7;
-  u32 faults = continuation & (~follows_beyond_ascii | edges);
+  u32 errors = continuation & (~follows_beyond_ascii | edges);
   for (u32 leads = beyond_ascii & ~continuation; leads; leads &= leads - 1) {
     const int i = lowest_bit(leads);
     const Character character = decode(window.four_bytes(first + i));
-    if (!character.size || edges >> i & low_bits(character.size) & ~1u) faults |= 1 << i;
-    if (window.bytes()[first + i + character.size] >> 6 == 2) faults |= 1 << (i + character.size);
+    if (!character.size || edges >> i & low_bits(character.size) & ~1u) errors |= 1 << i;
+    if (window.bytes()[first + i + character.size] >> 6 == 2) errors |= 1 << (i + character.size);
     visit(i, character.code_point);
   }
-  if (faults && in_tile(first)) atomicMax(&status->not_utf8, ~u64(place.origin + first + lowest_bit(faults)));
+  if (errors && in_tile(first)) atomicMax(&status->not_utf8, ~u64(bounds.origin + first + lowest_bit(errors)));
 }

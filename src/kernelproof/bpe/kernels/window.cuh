@@ -1,6 +1,9 @@
-// A block's window on the text, in shared memory: its bytes, and the edges that nothing may cross.
+// A block's window in shared memory: its bytes, and bitmaps of the edges that no piece may cross.
+//
+// Each thread loads its span with one coalesced 16-byte streaming load, or byte by byte if it is unaligned or at an end
+// of the text. load_window calls __syncthreads, so the whole block must call it.
 #pragma once
-#include "layout.cuh"
+#include "tiling.cuh"
 #include "tables.cuh"
 
 // One bit for each byte of the window, with a spare word at each end.
@@ -41,11 +44,11 @@ struct Window {
 };
 
 // Where this block's window lies in the text.
-struct Place {
+struct WindowBounds {
   i64 origin;      // the offset of the window's first byte; negative for the first tile
   int begin, end;  // the part of the window that holds text
 
-  __device__ explicit Place(i64 length) : origin(i64(blockIdx.x) * TILE - HALO) {
+  __device__ explicit WindowBounds(i64 length) : origin(i64(blockIdx.x) * TILE - HALO) {
     begin = origin < 0 ? -origin : 0;
     end = min(length - origin, i64(WINDOW));
   }
@@ -62,17 +65,17 @@ __device__ inline u32 own_bytes_between(int begin, int end) {
 __device__ inline u32 byte_of(uint4 span, int index) { return __byte_perm(word_of(span, index / 4), 0, 0x4440 + index % 4); }
 
 // Fills the window and returns this thread's bytes. Whatever lies outside the text reads as zeros.
-__device__ inline uint4 load_window(Window& window, const Place& place, const u8* text, Batch batch) {
+__device__ inline uint4 load_window(Window& window, const WindowBounds& bounds, const u8* text, Batch batch) {
   const int at = threadIdx.x * SPAN;
-  const u8* source = text + place.origin + at;
+  const u8* source = text + bounds.origin + at;
   uint4 span;
-  if (at >= place.begin && at + SPAN <= place.end && reinterpret_cast<u64>(source) % 16 == 0) {
+  if (at >= bounds.begin && at + SPAN <= bounds.end && reinterpret_cast<u64>(source) % 16 == 0) {
     span = __ldcs(reinterpret_cast<const uint4*>(source));
   } else {
     u32 words[4] = {};
 #pragma unroll
     for (int i = 0; i < SPAN; ++i)
-      if (at + i >= place.begin && at + i < place.end) words[i / 4] |= u32(source[i]) << 8 * (i % 4);
+      if (at + i >= bounds.begin && at + i < bounds.end) words[i / 4] |= u32(source[i]) << 8 * (i % 4);
     span = {words[0], words[1], words[2], words[3]};
   }
   window.spans[threadIdx.x + 1] = span;
@@ -80,13 +83,13 @@ __device__ inline uint4 load_window(Window& window, const Place& place, const u8
   if (threadIdx.x < Bitmap::WORDS) {
     const int first = 32 * threadIdx.x - 32;
     const auto bit = [first](int edge) { return u32(edge - first) < 32 ? 1u << (edge - first) : 0u; };
-    window.text_edges.words[threadIdx.x] = bit(place.begin) | bit(place.end);
+    window.text_edges.words[threadIdx.x] = bit(bounds.begin) | bit(bounds.end);
     window.special_edges.words[threadIdx.x] = window.in_special.words[threadIdx.x] = 0;
   }
   __syncthreads();
   if (batch.size) {
-    for (i64 index = batch.first_from(place.origin) + threadIdx.x; index < batch.size; index += TILE_THREADS) {
-      const i64 start = batch.starts[index] - place.origin;
+    for (i64 index = batch.first_from(bounds.origin) + threadIdx.x; index < batch.size; index += TILE_THREADS) {
+      const i64 start = batch.starts[index] - bounds.origin;
       if (start >= WINDOW) break;
       window.text_edges.set(start);
     }

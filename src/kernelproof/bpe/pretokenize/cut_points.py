@@ -16,7 +16,7 @@ _CONTEXT = 12  # the bytes of the three characters that decide a cut
 
 
 class Cuts:
-    """Judges a place by the character before it and the two after, so any stretch of a file can be searched alone."""
+    """Judges a position by the character before it and the two after, so any range of a file can be searched alone."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._class_of, self._splits = _sure_splits(vocabulary.pattern)
@@ -61,10 +61,10 @@ def _sure_splits(pattern: str) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
     """Each code point's class, and for two classes whether a cut between them leaves every piece as it is.
 
     A piece must start there in every state of both automata. No pattern looks behind, so the second half then splits as
-    before. The first does if its last character leaves the leftward reader in the state that it would at a text's end.
+    before. The first does if its last character leaves the leftward DFA in the state that it would at a text's end.
     """
     automaton = compile_pattern(patterns.known()[pattern])
-    left, right = (reader.steps[: reader.exact] for reader in (automaton.from_left, automaton.from_right))
+    left, right = (dfa.transitions[: dfa.exact] for dfa in (automaton.from_left, automaton.from_right))
     starts = automaton.starts[left[:, None, :, None], right[None, :, None, :]] == Answer.YES  # [left, right, a, b]
     as_at_the_end = right[right] == right[0]  # [right, b, a]
     return automaton.class_of.astype(np.uint8)[unicode.symbols()], starts.all((0, 1)) & as_at_the_end.all(0).T

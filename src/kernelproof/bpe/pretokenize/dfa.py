@@ -1,10 +1,10 @@
-"""Compiles a pattern into two small automata, so that the GPU can start splitting anywhere in a text.
+"""Compiles a pattern into two small DFAs, so that the GPU can start splitting anywhere in a text.
 
 One reads leftwards and knows from which nodes of the pattern a match can still succeed. That settles every choice that
 an engine would make by backtracking. The other reads rightwards and knows, for each state of the first, at which node
 the match stands. A table of the two states says whether a piece starts here. Such a pair is called a bimachine.
 
-A reader that starts in mid-text is in a set of states. Those sets are states too, and a few characters mostly shrink
+A DFA that starts in mid-text is in a set of states. Those sets are states too, and a few characters mostly shrink
 them to one.
 """
 
@@ -24,7 +24,7 @@ MAX_STATES = 128  # of each automaton, sets included
 MAX_CLASSES = 32  # with the one for bytes that continue a character
 
 State = TypeVar("State", bound=Hashable)
-Steps: TypeAlias = NDArray[np.int64]  # [state, class]
+Transitions: TypeAlias = NDArray[np.int64]  # [state, class]
 
 
 class Answer(IntEnum):
@@ -33,17 +33,17 @@ class Answer(IntEnum):
     UNKNOWN = 2
 
 
-class Reader(NamedTuple):
+class Dfa(NamedTuple):
     """State 0 is that at a text's edge. The first `exact` states are single ones, and the next is "any of them"."""
 
-    steps: Steps
+    transitions: Transitions
     exact: int
 
 
 class Automaton(NamedTuple):
     class_of: NDArray[np.int64]  # by symbol
-    from_left: Reader  # its state is that before the character
-    from_right: Reader  # and its state includes the character
+    from_left: Dfa  # its state is that before the character
+    from_right: Dfa  # and its state includes the character
     starts: NDArray[np.uint8]  # [left state, right state]: an Answer
 
 
@@ -69,7 +69,7 @@ def compile_pattern(pattern: Pattern) -> Automaton:
     return Automaton(class_of, from_left, from_right, answers)
 
 
-def _bimachine(pattern: Pattern, root: Node, letters: list[str]) -> tuple[Steps, Steps, NDArray[np.bool_]]:
+def _bimachine(pattern: Pattern, root: Node, letters: list[str]) -> tuple[Transitions, Transitions, NDArray[np.bool_]]:
     moves = cache(lambda node, symbol: list(node.moves(symbol)))
     nodes = [root]
     for node in nodes:
@@ -100,16 +100,18 @@ def _bimachine(pattern: Pattern, root: Node, letters: list[str]) -> tuple[Steps,
     return left, right, np.array(starts)
 
 
-def _explore(first: list[State], step: Callable[..., State], letters: Sequence[object]) -> tuple[list[State], Steps]:
-    """Every state that can be reached, and the steps between them."""
-    states, index_of, steps = list(first), {state: index for index, state in enumerate(first)}, []
+def _explore(
+    first: list[State], step: Callable[..., State], letters: Sequence[object]
+) -> tuple[list[State], Transitions]:
+    """Every state that can be reached, and the transitions between them."""
+    states, index_of, transitions = list(first), {state: index for index, state in enumerate(first)}, []
     for state in states:
         for letter in letters:
             following = step(state, letter)
-            steps.append(index_of.setdefault(following, len(states)))
-            if steps[-1] == len(states):
+            transitions.append(index_of.setdefault(following, len(states)))
+            if transitions[-1] == len(states):
                 states.append(following)
-    return states, np.array(steps).reshape(len(states), -1)
+    return states, np.array(transitions).reshape(len(states), -1)
 
 
 def _numbered(keys: Sequence[Hashable]) -> NDArray[np.int64]:
@@ -118,18 +120,20 @@ def _numbered(keys: Sequence[Hashable]) -> NDArray[np.int64]:
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
 
 
-def _minimized(steps: Steps, answers: NDArray[np.bool_]) -> tuple[Steps, NDArray[np.int64]]:
+def _minimized(transitions: Transitions, answers: NDArray[np.bool_]) -> tuple[Transitions, NDArray[np.int64]]:
     """Joins the states that no text tells apart. Also returns one old state for each new one."""
     groups = _numbered([row.tobytes() for row in answers])
-    while (finer := _numbered(list(zip(groups, *groups[steps].T, strict=True)))).max() > groups.max():
+    while (finer := _numbered(list(zip(groups, *groups[transitions].T, strict=True)))).max() > groups.max():
         groups = finer
     kept = np.unique(groups, return_index=True)[1]
-    return groups[steps[kept]], kept
+    return groups[transitions[kept]], kept
 
 
-def _with_sets(steps: Steps) -> tuple[NDArray[np.bool_], Reader]:
-    """Each state's members, and the reader."""
-    exact = len(steps)
+def _with_sets(transitions: Transitions) -> tuple[NDArray[np.bool_], Dfa]:
+    """Each state's members, and the DFA."""
+    exact = len(transitions)
     first = [*(frozenset([state]) for state in range(exact)), frozenset(range(exact))]
-    sets, set_steps = _explore(first, lambda states, c: frozenset(steps[list(states), c]), range(steps.shape[1]))
-    return np.array([[state in members for state in range(exact)] for members in sets]), Reader(set_steps, exact)
+    sets, set_transitions = _explore(
+        first, lambda states, c: frozenset(transitions[list(states), c]), range(transitions.shape[1])
+    )
+    return np.array([[state in members for state in range(exact)] for members in sets]), Dfa(set_transitions, exact)

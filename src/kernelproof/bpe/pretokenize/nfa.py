@@ -1,4 +1,4 @@
-"""A pattern as a graph whose choices are in the order that a backtracking engine tries them.
+"""A pattern as an NFA whose choices are in the order that a backtracking engine tries them.
 
 It takes what the patterns use: classes, groups, `(?i:…)`, greedy and possessive repeats, a look at one character, `$`.
 """
@@ -45,7 +45,7 @@ Fragment: TypeAlias = Callable[[Node], Node]  # given what follows it, builds it
 class Graph:
     def __init__(self, pattern: Pattern) -> None:
         self._name = pattern.name
-        self._tokens = _TOKEN.findall(pattern.over_stand_ins.pattern + ")")[::-1]
+        self._tokens = _TOKEN.findall(pattern.over_representatives.pattern + ")")[::-1]
         self.classes: set[frozenset[str]] = set()  # every set of symbols that the pattern tests for
         self.root = self._alternatives(re.NOFLAG)(Node())
 

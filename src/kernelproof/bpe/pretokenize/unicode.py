@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 CODE_POINTS = 0x110000
 
-# Beyond ASCII, a pattern can tell characters apart only by class, so one member stands in for each.
-_STAND_IN_OF = {
+# Beyond ASCII, a pattern can tell characters apart only by class, so one member represents each.
+_REPRESENTATIVE_OF = {
     "upper": "É",
     "lower": "é",
     "caseless": "水",
@@ -25,7 +25,7 @@ _STAND_IN_OF = {
 }
 _OTHER = "—"
 _FOLDED_TO_ASCII = "\u017f\u212a"  # long s and the Kelvin sign match s and k where case is ignored
-ALPHABET = "".join([*map(chr, range(128)), *_STAND_IN_OF.values(), _OTHER, *_FOLDED_TO_ASCII])
+ALPHABET = "".join([*map(chr, range(128)), *_REPRESENTATIVE_OF.values(), _OTHER, *_FOLDED_TO_ASCII])
 
 
 class Kind(IntEnum):
@@ -38,7 +38,7 @@ class Kind(IntEnum):
 
 
 @cache
-def _spans() -> dict[str, list[slice]]:
+def _ranges() -> dict[str, list[slice]]:
     spans = defaultdict(list)
     for line in Path(__file__).with_name("unicode_classes.txt").read_text(encoding="ascii").splitlines():
         if not line.startswith("#"):
@@ -52,7 +52,7 @@ def members(*classes: str) -> NDArray[np.bool_]:
     """For every code point, whether it is in one of these classes of `unicode_classes.txt`."""
     table = np.zeros(CODE_POINTS, bool)
     for name in classes:
-        for span in _spans()[name]:
+        for span in _ranges()[name]:
             table[span] = True
     return table
 
@@ -70,17 +70,17 @@ def kinds() -> NDArray[np.uint8]:
 
 @cache
 def symbols() -> NDArray[np.uint8]:
-    """For every code point, the index of its stand-in in `ALPHABET`."""
+    """For every code point, the index of its representative in `ALPHABET`."""
     table = np.full(CODE_POINTS, ALPHABET.index(_OTHER), np.uint8)
-    for name, stand_in in _STAND_IN_OF.items():
-        table[members(name)] = ALPHABET.index(stand_in)
+    for name, representative in _REPRESENTATIVE_OF.items():
+        table[members(name)] = ALPHABET.index(representative)
     table[list(map(ord, ALPHABET))] = range(len(ALPHABET))
     table.flags.writeable = False
     return table
 
 
 @cache
-def stand_ins() -> str:
+def representatives() -> str:
     """The same as a table for `str.translate`."""
     return np.array(list(map(ord, ALPHABET)), "<u4")[symbols()].tobytes().decode("utf-32-le")
 

@@ -1,4 +1,4 @@
-"""Which characters of its text each token stands for, as Hugging Face's offsets give them."""
+"""Hugging Face's `offset_mapping`: the characters of its text that each token covers."""
 
 from typing import AnyStr, NamedTuple
 
@@ -11,8 +11,8 @@ from kernelproof.bpe.pretokenize.unicode import white_space
 from kernelproof.bpe.vocabulary import Vocabulary
 
 
-class Trace(NamedTuple):
-    """A batch's ids, and the way back to its texts. Bytes are those that were split, after any normalizing."""
+class Alignment(NamedTuple):
+    """A batch's ids, aligned with its texts. Bytes are those that were split, after any normalizing."""
 
     ids: torch.Tensor
     id_starts: torch.Tensor  # of each text, and the end of the last
@@ -26,28 +26,31 @@ def character_of_each_byte(text: torch.Tensor) -> torch.Tensor:
     return (text >> 6 != 2).cumsum(0).sub_(1)
 
 
-class SpanFinder:
+class OffsetMapper:
     def __init__(self, vocabulary: Vocabulary, device: torch.device) -> None:
-        facts = np.zeros((5, vocabulary.max_id + 1), np.int32)
-        facts[:3, list(vocabulary.ranks.values())] = np.array([_measure(token, b" ") for token in vocabulary.ranks]).T
+        properties = np.zeros((5, vocabulary.max_id + 1), np.int32)
+        measured = np.array([_measure(token, b" ") for token in vocabulary.ranks])
+        properties[:3, list(vocabulary.ranks.values())] = measured.T
         for token in sorted(vocabulary.added, key=lambda token: len(token.content.encode())):
             spaces = _measure(token.content, white_space() + "Ġ")[1:]  # which is how those files spell a space
-            facts[:, token.id] = len(token.content.encode()), *spaces, token.lstrip, True
-        self._facts = torch.from_numpy(facts).to(device)
+            properties[:, token.id] = len(token.content.encode()), *spaces, token.lstrip, True
+        self._properties = torch.from_numpy(properties).to(device)
         self._drops_bytes = bool(vocabulary.dropped_bytes)
         self._is_kept = torch.tensor([byte not in vocabulary.dropped_bytes for byte in range(256)], device=device)
 
-    def spans(self, trace: Trace, conventions: Conventions, first_tokens: NDArray[np.int64]) -> torch.Tensor:
+    def offset_mapping(
+        self, alignment: Alignment, conventions: Conventions, first_tokens: NDArray[np.int64]
+    ) -> torch.Tensor:
         """[token, start and end]. `first_tokens` start what truncation leaves of each text."""
-        sizes, leading, trailing, strips, added = self._facts[:, trace.ids]
-        tokens = torch.arange(len(trace.ids), device=trace.ids.device)
-        texts = torch.searchsorted(trace.id_starts, tokens, right=True) - 1
-        first_bytes, last_bytes = self._bytes_of_tokens(trace, sizes, added > 0)
-        own_starts = trace.characters[first_bytes] - trace.first_characters[texts]
-        ends = trace.characters[last_bytes] + 1 - trace.first_characters[texts]
+        sizes, leading, trailing, strips, added = self._properties[:, alignment.ids]
+        tokens = torch.arange(len(alignment.ids), device=alignment.ids.device)
+        texts = torch.searchsorted(alignment.id_starts, tokens, right=True) - 1
+        first_bytes, last_bytes = self._bytes_of_tokens(alignment, sizes, added > 0)
+        own_starts = alignment.characters[first_bytes] - alignment.first_characters[texts]
+        ends = alignment.characters[last_bytes] + 1 - alignment.first_characters[texts]
 
         # A token that strips starts where the text before it was cut off.
-        before = trace.characters[first_bytes - 1] + 1 - trace.first_characters[texts]
+        before = alignment.characters[first_bytes - 1] + 1 - alignment.first_characters[texts]
         before = torch.where(first_bytes > 0, before.clamp(min=0), 0)
         starts = torch.where(strips > 0, before, own_starts)
         if conventions.trims_offsets:
@@ -60,11 +63,11 @@ class SpanFinder:
         return torch.stack([starts, ends], dim=1)
 
     def _bytes_of_tokens(
-        self, trace: Trace, sizes: torch.Tensor, is_added: torch.Tensor
+        self, alignment: Alignment, sizes: torch.Tensor, is_added: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Each one's first and last."""
-        starts = trace.byte_starts
-        if self._drops_bytes and not (is_kept := self._is_kept[trace.text.int()]).all():
+        starts = alignment.byte_starts
+        if self._drops_bytes and not (is_kept := self._is_kept[alignment.text.int()]).all():
             # The encoders close a piece up over its dropped bytes, so the tokens are laid along those that are left.
             edges = starts.new_zeros(len(is_kept) + 1, dtype=torch.int8)  # of added tokens, which lose none
             edges[starts[is_added]] = 1
@@ -72,7 +75,7 @@ class SpanFinder:
             kept = (is_kept | (edges.cumsum(0, dtype=torch.int8)[:-1] > 0)).nonzero()[:, 0]
             ends = sizes.cumsum(0)
             return kept[ends - sizes], kept[ends - 1]
-        next_starts = torch.nn.functional.pad(starts[1:], (0, 1), value=len(trace.characters))
+        next_starts = torch.nn.functional.pad(starts[1:], (0, 1), value=len(alignment.characters))
         return starts, torch.minimum(starts + sizes, next_starts[: len(starts)]) - 1
 
 

@@ -1,12 +1,14 @@
 """transformers' rules for padding and truncation: how many ids of each text are kept, and how wide the rows are."""
 
-import operator
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
+from kernelproof._utils.validation import check_integer
 from kernelproof.bpe.conventions import Conventions
 
 Counts: TypeAlias = NDArray[np.int64]
@@ -17,7 +19,7 @@ _TRUNCATIONS = {None: None, False: None, "do_not_truncate": None, True: "longest
 _TRUNCATIONS |= {name: name for name in ("longest_first", "only_first", "only_second")}
 
 
-class Shape(NamedTuple):
+class PaddingRules(NamedTuple):
     padding: str | None
     truncation: str | None
     max_length: int
@@ -61,14 +63,14 @@ def _longest_first(sizes: Counts, room: int) -> Counts:
     return np.where(sizes[0] > sizes[1], [longer, shorter], [shorter, longer])
 
 
-def resolve_shape(
+def resolve_padding(
     conventions: Conventions,
     padding: bool | str,
     truncation: bool | str | None,
     max_length: int | None,
     pad_to_multiple_of: int | None,
     padding_side: str | None,
-) -> Shape:
+) -> PaddingRules:
     if max_length is not None and padding is False and truncation is None:
         truncation = True
     pads, truncates = _choice("padding", padding, _PADDINGS), _choice("truncation", truncation, _TRUNCATIONS)
@@ -85,7 +87,7 @@ def resolve_shape(
     sides = {"left": "left", "right": None}
     pads_left = _choice("padding_side", conventions.padding_side if padding_side is None else padding_side, sides)
     truncates_left = _choice("truncation_side", conventions.truncation_side, sides)
-    return Shape(pads, truncates, length, multiple, bool(pads_left), bool(truncates_left))
+    return PaddingRules(pads, truncates, length, multiple, bool(pads_left), bool(truncates_left))
 
 
 def _choice(argument: str, value: object, meanings: Mapping[Any, str | None]) -> str | None:
@@ -96,8 +98,7 @@ def _choice(argument: str, value: object, meanings: Mapping[Any, str | None]) ->
 
 
 def count(argument: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{argument} must be an integer, not {value!r}")
-    if value < least:
-        raise ValueError(f"{argument} must be {least} or more, not {value}")
-    return operator.index(value)
+    """An integer, or a tensor or array that holds one, as `lengths.max()` does."""
+    number = value.item() if isinstance(value, torch.Tensor | np.ndarray) and math.prod(value.shape) == 1 else value
+    check_integer(argument, number, least)
+    return int(number)

@@ -13,11 +13,6 @@ FILE_NAME = "tokenizer.json"
 OPTIONS = ("revision", "token", "cache_dir", "local_files_only")  # for the hub's client
 
 
-def locate(name: str | os.PathLike[str], **options: Any) -> Path:
-    """The `tokenizer.json` of a hub name, a folder or the file itself."""
-    return find(name, **options).tokenizer
-
-
 def find(name: str | os.PathLike[str], **options: Any) -> "Local | Revision":
     _check_options(options)
     if not isinstance(name, str | os.PathLike):

@@ -15,13 +15,10 @@ from kernelproof._utils.validation import check_flag
 from kernelproof.bpe import conventions
 from kernelproof.bpe.conventions import Conventions
 from kernelproof.bpe.vocab import disk_cache, hub, tokenizer_json
-from kernelproof.bpe.vocab.hub import locate
 from kernelproof.bpe.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     import tiktoken
-
-__all__ = ["from_pretrained", "from_rank_file", "from_tiktoken", "locate", "read_ranks", "with_conventions"]
 
 
 def from_tiktoken(encoding: "tiktoken.Encoding | str") -> Vocabulary:
@@ -44,7 +41,7 @@ def from_tiktoken(encoding: "tiktoken.Encoding | str") -> Vocabulary:
 
 
 def _from_encoding(encoding: "tiktoken.Encoding") -> disk_cache.Arrays:
-    with _faults_of(f"encoding {encoding.name!r}"):
+    with _errors_of(f"encoding {encoding.name!r}"):
         return Vocabulary(encoding._mergeable_ranks, encoding._special_tokens, pattern=encoding._pat_str).arrays
 
 
@@ -62,7 +59,7 @@ def from_rank_file(
     data = file.read_bytes()
 
     def build() -> disk_cache.Arrays:
-        with _faults_of(file):
+        with _errors_of(file):
             return Vocabulary(read_ranks(data), specials, pattern=pattern, nfc=bool(nfc)).arrays
 
     return Vocabulary.from_arrays(disk_cache.cached([data, ascii((pattern, specials, bool(nfc))).encode()], build))
@@ -81,6 +78,11 @@ def read_ranks(data: bytes) -> dict[bytes, int]:
         if ranks.setdefault(token, id_) != id_:
             raise ValueError(f"line {number} gives the token {token!r} a second rank")
     return ranks
+
+
+def locate(name: str | os.PathLike[str], **hub_options: Any) -> Path:
+    """The `tokenizer.json` of a hub name, a folder or the file itself."""
+    return hub.find(name, **hub_options).tokenizer
 
 
 def from_pretrained(name: str | os.PathLike[str]) -> Vocabulary:
@@ -102,7 +104,7 @@ def with_conventions(
         arrays = tokenizer_json.vocabulary(description, config).arrays
         return {**arrays, "pipeline": np.frombuffer(pipeline.encode(), np.uint8)}
 
-    with _faults_of(f"{file} with the settings beside it" if config else file):
+    with _errors_of(f"{file} with the settings beside it" if config else file):
         arrays = disk_cache.cached([data, ascii(key).encode()], build)
         pipeline = json.loads(arrays.pop("pipeline").tobytes())
         vocabulary = Vocabulary.from_arrays(arrays)
@@ -114,7 +116,7 @@ def _config(files: hub.Local | hub.Revision) -> dict[str, Any]:
 
     def read(file: str) -> dict[str, Any]:
         path = files.beside(file)
-        with _faults_of(path):
+        with _errors_of(path):
             return _object(path.read_bytes()) if path else {}
 
     config = read("tokenizer_config.json")
@@ -136,7 +138,7 @@ def _object(data: bytes) -> dict[str, Any]:
 
 
 @contextmanager
-def _faults_of(source: object) -> Iterator[None]:
+def _errors_of(source: object) -> Iterator[None]:
     try:
         yield
     except (LookupError, AttributeError) as error:

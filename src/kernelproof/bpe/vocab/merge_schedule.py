@@ -1,4 +1,4 @@
-"""Sorts merges into levels: rounds that can each be applied everywhere at once, with the same result as one by one."""
+"""Level scheduling of merges: one level's merges can be applied in parallel, with the same result as one by one."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ def chains(merges: Sequence[Merge]) -> Iterator[list[Merge]]:
             yield chain
 
 
-def merge_levels(merges: Sequence[Merge]) -> list[int]:
+def schedule_levels(merges: Sequence[Merge]) -> list[int]:
     """The level of each merge, given best first.
 
     Two merges commute unless one uses the other's token, or one's left token is the other's right, so that they can

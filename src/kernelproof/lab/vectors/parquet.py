@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from kernelproof.lab.vectors.arrays import expecting
 from kernelproof.lab.vectors.columns import SAMPLE_ROWS, Column, data_columns, stacked
-from kernelproof.readers.parquet import JOINED, is_joined
+from kernelproof.readers.parquet_reader import JOINED, is_joined
 
 
 def read_parquet(file: Path, choice: str | None, rows: int | None) -> NDArray[Any]:

@@ -27,12 +27,12 @@ extern "C" __global__ void __launch_bounds__(TILE_THREADS)
 first_tokens(const Tables* tables, const u8* text, i64 length, u32* tokens, Status* status) {
   __shared__ Window window;
   __shared__ SpanClasses exchange[TILE_THREADS];
-  const Place place(length);
-  const uint4 span = load_window(window, place, text, {});
-  const u32 starts = split_window(*tables, window, place, span, {}, exchange, status).starts;
+  const WindowBounds bounds(length);
+  const uint4 span = load_window(window, bounds, text, {});
+  const u32 starts = split_window(*tables, window, bounds, span, {}, exchange, status).starts;
   for (int i = 0, at = threadIdx.x * SPAN; i < SPAN; ++i, ++at)
-    if (in_tile(at) && at < place.end)
-      tokens[place.origin + at] = tables->byte_token(window.bytes()[at]) | (starts >> i & 1 ? STARTS_PIECE : 0);
+    if (in_tile(at) && at < bounds.end)
+      tokens[bounds.origin + at] = tables->byte_token(window.bytes()[at]) | (starts >> i & 1 ? STARTS_PIECE : 0);
 }
 
 // The lowest rank and its first position, as rank << 32 | position; NONE if nothing merges.

@@ -13,9 +13,9 @@ from typing import Any
 import tiktoken
 import tokenizers
 
+from kernelproof._utils.arrays import Device
 from kernelproof.bpe import Tokenizer
 from kernelproof.bpe.pretokenize import patterns
-from kernelproof.bpe.tokenizer import Device
 from kernelproof.bpe.vocab import disk_cache, loading
 from kernelproof.lab import Run, style
 from kernelproof.lab.datasets import GPT2_ON_HUB

@@ -35,8 +35,8 @@ class Pattern:
     also: tuple[str, ...] = ()
 
     @cached_property
-    def over_stand_ins(self) -> re.Pattern[str]:
-        """For Python's `re`, on text in which each character has been replaced by its stand-in."""
+    def over_representatives(self) -> re.Pattern[str]:
+        """For Python's `re`, on text in which each character has been replaced by its representative."""
         if not self.regex.isascii() or re.search(r"\\[^rnt\W]", _CLASS.sub("", self.regex).replace(r"\S", "")):
             raise ValueError(f"the pattern {self.name} names characters other than ASCII and {', '.join(_CLASSES_OF)}")
 

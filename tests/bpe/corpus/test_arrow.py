@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 from corpus_files import contents, json_lines, saved
 
-from kernelproof.readers import columns
+from kernelproof.readers import arrow
 from kernelproof.readers.lines import JsonLinesReader
 from kernelproof.readers.records import Block
 
@@ -52,16 +52,16 @@ def damaged_blocks(count):
 def test_arrow_takes_nothing_that_python_reads_otherwise():
     taken = 0
     for data in [*AWKWARD, *damaged_blocks(4000)]:
-        if packed := columns.from_json_lines(as_array(data), "text"):
+        if packed := arrow.from_json_lines(as_array(data), "text"):
             slow = JsonLinesReader("text").batch(Block(as_array(data), len(data), 0, 0, 0), check_utf8=True)
-            assert (texts_of(packed), []) == (slow.texts, slow.faults), data
+            assert (texts_of(packed), []) == (slow.texts, slow.bad_records), data
             taken += 1
     assert 100 < taken < 2000
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r\n\r\n"])
 def test_clean_lines_are_taken_whole(documents, end):
-    assert texts_of(columns.from_json_lines(as_array(json_lines(documents, end=end).encode()), "text")) == documents
+    assert texts_of(arrow.from_json_lines(as_array(json_lines(documents, end=end).encode()), "text")) == documents
 
 
 @pytest.mark.parametrize("tail", [0, 1, 16_383, 16_384, 16_385, 100_000])
@@ -73,8 +73,8 @@ def test_json_lines_is_cut_after_its_last_line_end(head, tail):
 @pytest.mark.parametrize("texts", [["", ""], ["a", "", "水", "b"]])
 def test_columns_are_joined_from_where_their_slices_start(texts):
     column = pa.array(["skipped", *texts], pa.large_binary())[1:]
-    assert texts_of(columns.from_columns([column])) == texts
-    assert texts_of(columns.from_columns([column, column])) == texts * 2
+    assert texts_of(arrow.from_columns([column])) == texts
+    assert texts_of(arrow.from_columns([column, column])) == texts * 2
 
 
 def test_json_lines_needs_no_arrow(run, tmp_path, documents, monkeypatch):
@@ -85,7 +85,7 @@ def test_json_lines_needs_no_arrow(run, tmp_path, documents, monkeypatch):
 
 
 def test_arrow_is_loaded_on_the_calling_thread(run, tmp_path, monkeypatch):
-    threads, load = set(), columns.import_module
-    monkeypatch.setattr(columns, "import_module", lambda name: threads.add(threading.current_thread()) or load(name))
+    threads, load = set(), arrow.import_module
+    monkeypatch.setattr(arrow, "import_module", lambda name: threads.add(threading.current_thread()) or load(name))
     run(saved(tmp_path / "a.jsonl", json_lines(["a"])))
     assert threads == {threading.current_thread()}

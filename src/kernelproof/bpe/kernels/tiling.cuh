@@ -1,12 +1,16 @@
-// How the kernels divide the text, and what they hand to each other.
+// How the kernels divide the text, and the structs that they share.
 //
-// A segment is a stretch of bytes that no merge leaves: a piece of the split, or a part of one.
-// Every byte has a slot. A token's code sits in the slot of its first byte, and its other slots hold NO_TOKEN.
-// A block fills the slots of one tile, and reads a halo on each side so that it needs nothing from other blocks.
+//   tile     The TILE bytes, nearly 4 KB, that one block encodes.
+//   window   A tile and a halo on each side, so that a block needs nothing from other blocks.
+//   span     The 16 bytes of the window that one thread loads, as one uint4.
+//   piece    One match of the pre-tokenizer's pattern.
+//   segment  A run of bytes that no merge crosses: a piece, or a part of one.
+//   code     A token's number on the GPU. The merge with the lowest code goes first.
+//   slot     One per byte. A token's code is in the slot of its first byte, and its other slots hold NO_TOKEN.
 #pragma once
 #include "../../gpu/include/block.cuh"
 
-constexpr int SPAN = 16;                    // bytes a thread
+constexpr int SPAN = 16;                    // bytes per thread
 constexpr int WINDOW = TILE_THREADS * SPAN;  // a tile and its halos
 constexpr int SHORT_SEGMENT = LONG_SEGMENT - 1;
 constexpr int HALO = (WINDOW - TILE) / 2;
@@ -24,13 +28,13 @@ constexpr int VECTOR_SLOTS = 16 / sizeof(Slot), SPAN_VECTORS = SPAN / VECTOR_SLO
 constexpr u32 EMPTY_SLOTS = WIDE_CODES ? NO_TOKEN : ~0u;  // as many as fill 32 bits
 constexpr u32 DROPPED = NO_TOKEN - 1;                     // a segment starts here, but its byte has no token
 
-// Starts as zeros. The faults are kept inverted, so that atomicMax leaves the first one and 0 means none.
+// Starts as zeros. The errors are kept inverted, so that atomicMax leaves the first one and 0 means none.
 struct Status {
   u64 not_utf8;    // ~offset
   u64 disallowed;  // ~(offset << 16 | the special token's index)
   u32 long_segments;
   u32 huge_segments;
-  u32 unsettled;  // some tile could not be split from its own window
+  u32 unresolved;  // some tile could not be split from its own window
   u32 rewritten;  // normalizing or stripping changes the text
 };
 

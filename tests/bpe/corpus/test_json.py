@@ -7,7 +7,7 @@ import pytest
 from corpus_files import ids_in, json_array, read, saved, skipped_in
 
 from kernelproof.bpe.corpus import BrokenRecordError
-from kernelproof.readers import json_values, records
+from kernelproof.readers import json_reader, records
 
 OTHERS = [None, True, -1.5e-7, float("-inf"), "🙂\\", [{"text": "]"}], {}]
 
@@ -15,7 +15,7 @@ OTHERS = [None, True, -1.5e-7, float("-inf"), "🙂\\", [{"text": "]"}], {}]
 @pytest.mark.parametrize("window", [1, 7, 1 << 18])
 @pytest.mark.parametrize("indent", [None, 2])
 def test_wherever_the_window_ends(tmp_path, documents, monkeypatch, window, indent):
-    monkeypatch.setattr(json_values, "_AT_ONCE", window)
+    monkeypatch.setattr(json_reader, "_CHUNK_BYTES", window)
     rng = random.Random(0)
     objects = [{"a": rng.choice(OTHERS), "text": text, "z": rng.choice(OTHERS)} for text in documents]
     for content in (
@@ -28,7 +28,7 @@ def test_wherever_the_window_ends(tmp_path, documents, monkeypatch, window, inde
 
 
 def test_a_damaged_array_is_read_only_if_json_reads_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_values, "_AT_ONCE", 5)
+    monkeypatch.setattr(json_reader, "_CHUNK_BYTES", 5)
     rng, whole, taken = random.Random(0), json.dumps([{"text": "a\n", "n": [1.5]}, {"text": "🙂"}, {"text": ""}]), 0
     for _ in range(600):
         at = rng.randrange(1, len(whole) + 1)
@@ -52,7 +52,7 @@ def test_encodings_need_no_mark(tmp_path, encoding):
 @pytest.mark.parametrize("between", [b",", b",\n"])
 def test_broken_records_are_named_and_can_be_skipped(run, tmp_path, oracle, monkeypatch, between):
     monkeypatch.setattr(records, "MAX_RECORD_BYTES", 8000)
-    monkeypatch.setattr(json_values, "_AT_ONCE", 101)
+    monkeypatch.setattr(json_reader, "_CHUNK_BYTES", 101)
     long = json.dumps({"text": '}"\\' * 9000, "more": [[], {}]}).encode()
     broken = [b"12345", b"12345", b'"a"', b'{"text": null}', b'{"body": "a"}', b'{"text": "\xff"}', long]
     file = saved(tmp_path / "a.json", b"[" + between.join([b'{"text": "a"}', *broken, b'{"text": "b"}']) + b"]")

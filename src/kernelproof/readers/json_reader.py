@@ -8,13 +8,13 @@ from typing import BinaryIO
 
 from kernelproof.readers import records, streams
 from kernelproof.readers.formats import DEFAULT_FIELD
-from kernelproof.readers.records import BrokenRecordError, Fault
+from kernelproof.readers.records import BadRecord, BrokenRecordError
 from kernelproof.readers.sequential import Record, SequentialReader
 from kernelproof.readers.sources import Source
 
 DECODER = json.JSONDecoder(parse_int=float)  # numbers are never used, and `int` refuses very long ones
 
-_AT_ONCE = 1 << 18
+_CHUNK_BYTES = 1 << 18
 _LONGEST_TOKEN = 12  # besides strings: a pair of \u escapes. An error nearer the window's end may be only the cut
 _NOT_SPACE = re.compile(r"[^ \t\r\n\ufeff]")
 _STRUCTURE, _IN_STRING = re.compile(r'["\[\]{}]'), re.compile(r'["\\]')
@@ -52,14 +52,14 @@ class JsonReader(SequentialReader):
                 window.peek()
             line, parsed = window.line, window.value()
             if parsed is None:
-                yield Fault(line, f"{records.too_long()} (record {number:,})"), records.MAX_RECORD_BYTES
+                yield BadRecord(line, f"{records.too_long()} (record {number:,})"), records.MAX_RECORD_BYTES
                 window.skip_value()
                 continue
             value, spelled = parsed
             try:
                 yield self._text(value, spelled, of_strings), len(spelled)
             except ValueError as error:
-                yield Fault(line, f"{error} (record {number:,})"), len(spelled)  # many may share a line
+                yield BadRecord(line, f"{error} (record {number:,})"), len(spelled)  # many may share a line
         if is_array:
             window.advance(window.at + 1)
             if window.peek():
@@ -142,7 +142,7 @@ class _Window:
 
     def _read(self) -> bool:
         left = len(self._text) - self.at
-        more = self._stream.read(max(_AT_ONCE, min(left, records.MAX_RECORD_BYTES - left)))  # doubling is linear
+        more = self._stream.read(max(_CHUNK_BYTES, min(left, records.MAX_RECORD_BYTES - left)))  # doubling is linear
         if more:
             self._text, self.at = self._text[self.at :] + more, 0
         return bool(more)

@@ -1,6 +1,6 @@
-"""The disk cache, and pickles from earlier releases."""
+"""The disk cache."""
 
-import pickle
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ from kernelproof import Tokenizer
 from kernelproof.bpe import vocabulary
 from kernelproof.bpe.cuda import tables
 from kernelproof.bpe.cuda.encoder import GpuEncoder
-from kernelproof.bpe.vocab import disk_cache, pickles
+from kernelproof.bpe.vocab import disk_cache
 
 BYTES = {bytes([byte]): byte for byte in range(256)}
 
@@ -67,44 +67,11 @@ def test_the_cache_is_bounded(cache, monkeypatch):
     assert len(list(cache.iterdir())) == 3
 
 
-@pytest.mark.parametrize(
-    ("origin", "expected"),
-    [
-        ("template", [257, 256, 257, 257]),
-        ("listed merges", [256, 257]),
-        ("whole pieces from the hub", [256, 257]),
-        ("whole pieces from a file", [256, 257]),
-        ("encoding", None),
-        ("rank file", None),
-    ],
-)
-def test_a_first_format_pickle_follows_the_library_that_it_came_from(origin, expected):
-    """Written by 7891c6b. Each has the tokens "ab" and "<end>", and settings that its user made."""
-    first = pickle.loads((Path(__file__).parent / "released" / "tokenizers.pickle").read_bytes())[origin]
-    for tok in (first, pickle.loads(pickle.dumps(first))):
-        assert (tok.pad_token_id, tok.padding_side, tok.model_max_length) == (257, "left", 9)
-        assert tok.encode_ordinary("ab") == [256]
-        if expected:
-            assert tok.encode("ab<end>") == expected
-        else:
-            with pytest.raises(ValueError, match="disallowed special token"):
-                tok.encode("ab<end>")
-
-
-def test_a_first_format_pickle_opens_alike_in_every_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for file in Path("tiny/tokenizer.json"), Path("org/model"):  # the names of an encoding, and of a model on the hub
-        file.parent.mkdir()
-        file.touch()
-    loaded = pickle.loads((Path(__file__).parent / "released" / "tokenizers.pickle").read_bytes())
-    assert loaded["whole pieces from the hub"].encode("ab<end>") == [256, 257]
-    with pytest.raises(ValueError, match="disallowed special token"):
-        loaded["encoding"].encode("ab<end>")
-
-
-def test_a_pickle_of_a_later_format_is_refused(tmp_path, monkeypatch):
-    with monkeypatch.context() as later:
-        later.setattr(pickles, "FORMAT", pickles.FORMAT + 1)
-        data = pickle.dumps(load(tmp_path))
-    with pytest.raises(ValueError, match="later release"):
-        pickle.loads(data)
+def test_an_edit_in_any_folder_of_the_package_changes_the_key(tmp_path, monkeypatch):
+    package = Path(shutil.copytree(Path(vocabulary.__file__).parent, tmp_path / "bpe"))
+    monkeypatch.setattr(disk_cache, "__file__", package / "vocab" / "disk_cache.py")
+    digests = {disk_cache._code_digest.__wrapped__()}
+    for name in "vocabulary.py", "cuda/tables.py", "pretokenize/unicode_classes.txt", "pretokenize/patterns/qwen.toml":
+        (package / name).write_bytes((package / name).read_bytes() + b"#")
+        digests.add(disk_cache._code_digest.__wrapped__())
+    assert len(digests) == 5

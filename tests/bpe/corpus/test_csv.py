@@ -9,7 +9,7 @@ import pytest
 from corpus_files import ids_in, read, saved, skipped_in, table
 
 from kernelproof.bpe.corpus import BrokenRecordError
-from kernelproof.readers import records, tables
+from kernelproof.readers import csv_reader, records
 
 TEXTS = ["one, two; three", 'a "quote"\nand\ta line', "café"]
 
@@ -105,7 +105,7 @@ def test_a_broken_row_is_named_and_costs_no_other(run, tmp_path, oracle, monkeyp
 
 @pytest.mark.parametrize("stretch", [1, 50, 1 << 16])
 def test_cells_of_many_lines_keep_the_line_numbers(run, tmp_path, oracle, monkeypatch, stretch):
-    monkeypatch.setattr(tables, "_STRETCH_BYTES", stretch)
+    monkeypatch.setattr(csv_reader, "_STRETCH_BYTES", stretch)
     rng = random.Random(0)
     texts = ["".join(rng.choices(["a", '"', ",", "\n", "\r", "\r\n"], k=900)) for _ in range(5)]
     lines = len(table(texts).splitlines())
@@ -125,8 +125,8 @@ def test_the_lines_of_a_cell_that_is_too_long_are_not_taken_for_rows(run, tmp_pa
 
 
 def test_open_quotes_on_every_line_take_linear_time(run, tmp_path, monkeypatch):
-    taken, take = [], tables._Lines.__next__
-    monkeypatch.setattr(tables._Lines, "__next__", lambda lines: taken.append(1) or take(lines))
+    taken, take = [], csv_reader._Lines.__next__
+    monkeypatch.setattr(csv_reader._Lines, "__next__", lambda lines: taken.append(1) or take(lines))
     folder = run(saved(tmp_path / "a.csv", "id,text\n1,a\n" + 'a","b\n' * 2000), skip_broken=True).folder
     assert len(taken) < 20_000 and "lines with it" in skipped_in(folder)[-1]["problem"]
 

@@ -1,17 +1,18 @@
-// Any split but GPT-2's, by the two automata of automaton.py.
+// Every other pre-tokenizer, by the forward and backward DFAs that pretokenize/dfa.py compiles.
 //
-// Each thread reads its bytes from "any state", and then again from the states that its neighbours ended in, until
-// none of those changes. If a start that the tile needs is open even then, settle.cuh brings the states from outside.
+// Each thread runs both over its span from "any state", and again from the states that its neighbours leave in shared
+// memory, until __syncthreads_or finds that none has changed. If a piece start that the tile needs is still unknown, the
+// tile is unresolved, and resolve_states.cuh supplies its entry states.
 #pragma once
 #include "split.cuh"
 
 // Nearer than this to an end of the window, an added token can be missed.
 constexpr int FIRST_READ = SPECIAL_BYTES, END_OF_READ = WINDOW - SPECIAL_BYTES;
 
-// A tile's states at FIRST_READ of the next window and END_OF_READ of the one before; or those it is given at its own.
-struct Handover {
+// A tile's exit states, at FIRST_READ of the next window and END_OF_READ of the one before; or its own entry states.
+struct BoundaryStates {
   u8 states[2];
-  u16 unsettled;
+  u16 unresolved;
 };
 
 struct States {
@@ -30,7 +31,7 @@ struct ClassifiedSpan {
 };
 
 // Also leaves the classes in `memory`.
-__device__ inline ClassifiedSpan classify_span(const Tables& tables, const Window& window, const Place& place, uint4 span,
+__device__ inline ClassifiedSpan classify_span(const Tables& tables, const Window& window, const WindowBounds& bounds, uint4 span,
                                                AutomatonMemory& memory, Status* status) {
   u32 words[4] = {};
 #pragma unroll
@@ -46,7 +47,7 @@ __device__ inline ClassifiedSpan classify_span(const Tables& tables, const Windo
   memory.classes[threadIdx.x] = own.classes;
   if ((span.x | span.y | span.z | span.w) & 0x80808080) {
     own.continuation = mask_of(Automaton::CONTINUATION), own.beyond_ascii = mask_of(Automaton::BEYOND_ASCII);
-    read_characters(window, place, own.beyond_ascii, own.continuation, status, [&](int i, u32 code_point) {
+    read_characters(window, bounds, own.beyond_ascii, own.continuation, status, [&](int i, u32 code_point) {
       reinterpret_cast<u8*>(memory.classes + threadIdx.x)[i] = __ldg(tables.text.kinds + code_point);
     });
     own.classes = memory.classes[threadIdx.x];
@@ -56,10 +57,10 @@ __device__ inline ClassifiedSpan classify_span(const Tables& tables, const Windo
 
 struct Reading {
   States leaving;
-  u32 answers;  // bit i: a piece starts at byte i. Bit 16 + i: that is open.
+  u32 answers;  // bit i: a piece starts at byte i. Bit 16 + i: that is unknown.
 };
 
-// Bit i of `edges` is the place before byte i.
+// Bit i of `edges` is the position before byte i.
 template <bool ANSWERS>
 __device__ inline Reading read_span(const Automaton& automaton, uint4 classes, u32 edges, States entering) {
   u32 right = entering.right, left = entering.left, rights[SPAN], answers = 0;
@@ -75,19 +76,19 @@ __device__ inline Reading read_span(const Automaton& automaton, uint4 classes, u
   return {{u8(left), u8(right)}, answers};
 }
 
-// As split_window. `given` is null, or this tile's states from settle.cuh.
-__device__ inline Split split_by_automaton(const Tables& tables, Window& window, const Place& place, uint4 span,
-                                           SpecialRules rules, AutomatonMemory& memory, const Handover* given,
-                                           Handover& handover, Status* status) {
+// As split_window. `entry_states` is null, or this tile's states from resolve_states.cuh.
+__device__ inline Split split_by_automaton(const Tables& tables, Window& window, const WindowBounds& bounds, uint4 span,
+                                           SpecialRules rules, AutomatonMemory& memory, const BoundaryStates* entry_states,
+                                           BoundaryStates& boundary, Status* status) {
   const Automaton& automaton = tables.text.automaton;
   const int first = threadIdx.x * SPAN;
-  const ClassifiedSpan own = classify_span(tables, window, place, span, memory, status);
-  const bool has_special = __syncthreads_or(mark_specials(tables, window, place, own.opens_special, rules, status));
+  const ClassifiedSpan own = classify_span(tables, window, bounds, span, memory, status);
+  const bool has_special = __syncthreads_or(mark_specials(tables, window, bounds, own.opens_special, rules, status));
   const u32 edges = window.text_edges.from(first) | (has_special ? window.special_edges.from(first) : 0);
   const u32 in_special = has_special ? window.in_special.own_span() : 0;
 
   const States any{u8(automaton.any_state(FROM_LEFT)), u8(automaton.any_state(FROM_RIGHT))};
-  const States outside = given ? States{given->states[FROM_LEFT], given->states[FROM_RIGHT]} : any;
+  const States outside = entry_states ? States{entry_states->states[FROM_LEFT], entry_states->states[FROM_RIGHT]} : any;
   const bool reads = first >= FIRST_READ && first < END_OF_READ;
   Reading reading = read_span<false>(automaton, own.classes, edges, any);
   States entering{0xFF, 0xFF};
@@ -103,10 +104,10 @@ __device__ inline Split split_by_automaton(const Tables& tables, Window& window,
   }
 
   const u32 free_to_start = ~own.continuation & ~in_special & ~edges;
-  const u32 needed = own_bytes_between(max(place.begin, HALO - SHORT_SEGMENT), min(place.end, HALO + TILE + SHORT_SEGMENT));
-  const bool unsettled = __syncthreads_or(reading.answers >> SPAN & free_to_start & needed);
-  if (first == FIRST_READ + TILE) handover.states[FROM_LEFT] = entering.left;
-  if (first + SPAN == END_OF_READ - TILE) handover.states[FROM_RIGHT] = entering.right;
-  if (threadIdx.x == 0) handover.unsettled = unsettled;
-  return {((reading.answers & free_to_start) | edges) & 0xFFFF, in_special, own.beyond_ascii != 0, unsettled};
+  const u32 needed = own_bytes_between(max(bounds.begin, HALO - SHORT_SEGMENT), min(bounds.end, HALO + TILE + SHORT_SEGMENT));
+  const bool unresolved = __syncthreads_or(reading.answers >> SPAN & free_to_start & needed);
+  if (first == FIRST_READ + TILE) boundary.states[FROM_LEFT] = entering.left;
+  if (first + SPAN == END_OF_READ - TILE) boundary.states[FROM_RIGHT] = entering.right;
+  if (threadIdx.x == 0) boundary.unresolved = unresolved;
+  return {((reading.answers & free_to_start) | edges) & 0xFFFF, in_special, own.beyond_ascii != 0, unresolved};
 }

@@ -12,13 +12,13 @@ from typing import Any, BinaryIO, NamedTuple, Self
 
 from kernelproof.readers import formats, records, streams
 from kernelproof.readers.delimited import DELIMITERS, Row, may_be_several_rows, rows_of, unlimited_csv
-from kernelproof.readers.records import BrokenRecordError, Fault, Part
+from kernelproof.readers.records import BadRecord, BrokenRecordError, Part
 from kernelproof.readers.sequential import Record, SequentialReader
 from kernelproof.readers.sources import Source
 
 _HEADER_ROWS, _HEADER_BYTES = 100, 1 << 20  # within which the header must lie
 _NO_DELIMITER = "\u0100"  # never in Latin-1
-_MARK = codecs.BOM_UTF8.decode("latin-1")
+_BOM = codecs.BOM_UTF8.decode("latin-1")
 _SINGLE_LINES, _STRETCH_BYTES = 64, 1 << 16  # past so many lines, a cell is taken in stretches
 _REREADS = 4  # of the bytes so far, in all, after open quotes. More could take quadratic time
 
@@ -30,7 +30,7 @@ class _Header(NamedTuple):
     dialect: dict[str, Any]
 
 
-class TableReader(SequentialReader):
+class CsvReader(SequentialReader):
     def __init__(self, field: str) -> None:
         self._field = field
 
@@ -44,7 +44,7 @@ class TableReader(SequentialReader):
         lines, width = _Lines(stream, source.format != formats.UNQUOTED_TSV), len(header.cells)
         for _ in range(header.lines):
             lines.start_row()
-            heading = next(lines).removeprefix(_MARK).rstrip()
+            heading = next(lines).removeprefix(_BOM).rstrip()
         blank = f" \t\r\n{header.dialect['delimiter']}"
         has_tabs = header.dialect["delimiter"] == "\t" or (width == 1 and source.format == formats.TSV)
         may_be_unquoted = has_tabs and not source.is_format_given
@@ -57,19 +57,19 @@ class TableReader(SequentialReader):
                 return
             except OverflowError:
                 yield (
-                    Fault(line, records.too_long() + ", or a quote that is never closed" * lines.is_quoted),
+                    BadRecord(line, records.too_long() + ", or a quote that is never closed" * lines.is_quoted),
                     lines.size,
                 )
                 if (last := lines.pass_over_row()) is None:
                     raise ValueError(str(BrokenRecordError(source, line + 1, "a quote is never closed"))) from None
                 if last > line:
-                    yield Fault(last, f"it ends the record that is too long, from line {line + 1} on"), 1
+                    yield BadRecord(last, f"it ends the record that is too long, from line {line + 1} on"), 1
                 continue
             except unlimited_csv.Error:
                 problem = _quote_problem(source)
                 if lost := lines.retry_after_first():
                     problem += f"; it takes the next {lost:,} lines with it"
-                yield Fault(line, problem), lines.size
+                yield BadRecord(line, problem), lines.size
                 continue
             spelled = "".join(lines.row)
             if may_be_unquoted and len(lines.row) > 1 and may_be_several_rows(spelled, "\t", width):
@@ -79,12 +79,12 @@ class TableReader(SequentialReader):
                 )
             if not spelled.strip(blank):
                 continue
-            if width > 1 and (not any(row) or spelled.removeprefix(_MARK).rstrip() == heading):  # `cat` repeats it
+            if width > 1 and (not any(row) or spelled.removeprefix(_BOM).rstrip() == heading):  # `cat` repeats it
                 continue
             if len(row) != width:
-                yield Fault(line, f"it has {len(row):,} cell(s), and the header has {width:,}"), lines.size
+                yield BadRecord(line, f"it has {len(row):,} cell(s), and the header has {width:,}"), lines.size
             elif not records.is_utf8(spelled.encode("latin-1")):
-                yield Fault(line, records.NOT_IN_ENCODING), lines.size
+                yield BadRecord(line, records.NOT_IN_ENCODING), lines.size
             else:
                 yield row[header.column].encode("latin-1").decode(), lines.size
 

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from kernelproof.readers import records
-from kernelproof.readers.columns import from_columns
+from kernelproof.readers.arrow import from_columns
 from kernelproof.readers.formats import columns_named
-from kernelproof.readers.records import Batch, Block, Fault, Part, Room
+from kernelproof.readers.records import Allocator, BadRecord, Batch, Block, Part
 from kernelproof.readers.sources import Source
 from kernelproof.readers.streams import import_arrow
 
-_ROWS_AT_ONCE = 64  # few, since a dictionary or one long text can make them far larger than the metadata says
-_INDICES_AT_ONCE = 1 << 22  # many, since Arrow builds a dictionary column's values anew for each batch
+_BATCH_ROWS = 64  # few, since a dictionary or one long text can make them far larger than the metadata says
+_BATCH_INDICES = 1 << 22  # many, since Arrow builds a dictionary column's values anew for each batch
 _BUFFER_BYTES = 1 << 20  # without a buffer, Arrow reads a row group's whole column
 JOINED = "is several Parquet files joined end to end, which cannot be read as one: give them apart"
 
@@ -38,7 +38,7 @@ class ParquetReader:
                 start, filled = end, 0
         return parts
 
-    def blocks(self, part: Part, size: int, room: Room) -> Iterator[Block]:
+    def blocks(self, part: Part, size: int, allocate: Allocator) -> Iterator[Block]:
         with self._opened(part.source) as file:
             total = _rows(file, range(part.start, part.end))
             columns, filled, first, rows = [], 0, 0, 0
@@ -54,18 +54,18 @@ class ParquetReader:
     def batch(self, block: Block, check_utf8: bool) -> Batch:
         if not check_utf8 and (column := from_columns(block.data)):
             return Batch(column, [])
-        texts, faults = [], []
+        texts, bad_records = [], []
         for row, value in enumerate((value for chunk in block.data for value in chunk.to_pylist()), block.first_line):
             if value is None:
-                faults.append(Fault(row, f"its field {self._field!r} is null, not a string"))
+                bad_records.append(BadRecord(row, f"its field {self._field!r} is null, not a string"))
             elif len(value) > records.MAX_RECORD_BYTES:
-                faults.append(Fault(row, records.too_long()))
+                bad_records.append(BadRecord(row, records.too_long()))
             else:
                 try:
                     texts.append(value.decode())
                 except UnicodeDecodeError:
-                    faults.append(Fault(row, "it has bytes that are not UTF-8"))
-        return Batch(texts, faults)
+                    bad_records.append(BadRecord(row, "it has bytes that are not UTF-8"))
+        return Batch(texts, bad_records)
 
     def lines_before(self, part: Part) -> int:
         with self._opened(part.source) as file:
@@ -78,8 +78,8 @@ class ParquetReader:
         is_indexed = arrow.types.is_dictionary(field.type)
         for group in range(part.start, part.end):
             facts = file.metadata.row_group(group)
-            rows = min(max(size * facts.num_rows // max(facts.total_byte_size, 1), 1), _ROWS_AT_ONCE)
-            batches = file.iter_batches(_INDICES_AT_ONCE if is_indexed else rows, [group], [field.name], False)
+            rows = min(max(size * facts.num_rows // max(facts.total_byte_size, 1), 1), _BATCH_ROWS)
+            batches = file.iter_batches(_BATCH_INDICES if is_indexed else rows, [group], [field.name], False)
             for (column,) in (batch.columns for batch in batches) if facts.num_rows else ():
                 if is_indexed:
                     values, indices = column.dictionary.cast(arrow.large_binary()), column.indices
@@ -90,7 +90,7 @@ class ParquetReader:
     @contextmanager
     def _opened(self, source: Source) -> Iterator[Any]:
         arrow, parquet = import_arrow("pyarrow"), import_arrow("pyarrow.parquet")
-        with source.damage_named(arrow.ArrowException), Path(source.path).open("rb") as opened:
+        with source.translating_errors(arrow.ArrowException), Path(source.path).open("rb") as opened:
             file = parquet.ParquetFile(
                 opened, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
             )
