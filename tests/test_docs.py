@@ -12,10 +12,9 @@ import pytest
 import update_docs
 
 from kernelproof import cli
-from kernelproof.lab import parameters
 from kernelproof.lab.claims.register import load_register
 from kernelproof.lab.project import REFERENCE, Project
-from kernelproof.lab.runner import notebooks
+from kernelproof.lab.runner import notebooks, plan
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -61,7 +60,7 @@ def test_commands_parse_and_name_real_parameters(page):
         options = cli._parser().parse_args(arguments)
         if arguments[0] == "run" and options.given:
             chosen = [p for p in Project(ROOT).notebooks() if any(part in p.stem for part in options.only or [""])]
-            parameters.distribute(options.given, {p.stem: parameters.declared(notebooks.read(p)) for p in chosen})
+            plan.distribute(options.given, list(map(notebooks.load, chosen)))
 
 
 def test_links_lead_somewhere():

@@ -1,8 +1,18 @@
 import pytest
-from nbformat.v4 import new_code_cell, new_notebook
+from nbformat.v4 import new_code_cell
 
-from kernelproof.lab.parameters import annotated, declared, distribute, split, typed
+from kernelproof.lab.parameters import declared, split
 from kernelproof.lab.results.provenance import portable
+from kernelproof.lab.runner.notebooks import Notebook
+from kernelproof.lab.runner.plan import distribute
+
+
+def notebook(source):
+    return Notebook(None, [source], 2, declared([new_code_cell(source, metadata={"tags": ["parameters"]})]))
+
+
+def read_as(declaration, text):
+    return distribute([("x", text)], [notebook(f"x{declaration}")])[0]["x"]
 
 
 @pytest.mark.parametrize(
@@ -25,13 +35,13 @@ from kernelproof.lab.results.provenance import portable
     ],
 )
 def test_values_arrive_as_what_they_are(text, default, expected):
-    assert repr(typed("x", text, default)) == repr(expected)
+    assert repr(read_as(f" = {default!r}", text)) == repr(expected)
 
 
 @pytest.mark.parametrize(("text", "default"), [("1.5", 1), ("true", 1), ("1", True), ("fast", 0.5), ("1,two", [4])])
 def test_wrong_types_are_refused(text, default):
     with pytest.raises(ValueError, match="-p x: expected"):
-        typed("x", text, default)
+        read_as(f" = {default!r}", text)
 
 
 @pytest.mark.parametrize(
@@ -62,16 +72,11 @@ def test_the_manifest_cuts_paths_by_parameter_and_spelling(tmp_path, monkeypatch
 
 
 def test_a_corpus_is_a_file_even_without_an_annotation():
-    assert typed("corpus", "2024", None) == "2024"
+    assert notebook("corpus = None").parameters["corpus"].parse("2024") == "2024"
 
 
 def test_only_the_notebooks_that_declare_a_parameter_get_it():
-    assert distribute([("seed", "4")], {"a": {"seed": 0}, "b": {}}) == {"a": {"seed": 4}, "b": {}}
-
-
-def read_as(declaration, text):
-    notebook = new_notebook(cells=[new_code_cell(f"x{declaration}", metadata={"tags": ["parameters"]})])
-    return distribute([("x", text)], {"a": declared(notebook)}, {"a": annotated(notebook)})["a"]["x"]
+    assert distribute([("seed", "4")], [notebook("seed = 0"), notebook("")]) == [{"seed": 4}, {}]
 
 
 @pytest.mark.parametrize(
@@ -84,6 +89,7 @@ def read_as(declaration, text):
         (": bool = None", "no", False),
         (": str = None", "007", "007"),
         (": str = None", "no", "no"),
+        (": str = None", "1e3", "1e3"),
         (": str = 'a'", "none", "none"),
         (": 'Optional[str]' = 'a'", "none", None),
         (": list[int] | None = None", "1e3, 8", [1000, 8]),

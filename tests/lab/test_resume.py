@@ -4,15 +4,15 @@ import os
 
 import numpy as np
 import pytest
+from rich.console import Console
 from tiny_notebooks import write_notebook
 
 from kernelproof.lab import Run, datasets
 from kernelproof.lab.results import inputs
-from kernelproof.lab.runner import jobs as runner
-from kernelproof.lab.runner import notebooks, terminal
-from kernelproof.lab.sweep.plan import make_sweep
-from kernelproof.lab.sweep.request import Request
-from kernelproof.lab.sweep.yaml_file import read_request
+from kernelproof.lab.runner import jobs, notebooks, terminal
+from kernelproof.lab.runner.plan import make_plan
+from kernelproof.lab.sweep.plan import Sweep
+from kernelproof.lab.sweep.request import Request, read_request
 
 NAME = "10_bpe_parity"
 GIVEN = [("device", "cpu"), ("folder", "given")]
@@ -62,8 +62,8 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_a_changed_input_outdates_a_run_and_a_sweep(project, here, monkeypatch, change):
     def of_both():
-        sweep = make_sweep(project, Request("parity").with_options(["seed=1"], GIVEN))
-        return {runner.make_plan(project, given=GIVEN).jobs[0].fingerprint, sweep.points[0].job.fingerprint}
+        sweep = Sweep(project, Request(notebook="parity").with_options(["seed=1"], GIVEN))
+        return {make_plan(project, given=GIVEN).jobs[0].fingerprint, sweep.points[0].job.fingerprint}
 
     before = of_both()
     (here / "unrelated.txt").write_text("three")
@@ -78,7 +78,7 @@ def test_a_file_with_options_is_watched_and_found_beside_a_sweeps_file(project, 
     (here / "given/s.yaml").write_text(f"notebook: parity\ngrid: {{seed: [1]}}\nparameters: {given}")
 
     def job():
-        return make_sweep(project, read_request(here / "given/s.yaml")).points[0].job
+        return Sweep(project, read_request(here / "given/s.yaml")).points[0].job
 
     (here / "given/a.csv").write_text("a,b\none,two\n")
     np.savez(here / "given/a.npz", x=np.ones((2, 2)))
@@ -96,8 +96,8 @@ def test_resume_notices_a_changed_file_behind_a_choice(project, here, shown, mon
     monkeypatch.setattr(notebooks, "execute", lambda *_: Run(NAME, device="cpu").save())
 
     def skipped():
-        plan = runner.make_plan(project, given=[("device", "cpu"), (name, value)])
-        return runner.run_job(plan, *plan.jobs, resume=True).skipped
+        plan = make_plan(project, given=[("device", "cpu"), (name, value)])
+        return plan.jobs[0].run(resume=True).skipped
 
     for n in (1, 2):
         np.savez("data.npz", train=np.full((2, 2), n), test=np.ones((2, 2)))
@@ -107,7 +107,7 @@ def test_resume_notices_a_changed_file_behind_a_choice(project, here, shown, mon
 
 def test_a_folder_too_large_to_look_through_is_never_current(project, here, monkeypatch):
     monkeypatch.setattr(inputs, "MOST_FILES", 1)
-    assert len({runner.make_plan(project, given=GIVEN).jobs[0].fingerprint for _ in range(2)}) == 2
+    assert len({make_plan(project, given=GIVEN).jobs[0].fingerprint for _ in range(2)}) == 2
 
 
 @pytest.fixture
@@ -121,11 +121,11 @@ def resume(project, here, shown, monkeypatch, capsys):
 
     monkeypatch.setattr(notebooks, "execute", execute)
     monkeypatch.setattr(datasets, "fetch_from_hub", lambda *_: None)
-    monkeypatch.setattr(runner, "_can_fetch", lambda *_: False)
+    monkeypatch.setattr(jobs, "_can_fetch", lambda *_: False)
 
     def again():
-        plan = runner.make_plan(project, given=GIVEN)
-        terminal.follow(terminal.open_console(), NAME, 1, lambda on_cell: runner.run_job(plan, *plan.jobs, resume=True))
+        plan = make_plan(project, given=GIVEN)
+        terminal.follow(Console(soft_wrap=True), NAME, *plan.jobs, resume=True)
         return capsys.readouterr().out
 
     return again
@@ -135,7 +135,7 @@ def test_a_fallback_is_named_in_the_terminal_and_lasts_until_the_hub_answers(res
     first, second = resume(), resume()
     assert "done in" in first and "skipped" in second
     assert "Note: the text is Python's language reference" in first and "language reference" in second
-    monkeypatch.setattr(runner, "_can_fetch", lambda *file: file == datasets.WIKITEXT_ON_HUB)
+    monkeypatch.setattr(jobs, "_can_fetch", lambda *file: file == datasets.WIKITEXT_ON_HUB)
     assert "done in" in resume()
 
 

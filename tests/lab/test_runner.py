@@ -9,14 +9,14 @@ import pytest
 from tiny_notebooks import write_notebook
 
 from kernelproof.cli import main
-from kernelproof.lab import Run, parameters
+from kernelproof.lab import Run
 from kernelproof.lab.claims import scorecard
 from kernelproof.lab.project import Project
 from kernelproof.lab.results import load_results
 from kernelproof.lab.results.store import read_folder
 from kernelproof.lab.runner import notebooks
-from kernelproof.lab.runner.jobs import make_plan
-from kernelproof.lab.sweep.plan import make_sweep
+from kernelproof.lab.runner.plan import make_plan
+from kernelproof.lab.sweep.plan import Sweep
 from kernelproof.lab.sweep.request import Request
 
 CHECKOUT = Project(Path(__file__).parents[2])
@@ -73,7 +73,7 @@ def test_a_corpus_needs_no_field_of_its_own_where_a_parameter_gives_it(project, 
     (file := tmp_path / "a.jsonl").write_text('{"body": "one"}')
     given = [("device", "cpu"), ("corpus", str(file)), ("field", "body")]
     assert make_plan(project, only=["pipeline"], given=given).jobs[0].parameters["field"] == "body"
-    assert make_sweep(project, Request("pipeline").with_options(["field=body"], given[:2])).points
+    assert Sweep(project, Request(notebook="pipeline").with_options(["field=body"], given[:2])).points
     with pytest.raises(ValueError, match=r"^corpus: "):  # the other notebook has no `field`
         make_plan(project, given=given)
     file.unlink()
@@ -132,7 +132,7 @@ def test_the_recorded_run_copies_clean_outputs_back(project, tmp_path):
     assert run("--label", "reference-h100", "--only", "parity", "-p", "corpus", str(corpus)) == 0
 
     after = notebooks.read(source)
-    assert notebooks.sources(after) == notebooks.sources(before)
+    assert [cell.source for cell in after.cells] == [cell.source for cell in before.cells]
     assert after.metadata == before.metadata
     assert [output.text for output in after.cells[1].outputs] == ["mine.txt\n"]
     assert [cell.execution_count for cell in after.cells] == [1, 2, 3]
@@ -154,6 +154,6 @@ def test_the_real_hardware_notebook_then_the_scorecard(project, capsys):
 @pytest.mark.parametrize("path", CHECKOUT.notebooks(), ids=lambda path: path.stem)
 def test_opening_a_committed_notebook_cannot_overwrite_the_recorded_run(path):
     notebook = notebooks.read(path)
-    defaults = parameters.declared(notebook)
+    defaults = notebooks.load(path).defaults
     assert (defaults["label"], defaults["profile"], defaults["device"]) == (None, None, None)
     assert "injected-parameters" not in json.dumps(notebook)

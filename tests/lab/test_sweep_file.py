@@ -5,8 +5,8 @@ import re
 import pytest
 from tiny_notebooks import write_notebook
 
-from kernelproof.lab.sweep.plan import make_sweep
-from kernelproof.lab.sweep.yaml_file import read_request
+from kernelproof.lab.sweep.plan import Sweep
+from kernelproof.lab.sweep.request import read_request
 
 PARAMETERS = "rows: int = None\nshape: list[int] = None\nfast = True\nnote = ''\ncorpus: str = None\nother = None"
 PARAMETERS += "\nmine: 'Path' = None"
@@ -35,7 +35,7 @@ def points(project, tmp_path, monkeypatch):
 
     def read(text, encoding="utf-8", **options):
         (path := (tmp_path / "mine" / "sweep.yaml").relative_to(tmp_path)).write_bytes(text.encode(encoding))
-        sweep = make_sweep(project, read_request(path).with_options(**options))
+        sweep = Sweep(project, read_request(path).with_options(**options))
         return [{k: v for k, v in point.job.parameters.items() if k != "label"} for point in sweep.points]
 
     return read
@@ -46,6 +46,11 @@ def test_values_arrive_as_the_notebook_types_them(points, encoding):
     fixed = {"corpus": "mine/texts/new.txt", "device": "cpu", "fast": False, "note": "no", "other": "1.10"}
     expected = [fixed | {"profile": "quick", "rows": rows, "shape": [1, 2]} for rows in (1_000_000, None)]
     assert repr(points(FILE.replace("\n", "\r\n"), encoding)) == repr(expected)
+
+
+@pytest.mark.parametrize("text", ["007", "no", "1e3", "1.10", "2024-01-01"])
+def test_text_that_yaml_would_type_stays_text(points, text):
+    assert points(FILE.replace("note: no", f"note: {text}"))[0]["note"] == text
 
 
 def test_only_a_path_is_looked_for_beside_the_file(points, tmp_path):
@@ -69,6 +74,11 @@ def test_an_axis_may_be_written_as_on_the_command_line(points):
     ("old", "new", "message"),
     [
         ("grid:", "gird:", "line 4: unknown key gird. Did you mean grid?"),
+        ("notebook:", "notebok:", "line 2: unknown key notebok. Did you mean notebook?"),
+        ("profile: quick", "notebook: other", "line 3: notebook is given twice"),
+        ("[1e6, null]", "1,,2", "line 5: rows: a value is missing"),
+        ("[1e6, null]", "[[[1]]]", "line 5: expected a value or a list for rows"),
+        ("fast: no", f"fast: {[0] * 1001}", "line 10: expected a value or a list for fast, with at most 1,000 items"),
         ("rows:", "row:", "Did you mean rows?"),
         ("note: no", "fast: yes", "line 11: fast is given twice"),
         ("fast: no", "fast:", "fast: expected true or false, got nothing"),

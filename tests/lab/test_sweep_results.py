@@ -10,7 +10,7 @@ from kernelproof.lab.project import REFERENCE, SCORECARD, Project
 from kernelproof.lab.results import Results, load_results
 from kernelproof.lab.sweep import draw, gather
 from kernelproof.lab.sweep.measurements import available, choose, measurements
-from kernelproof.lab.sweep.plan import make_sweep
+from kernelproof.lab.sweep.plan import Sweep
 from kernelproof.lab.sweep.request import Request
 
 CHECKOUT = Project(SOURCE.parent)
@@ -29,8 +29,8 @@ def gathered(project, monkeypatch):
             return found if isinstance(found, str) else Results(manifest, found)
 
         monkeypatch.setattr(gather, "_results_or_error", outcome)
-        request = Request("parity").with_options(grid, [("device", "cpu")], table=table)
-        return gather.gather(make_sweep(project, request))
+        request = Request(notebook="parity").with_options(grid, [("device", "cpu")], table=table)
+        return gather.gather(Sweep(project, request))
 
     return make
 

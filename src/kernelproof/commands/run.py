@@ -34,7 +34,7 @@ def main(options: argparse.Namespace) -> int:
     try:
         from kernelproof.lab.project import Project
         from kernelproof.lab.results.saving import LabelBusyError
-        from kernelproof.lab.runner.jobs import make_plan
+        from kernelproof.lab.runner.plan import make_plan
         from kernelproof.lab.runner.terminal import run_all
     except ModuleNotFoundError as error:
         return refuse_without_lab(error)

@@ -43,17 +43,16 @@ def main(options: argparse.Namespace) -> int:
     try:
         from kernelproof.lab.project import Project
         from kernelproof.lab.results.saving import LabelBusyError
-        from kernelproof.lab.sweep import yaml_file
         from kernelproof.lab.sweep.execution import run_sweep
-        from kernelproof.lab.sweep.plan import make_sweep
-        from kernelproof.lab.sweep.request import Request
+        from kernelproof.lab.sweep.plan import Sweep
+        from kernelproof.lab.sweep.request import Request, read_request
     except ModuleNotFoundError as error:
         return refuse_without_lab(error)
     try:
-        in_a_file = options.notebook.lower().endswith(yaml_file.SUFFIXES)
-        request = yaml_file.read_request(Path(options.notebook)) if in_a_file else Request(options.notebook)
+        in_a_file = options.notebook.lower().endswith((".yaml", ".yml"))
+        request = read_request(Path(options.notebook)) if in_a_file else Request(notebook=options.notebook)
         settings = {key: getattr(options, key) for key in ("profile", "label", "name", "table")}
-        sweep = make_sweep(Project.find(), request.with_options(options.grid, options.given, **settings))
+        sweep = Sweep(Project.find(), request.with_options(options.grid, options.given, **settings))
     except (GpuUnusableError, OSError, TypeError, ValueError) as error:
         return refuse(str(error))
     try:

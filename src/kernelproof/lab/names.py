@@ -2,7 +2,7 @@
 
 import difflib
 import fnmatch
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 
@@ -12,14 +12,19 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f"Did you mean {nearest[0]}?" if nearest else ""
 
 
+def hint(name: str, known: Collection[str], lead: str = "It has") -> str:
+    """The nearest known name, or else all of them after `lead`."""
+    return suggestion(name, known) or f"{lead}: {', '.join(known)}."
+
+
 def matching(pattern: str, notebooks: Sequence[str]) -> list[str]:
     """The names that contain `pattern`; at least one."""
     wanted = Path(pattern).stem
     if matches := fnmatch.filter(notebooks, f"*{wanted}*"):
         return matches
     endings = {"_".join(name.split("_")[start:]) for name in notebooks for start in range(name.count("_") + 1)}
-    hint = suggestion(wanted, sorted(endings))
-    raise ValueError(f"{pattern}: no notebook matches. {hint} ".rstrip() + f" There are: {', '.join(notebooks)}")
+    nearest = suggestion(wanted, sorted(endings))
+    raise ValueError(f"{pattern}: no notebook matches. {nearest} ".rstrip() + f" There are: {', '.join(notebooks)}")
 
 
 def only(patterns: Sequence[str], notebooks: Sequence[str]) -> list[str]:

@@ -10,8 +10,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from kernelproof.lab import parameters
-from kernelproof.lab.names import suggestion
+from kernelproof.lab.names import hint
+from kernelproof.lab.parameters import Parameter, Raw, declared
 
 _INJECTED = "# Parameters\n"  # how papermill starts the cell that it adds
 
@@ -27,12 +27,11 @@ def code_cells(path: Path) -> list[SimpleNamespace]:
 
 def read(cells: list[SimpleNamespace], namespace: Mapping[str, Any]) -> dict[str, Any]:
     """The value of each name that the parameters cell assigns, as the type that it has there."""
-    notebook: Any = SimpleNamespace(cells=cells)
-    defaults, kinds = parameters.declared(notebook), parameters.annotated(notebook)
-    if missing := [name for name in defaults if name not in namespace]:
+    parameters = declared(cells)
+    if missing := [name for name in parameters if name not in namespace]:
         raise NameError(f"{', '.join(missing)}: not set. Run the parameters cell first, or add what it lacks")
-    _refuse_misspelt(namespace.get("In", ()), list(defaults))
-    return {name: _typed(name, namespace[name], default, kinds.get(name, ())) for name, default in defaults.items()}
+    _refuse_misspelt(namespace.get("In", ()), list(parameters))
+    return {name: _typed(parameter, namespace[name]) for name, parameter in parameters.items()}
 
 
 def injected(namespace: Mapping[str, Any]) -> set[str]:
@@ -40,15 +39,13 @@ def injected(namespace: Mapping[str, Any]) -> set[str]:
     return {name for source in namespace.get("In", ()) if source.startswith(_INJECTED) for name in _assigned(source)}
 
 
-def _refuse_misspelt(history: list[str], declared: list[str]) -> None:
+def _refuse_misspelt(history: list[str], known: list[str]) -> None:
     """A user's copy of the notebook may have more parameters, so whatever an earlier cell assigned is known too."""
     earlier: set[str] = set()
     for source in history:
         names = _assigned(source)
-        injected = source.startswith(_INJECTED) and earlier.issuperset(declared)
-        if injected and (unknown := sorted(names - earlier)):
-            hint = suggestion(unknown[0], declared) or f"It has: {', '.join(declared)}."
-            raise ValueError(f"{unknown[0]}: this notebook has no such parameter. {hint}")
+        if source.startswith(_INJECTED) and earlier.issuperset(known) and (unknown := sorted(names - earlier)):
+            raise ValueError(f"{unknown[0]}: this notebook has no such parameter. {hint(unknown[0], known)}")
         earlier |= names
 
 
@@ -60,20 +57,15 @@ def _assigned(source: str) -> set[str]:
     return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
 
 
-def _typed(name: str, value: Any, default: Any, kinds: parameters.Kinds) -> Any:
-    if (default is None and not kinds) or (value is None and not isinstance(default, int | float)):
+def _typed(parameter: Parameter, value: Any) -> Any:
+    is_untyped = parameter.type is Any and parameter.default is None
+    if is_untyped or (value is None and not isinstance(parameter.default, int | float)):
         return value
-    wants_text = all(kind in (None, [""]) or isinstance(kind, str) for kind in kinds or [default])
-    if wants_text and isinstance(value, int | float):
+    if parameter.is_text and isinstance(value, int | float):
         # The text cannot be had back: papermill has turned 007 into 7, and 1.10 into 1.1.
-        raise TypeError(f"{name}: expected text, got {value!r}. Quote it, or give it to papermill with -r")
-    try:
-        return parameters.typed(name, _written(value), default, kinds)
-    except ValueError as error:
-        raise ValueError(str(error).removeprefix("-p ")) from None
+        raise TypeError(f"{parameter.name}: expected text, got {value!r}. Quote it, or give it to papermill with -r")
+    return parameter.parse(_raw(value))
 
 
-def _written(value: Any) -> parameters.Written:
-    if isinstance(value, list | tuple | range):
-        return list(map(_written, value))
-    return str(value)
+def _raw(value: Any) -> Raw:
+    return list(map(_raw, value)) if isinstance(value, list | tuple | range) else str(value)

@@ -12,7 +12,7 @@ from typing import Any
 from huggingface_hub import constants as hub
 
 from kernelproof.lab.datasets import file_and_options
-from kernelproof.lab.parameters import TEXT_PARAMETERS, VECTORS_PARAMETER
+from kernelproof.lab.parameters import TEXT_PARAMETERS, VECTORS_PARAMETER, is_path
 from kernelproof.lab.vectors import file_and_choice
 
 MOST_FILES = 100_000  # in a folder that a parameter names; a larger one always counts as changed
@@ -30,13 +30,13 @@ def file_and_suffix(name: str, value: str) -> tuple[str, str]:
     return os.path.expanduser(value), ""  # noqa: PTH111 (any text)
 
 
-def named(values: Mapping[str, Any]) -> list[str]:
+def named(values: Mapping[str, Any], *, only_paths: bool = False) -> list[str]:
     """The values that may name an input. Any text may, in a user's own notebook."""
     return [
         file_and_suffix(name, str(item))[0]
         for name, value in values.items()
         for item in (value if isinstance(value, list | tuple) else [value])
-        if name not in _NO_INPUTS and isinstance(item, str | Path) and item
+        if name not in _NO_INPUTS and isinstance(item, str | Path) and item and (is_path(name, item) or not only_paths)
     ]
 
 
@@ -81,14 +81,11 @@ def _files(path: str, suffix: str, seen: set[tuple[int, int]]) -> Iterator[tuple
     """
     with suppress(OSError, ValueError):
         status = Path(path).stat()
+        inode = status.st_dev, status.st_ino
         if not Path(path).is_dir():
             if path.endswith(suffix):
                 yield path, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        elif (status.st_dev, status.st_ino) not in seen and not (suffix and seen and not _is_package(path)):
-            seen.add((status.st_dev, status.st_ino))
+        elif inode not in seen and (not suffix or not seen or Path(path, "__init__.py").is_file()):
+            seen.add(inode)
             for child in sorted(Path(path).iterdir()):
                 yield from _files(str(child), suffix, seen)
-
-
-def _is_package(folder: str) -> bool:
-    return Path(folder, "__init__.py").is_file()

@@ -1,7 +1,8 @@
-"""How each notebook's latest run ended, kept in runs/LABEL/. It serves --resume, and exposes stale results."""
+"""How each notebook's latest run ended, stored in runs/LABEL/. It serves --resume, and exposes stale results."""
 
 import json
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
 from kernelproof._utils.io import atomic_write
 from kernelproof.lab.project import Project
@@ -26,17 +27,17 @@ def created(results: Results | None) -> str | None:
     return results.manifest["created"] if results else None
 
 
+def status_file(project: Project, label: str, notebook: str) -> Path:
+    return project.runs(label) / f"{notebook}.json"
+
+
 def load_status(project: Project, label: str, notebook: str) -> RunStatus | None:
     try:
-        return RunStatus(**json.loads((project.runs(label) / f"{notebook}.json").read_text(encoding="utf-8")))
+        return RunStatus(**json.loads(status_file(project, label, notebook).read_bytes()))
     except (FileNotFoundError, TypeError, ValueError):  # without it the notebook just runs again
         return None
 
 
 def save_status(project: Project, label: str, notebook: str, status: RunStatus) -> None:
-    with atomic_write(project.runs(label) / f"{notebook}.json") as file:
+    with atomic_write(status_file(project, label, notebook)) as file:
         file.write(json.dumps(asdict(status), indent=2).encode())
-
-
-def delete_status(project: Project, label: str, notebook: str) -> None:
-    (project.runs(label) / f"{notebook}.json").unlink(missing_ok=True)

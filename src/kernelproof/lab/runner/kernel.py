@@ -2,11 +2,9 @@
 
 import asyncio
 import os
-import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -55,15 +53,12 @@ def start_kernel(root: Path, log: TextIO) -> Iterator[AsyncKernelManager]:
     manager = _KernelManager()
     # A parent of 1 turns off ipykernel's own watch, which would leave the kernel's children behind.
     environment = os.environ | {"KERNELPROOF_ROOT": str(root), "JPY_PARENT_PID": "1"}
-    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as output:
-        streams = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
-        run_sync(manager.start_kernel)(env=environment, independent=True, **streams)
-        try:
-            yield manager
-        finally:
-            _stop(manager)
-            output.seek(0)
-            shutil.copyfileobj(output, log)
+    streams = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
+    run_sync(manager.start_kernel)(env=environment, independent=True, **streams)
+    try:
+        yield manager
+    finally:
+        _stop(manager)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import nbformat
 import papermill
@@ -12,11 +12,23 @@ from nbclient.exceptions import DeadKernelError
 from nbformat import NotebookNode
 
 from kernelproof._utils.io import atomic_write
+from kernelproof.lab.parameters import Parameter, declared
 from kernelproof.lab.project import Project
 from kernelproof.lab.results.saving import SaveError
 from kernelproof.lab.runner.kernel import start_kernel
 
 KERNEL_DIED = "the kernel died; it crashed, or was killed for lack of memory"
+
+
+class Notebook(NamedTuple):
+    path: Path
+    sources: list[str]
+    code_cells: int  # that will run, with the one that papermill adds
+    parameters: dict[str, Parameter]
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return {name: parameter.default for name, parameter in self.parameters.items()}
 
 
 class _Log(logging.StreamHandler):
@@ -31,8 +43,13 @@ def read(path: Path) -> NotebookNode:
         raise ValueError(f"{path.name} is not a valid notebook: {error}") from None
 
 
-def sources(notebook: NotebookNode) -> list[str]:
-    return [cell.source for cell in notebook.cells]
+def load(path: Path) -> Notebook:
+    cells = read(path).cells
+    code_cells = 1 + sum(cell.cell_type == "code" and bool(cell.source.strip()) for cell in cells)
+    try:
+        return Notebook(path, [cell.source for cell in cells], code_cells, declared(cells))
+    except (SyntaxError, ValueError) as error:
+        raise ValueError(f"{path.name}: {error}") from None
 
 
 def execute(
@@ -72,12 +89,15 @@ def execute(
     return None
 
 
-def copy_outputs(executed: Path, source: Path, private_paths: Iterable[Path]) -> None:
-    """Give `source` the outputs of its run, and nothing else: its parameters stay the harmless defaults."""
-    notebook = read(source)
+def copy_outputs(executed: Path, source: Path, private_paths: Iterable[Path]) -> str | None:
+    """Give `source` the outputs of its run, while its parameters stay the defaults. Returns why not, or None."""
+    try:
+        notebook = read(source)
+    except ValueError as error:
+        return str(error)
     cells = [cell for cell in read(executed).cells if "injected-parameters" not in cell.metadata.get("tags", ())]
-    if [cell.source for cell in cells] != sources(notebook):
-        raise ValueError(f"{source.name} was edited while it ran, so its outputs were not copied back")
+    if [cell.source for cell in cells] != [cell.source for cell in notebook.cells]:
+        return f"{source.name} was edited while it ran, so its outputs were not copied back"
     folders = sorted({str(path) for path in private_paths if path != path.parent}, key=len, reverse=True)
     code = [(cell, ran) for cell, ran in zip(notebook.cells, cells, strict=True) if cell.cell_type == "code"]
     for count, (cell, ran) in enumerate(code, start=1):
@@ -85,6 +105,7 @@ def copy_outputs(executed: Path, source: Path, private_paths: Iterable[Path]) ->
         cell.outputs = [_tidy(output, count, folders) for output in ran.outputs if not _is_noise(output)]
     with atomic_write(source) as file:
         file.write(f"{nbformat.writes(notebook)}\n".encode())
+    return None
 
 
 def _is_noise(output: NotebookNode) -> bool:

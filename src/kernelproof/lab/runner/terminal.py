@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import pandas as pd
@@ -13,65 +14,59 @@ from rich.table import Table
 
 from kernelproof.lab.claims import scorecard
 from kernelproof.lab.results import saving
-from kernelproof.lab.runner.jobs import Outcome, Plan, run_job
+from kernelproof.lab.runner.jobs import Job, Outcome
 from kernelproof.lab.runner.kernel import interrupt_on_termination
+from kernelproof.lab.runner.plan import Plan
 
 
 def run_all(plan: Plan, *, resume: bool) -> int:
     """Returns the exit status: 1 if a notebook failed. A claim that fails is a result, not an error."""
+    with command_console(plan) as console:
+        console.print(str(plan))
+        outcomes = {
+            job.name: follow(console, f"[{number}/{len(plan.jobs)}] {job.name}", job, resume=resume)
+            for number, job in enumerate(plan.jobs, start=1)
+        }
+        _print_verdicts(console, plan, {name for name, outcome in outcomes.items() if not outcome.skipped})
+        if failed := [name for name, outcome in outcomes.items() if outcome.error]:
+            console.print(f"{len(failed)} of {len(outcomes)} notebooks failed: {', '.join(failed)}", style="red")
+    return 1 if failed else 0
+
+
+@contextmanager
+def command_console(plan: Plan) -> Iterator[Console]:
+    """Locks the label, lets SIGTERM clean up as Ctrl-C does, and prints the total time at the end."""
+    console, start = Console(markup=False, highlight=False, emoji=False, soft_wrap=True), time.perf_counter()
+    if not console.is_terminal and "COLUMNS" not in os.environ:
+        console.width = 160
     with saving.lock_label(plan.project, plan.label, inheritable=True), interrupt_on_termination():
-        return _run_all(plan, resume)
+        yield console
+    console.print("Total time: {} min {} s".format(*divmod(round(time.perf_counter() - start), 60)))
 
 
-def _run_all(plan: Plan, resume: bool) -> int:
-    console, start = open_console(), time.perf_counter()
-    console.print(f"Label {plan.label}, {plan.profile} profile. {plan.hardware}.")
-    outcomes = []
-    for number, job in enumerate(plan.jobs, start=1):
-        work = partial(run_job, plan, job, resume=resume)
-        outcomes.append(follow(console, f"[{number}/{len(plan.jobs)}] {job.name}", job.cells, work))
+def follow(console: Console, heading: str, job: Job, *, resume: bool) -> Outcome:
+    """Run the job with a progress bar, and say how it ended."""
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    if not console.is_terminal:
+        console.print(f"{heading}: started")
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task(heading, total=job.notebook.code_cells)
+        outcome = job.run(resume=resume, on_cell=partial(progress.advance, task))
+    if outcome.error:
+        console.print(f"{heading}: FAILED after {outcome.seconds:.0f} s: {outcome.error}", style="red")
+    else:
+        ending = "skipped, its results are current" if outcome.skipped else f"done in {outcome.seconds:.0f} s"
+        console.print(f"{heading}: {ending}", *outcome.notes, sep="\n  ")
+    return outcome
 
-    ran = {outcome.notebook for outcome in outcomes if not outcome.skipped}
+
+def _print_verdicts(console: Console, plan: Plan, ran: set[str]) -> None:
     claims, targets = scorecard.claims(plan.project, plan.label), scorecard.targets(plan.project, plan.label)
     _print_table(console, claims, ["claim", "published", "published design here", "verdict", "ours"], ran)
     _print_table(console, targets, ["our target", "goal", "measured", "verdict", "best peer"], ran)
 
     folders = (os.path.relpath(f(plan.label)) for f in (plan.project.results, plan.project.figures, plan.project.runs))
-    console.print("Results: {}  Figures: {}  Executed notebooks and logs: {}".format(*folders), soft_wrap=True)
-    failed = [outcome.notebook for outcome in outcomes if outcome.error]
-    if failed:
-        console.print(f"{len(failed)} of {len(outcomes)} notebooks failed: {', '.join(failed)}", style="red")
-    print_total_time(console, start)
-    return 1 if failed else 0
-
-
-def open_console() -> Console:
-    console = Console(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal and "COLUMNS" not in os.environ:
-        console.width = 160
-    return console
-
-
-def follow(console: Console, heading: str, cells: int, work: Callable[..., Outcome]) -> Outcome:
-    """Show the progress of `work(on_cell=...)`, then how it ended."""
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    if not console.is_terminal:
-        console.print(f"{heading}: started", soft_wrap=True)
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        outcome = work(on_cell=partial(progress.advance, progress.add_task(heading, total=cells)))
-    console.print(f"{heading}: {_ending(outcome)}", style="red" if outcome.error else None, soft_wrap=True)
-    return outcome
-
-
-def print_total_time(console: Console, start: float) -> None:
-    console.print("Total time: {} min {} s".format(*divmod(round(time.perf_counter() - start), 60)))
-
-
-def _ending(outcome: Outcome) -> str:
-    if outcome.error:
-        return f"FAILED after {outcome.seconds:.0f} s: {outcome.error}"
-    ending = "skipped, its results are current" if outcome.skipped else f"done in {outcome.seconds:.0f} s"
-    return "\n  ".join([ending, *outcome.notes])
+    console.print("Results: {}  Figures: {}  Executed notebooks and logs: {}".format(*folders))
 
 
 def _print_table(console: Console, frame: pd.DataFrame, columns: list[str], ran: set[str]) -> None:
@@ -85,7 +80,7 @@ def _print_table(console: Console, frame: pd.DataFrame, columns: list[str], ran:
         remarks.append(f"from an earlier run, {row['date']}: {row['hardware']}" if earlier else "")
         numbers = [notes.setdefault(remark, len(notes) + 1) for remark in remarks if remark]
         table.add_row(*(row[column] for column in columns), " ".join(map(str, numbers)))
-    console.print(table)
+    console.print(table, soft_wrap=False)
     for remark, number in notes.items():
-        console.print(f"  {number}. {remark}", soft_wrap=True)
+        console.print(f"  {number}. {remark}")
     console.print()

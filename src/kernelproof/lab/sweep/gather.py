@@ -8,8 +8,7 @@ import pandas as pd
 
 from kernelproof.lab.claims.register import load_register
 from kernelproof.lab.results import Results, inputs, provenance
-from kernelproof.lab.results.status import INTERRUPTED, load_status
-from kernelproof.lab.runner import jobs as runner
+from kernelproof.lab.results.status import INTERRUPTED
 from kernelproof.lab.runner.notebooks import KERNEL_DIED
 from kernelproof.lab.sweep import measurements
 from kernelproof.lab.sweep.layout import FAILED, KILLED, NAME, NOT_RUN, OK, OUT_OF_MEMORY, as_text, column_of
@@ -47,19 +46,16 @@ def gather(sweep: Sweep) -> Results:
         "available_tables": available,
         "published": {key: register.claims[key].published for key in measured["case"] if key in register.claims},
         "hardware": list(dict.fromkeys(results.hardware for results in stored.values())),
-        "points": [point.plan.label for point in sweep.points],
+        "points": [point.job.label for point in sweep.points],
     }
     return Results.from_files(Results(_manifest(sweep, stored) | {NAME: description}, {NAME: table}).to_files())
 
 
 def _results_or_error(point: Point) -> Results | str:
-    status = load_status(point.plan.project, point.plan.label, point.job.name)
-    if status is None or status.fingerprint != point.job.fingerprint:
-        return NOT_RUN
-    if status.error:
+    status, results = point.job.status(), point.job.results()
+    if status and status.error:
         return status.error
-    results = runner.stored_results(point.plan, point.job)
-    return results if results and status.applies_to(results) else NOT_RUN
+    return results if status and results and status.applies_to(results) else NOT_RUN
 
 
 def _status(error: str) -> str:

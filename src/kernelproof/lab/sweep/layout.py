@@ -1,4 +1,4 @@
-"""The names in a stored sweep."""
+"""A stored sweep: its names, and whether one may take the place of another."""
 
 import json
 from typing import Any
@@ -16,6 +16,20 @@ _TAKEN = {"point", "status", "error", *MEASUREMENT, "left_out"}
 
 def is_sweep(results: Results) -> bool:
     return NAME in results.manifest
+
+
+def supersedes(new: Results, earlier: Results, resume: bool) -> bool:
+    """A point's name is a hash of all its parameters and its profile."""
+    now, before = new.manifest[NAME], earlier.manifest[NAME]
+    if now["notebook"] != before["notebook"] or not (resume or set(now["points"]) == set(before["points"])):
+        return False
+    same = now["tables"] == before["tables"] and set(before["hardware"]) <= set(now["hardware"])
+    return not _measured(earlier) or (same and _measured(earlier) <= _measured(new))
+
+
+def _measured(results: Results) -> set[str]:
+    table = results.tables[NAME]
+    return {results.manifest[NAME]["points"][number - 1] for number in table.loc[table["status"] == OK, "point"]}
 
 
 def column_of(parameter: str) -> str:

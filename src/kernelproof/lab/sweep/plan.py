@@ -1,98 +1,68 @@
 """Check a requested sweep against its notebook, and lay out its points. Nothing is started or written here."""
 
-import hashlib
 import itertools
 import math
+import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from kernelproof.gpu.device import resolve_device
-from kernelproof.lab import parameters
-from kernelproof.lab.claims.register import load_register
-from kernelproof.lab.names import matching, suggestion
-from kernelproof.lab.project import REFERENCE, SCORECARD, Project, check_name, resolve_label, resolve_profile
-from kernelproof.lab.results import load_results, provenance
-from kernelproof.lab.results.inputs import file_and_suffix
-from kernelproof.lab.runner import fingerprints, notebooks
-from kernelproof.lab.runner import jobs as runner
+from kernelproof.lab import names
+from kernelproof.lab.parameters import MODELS, Parameter, Raw
+from kernelproof.lab.project import REFERENCE, SCORECARD, Project, check_name
+from kernelproof.lab.results import inputs, load_results, provenance
+from kernelproof.lab.runner import notebooks
+from kernelproof.lab.runner.jobs import Job
+from kernelproof.lab.runner.plan import Plan, check_files
 from kernelproof.lab.sweep.layout import PREFIX, as_text
 from kernelproof.lab.sweep.measurements import FINDINGS
 from kernelproof.lab.sweep.request import MOST_POINTS, Request
-from kernelproof.lab.sweep.yaml_file import located
 
 _LONGEST_NAME = 64 - len(PREFIX)
 
 
-@dataclass(frozen=True)
-class Point:
-    """An ordinary run of the one notebook, in the sweep's workspace, under a label that its parameters decide."""
-
+class Point(NamedTuple):
     shown: dict[str, Any]  # its place on the grid, as the results name it
-    plan: runner.Plan
-
-    @property
-    def job(self) -> runner.Job:
-        return self.plan.jobs[0]
+    job: Job  # an ordinary run of the notebook, in the sweep's workspace, under a label that its parameters decide
 
     def __str__(self) -> str:
         return " ".join(f"{name}={as_text(value)}" for name, value in self.shown.items())
 
 
-@dataclass(frozen=True)
-class Sweep:
-    project: Project
-    workspace: Project  # a project of its own under runs/, so that no point can replace or pass for an ordinary run
-    notebook: Path
-    label: str
-    profile: str
-    folder: str  # of the workspace, and of the first results; later ones that differ get a number after it
-    machine: dict[str, Any]
-    grid: dict[str, list[Any]]  # as the results name the values
-    fixed: dict[str, Any]
-    table: str | None
-    points: list[Point]
+class Sweep(Plan):
+    def __init__(self, project: Project, request: Request) -> None:
+        notebook = notebooks.load(path := _find(project, request.notebook or "", request.home_of("")))
+        grid, self.fixed = _values(request, notebook)
+        _check_table(project, path, request.table)
+        if request.label == REFERENCE:
+            raise ValueError(f"label: {REFERENCE} is the recorded run, and holds no sweeps; choose another")
+        super().__init__(project, grid.get("device", [self.fixed.get("device")]), request.profile, request.label)
+        self.notebook, self.table = path, request.table
+        self.grid = {name: _shown(name, values) for name, values in grid.items()}
+        # Of the workspace, and of the first results. Later ones that differ get a number after it.
+        self.folder = PREFIX + _name(request.name, path, grid)
+        # A project of its own under runs/, so that no point can replace or pass for an ordinary run.
+        self.workspace = Project(project.runs(self.label) / self.folder)
+        copy = notebook._replace(path=self.workspace.root / "notebooks" / path.name)
+        for place in _product(grid):
+            values = dict(sorted((self.fixed | place | {"profile": self.profile}).items()))
+            self.add(copy, values, self.workspace, inputs.digest(values)[:12])
+        self.points = list(map(Point, _product(self.grid), self.jobs))
 
 
-def make_sweep(project: Project, request: Request) -> Sweep:
-    load_register(project.claims)
-    path = _find(project, request.notebook)
-    notebook = notebooks.read(path)
-    grid, fixed = _values(request, path, notebook)
-    _check_table(project, path, request.table)
-
-    devices = {asked: resolve_device(asked) for asked in grid.get("device", [fixed.get("device")])}
-    device = max(devices.values(), key=lambda device: device.type == "cuda")
-    profile = resolve_profile(request.profile, device)
-    if request.label == REFERENCE:
-        raise ValueError(f"label: {REFERENCE} is the recorded run, and holds no sweeps; choose another")
-    label = resolve_label(request.label, profile, device)
-    folder = PREFIX + _name(request.name, path, grid)
-    workspace = Project(project.runs(label) / folder)
-
-    machine = provenance.machine(device)
-    made_with, hardware = fingerprints.Fingerprints(project, machine), provenance.describe(machine)
-    shown = {name: _shown(name, values) for name, values in grid.items()}
-    points = []
-    for place in itertools.product(*(range(len(values)) for values in grid.values())):
-        at = dict(zip(grid, place, strict=True))
-        values = dict(sorted({**fixed, "profile": profile, **{name: grid[name][i] for name, i in at.items()}}.items()))
-        own = hashlib.sha256(repr(values).encode()).hexdigest()[:12]
-        job = runner.make_job(workspace.root / "notebooks" / path.name, notebook, values | {"label": own}, made_with)
-        plan = runner.Plan(workspace, own, profile, hardware, [job])
-        points.append(Point({name: shown[name][i] for name, i in at.items()}, plan))
-    return Sweep(project, workspace, path, label, profile, folder, machine, shown, fixed, request.table, points)
+def _product(grid: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
 
 
-def _find(project: Project, name: str) -> Path:
+def _find(project: Project, name: str, home: Path | None) -> Path:
+    name = _locate(name, home) if home and name.endswith(".ipynb") else name
     if name.endswith(".ipynb") and Path(name).is_file():
         matches = [Path(name).absolute()]
     elif name.endswith(".ipynb") and Path(name).name != name:
         raise FileNotFoundError(f"there is no file {Path(name).absolute()}")
     else:
         paths = {path.stem: path for path in project.notebooks()}
-        matches = [paths[stem] for stem in matching(name, list(paths))]
+        matches = [paths[stem] for stem in names.matching(name, list(paths))]
         matches = [path for path in matches if path.stem == Path(name).stem] or matches
     if len(matches) > 1:
         raise ValueError(f"{name}: a sweep takes one notebook, and these match: {', '.join(p.stem for p in matches)}")
@@ -101,16 +71,14 @@ def _find(project: Project, name: str) -> Path:
     return matches[0]
 
 
-def _values(request: Request, path: Path, notebook: Any) -> tuple[dict[str, list[Any]], dict[str, Any]]:
+def _values(request: Request, notebook: notebooks.Notebook) -> tuple[dict[str, list[Any]], dict[str, Any]]:
     """The grid and the fixed parameters, typed and checked."""
-    defaults, annotations = runner.read_parameters(path, notebook)
-    known = [name for name in defaults if name not in ("label", "profile")]
+    path, known = notebook.path, [name for name in notebook.parameters if name not in ("label", "profile")]
     for name in [*request.grid, *request.parameters]:
         if name in ("label", "profile"):
             raise ValueError(f"{name}: a sweep has one; set it with --{name}, or at the top of the file")
         if name not in known:
-            hint = suggestion(name, known) or f"It has: {', '.join(known)}."
-            raise ValueError(f"{name}: {path.stem} has no such parameter. {hint}")
+            raise ValueError(f"{name}: {path.stem} has no such parameter. {names.hint(name, known)}")
         if name in request.grid and name in request.parameters:
             raise ValueError(f"{name}: is both on the grid and fixed")
         if request.grid.get(name) == []:
@@ -120,36 +88,36 @@ def _values(request: Request, path: Path, notebook: Any) -> tuple[dict[str, list
     if (count := math.prod(map(len, request.grid.values()))) > MOST_POINTS:
         raise ValueError(f"the grid has {count:,} points, and a sweep takes at most {MOST_POINTS:,}")
 
-    def typed(name: str, written: parameters.Written) -> Any:
-        try:
-            value = parameters.typed(name, written, defaults[name], annotations.get(name, ()))
-        except ValueError as error:
-            raise ValueError(str(error).removeprefix("-p ")) from None
-        if name.endswith("shape") and isinstance(value, list) and len(value) == 1 and "[" not in str(written):
-            raise ValueError(f"{name}: {written} is not a whole shape; put each in brackets, as in [1,2,3],[4,5,6]")
-        if name in request.homes:
-            value = _from_file(name, value, annotations.get(name, ()), request.homes[name])
-        return runner.checked(name, value, has_field="field" in [*request.grid, *request.parameters])
+    def typed(name: str, raw: Raw) -> Any:
+        value = notebook.parameters[name].parse(raw)
+        if name.endswith("shape") and isinstance(value, list) and len(value) == 1 and "[" not in str(raw):
+            raise ValueError(f"{name}: {raw} is not a whole shape; put each in brackets, as in [1,2,3],[4,5,6]")
+        if home := request.home_of(name):
+            value = _from_file(notebook.parameters[name], value, home)
+        return check_files(name, value, has_field="field" in request.grid | request.parameters)
 
-    grid = {name: [typed(name, written) for written in values] for name, values in request.grid.items()}
+    grid = {name: [typed(name, raw) for raw in values] for name, values in request.grid.items()}
     for name, values in grid.items():
         texts = list(map(repr, values))
         if repeated := [text for index, text in enumerate(texts) if text in texts[:index]]:
             raise ValueError(f"{name}: {repeated[0]} is on the grid twice")
-    return grid, {name: typed(name, written) for name, written in request.parameters.items()}
+    return grid, {name: typed(name, raw) for name, raw in request.parameters.items()}
 
 
-def _from_file(name: str, value: Any, kinds: parameters.Kinds, home: Path) -> Any:
+def _from_file(parameter: Parameter, value: Any, home: Path) -> Any:
     """Only a path is looked for beside the sweep's file."""
     if isinstance(value, list):
-        return [_from_file(name, item, kinds, home) for item in value]
-    if not isinstance(value, str):
-        return value
-    may_be_folder = name in parameters.MODELS and re.search(r"[./\\]", value)
-    if not may_be_folder and not parameters.takes_paths(name, kinds):
-        return value
-    file, suffix = file_and_suffix(name, value)
-    return located(file, home) + suffix
+        return [_from_file(parameter, item, home) for item in value]
+    if isinstance(value, str) and (parameter.takes_paths or (parameter.name in MODELS and re.search(r"[./\\]", value))):
+        file, suffix = inputs.file_and_suffix(parameter.name, value)
+        return _locate(file, home) + suffix
+    return value
+
+
+def _locate(path: str, home: Path) -> str:
+    """A path as this system spells it, from the working directory or else from `home`, the file's folder."""
+    found = (place for spelling in (path, path.replace("\\", "/")) for place in (spelling, str(home / spelling)))
+    return next((place for place in found if os.path.exists(os.path.expanduser(place))), path)  # noqa: PTH110, PTH111
 
 
 def _check_table(project: Project, path: Path, table: str | None) -> None:
@@ -159,7 +127,7 @@ def _check_table(project: Project, path: Path, table: str | None) -> None:
     recorded = load_results(project.results(REFERENCE) / path.stem)
     known = [FINDINGS, *(recorded.tables if recorded else ())]
     named = re.search(rf"\b{re.escape(table)}\\?[\"']", path.read_text(encoding="utf-8-sig"))
-    if table not in known and not named and (hint := suggestion(table, known)):
+    if table not in known and not named and (hint := names.suggestion(table, known)):
         raise ValueError(f"table: {path.stem} stores no {table}. {hint}")
 
 
