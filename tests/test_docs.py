@@ -84,10 +84,10 @@ def test_the_readme_has_no_measurement_outside_its_generated_blocks():
     assert re.findall(r"\d ?(?:×|[µm]?s\b|[GM]B|tokens|times)", prose) == []
 
 
-def test_every_claim_and_target_is_on_a_page():
-    claims, targets = load_register(Project(ROOT).claims)
+def test_every_claim_and_comparison_is_on_a_page():
+    register = load_register(Project(ROOT).claims)
     tables = "".join(map(text_of, PAGES[1:])).replace("\\", "")
-    names = [claim.statement for claim in claims.values()] + [target.work for target in targets.values()]
+    names = [claim.statement for claim in register.claims.values()] + [c.work for c in register.comparisons.values()]
     assert [name for name in names if f"| {name} |" not in tables] == []
 
 

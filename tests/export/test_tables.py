@@ -55,6 +55,12 @@ def test_latex_spells_in_ascii(text, spelt):
     assert latex.escape(text) == spelt
 
 
+def test_latex_keeps_every_row_and_repeated_headings():
+    with pd.option_context("styler.render.max_elements", 10, "styler.format.escape", "html"):
+        source = tables.latex(pd.DataFrame([[f"row {n}", "a & b"] for n in range(60)], columns=["x", "x"]))
+    assert r"x & x \\" in source and all(rf"row {n} & a \& b \\" in source for n in range(60))
+
+
 def compiled(folder, sources):
     """pdflatex's log."""
     inputs = "".join(f"{source}\\clearpage\n" for source in sources)

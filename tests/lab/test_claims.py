@@ -58,13 +58,6 @@ def test_a_claim_that_something_is_slow(project, rate, verdict):
     assert load_register(project.claims).claims["flash_kmeans.atomic_even"].verdict(Estimate.of(rate)) == verdict
 
 
-def test_targets(project):
-    targets = load_register(project.claims).targets
-    assert targets["bpe.latency"].verdict(Estimate.of(0.25)) == "met"
-    assert targets["bpe.latency"].verdict(Estimate(0.26, 0.24, 0.27)) == "missed (borderline)"
-    assert targets["bpe.from_host"].verdict(Estimate.of(14)) == "missed"
-
-
 def test_nan_gets_no_verdict():
     with pytest.raises(ValueError, match="nan"):
         Estimate.of(math.nan)
@@ -76,8 +69,10 @@ def test_nan_gets_no_verdict():
         ('rule = "gain"', 'rule = "gian"', "gputok.kernel_gain: rule must be one of"),
         ("published = 7.6", "publishd = 7.6", "gputok.speedup_hf: .*publishd"),
         ("published = 7.6", 'published = "7.6"', "must be a number"),
-        ("at_most = 512", "", "bpe.break_even: give either"),
-        ("at_most = 512", "at_most 512", "claims.toml: .*line"),
+        ('by = ["tokens"]', 'by = "tokens"', "bpe.every_length: by must be a list"),
+        ('of = "peak_bytes"', 'of = "wrong"', "bpe.corpus_memory: of must name a column of seconds"),
+        ('per = "bytes"', 'pre = "bytes"', "bpe.list_of_str: .*pre"),
+        ("published = 7.6", "published 7.6", "claims.toml: .*line"),
     ],
 )
 def test_mistakes_in_the_register_are_named(project, old, new, message):

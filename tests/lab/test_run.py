@@ -72,7 +72,6 @@ def test_the_verdict_is_about_the_published_design_and_names_its_own_hardware(pr
     run.judge("gputok.speedup_tiktoken", 0.5, ours=200, departures=["our rebuild"])  # a cell run again
     run.judge("gputok.break_even", math.inf, ours=Estimate(256, 0, 256))
     run.not_tested("gputok.speedup_hf", "transformers is missing")
-    run.target("bpe.latency", 0.2)
     run.save()
     later = Run("13_bpe_generation", device="cpu", label="mixed")
     later.judge("gputok.generation", 0.0)
@@ -87,22 +86,6 @@ def test_the_verdict_is_about_the_published_design_and_names_its_own_hardware(pr
     assert claims.loc["gputok.break_even", "published design here"] == "never"
     assert claims.loc["gputok.speedup_hf", "reason"] == "transformers is missing"
     assert claims.loc["gputok.parity", "reason"] == "10_bpe_parity has not been run"
-    target = scorecard.targets(project, "mixed").set_index("id").loc["bpe.latency"]
-    assert (target["verdict"], target["departures"]) == ("met", "")
-
-
-def test_results_from_before_best_peers_are_still_read(project):
-    run = on_an_h100(Run(LATENCY, device="cpu", label="old"))
-    run.target("bpe.latency", 0.2, best_peer="fastokens: 0.8 ms")
-    run.save()
-    assert scorecard.targets(project, "old").set_index("id").loc["bpe.latency", "best peer"] == "fastokens: 0.8 ms"
-
-    path = project.results("old") / LATENCY / "manifest.json"
-    manifest = json.loads(path.read_text("utf-8"))
-    del manifest["findings"]["bpe.latency"]["best_peer"]
-    path.write_text(json.dumps(manifest), "utf-8")
-    row = scorecard.targets(project, "old").set_index("id").loc["bpe.latency"]
-    assert (row["verdict"], row["best peer"]) == ("met", "")
 
 
 def test_other_text_is_a_departure_beside_the_verdict(tmp_path, shown):

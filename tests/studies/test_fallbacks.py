@@ -13,7 +13,7 @@ from samples import GPT2
 from kernelproof import Tokenizer
 from kernelproof.bpe.vocab import loading
 from kernelproof.lab import Run, datasets, style
-from kernelproof.lab.claims import scorecard
+from kernelproof.lab.claims import overview, scorecard
 from kernelproof.lab.plotting import canvas
 from kernelproof.studies import pipeline
 from kernelproof.studies.flash_kmeans import vector_sets
@@ -120,8 +120,8 @@ def test_other_text_is_named_under_a_figures_own_caption_and_the_scorecards(proj
     stored = scorecard.current(project, run.label, run.notebook)
     said = caption(draw, stored)
     assert said.startswith("My caption.") and "Python's language reference" in said and "random characters" in said
-    card = scorecard.of_results(project, run.label, {run.notebook: stored})
-    assert "Python's language reference" in caption(scorecard.draw_overview, card)
+    card = scorecard.evaluate(project, run.label, {run.notebook: stored})
+    assert "Python's language reference" in caption(overview.draw, card)
 
 
 def test_a_text_that_was_shortened_is_named(run, tmp_path):

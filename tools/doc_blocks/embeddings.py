@@ -26,9 +26,7 @@ def overheads(record: Record, *work: str) -> str:
 
 
 def step(record: Record) -> str:
-    times = medians(record.table(34, "samples", work="step"), "case", "contender")
-    times["torchrec, as stated"] = record.table(34, "references").set_index("case")["reference_ms"]
-    return shown(times, "ms a step")
+    return shown(medians(record.table(34, "samples", work="step"), "case", "contender"), "ms a step")
 
 
 def family(record: Record) -> str:

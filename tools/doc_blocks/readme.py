@@ -3,8 +3,8 @@
 import pandas as pd
 
 from doc_blocks.record import Record
-from doc_blocks.verdicts import CLAIM_COLUMNS, TARGET_COLUMNS
-from kernelproof.lab.claims.register import FAILS, HOLDS, MET, MISSED, NOT_TESTED, WEAKER
+from doc_blocks.verdicts import CLAIM_COLUMNS, COMPARISON_COLUMNS
+from kernelproof.lab.claims.register import FAILS, HOLDS, NOT_TESTED, WEAKER
 from kernelproof.lab.project import REFERENCE, SCORECARD
 from kernelproof.lab.tables import markdown
 
@@ -15,7 +15,12 @@ CLAIMS = (
     *("fbtriton.forward", "fbtriton.backward"),
     *("tlx.total", "tlx.persistent"),
 )
-TARGETS = ("bpe.latency", "bpe.resident_english", "kmeans.assign_fp16", "tbe.family", "lce.time")
+COMPARISONS = (
+    *("bpe.latency", "bpe.every_length", "bpe.list_of_str"),
+    *("kmeans.assign", "kmeans.iteration", "kmeans.short_fit"),
+    *("tbe.forward_family", "tbe.family"),
+    *("lce.time", "lce.with_host"),
+)
 LIBRARIES = {"bpe": "Tokenizer", "kmeans": "K-means", "tbe": "Embedding bags", "lce": "Linear compression"}
 
 
@@ -25,8 +30,9 @@ def picture(record: Record) -> str:
 
 
 def claims(record: Record) -> str:
-    rows = record.claims.set_index("id").loc[list(CLAIMS)]
-    papers = record.claims.groupby(record.claims["claim"].str.partition(": ")[0], sort=False)["verdict"]
+    every = record.scorecard["claims"]
+    rows = every.set_index("id").loc[list(CLAIMS)]
+    papers = every.groupby(every["claim"].str.partition(": ")[0], sort=False)["verdict"]
     tallies = [f"- {paper}: {_tally(verdicts, HOLDS, WEAKER, FAILS, NOT_TESTED)}." for paper, verdicts in papers]
     table = markdown(rows[list(CLAIM_COLUMNS)].rename(columns=CLAIM_COLUMNS))
     return "\n".join(
@@ -34,12 +40,10 @@ def claims(record: Record) -> str:
     )
 
 
-def targets(record: Record) -> str:
-    rows = record.targets.set_index("id").loc[list(TARGETS)]
-    rows["our target"] = [f"{LIBRARIES[key.partition('.')[0]]}: {work}" for key, work in rows["our target"].items()]
-    table = markdown(rows[list(TARGET_COLUMNS)].rename(columns=TARGET_COLUMNS))
-    tally = _tally(record.targets["verdict"], MET, MISSED, NOT_TESTED)
-    return f"{table}\n{_measured_on(rows)} Of all the targets: {tally}."
+def comparisons(record: Record) -> str:
+    rows = record.scorecard["comparisons"].set_index("id").loc[list(COMPARISONS)]
+    rows["work"] = [f"{LIBRARIES[key.partition('.')[0]]}: {work}" for key, work in rows["work"].items()]
+    return f"{markdown(rows[list(COMPARISON_COLUMNS)].rename(columns=COMPARISON_COLUMNS))}\n{_measured_on(rows)}"
 
 
 def _measured_on(rows: pd.DataFrame) -> str:

@@ -28,12 +28,8 @@ class Record:
         return {folder.name[:2]: results for folder in folders if (results := load_results(folder))}
 
     @cached_property
-    def claims(self) -> pd.DataFrame:
-        return scorecard.claims(self.project, REFERENCE)
-
-    @cached_property
-    def targets(self) -> pd.DataFrame:
-        return scorecard.targets(self.project, REFERENCE)
+    def scorecard(self) -> dict[str, pd.DataFrame]:
+        return scorecard.evaluate(self.project, REFERENCE).tables
 
     def table(self, notebook: int, name: str, **wanted: Any) -> pd.DataFrame:
         """The rows that have the wanted value, or one of a list of them, in each named column. Adds `ms` to times."""

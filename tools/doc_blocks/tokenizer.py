@@ -37,6 +37,24 @@ def bulk(record: Record) -> str:
     return shown(medians(rates, "contender", "text", of="rate"), "GB/s")
 
 
+def extremes(record: Record) -> str:
+    pieces = record.table(14, "long_pieces", bytes=1_000_000).groupby("piece")["ms"].median()
+    memory = record.table(14, "samples")["working_memory"].max()
+    figures = {
+        "Working memory on the GPU in bulk, output aside: bytes per input byte": memory,
+        "One piece of a million bytes: ms": pieces.max(),
+    }
+    return listed(figures, "At worst")
+
+
+def by_vocabulary(record: Record) -> str:
+    resident = record.table(15, "resident")
+    rates = resident.assign(rate=resident["bytes"] / resident["seconds"] / 1e9)
+    table = medians(rates, "vocabulary", "text", of="rate")
+    table["A second start, ms"] = record.table(16, "starts").groupby("vocabulary")["ms"].median()
+    return shown(table, "GB/s, already on the GPU")
+
+
 def ceilings(record: Record) -> str:
     limits = record.table(14, "ceilings", contender=["host copy to pinned", "pinned to GPU", "memory copy"])
     return listed(limits.set_index("contender")["median"].to_dict(), "Ceiling, GB/s")

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from doc_blocks.record import Record
+from kernelproof.lab.claims.scorecard import COLUMNS
 from kernelproof.lab.tables import markdown
 
 CLAIM_COLUMNS = {
@@ -15,25 +16,19 @@ CLAIM_COLUMNS = {
     "verdict": "Verdict",
     "ours": "Ours",
 }
-TARGET_COLUMNS = {
-    "our target": "Work",
-    "goal": "Target",
-    "measured": "Measured",
-    "verdict": "Verdict",
-    "best peer": "Best peer",
-}
+COMPARISON_COLUMNS = {name: name.capitalize() for name in COLUMNS["comparisons"]}
 _NOT_TIMED = ("numpy", "pandas", "papermill", "pyarrow", "seaborn")
 
 
 def claims(record: Record, paper: str) -> str:
-    rows = _of(record.claims, paper)
+    rows = _of(record.scorecard["claims"], paper)
     return _with_notes(rows.assign(claim=rows["claim"].str.partition(": ")[2]), CLAIM_COLUMNS)
 
 
-def targets(record: Record, library: str, *notebooks: str) -> str:
+def comparisons(record: Record, library: str, *notebooks: str) -> str:
     """All of a library's, or only those of the notebooks with these numbers."""
-    rows = _of(record.targets, library)
-    return _with_notes(rows[rows["notebook"].str.startswith(notebooks or "")], TARGET_COLUMNS)
+    rows = _of(record.scorecard["comparisons"], library)
+    return _with_notes(rows[rows["notebook"].str.startswith(notebooks or "")], COMPARISON_COLUMNS)
 
 
 def machines(record: Record, *prefixes: str) -> str:

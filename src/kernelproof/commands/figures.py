@@ -41,7 +41,7 @@ def _export(options: argparse.Namespace, held: ExitStack) -> int:
         from kernelproof.lab.claims import scorecard
         from kernelproof.lab.export import choices, files, specs
         from kernelproof.lab.plotting import canvas
-        from kernelproof.lab.project import SCORECARD, Project
+        from kernelproof.lab.project import Project
         from kernelproof.lab.results import saving
     except ModuleNotFoundError as error:
         return refuse_without_lab(error)
@@ -52,11 +52,10 @@ def _export(options: argparse.Namespace, held: ExitStack) -> int:
         look = choices.one_of("--style", options.style, canvas.STYLES)
         project = Project.find()
         label = choices.labels(project)[0] if options.label is None else choices.label(project, options.label)
-        names.only(options.only, [SCORECARD, *specs.folders(project, label)])  # before the lock is made
+        chosen = names.only(options.only, specs.folders(project, label))  # before the lock is made
         if not options.out:  # otherwise the label is only read
             held.enter_context(saving.lock_label(project, label))
-        stored = specs.load(project, label)
-        stored = {name: stored[name] for name in names.only(options.only, list(stored))}
+        stored = specs.load(project, label, chosen)
         folder = absolute(options.out) if options.out else project.runs(label) / "export"
         folder.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError, saving.LabelBusyError) as error:

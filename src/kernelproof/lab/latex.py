@@ -1,9 +1,13 @@
 """Any text as ASCII that pdflatex sets as it stands, and tables of such text that fit the line."""
 
 import re
+import sys
 import textwrap
 import unicodedata
 from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
 
 _MATHS = {
     **{"×": "times", "≥": "geq", "≤": "leq", "≈": "approx", "≠": "neq", "±": "pm", "→": "rightarrow"},
@@ -20,6 +24,7 @@ _SPELLINGS = {
     **{"‘": "{`}", "’": "{'}", "“": "{``}", "”": "{''}"},
 }
 _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))
+_NEEDS = r"% Needs \usepackage{array,booktabs,longtable}"
 _LINE_CHARACTERS = 96  # at \footnotesize on a line of 6.5 inches
 _GAP_CHARACTERS, _LONGEST_WORD, _PAGE_LINES = 2, 20, 45
 
@@ -41,20 +46,17 @@ def table(rows: Sequence[Sequence[str]], numeric: Sequence[bool], caption: str) 
         )
     else:
         columns = "".join("r" if right else "l" for right in numeric)
-    header, *body = (" & ".join(map(_breakable if wraps else escape, row)) + r" \\" for row in rows)
+    header, *body = (list(map(_breakable if wraps else escape, row)) for row in rows)
     crowded = sum(widths) + _GAP_CHARACTERS * len(widths) > _LINE_CHARACTERS  # even with a word to a line
-    size = r"\tiny\setlength{\tabcolsep}{2pt}" if crowded else r"\footnotesize\setlength{\tabcolsep}{4pt}"
-    head = [r"\toprule", header, r"\midrule"]
-    title = rf"\caption{{{escape(caption)}}}" if caption else ""
-    height = sum(max(map(len, map(textwrap.wrap, row, widths))) for row in rows)
-    if height > _PAGE_LINES:
-        first = [title + r" \\", *head, r"\endfirsthead"] if title else []
-        lines = ["{" + size, rf"\begin{{longtable}}{{{columns}}}", *first, *head, r"\endhead", *body]
-        lines += [r"\bottomrule", r"\end{longtable}}"]
-    else:
-        lines = [r"\begin{table}[htbp]", r"\centering" + size, title, rf"\begin{{tabular}}{{{columns}}}", *head, *body]
-        lines += [r"\bottomrule", r"\end{tabular}", r"\end{table}"]
-    return "\n".join([r"% Needs \usepackage{array,booktabs,longtable}", *filter(None, lines)]) + "\n"
+    size, gap = ("tiny", 2) if crowded else ("footnotesize", 4)
+    styler = pd.DataFrame(body, columns=header).style.format(str).hide(axis="index")
+    layout: dict[str, Any] = {"environment": "longtable"}
+    if sum(max(map(len, map(textwrap.wrap, row, widths))) for row in rows) <= _PAGE_LINES:
+        layout = {"environment": "table", "position": "htbp", "position_float": "centering"}
+        styler.set_table_styles([{"selector": size, "props": ":"}])  # a float resets the size
+    with pd.option_context("styler.render.max_elements", sys.maxsize):  # or a long table would be cut short
+        source = styler.to_latex(column_format=columns, hrules=True, caption=escape(caption) or None, **layout)
+    return f"{_NEEDS}\n{{\\{size}\\setlength{{\\tabcolsep}}{{{gap}pt}}\n{source}}}\n"
 
 
 def _spell(character: str) -> str:

@@ -113,7 +113,7 @@ def _notebooks_in(root: Path) -> dict[str, Path]:
 
 
 def _judging_notebooks(claims: Path) -> set[str]:
-    return {entry.notebook for entries in load_register(claims) for entry in entries.values()}
+    return load_register(claims).notebooks
 
 
 def check_name(what: str, name: str) -> str:

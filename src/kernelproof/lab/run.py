@@ -15,7 +15,8 @@ from kernelproof.gpu.device import resolve_device
 from kernelproof.lab import display, style
 from kernelproof.lab.bench.peers import Peer, load_peer
 from kernelproof.lab.bench.stats import Estimate
-from kernelproof.lab.claims.findings import Finding, claim_row, target_row
+from kernelproof.lab.claims.comparisons import comparison_row
+from kernelproof.lab.claims.findings import Finding, claim_row
 from kernelproof.lab.claims.register import Claim, Entry, Target, load_register
 from kernelproof.lab.datasets import WIKITEXT_ON_HUB, Corpus, load_corpus
 from kernelproof.lab.explore import notebook_parameters
@@ -33,7 +34,26 @@ _KEEPS_THE_RECORD = f"{REFERENCE} is the recorded run, which only `kernelproof r
 
 
 class Run:
-    """One notebook's run. No result reaches the disk before `save`, and repeating a call replaces what it added."""
+    """One notebook's run. No result reaches the disk before `save`, and repeating a call replaces what it added.
+
+    Parameters
+    ----------
+    notebook : str
+        Names the folder of results, and chooses the claims and comparisons of claims.toml.
+    profile, label, device : optional
+        "quick" or "full", where results go, and where to run. By default, all three follow the machine.
+    seed, **parameters
+        Recorded in the manifest.
+
+    Examples
+    --------
+    >>> run = Run("60_mine", label="mine")
+    >>> samples = run.add_table("samples", measure(calls, samples=run.pick(quick=10, full=50)))
+    >>> run.figure("speed", draw_speed)
+    >>> run.judge("mine.speedup", speedup(samples, "design", over="baseline"))
+    >>> run.show_verdicts()
+    >>> run.save()
+    """
 
     def __init__(
         self,
@@ -61,7 +81,7 @@ class Run:
         self.parameters = parameters
         self._inputs = inputs.Watch(parameters)
         self._inputs_sha256: str | None = None  # taken when saving
-        self.claims, self.targets = load_register(self.project.claims)
+        self.claims, self._comparisons, _, self.targets = load_register(self.project.claims)
         self.machine = provenance.machine(self.device)
         self._code = {"commit": provenance.commit(self.project.root), "source_sha256": provenance.source_hash()}
         self._packages = provenance.versions()
@@ -82,10 +102,18 @@ class Run:
 
     @classmethod
     def of_notebook(cls, notebook: str, namespace: dict[str, Any]) -> "Run":
-        """The run of one of the project's notebooks, with the parameters in its `globals()`.
+        """The run of one of the project's notebooks. `save` refuses if a parameter changes or a cell is skipped.
 
-        Each gets the type that the parameters cell gives it, in `namespace` too.
-        `save` refuses if one changes later, or if a cell is skipped.
+        Parameters
+        ----------
+        notebook : str
+            The file's stem, as in `Run.of_notebook("60_mine", globals())`.
+        namespace : dict
+            Holds the parameters. Each is converted in place to the type that the parameters cell gives it.
+
+        Returns
+        -------
+        Run
         """
         paths = {path.stem: path for path in Project.find().notebooks()}
         if notebook not in paths:
@@ -116,7 +144,19 @@ class Run:
                 raise ValueError(f"{name}: must be above zero, got {given!r}")
 
     def corpus(self, corpus: str | os.PathLike[str] | None = None, *, role: str = "corpus") -> Corpus:
-        """Load a text and record its hash. If the main one is not the paper's, every verdict here says so."""
+        """Load a text and record its hash. If the main one is not the paper's, every verdict here says so.
+
+        Parameters
+        ----------
+        corpus : path, optional
+            By default, WikiText-103's test split.
+        role : str
+            The parameter that named it, as in `run.corpus(chinese, role="chinese")`.
+
+        Returns
+        -------
+        Corpus
+        """
         loaded = self._corpora[role] = load_corpus(corpus, role)
         self.fall_back(role, loaded.note if corpus is None else "", WIKITEXT_ON_HUB)
         if role == "corpus" and corpus is not None and loaded.note:
@@ -130,7 +170,12 @@ class Run:
     def fall_back(self, what: str, note: str, wanted: Sequence[str] = ()) -> None:
         """Say what stands in for a default input, here and in the manifest, the figures and the terminal.
 
-        An empty `note` takes that back. `wanted` is the file that `fetch_from_hub` could not get, for `--resume`.
+        Parameters
+        ----------
+        what, note : str
+            As in `run.fall_back("vectors", "Gaussian data stands in")`. An empty note takes that back.
+        wanted : sequence of str
+            The file that `fetch_from_hub` could not get, for `--resume`.
         """
         self._fallbacks.pop(what, None)
         if note:
@@ -142,7 +187,18 @@ class Run:
         self._arrays[name] = {"sha256": hashlib.sha256(array.tobytes()).hexdigest(), "bytes": array.nbytes}
 
     def peer(self, module: str, package: str | None = None) -> Peer:
-        """Import an optional library, and record its version or why it is missing."""
+        """Import an optional library, and record its version or why it is missing.
+
+        Parameters
+        ----------
+        module, package : str
+            The names to import and, if it differs, to install, as in `run.peer("sklearn", "scikit-learn")`.
+
+        Returns
+        -------
+        Peer
+            False if it is missing.
+        """
         peer = load_peer(module, package)
         if peer:
             self.record_package(peer.package, peer.version)
@@ -153,14 +209,26 @@ class Run:
         return peer
 
     def record_package(self, name: str, version: str | None) -> None:
+        """Put a package's version in the manifest."""
         self._packages[name] = version or "unknown"
 
     def add_table(
         self, name: str, table: pd.DataFrame, *, export: bool | Callable[[pd.DataFrame], pd.DataFrame] = True
     ) -> pd.DataFrame:
-        """Keep a tidy table, and return it. The index is not stored.
+        """Keep a tidy table.
 
-        `kernelproof figures` reads `export` from the notebook: False leaves the table out, and a function presents it.
+        Parameters
+        ----------
+        name : str
+        table : DataFrame
+            Its index is not stored.
+        export : bool or callable
+            `kernelproof figures` reads this from the notebook. False leaves the table out, and a function presents it.
+
+        Returns
+        -------
+        DataFrame
+            `table` itself.
         """
         if any(table.index.names) or table.columns.empty or not table.columns.is_unique:
             raise ValueError(f"table {name}: needs uniquely named columns and no named index; try reset_index()")
@@ -187,7 +255,16 @@ class Run:
         ours: Estimate | float | None = None,
         departures: Iterable[str] = (),
     ) -> None:
-        """Record the published design's measurement, which decides the verdict, and ours beside it."""
+        """Record the measurements of one of this notebook's claims.
+
+        Parameters
+        ----------
+        claim_id : str
+        design, ours : Estimate or float
+            The published design's measurement, which decides the verdict, and ours to show beside it.
+        departures : iterable of str
+            How the set-up differs from the paper's. Another card or text is noticed without this.
+        """
         claim = self._own(claim_id, self.claims)
         self._findings[claim_id] = Finding(
             Estimate.of(design), _optional(ours), "", self._departures(claim, departures)
@@ -203,7 +280,14 @@ class Run:
         )
 
     def not_tested(self, entry_id: str, reason: str, *, ours: Estimate | float | None = None) -> None:
-        """Say why a claim or target has no verdict. A claim may still show our measurement."""
+        """Say why a claim has no verdict, as in `run.not_tested("mine.speedup", "needs FAISS")`.
+
+        Parameters
+        ----------
+        claim_id, reason : str
+        ours : Estimate or float, optional
+            Our measurement, which is shown all the same.
+        """
         entry = self._own(entry_id, self.targets) if entry_id in self.targets else self._own(entry_id, self.claims)
         if not reason.strip():
             raise ValueError("reason: say what is missing")
@@ -214,18 +298,23 @@ class Run:
         )
 
     def show_verdicts(self) -> None:
-        """Show the verdicts on this notebook's claims, then on its targets."""
-        findings = self._all_findings()
+        """Show the verdicts on this notebook's claims, then our kernel beside the best peer."""
+        findings, results = self._all_findings(), self.results()
         claims = [claim_row(claim, findings[key]) for key, claim in self.claims.items() if key in findings]
-        targets = [target_row(target, findings[key]) for key, target in self.targets.items() if key in findings]
-        for rows in filter(None, (claims, targets)):
+        comparisons = [comparison_row(c, results) for c in self._comparisons.values() if c.notebook == self.notebook]
+        for rows in filter(None, (claims, comparisons)):
             display.table(pd.DataFrame(rows), drop_empty=True)
 
     def figure(self, name: str, draw: style.Draw, *, claims: Sequence[str] = ()) -> None:
-        """Show `draw(results)`, which sees only what is stored and returns None if it has nothing to draw.
+        """Show a figure, and declare it for export. Without a GPU, the recorded figure of that name follows.
 
-        Without a GPU, the recorded H100 figure of the same name follows. The report shows `claims` with this
-        figure, and the notebook's other claims with its first.
+        Parameters
+        ----------
+        name : str
+        draw : callable
+            Takes the stored `Results`, and returns a matplotlib figure, or None if it has nothing to draw.
+        claims : sequence of str
+            The report shows these with this figure, and the notebook's other claims with its first.
         """
         check_name("figure", name)
         for claim_id in claims:

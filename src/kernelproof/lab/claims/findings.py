@@ -4,17 +4,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from kernelproof.lab.bench.stats import Estimate
-from kernelproof.lab.claims.register import FAILS, HOLDS, MET, MISSED, NOT_TESTED, WEAKER, Claim, Target
+from kernelproof.lab.claims.register import FAILS, HOLDS, NOT_TESTED, WEAKER, Claim
 
 # Blue against orange and red-orange, which colour-blind readers can tell apart; the word is always there too.
-CHIPS = {
-    HOLDS: "#BFE0F5",
-    MET: "#BFE0F5",
-    WEAKER: "#FBE3A6",
-    FAILS: "#F5B99B",
-    MISSED: "#F5B99B",
-    NOT_TESTED: "#E8E8E8",
-}
+CHIPS = {HOLDS: "#BFE0F5", WEAKER: "#FBE3A6", FAILS: "#F5B99B", NOT_TESTED: "#E8E8E8"}
 
 
 @dataclass(frozen=True)
@@ -43,18 +36,6 @@ def claim_row(claim: Claim, finding: Finding) -> dict[str, str]:
         "published design here": claim.show(finding.design) if finding.design else "",
         "verdict": claim.verdict(finding.design) if finding.design else NOT_TESTED,
         "ours": claim.show(finding.ours) if finding.ours else "",
-        "reason": finding.reason,
-        "departures": "; ".join(finding.departures),
-    }
-
-
-def target_row(target: Target, finding: Finding) -> dict[str, str]:
-    return {
-        "our target": target.work,
-        "goal": f"{target.goal} ({target.hardware})",
-        "measured": target.show(finding.ours) if finding.ours else "",
-        "verdict": target.verdict(finding.ours) if finding.ours else NOT_TESTED,
-        "best peer": finding.best_peer,
         "reason": finding.reason,
         "departures": "; ".join(finding.departures),
     }

@@ -1,7 +1,6 @@
 """The scorecard at a glance: a square for each claim's verdict, and a row for each speed-up."""
 
 import re
-from collections import Counter
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -11,7 +10,7 @@ from matplotlib.figure import Figure
 
 from kernelproof.lab import style
 from kernelproof.lab.claims.findings import CHIPS, plain_verdict
-from kernelproof.lab.claims.register import FAILS, HOLDS, MET, MISSED, NOT_TESTED, WEAKER, number
+from kernelproof.lab.claims.register import FAILS, HOLDS, NOT_TESTED, WEAKER, number
 from kernelproof.lab.plotting import canvas
 from kernelproof.lab.results import Results
 
@@ -28,11 +27,7 @@ _TEXT: dict[str, Any] = {"va": "center", "in_layout": False}
 
 def machines(results: Results) -> list[str]:
     """The hardware behind the verdicts, which need not be the one that drew up the scorecard."""
-    return list(
-        dict.fromkeys(
-            filter(None, (name for table in ("claims", "targets") for name in results.tables[table]["hardware"]))
-        )
-    )
+    return list(dict.fromkeys(name for table in results.tables.values() for name in table["hardware"] if name))
 
 
 def draw(results: Results) -> Figure:
@@ -75,13 +70,7 @@ def draw(results: Results) -> Figure:
     figure.set_size_inches(_WIDTH, _ROW_INCHES * y + 1.3)
     signs = ", ".join(f"{sign} {verdict}" for verdict, sign in _SIGNS.items())
     key = f"A square for each claim: {signs}; dashed if borderline. Marks: ★ published, ■ design, ● ours."
-    notes = [key, _targets_met(results.tables["targets"])]
-    style.caption(
-        figure,
-        " ".join(
-            filter(None, [*notes, f"Label {results.manifest['label']}.", *(f"{name}." for name in machines(results))])
-        ),
-    )
+    style.caption(figure, ". ".join([f"{key} Label {results.manifest['label']}", *machines(results)]) + ".")
     return figure
 
 
@@ -133,9 +122,3 @@ def _draw_speedup(table: Axes, plot: Axes, row: dict[str, str], y: float) -> Non
                 markeredgecolor="white",
                 markeredgewidth=0.4,
             )
-
-
-def _targets_met(targets: pd.DataFrame) -> str:
-    counts = Counter(map(plain_verdict, targets.get("verdict", [])))
-    stated = [f"{counts[verdict]} {verdict}" for verdict in (MET, MISSED, NOT_TESTED) if counts[verdict]]
-    return f"Our own targets: {', '.join(stated)}." if stated else ""

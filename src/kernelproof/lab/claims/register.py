@@ -1,9 +1,9 @@
-"""The published claims and the project's own targets, and the rules that turn a measurement into a verdict."""
+"""The published claims and our comparisons with peers, and the rules that turn a measurement into a verdict."""
 
 import math
 import tomllib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -71,6 +71,31 @@ class Claim:
 
 
 @dataclass(frozen=True)
+class Comparison:
+    """Which rows of a notebook's table set our kernel beside its peers. docs/method.md describes the fields."""
+
+    id: str
+    work: str
+    notebook: str
+    table: str = "samples"
+    where: Mapping[str, Any] = field(default_factory=dict)
+    by: Sequence[str] = ()
+    ours: str = "kernelproof"
+    exclude: Sequence[str] = ()
+    rename: Mapping[str, str] = field(default_factory=dict)
+    of: str = "seconds"
+    per: str = ""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            kind = {"where": dict, "rename": dict, "by": list, "exclude": list}.get(name, str)
+            if value != () and not isinstance(value, kind):
+                raise ValueError(f"{name} must be a {kind.__name__}, got {value!r}")
+        if "seconds" not in self.of and (self.per or "bytes" not in self.of):
+            raise ValueError(f"of must name a column of seconds or, without per, of bytes; got {self.of!r}")
+
+
+@dataclass(frozen=True)
 class Target:
     id: str
     work: str
@@ -79,7 +104,7 @@ class Target:
     unit: str
     at_least: float = -math.inf
     at_most: float = math.inf
-    reference_ms: float | None = None  # for a speed-up over something that the notebook cannot time
+    reference_ms: float | None = None
 
     def __post_init__(self) -> None:
         if math.isinf(self.at_least) == math.isinf(self.at_most):
@@ -99,11 +124,13 @@ class Target:
 
 class Register(NamedTuple):
     claims: dict[str, Claim]
+    comparisons: dict[str, Comparison]
+    notebooks: set[str]  # all that the file names
     targets: dict[str, Target]
 
 
 def load_register(path: Path) -> Register:
-    """Read claims.toml. A claim's id is PAPER.NAME, and it inherits its paper's name, source and hardware."""
+    """Read claims.toml. An id is GROUP.NAME. A claim inherits its paper's fields, and a comparison its library's."""
     try:
         document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except tomllib.TOMLDecodeError as error:
@@ -114,15 +141,23 @@ def load_register(path: Path) -> Register:
         for paper, entries in document.get("claims", {}).items()
         for name, fields in entries.items()
     }
+    comparisons = {}
+    for library, entries in document.get("comparisons", {}).items():
+        shared = {key: value for key, value in entries.items() if key in ("where", "rename") or type(value) is not dict}
+        for name in (name for name in entries if name not in shared):
+            comparisons[f"{library}.{name}"] = _entry(Comparison, f"{library}.{name}", shared | entries[name])
+    # Earlier releases' [targets.*] are not shown, but still keep their notebooks in a reader's project.
+    retired = (target.get("notebook") for group in document.get("targets", {}).values() for target in group.values())
+    notebooks = {*(claim.notebook for claim in claims.values()), *(c.notebook for c in comparisons.values()), *retired}
     targets = {
         f"{library}.{name}": _entry(Target, f"{library}.{name}", fields)
         for library, entries in document.get("targets", {}).items()
         for name, fields in entries.items()
     }
-    return Register(claims, targets)
+    return Register(claims, comparisons, notebooks - {None}, targets)
 
 
-Entry = TypeVar("Entry", Claim, Target)
+Entry = TypeVar("Entry", Claim, Comparison, Target)
 
 
 def _entry(kind: type[Entry], key: str, fields: dict[str, Any]) -> Entry:

@@ -1,5 +1,6 @@
-"""Every claim and target under one label, judged from the stored results."""
+"""Every claim and comparison under one label, evaluated from the stored results."""
 
+import re
 import textwrap
 from collections.abc import Callable, Mapping
 from itertools import accumulate
@@ -12,18 +13,20 @@ from matplotlib.figure import Figure
 
 from kernelproof.lab import style
 from kernelproof.lab.claims import overview
-from kernelproof.lab.claims.findings import CHIPS, Finding, claim_row, plain_verdict, target_row
-from kernelproof.lab.claims.register import load_register
+from kernelproof.lab.claims.comparisons import comparison_row
+from kernelproof.lab.claims.findings import CHIPS, Finding, claim_row, plain_verdict
+from kernelproof.lab.claims.register import Claim, load_register
 from kernelproof.lab.plotting import canvas
 from kernelproof.lab.project import Project
 from kernelproof.lab.results import Results, load_results
 from kernelproof.lab.results.status import load_status
 
-_COLUMNS = {  # the share of the width that each takes
+COLUMNS = {  # the share of the width that each takes
     "claims": {"claim": 0.34, "published": 0.17, "published design here": 0.19, "verdict": 0.12, "ours": 0.18},
-    "targets": {"our target": 0.34, "goal": 0.17, "measured": 0.19, "verdict": 0.12, "best peer": 0.18},
+    "comparisons": {"work": 0.28, "ours": 0.09, "best peer": 0.23, "speed-up": 0.16, "worst case": 0.24},
 }
 _WIDTH, _LINE_INCHES, _CHARACTER_INCHES, _HEADING_LINES = 12, 0.155, 0.072, 1.6
+_KEY = "Brackets give 95% intervals. Several cases give geometric means. Below 1×, the best peer is ahead."
 
 
 class _Row(NamedTuple):
@@ -36,17 +39,25 @@ class _Row(NamedTuple):
         return max(cell.count("\n") for cell in self.cells.values()) + 1.8
 
 
+def evaluate(project: Project, label: str, stored: Mapping[str, Results | str] | None = None) -> Results:
+    """The tables "claims" and "comparisons", and their notebooks' fallbacks. `stored` has `current` of those read."""
+    register = load_register(project.claims)
+    found = {name: (stored or {}).get(name) or current(project, label, name) for name in sorted(register.notebooks)}
+
+    def table(entries: Mapping[str, Any], row: Callable[..., dict[str, str]]) -> pd.DataFrame:
+        rows = []
+        for key, entry in entries.items():
+            results = found[entry.notebook]
+            rows.append({"id": key, **row(entry, results), "notebook": entry.notebook, **_source(results)})
+        return pd.DataFrame(rows, columns=None if rows else ["id", "notebook", "hardware", "date"])
+
+    notes = [f["note"] for r in found.values() if isinstance(r, Results) for f in r.manifest.get("fallbacks", ())]
+    tables = {"claims": table(register.claims, _claim_row), "comparisons": table(register.comparisons, comparison_row)}
+    return Results({"label": label, "fallbacks": [{"note": note} for note in dict.fromkeys(notes)]}, tables)
+
+
 def claims(project: Project, label: str) -> pd.DataFrame:
-    return _table(project, label, load_register(project.claims).claims, claim_row)
-
-
-def targets(project: Project, label: str) -> pd.DataFrame:
-    return _table(project, label, load_register(project.claims).targets, target_row)
-
-
-def sources(*tables: pd.DataFrame) -> pd.DataFrame:
-    """The hardware and date behind each notebook in these tables."""
-    return pd.concat(tables)[["notebook", "hardware", "date"]].drop_duplicates().sort_values("notebook")
+    return evaluate(project, label).tables["claims"]
 
 
 def for_print(table: pd.DataFrame) -> pd.DataFrame:
@@ -75,27 +86,12 @@ def not_run(notebook: str) -> str:
     return f"{notebook} has not been run"
 
 
-def of_results(project: Project, label: str, stored: Mapping[str, Results | str]) -> Results:
-    """What the scorecard's figures are drawn from, given `current` of each notebook."""
-    register = load_register(project.claims)
-    tables = {
-        "claims": _judged(stored, register.claims, claim_row),
-        "targets": _judged(stored, register.targets, target_row),
-    }
-    notes = _fallbacks(project, stored.get)
-    return Results({"label": label, "fallbacks": [{"note": note} for note in notes]}, tables)
-
-
-def fallbacks(project: Project, label: str) -> list[str]:
-    """What stood in for a default input in the notebooks behind the verdicts."""
-    return _fallbacks(project, lambda name: current(project, label, name))
-
-
 def draw(results: Results) -> Figure:
-    """The tables "claims" and "targets" as one picture, grouped by paper and library, with a footnote per machine."""
+    """The claims and comparisons as one picture, grouped by paper and library, with a footnote per machine."""
     machines = overview.machines(results)
     width = canvas.room(_WIDTH)[0]
-    rows = [row for name in _COLUMNS for row in _rows(name, results.tables[name], width, machines)]
+    tables = {name: results.tables[name] for name in COLUMNS if name in results.tables}
+    rows = [row for name, table in tables.items() for row in _rows(name, table, width, machines)]
     heights = [row.lines + _lines_above(row, before) for before, row in zip([None, *rows], rows, strict=False)]
     rows = canvas.this_page(rows, [_LINE_INCHES * lines for lines in heights], margin=1)
     figure, ax = plt.subplots()
@@ -104,50 +100,29 @@ def draw(results: Results) -> Figure:
     ax.set_axis_off()
     figure.set_size_inches(_WIDTH, _LINE_INCHES * bottom + 0.5)
     notes = [f"({number}) {machine}." for number, machine in enumerate(machines, start=1)]
-    style.caption(figure, " ".join([f"Label {results.manifest['label']}. Brackets give 95% intervals.", *notes]))
+    style.caption(figure, " ".join([f"Label {results.manifest['label']}. {_KEY}", *notes]))
     return figure
 
 
-def draw_overview(results: Results) -> Figure:
-    """The same tables at a glance: every claim's verdict, and the speed-ups as published, as measured, and ours."""
-    return overview.draw(results)
+def _claim_row(claim: Claim, results: Results | str) -> dict[str, str]:
+    if isinstance(results, str):
+        return claim_row(claim, Finding(reason=results))
+    added_since = Finding(reason=f"{claim.notebook} was run before this was added")
+    return claim_row(claim, _findings(results).get(claim.id, added_since))
 
 
-def _fallbacks(project: Project, results_of: Callable[[str], Results | str | None]) -> list[str]:
-    judging = {entry.notebook for entries in load_register(project.claims) for entry in entries.values()}
-    stored = map(results_of, sorted(judging))
-    found = (results.manifest.get("fallbacks", ()) for results in stored if isinstance(results, Results))
-    return list(dict.fromkeys(fallback["note"] for fallbacks in found for fallback in fallbacks))
+def _source(results: Results | str) -> dict[str, str]:
+    if isinstance(results, str):
+        return {"hardware": "", "date": ""}
+    return {"hardware": results.hardware, "date": results.manifest["created"][:16].replace("T", " ") + " UTC"}
 
 
-def _table(
-    project: Project, label: str, entries: Mapping[str, Any], row: Callable[..., dict[str, str]]
-) -> pd.DataFrame:
-    stored = {name: current(project, label, name) for name in {entry.notebook for entry in entries.values()}}
-    return _judged(stored, entries, row)
-
-
-def _judged(
-    stored: Mapping[str, Results | str], entries: Mapping[str, Any], row: Callable[..., dict[str, str]]
-) -> pd.DataFrame:
-    rows = []
-    for key, entry in entries.items():
-        results = stored.get(entry.notebook, not_run(entry.notebook))
-        finding, hardware, date = Finding(reason=f"{entry.notebook} was run before this was added"), "", ""
-        if isinstance(results, str):
-            finding = Finding(reason=results)
-        elif key in (found := _findings(results)):
-            finding, hardware, date = found[key]
-        rows.append({"id": key, **row(entry, finding), "notebook": entry.notebook, "hardware": hardware, "date": date})
-    return pd.DataFrame(rows, columns=None if rows else ["id", "hardware"])
-
-
-def _findings(results: Results) -> dict[str, tuple[Finding, str, str]]:
-    """Each with its hardware and date."""
+def _findings(results: Results) -> dict[str, Finding]:
+    """Raises ValueError if the manifest lacks anything that the scorecard reads."""
     manifest = results.manifest
     try:
-        source = results.hardware, manifest["created"][:16].replace("T", " ") + " UTC"
-        return {key: (Finding.from_json(fields), *source) for key, fields in manifest["findings"].items()}
+        _source(results)
+        return {key: Finding.from_json(fields) for key, fields in manifest["findings"].items()}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ValueError(f"cannot read the manifest of {manifest.get('notebook', 'a notebook')}: {cause}") from None
@@ -158,11 +133,13 @@ def _rows(name: str, table: pd.DataFrame, inches: float, machines: list[str]) ->
     for key, group in table.groupby(table["id"].astype(str).str.split(".").str[0], sort=False):
         heading = group["claim"].iloc[0].partition(": ")[0] if "claim" in group else f"kernelproof.{key}"
         for row in group.to_dict("records"):
-            texts = {column: row.get(column, "") for column in _COLUMNS[name]}  # older results have no best peer
+            texts = {column: row[column] for column in COLUMNS[name]}
+            if name == "comparisons":
+                texts["best peer"] = row["best peer"] or row["reason"]
             mark = f"\N{NO-BREAK SPACE}({machines.index(row['hardware']) + 1})" if row["hardware"] else ""
             first = next(iter(texts))
             texts[first] = texts[first].removeprefix(f"{heading}: ") + mark
-            widths = {column: int(share * inches / _CHARACTER_INCHES) - 1 for column, share in _COLUMNS[name].items()}
+            widths = {column: int(share * inches / _CHARACTER_INCHES) - 1 for column, share in COLUMNS[name].items()}
             rows.append(_Row(name, heading, {column: _wrap(text, widths[column]) for column, text in texts.items()}))
     return rows
 
@@ -178,7 +155,7 @@ def _draw_rows(ax: Axes, rows: list[_Row]) -> float:
     look: dict[str, Any] = {"va": "center", "fontsize": "small", "color": style.INK, "in_layout": False}
     y, rules = 0.0, []
     for before, row in zip([None, *rows], rows, strict=False):
-        edges = dict(zip(row.cells, accumulate(_COLUMNS[row.table].values(), initial=0.0), strict=False))
+        edges = dict(zip(row.cells, accumulate(COLUMNS[row.table].values(), initial=0.0), strict=False))
         if (above := _lines_above(row, before)) > _HEADING_LINES:
             for column, x in edges.items():
                 ax.text(x, y + 1.2, column.capitalize(), fontweight="bold", **look)
@@ -198,6 +175,5 @@ def _draw_rows(ax: Axes, rows: list[_Row]) -> float:
 
 def _wrap(text: str, width: int) -> str:
     """An interval stays in one piece."""
-    if len(text) > width and " [" in text:
-        return text.replace(" [", "\n[")
-    return textwrap.fill(text, width, break_long_words=False) or "–"
+    whole = re.sub(r"(?<=\[)[^]]*", lambda interval: interval[0].replace(" ", "\N{NO-BREAK SPACE}"), text)
+    return textwrap.fill(whole, width, break_long_words=False) or "–"

@@ -3,11 +3,12 @@
 import base64
 import io
 import json
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
 from PIL import Image
@@ -15,7 +16,7 @@ from tqdm import tqdm
 
 from kernelproof.lab.claims import scorecard
 from kernelproof.lab.claims.findings import CHIPS, plain_verdict
-from kernelproof.lab.claims.register import Claim, Target, load_register
+from kernelproof.lab.claims.register import load_register
 from kernelproof.lab.export import specs
 from kernelproof.lab.export.workers import Failure, spread
 from kernelproof.lab.plotting import canvas, images
@@ -24,128 +25,89 @@ from kernelproof.lab.results import Results
 
 _CANVAS = replace(canvas.STYLES["paper"], dpi=170, height=float("inf"))  # its type reads well at half a screen
 _OVERVIEW = "overview"  # the scorecard's other figure is a table, which the page has as text
-
-
-class Picture(NamedTuple):
-    source: str  # a data URI
-    width: int
-    height: int
-    note: str = ""
-
-
-class Evidence(NamedTuple):
-    """A figure, after the claims that it shows."""
-
-    name: str
-    claims: list[Claim]
-    pictures: dict[str, Picture | str]  # by label; text says why there is none
-
-
-@dataclass(frozen=True)
-class Section:
-    notebook: str
-    title: str
-    absent: dict[str, str]  # by label, the reason
-    figures: list[Evidence]
-    targets: list[Target]
-    provenance: dict[str, dict[str, str]]  # by label
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("kernelproof.lab.export", ""),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
 
 
 def build(project: Project, labels: Sequence[str]) -> tuple[str, list[str]]:
     """The page, and what it had to leave out because it failed or could not be read."""
-    claims, targets = load_register(project.claims)
+    register = load_register(project.claims)
     stored = {label: specs.load(project, label) for label in labels}
-    declared = {
-        (label, notebook, name): spec
-        for label, notebooks in stored.items()
-        for notebook, results in notebooks.items()
-        if isinstance(results, Results)
-        for name, spec in specs.figures(project, label, notebook).items()
-        if notebook != SCORECARD or name == _OVERVIEW
-    }
-    rows = {
-        label: {row["id"]: row for table in card.tables.values() for row in table.to_dict("records")}
-        for label in labels
-        if isinstance(card := stored[label][SCORECARD], Results)
-    }
-    pictures, problems = _draw(stored, declared)
-    judging = {entry.notebook for entries in (claims, targets) for entry in entries.values()}
-    notebooks, titles = sorted(judging.union(*stored.values()) - {SCORECARD}), _titles(project)
-    sections = []
-    for notebook in notebooks:
+    cards = {label: card for label in labels if isinstance(card := stored[label][SCORECARD], Results)}
+    pictures, figure_of, problems = _draw(project, stored)
+    sections, titles = [], _titles(project)
+    for notebook in sorted(register.notebooks.union(*stored.values()) - {SCORECARD}):
         found = {label: stored[label].get(notebook, scorecard.not_run(notebook)) for label in labels}
         absent = {label: reason for label, reason in found.items() if isinstance(reason, str)}
         problems += [f"{label}: {why}" for label, why in absent.items() if why != scorecard.not_run(notebook)]
-        shown = {name: spec.claims for (_, of, name), spec in declared.items() if of == notebook} or {"": ()}
-        figure_of = {key: name for name, keys in shown.items() for key in keys}
-        own = [(figure_of.get(c.id, next(iter(shown))), c) for c in claims.values() if c.notebook == notebook]
-        figures = [Evidence(n, [c for at, c in own if at == n], pictures.get((notebook, n), {})) for n in shown]
-        sections.append(
-            Section(
-                notebook,
-                titles.get(notebook, notebook),
-                absent,
-                figures,
-                [target for target in targets.values() if target.notebook == notebook],
-                {label: _provenance(results) for label, results in found.items() if isinstance(results, Results)},
-            )
-        )
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("kernelproof.lab.export", ""),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    page = pages.get_template("report.html").render(
+        figures = pictures[notebook] or {"": {}}
+        first = next(iter(figures))
+        own = [(figure_of.get(c.id, first), c) for c in register.claims.values() if c.notebook == notebook]
+        section = {
+            "notebook": notebook,
+            "title": titles.get(notebook, notebook),
+            "absent": absent,
+            "figures": [(name, [claim for at, claim in own if at == name], figures[name]) for name in figures],
+            "provenance": {label: _provenance(each) for label, each in found.items() if isinstance(each, Results)},
+        }
+        sections.append(section)
+    page = _TEMPLATES.get_template("report.html").render(
         labels=labels,
-        claims=list(claims.values()),
-        targets=list(targets.values()),
-        rows=rows,
-        shade=lambda verdict: CHIPS[plain_verdict(verdict)],
-        overviews=pictures.get((SCORECARD, _OVERVIEW), {}),
-        sections=sections,
-        machines={
-            label: list(dict.fromkeys(s.provenance[label]["Hardware"] for s in sections if label in s.provenance))
-            for label in labels
+        claims=list(register.claims.values()),
+        comparisons=list(register.comparisons.values()),
+        rows={
+            label: {name: table.set_index("id").to_dict("index") for name, table in card.tables.items()}
+            for label, card in cards.items()
         },
+        shade=lambda verdict: CHIPS[plain_verdict(verdict)],
+        overviews=pictures[SCORECARD].get(_OVERVIEW, {}),
+        sections=sections,
     )
     return page, problems
 
 
 def _draw(
-    stored: Mapping[str, Mapping[str, Results | str]], declared: Mapping[tuple[str, str, str], specs.FigureSpec]
-) -> tuple[dict[tuple[str, str], dict[str, Picture | str]], list[str]]:
-    """By notebook and figure, then by label; and the failures."""
-    jobs = {
-        (label, notebook, name): partial(spec.pages, results, _CANVAS, lambda figure: _embed(images.png(figure)))
-        for (label, notebook, name), spec in declared.items()
-        if isinstance(results := stored[label][notebook], Results)
-    }
-    pictures: dict[tuple[str, str], dict[str, Picture | str]] = {}
+    project: Project, stored: Mapping[str, Mapping[str, Results | str]]
+) -> tuple[dict[str, dict[str, Any]], dict[str, str], list[str]]:
+    """By notebook, figure and label, a picture or why there is none; each claim's figure; and the failures."""
+    declared = [
+        (label, notebook, name, spec, results)
+        for label, notebooks in stored.items()
+        for notebook, results in notebooks.items()
+        if isinstance(results, Results)
+        for name, spec in specs.figures(project, label, notebook).items()
+        if notebook != SCORECARD or name == _OVERVIEW
+    ]
+    jobs = [partial(spec.pages, results, _CANVAS, lambda f: _embed(images.png(f))) for *_, spec, results in declared]
+    pictures: dict[str, dict[str, Any]] = defaultdict(dict)
     problems = []
-    progress = tqdm(spread(list(jobs.values())), "figures", len(jobs), leave=False, disable=None)
-    for (label, notebook, name), drawn in zip(jobs, progress, strict=True):
-        by_label = pictures.setdefault((notebook, name), {})
+    progress = tqdm(spread(jobs), "figures", len(jobs), leave=False, disable=None)
+    for (label, notebook, name, spec, _), drawn in zip(declared, progress, strict=True):
+        by_label = pictures[notebook].setdefault(name, {})
         if not isinstance(drawn, Failure):
             by_label[label] = drawn[0] if drawn else "This machine measured nothing for this figure."
             continue
-        spec = declared[label, notebook, name]
         by_label[label] = f"This figure could not be drawn: {drawn.cause}"
         with suppress(OSError):  # a damaged PNG
             if spec.png:
                 by_label[label] = _embed(spec.png.read_bytes(), f"Stored PNG, not redrawn: {drawn.cause}.")
         if not spec.is_png_only:
             problems.append(f"{label}: {notebook}/{name}: {drawn.cause}")
-    return pictures, problems
+    return pictures, {key: name for _, _, name, spec, _ in declared for key in spec.claims}, problems
 
 
-def _embed(png: bytes, note: str = "") -> Picture:
+def _embed(png: bytes, note: str = "") -> dict[str, Any]:
     """With a palette, a chart takes a third of the bytes."""
     file = io.BytesIO()
     with Image.open(io.BytesIO(png)) as image:
         image.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(file, "png")
-        return Picture(f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}", *image.size, note)
+    source = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return {"source": source, "width": image.width, "height": image.height, "note": note}
 
 
 def _titles(project: Project) -> dict[str, str]:

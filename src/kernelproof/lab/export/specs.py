@@ -1,6 +1,6 @@
 """What a label exports: its stored results, and the figures and tables that each notebook declares."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -39,13 +39,14 @@ class FigureSpec(NamedTuple):
 
 def folders(project: Project, label: str) -> list[str]:
     stored = (path.name for path in project.results(label).glob("[!.]*") if path.is_dir())
-    return sorted({*(path.stem for path in project.notebooks()), *stored} - {SCORECARD})
+    return sorted({*(path.stem for path in project.notebooks()), *stored, SCORECARD})
 
 
-def load(project: Project, label: str) -> dict[str, Results | str]:
+def load(project: Project, label: str, only: Collection[str] | None = None) -> dict[str, Results | str]:
     """For each notebook and sweep, its results or why it has none. The scorecard is evaluated afresh from the rest."""
-    stored = {name: scorecard.current(project, label, name) for name in folders(project, label)}
-    return {SCORECARD: scorecard.of_results(project, label, stored), **stored}
+    names = folders(project, label) if only is None else only
+    stored = {name: scorecard.current(project, label, name) for name in names if name != SCORECARD}
+    return {SCORECARD: scorecard.evaluate(project, label, stored), **stored} if SCORECARD in names else stored
 
 
 def figures(project: Project, label: str, folder: str) -> dict[str, FigureSpec]:
@@ -65,8 +66,9 @@ def figures(project: Project, label: str, folder: str) -> dict[str, FigureSpec]:
 
 def tables(project: Project, folder: str, results: Results) -> dict[str, Present]:
     """How to present each table that is exported, as `run.add_table(..., export=...)` says."""
-    # "published" has a paper's numbers, which under our caption would pass for measurements.
-    chosen: dict[str, Present | bool] = {"published": False}
+    # Quoted numbers, which under our caption would pass for measurements. Only earlier releases stored reference_ms.
+    quoted = ["published", *(name for name, table in results.tables.items() if "reference_ms" in table)]
+    chosen: dict[str, Present | bool] = dict.fromkeys(quoted, False)
     if folder.startswith(SWEEP_PREFIX):
         chosen[sweep.NAME] = _without_remarks
     for name, call in _named_calls(project, folder, "add_table").items():

@@ -37,7 +37,7 @@ class Plan:
         # Every package, since a notebook may import any, and one that was missing may be a peer.
         packages = sorted({f"{package.name} {package.version}" for package in metadata.distributions()})
         self._environment = [provenance.source_hash(), provenance.versions(), packages, self.machine]
-        self._entries = [entry for entries in load_register(project.claims) for entry in entries.values()]
+        self._entries = list(load_register(project.claims).claims.values())
         self._stamp = cache(inputs.stamp)
 
     def __str__(self) -> str:

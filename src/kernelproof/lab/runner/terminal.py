@@ -61,9 +61,8 @@ def follow(console: Console, heading: str, job: Job, *, resume: bool) -> Outcome
 
 
 def _print_verdicts(console: Console, plan: Plan, ran: set[str]) -> None:
-    claims, targets = scorecard.claims(plan.project, plan.label), scorecard.targets(plan.project, plan.label)
-    _print_table(console, claims, ["claim", "published", "published design here", "verdict", "ours"], ran)
-    _print_table(console, targets, ["our target", "goal", "measured", "verdict", "best peer"], ran)
+    for name, table in scorecard.evaluate(plan.project, plan.label).tables.items():
+        _print_table(console, table, list(scorecard.COLUMNS[name]), ran)
 
     folders = (os.path.relpath(f(plan.label)) for f in (plan.project.results, plan.project.figures, plan.project.runs))
     console.print("Results: {}  Figures: {}  Executed notebooks and logs: {}".format(*folders))
