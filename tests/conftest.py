@@ -15,7 +15,7 @@ from kernelproof.gpu import streams
 from kernelproof.gpu.device import resolve_device
 from kernelproof.lab import display
 from kernelproof.lab.project import Project
-from kernelproof.studies.gputok import contenders
+from kernelproof.studies.gputok.reference import tiktoken_encoding
 
 _HOST_STREAM = HostStream()
 
@@ -47,7 +47,7 @@ def frozen_heap():
 @pytest.fixture(scope="session")
 def oracle():
     """tiktoken's GPT-2, built by tiktoken from the hub's files."""
-    return contenders.tiktoken_encoding(GPT2)
+    return tiktoken_encoding(GPT2)
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ from kernelproof.gpu.jit import COMPILE_OPTIONS, HOPPER_ONLY, CompileError, Prog
 from kernelproof.kmeans.cuda import sort
 from kernelproof.lce.cuda import hopper, hopper_tiles
 from kernelproof.lce.cuda.hopper_tiles import Job, tiles_for
-from kernelproof.studies.gputok import design
+from kernelproof.studies.gputok.design import rebuild
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +51,7 @@ def compile_to_cubin(nvrtc, source, options):
 
 @pytest.mark.parametrize("architecture", ["sm_75", thorough("sm_80"), thorough("sm_89"), "sm_90"])
 @pytest.mark.parametrize(
-    "kernels", [program.KERNELS, design.KERNELS, sort.KERNELS], ids=lambda kernels: kernels.path.name
+    "kernels", [program.KERNELS, rebuild.KERNELS, sort.KERNELS], ids=lambda kernels: kernels.path.name
 )
 def test_compiles(nvrtc, kernels, architecture):
     check_compiles(nvrtc, kernels, architecture)

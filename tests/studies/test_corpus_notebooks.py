@@ -10,14 +10,15 @@ from samples import GPT2
 from kernelproof import KMeans, Tokenizer
 from kernelproof.bpe.corpus import tokenize_files
 from kernelproof.lab import Run, style
-from kernelproof.studies import pipeline
-from kernelproof.studies.gputok import streaming
+from kernelproof.studies.gputok import workloads
+from kernelproof.studies.gputok.experiments import streaming
+from kernelproof.studies.pipeline import steps
 
 
 def test_the_corpus_notebook(execute, tmp_path):
     tables = execute("17_bpe_corpus", file_megabytes=0.02, folder=str(tmp_path)).tables
     samples = tables["samples"]
-    assert set(tables["records"]["file"]) == {streaming.JSON_LINES, streaming.PARQUET}
+    assert set(tables["records"]["file"]) == {workloads.JSON_LINES, workloads.PARQUET}
     assert samples["contender"][0] == style.OURS and (samples["seconds"] < samples["process_seconds"]).all()
     assert samples["peak_bytes"].between(1e7, 4e9).all()
 
@@ -67,7 +68,7 @@ RECORDS = pd.DataFrame({"text": "no", "body": ["café", "two\n\nlines", "a long 
 def test_a_corpus_of_records_gives_a_document_for_each(project, tmp_path, corpus, field, write):
     write(tmp_path / corpus.partition(":")[0])
     run, tokenizer = Run("50_pipeline", device="cpu"), Tokenizer.from_pretrained(GPT2, "cpu")
-    inputs, options = pipeline.inputs(run, [], f"{tmp_path}/{corpus}", field, str(tmp_path))
+    inputs, options = steps.inputs(run, [], f"{tmp_path}/{corpus}", field, str(tmp_path))
     shards = tokenize_files(inputs, tmp_path / "out", tokenizer, **options)
     spans = itertools.pairwise(shards.offsets)
     assert [tokenizer.decode(shards.tokens(*span).tolist()) for span in spans] == list(RECORDS["body"])
@@ -80,7 +81,7 @@ def test_a_field_that_would_be_ignored_is_refused(project, tmp_path, corpus, way
     (tmp_path / "a.txt").write_text("Some prose.")
     RECORDS.to_csv(tmp_path / "a.csv", index=False)
     with pytest.raises(ValueError, match=way):
-        pipeline.inputs(Run("50_pipeline", device="cpu"), [], corpus and f"{tmp_path}/{corpus}", "body", str(tmp_path))
+        steps.inputs(Run("50_pipeline", device="cpu"), [], corpus and f"{tmp_path}/{corpus}", "body", str(tmp_path))
 
 
 def test_the_pipeline_takes_a_corpus_of_one_line(execute, tmp_path):
@@ -89,11 +90,11 @@ def test_the_pipeline_takes_a_corpus_of_one_line(execute, tmp_path):
 
 
 def test_wrong_vectors_and_labels_fail_the_check():
-    bags, table = pipeline.Bags(np.arange(2), torch.tensor([0, 1]), torch.tensor([0, 1, 2])), torch.eye(2)
+    bags, table = steps.Bags(np.arange(2), torch.tensor([0, 1]), torch.tensor([0, 1, 2])), torch.eye(2)
     km = KMeans(2, init=table, metric="cosine", device="cpu").fit(table)
-    pipeline.check(bags, torch.ones(2), table, table, km)
+    steps.check(bags, torch.ones(2), table, table, km)
     with pytest.raises(AssertionError):
-        pipeline.check(bags, torch.ones(2), table, table * 1.001, km)
+        steps.check(bags, torch.ones(2), table, table * 1.001, km)
     km.labels_ = km.labels_.flip(0)
     with pytest.raises(AssertionError):
-        pipeline.check(bags, torch.ones(2), table, table, km)
+        steps.check(bags, torch.ones(2), table, table, km)

@@ -15,9 +15,10 @@ from kernelproof.bpe.vocab import loading
 from kernelproof.lab import Run, datasets, style
 from kernelproof.lab.claims import overview, scorecard
 from kernelproof.lab.plotting import canvas
-from kernelproof.studies import pipeline
 from kernelproof.studies.flash_kmeans import vector_sets
-from kernelproof.studies.gputok import generation, vocabularies, workloads
+from kernelproof.studies.gputok import texts, vocabularies
+from kernelproof.studies.gputok.experiments import generation
+from kernelproof.studies.pipeline import steps
 
 TYPO = "openai-community/gtp2"
 
@@ -41,10 +42,10 @@ def notes(run):
 
 def test_embeddings_fall_back_only_by_default_or_when_asked(run, gpt2):
     with pytest.raises(ValueError, match=f"^embeddings: {TYPO} is no folder"):
-        pipeline.token_vectors(run, TYPO, gpt2)
-    assert pipeline.token_vectors(run, GPT2, gpt2).shape == (gpt2.n_vocab, pipeline.RANDOM_WIDTH)
+        steps.token_vectors(run, TYPO, gpt2)
+    assert steps.token_vectors(run, GPT2, gpt2).shape == (gpt2.n_vocab, steps.RANDOM_WIDTH)
     assert "could not be fetched from the hub, so the tokens get random vectors" in notes(run)
-    pipeline.token_vectors(run, "none", gpt2)
+    steps.token_vectors(run, "none", gpt2)
     assert notes(run) == "Note: the tokens get random vectors, as asked."
 
 
@@ -54,7 +55,7 @@ def test_a_default_that_was_given_by_name_must_load(project, run, gpt2):
     history = [cell["source"], f"# Parameters\nembeddings = {GPT2!r}"]
     given = Run.of_notebook("50_pipeline", {"device": "cpu", "embeddings": GPT2, "In": history})
     with pytest.raises(ValueError, match=r"^embeddings: "):
-        pipeline.token_vectors(given, GPT2, gpt2)
+        steps.token_vectors(given, GPT2, gpt2)
 
 
 def test_rows_are_indexed_only_by_their_own_tokenizers_ids(run, gpt2, tmp_path):
@@ -70,13 +71,13 @@ def test_rows_are_indexed_only_by_their_own_tokenizers_ids(run, gpt2, tmp_path):
     swapped = Tokenizer.from_pretrained(other, "cpu")
 
     for embeddings, tokenizer in (weights, gpt2), (other, swapped):
-        torch.testing.assert_close(pipeline.token_vectors(run, str(embeddings), tokenizer), table - table.mean(0))
+        torch.testing.assert_close(steps.token_vectors(run, str(embeddings), tokenizer), table - table.mean(0))
     assert not notes(run)
     (larger := tmp_path / "larger").mkdir()
     save_file({"wte.weight": torch.rand(gpt2.n_vocab + 9, 2)}, larger / "model.safetensors")
     for embeddings, tokenizer in (weights, swapped), (other, gpt2), (GPT2, swapped), (larger, gpt2):
         with pytest.raises(ValueError, match="belong to other tokens"):
-            pipeline.token_vectors(run, str(embeddings), tokenizer)
+            steps.token_vectors(run, str(embeddings), tokenizer)
 
 
 def test_a_model_without_weights_is_an_error_unless_it_is_the_default(run, tmp_path, monkeypatch):
@@ -115,7 +116,7 @@ def test_other_text_is_named_under_a_figures_own_caption_and_the_scorecards(proj
         return " ".join(style.pages(draw, results, canvas.NOTEBOOK, lambda figure: figure.get_supxlabel())[0].split())
 
     run.corpus()
-    workloads.chinese(run, None, "only English")
+    texts.chinese(run, None, "only English")
     run.save()
     stored = scorecard.current(project, run.label, run.notebook)
     said = caption(draw, stored)
@@ -126,7 +127,7 @@ def test_other_text_is_named_under_a_figures_own_caption_and_the_scorecards(proj
 
 def test_a_text_that_was_shortened_is_named(run, tmp_path):
     (tmp_path / "a.txt").write_text("a" * 5000)
-    assert len(workloads.corpus(run, str(tmp_path / "a.txt"))) == workloads.LONGEST_PIECE
+    assert len(texts.corpus(run, str(tmp_path / "a.txt"))) == texts.LONGEST_PIECE
     assert "1 unbroken piece(s) of the corpus text were cut" in notes(run)
 
 

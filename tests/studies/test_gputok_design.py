@@ -5,14 +5,14 @@ import torch
 from samples import MANUAL, random_text
 
 from kernelproof.bpe.vocabulary import Vocabulary
-from kernelproof.studies.gputok import design
+from kernelproof.studies.gputok.design import rebuild, released
 
 
 @pytest.fixture(params=["host build", pytest.param("gpu", marks=pytest.mark.gpu)])
 def paper(request, vocabulary):
     if request.param == "gpu":
-        return design.PaperTokenizer(vocabulary, torch.device("cuda", 0))
-    return design.PaperTokenizer(vocabulary, request.getfixturevalue("host_stream").device)
+        return rebuild.PaperTokenizer(vocabulary, torch.device("cuda", 0))
+    return rebuild.PaperTokenizer(vocabulary, request.getfixturevalue("host_stream").device)
 
 
 @pytest.mark.parametrize("kernel", ["baseline", "optimised"])
@@ -27,7 +27,7 @@ def test_the_rebuild_is_exact(paper, oracle, kernel):
 def test_allocation_from_the_driver_is_given_back(vocabulary, oracle, monkeypatch):
     from cupy.cuda import runtime
 
-    paper = design.PaperTokenizer(vocabulary, torch.device("cuda", 0))
+    paper = rebuild.PaperTokenizer(vocabulary, torch.device("cuda", 0))
     freed, free = [], runtime.free
     monkeypatch.setattr(runtime, "free", lambda address: freed.append(address) or free(address))
     assert paper.encode(MANUAL) == oracle.encode(MANUAL)
@@ -36,11 +36,11 @@ def test_allocation_from_the_driver_is_given_back(vocabulary, oracle, monkeypatc
 
 def test_without_the_split_tokens_cross_pieces_and_stop_at_cuts():
     vocabulary = Vocabulary({bytes([byte]): byte for byte in range(256)} | {b"a.": 256}, {})
-    assert design.encode_unsplit("a.a.", vocabulary) == [256, 256]
-    assert design.encode_unsplit("a.a.", vocabulary, 3) == [256, 97, 46]
+    assert released.encode_unsplit("a.a.", vocabulary) == [256, 256]
+    assert released.encode_unsplit("a.a.", vocabulary, 3) == [256, 97, 46]
 
 
 def test_the_released_rule_merges_a_pair_before_a_better_one_has_formed():
     vocabulary = Vocabulary({bytes([byte]): byte for byte in range(256)} | {b"ab": 256, b"abc": 257, b"cd": 258}, {})
-    assert design.encode_unsplit("abcd", vocabulary) == [257, 100]
-    assert design.encode_as_released("abcd", vocabulary) == [256, 258]
+    assert released.encode_unsplit("abcd", vocabulary) == [257, 100]
+    assert released.encode_as_released("abcd", vocabulary) == [256, 258]

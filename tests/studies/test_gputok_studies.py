@@ -1,40 +1,70 @@
+from functools import partial
+from pathlib import Path
+
 import pandas as pd
 import pytest
-from samples import END, MANUAL
+from samples import END, GPT2, MANUAL
 
-from kernelproof.lab import Run, style
-from kernelproof.studies.gputok import (
+from kernelproof.lab import Process, Run, Suite, style
+from kernelproof.lab.bench import tidy
+from kernelproof.lab.bench.worker import Worker
+from kernelproof.lab.explore.notebook_parameters import code_cells
+from kernelproof.lab.project import REFERENCE, Project
+from kernelproof.lab.results import load_results
+from kernelproof.studies.gputok import providers, reference, texts, vocabularies
+from kernelproof.studies.gputok.experiments import (
     breakdown,
-    by_vocabulary,
+    cold_start,
     first_input,
     generation,
     parity,
-    vocabularies,
-    workloads,
+    streaming_process,
 )
-from kernelproof.studies.gputok.contenders import Entry
+from kernelproof.studies.gputok.experiments.latency import Latency
+from kernelproof.studies.gputok.experiments.throughput import STR_LIST, Resident, Throughput
+from kernelproof.studies.gputok.providers import Ours, Tiktoken, TokenizerProvider
+from kernelproof.studies.gputok.workloads import PAPER_TOKENS, Batch, Bulk, Prompt, Text
+
+REPOSITORY = Project(Path(__file__).parents[2])
 
 
-def test_windows_have_the_length_asked_for(oracle):
-    windows = workloads.windows(MANUAL[:20_000], oracle, [256, 10_000])
-    for length, window in windows.items():
-        assert all(abs(len(oracle.encode(window(call))) - length) <= 2 for call in range(16))
-    assert len({windows[256](call) for call in range(32)}) == 16
-    assert windows[256](0) is not windows[256](0)
+class Constant(TokenizerProvider):
+    name, make = "other", staticmethod(lambda source: None)
+
+    def encode(self, tokenizer, text):
+        return [64]
 
 
-def test_what_a_contender_cannot_take_is_removed():
-    assert workloads.usable_by_all(f"a{END}b") == "a\nb"
-    assert workloads.usable_by_all(" " * 10**6 + "x") == " " * (workloads.LONGEST_PIECE + 1) + "x"
+@pytest.fixture
+def run(project, shown):
+    return Run("10_bpe_parity", device="cpu")
+
+
+@pytest.fixture
+def gpt2(oracle):
+    return vocabularies.PaperSource(GPT2, style.TIKTOKEN, oracle, GPT2)
+
+
+def test_windows_have_the_length_asked_for(gpt2, oracle):
+    short, long = (Prompt(gpt2, MANUAL[:20_000], tokens) for tokens in (256, 10_000))
+    for prompt in short, long:
+        assert all(abs(len(oracle.encode(prompt.input(call))) - prompt.tokens) <= 2 for call in range(16))
+    assert len({short.input(call) for call in range(32)}) == 16
+    assert short.input(0) is not short.input(0)
+
+
+def test_what_a_provider_cannot_take_is_removed():
+    assert texts.usable_by_all(f"a{END}b") == "a\nb"
+    assert texts.usable_by_all(" " * 10**6 + "x") == " " * (texts.LONGEST_PIECE + 1) + "x"
     with pytest.raises(ValueError, match=r"multilingual: .* end-of-text"):
-        workloads.usable_by_all(END, "multilingual")
+        texts.usable_by_all(END, "multilingual")
 
 
 def test_mismatches_are_counted_by_place(vocabulary, oracle):
     expected = oracle.encode("hello big world")
-    assert parity.mismatches(expected, expected, vocabulary) == 0
-    assert parity.mismatches(oracle.encode("hel") + oracle.encode("lo big world"), expected, vocabulary) == 2
-    assert parity.mismatches(expected[:-1], expected, vocabulary) == 1
+    assert reference.mismatches(expected, expected, vocabulary) == 0
+    assert reference.mismatches(oracle.encode("hel") + oracle.encode("lo big world"), expected, vocabulary) == 2
+    assert reference.mismatches(expected[:-1], expected, vocabulary) == 1
 
 
 def test_similarity():
@@ -79,25 +109,71 @@ def test_the_first_input_notebook(execute):
 @pytest.mark.thorough
 def test_each_second_start_is_given_to_its_vocabulary(project, rank_files):
     run = Run("16_bpe_first_input", device="cpu")
-    fields = by_vocabulary.load_fields(run, vocabularies.available(run, [vocabularies.R50K, "p50k_base"], [], None))
-    starts = first_input.second_start(run, fields, samples=2)
+    sources = vocabularies.available(run, [vocabularies.R50K, "p50k_base"], [], None)
+    starts = first_input.second_start(sources, samples=2)
     assert starts["vocabulary"].tolist() == [vocabularies.R50K] * 2 + ["p50k_base"] * 2
     assert starts["call"].tolist() == ["from_pretrained"] * 2 + ["from_tiktoken"] * 2
     assert (starts["seconds"] > 0).all()
-    assert first_input.second_start(run, fields[1], samples=1)["vocabulary"].tolist() == ["p50k_base"]
+    assert first_input.second_start(sources[1:], samples=1)["vocabulary"].tolist() == ["p50k_base"]
 
 
-def test_wrong_ids_are_counted_for_a_peer_and_fatal_for_ours(project, shown):
-    run = Run("15_bpe_vocabularies", device="cpu")
-    field = by_vocabulary.Field(run, vocabularies.find(vocabularies.R50K))
-    field.entries["other"] = Entry(lambda: None, lambda _, text: [64])
-    assert by_vocabulary.parity(field, {"kind": ["a", "b", "c"]}).set_index("contender")["wrong"]["other"] == 2
-    rates = by_vocabulary.resident(run, field, "kind", "Some text.", size=100)
+def test_wrong_ids_are_counted_for_a_peer_and_fatal_for_ours(run):
+    suite, source = Suite(run, [Ours(), Constant()]), vocabularies.find(vocabularies.R50K)
+    counts = suite.measure(parity.TextParity, [Text(source, ("a", "b", "c"))], timed=False).checks
+    assert counts.set_index("contender")["wrong"]["other"] == 2
+    rates = suite.measure(Resident, [Bulk(source, "Some text.", 100)], [Ours.name], samples=1).samples
     assert set(rates["bytes"]) == {99}
-    field.source.ids = lambda texts: [[64] * len(text) for text in texts]
-    for check in (
-        lambda: by_vocabulary.parity(field, {"kind": ["b"]}),
-        lambda: first_input.batch(run, field, "b", 2),
-    ):
-        with pytest.raises(AssertionError, match="kernelproof with r50k_base"):
-            check()
+    source.ids = lambda texts: [[64] * len(text) for text in texts]
+    for benchmark, workload in [
+        (parity.TextParity, Text(source, ("b",))),
+        (first_input.ModelInput, Batch(source, "b", 2)),
+        (partial(Latency, strict=False), Prompt(source, "b c", 2)),
+    ]:
+        with pytest.raises(AssertionError, match="kernelproof at vocabulary=r50k_base"):
+            suite.measure(benchmark, [workload], [Ours.name])
+
+
+def test_a_peer_with_other_ids_is_timed_only_on_request(run, gpt2):
+    suite, prompt = Suite(run, [Tiktoken(), Constant()]), Prompt(gpt2, MANUAL[:500], 16)
+    assert not tidy.has(suite.measure(Latency, [prompt], samples=1).samples, "other")
+    assert suite.reason(prompt, "other").startswith("other failed its check")
+    assert tidy.has(suite.measure(partial(Latency, strict=False), [prompt], samples=1).samples, "other")
+
+
+def test_a_provider_runs_in_its_own_process(run, gpt2):
+    suite = Suite(run, [Ours(variant=STR_LIST), Tiktoken(variant=STR_LIST, process=Process())])
+    for benchmark, workload in (Latency, Prompt(gpt2, MANUAL[:500], 16)), (Throughput, Bulk(gpt2, "Some text.", 100)):
+        samples, checks = suite.measure(benchmark, [workload], samples=2)
+        assert list(samples["contender"]) == [name for name in suite.providers for _ in range(2)]
+    assert list(checks["bytes"]) == [99, 99]
+    assert Tiktoken.make not in gpt2._loaded
+
+
+def test_what_a_fresh_interpreter_times_is_not_imported_before():
+    with Worker() as worker:
+        worker.call(callable, cold_start.first_result)
+        worker.call(callable, streaming_process.timed)
+        modules = set(worker.call(eval, "list(__import__('sys').modules)"))
+    assert not {"torch", "pandas", "cloudpickle", "kernelproof.bpe", "kernelproof.lab"} & modules
+
+
+@pytest.mark.parametrize("notebook", ["10_bpe_parity", "11_bpe_latency", "12_bpe_time_breakdown", "13_bpe_generation"])
+def test_the_verdict_cell_gives_the_recorded_findings(project, shown, gpt2, notebook):
+    recorded = load_results(REPOSITORY.results(REFERENCE) / notebook)
+    cells = [cell.source for cell in code_cells(REPOSITORY.root / "notebooks" / f"{notebook}.ipynb")]
+    namespace, tables, run = {}, recorded.tables, Run(notebook, device="cpu")
+    exec(next(cell for cell in cells if "Run.of_notebook" in cell).partition("\nrun = ")[0], namespace)
+    prompt, designs = Prompt(gpt2, "", PAPER_TOKENS), [style.DESIGN, style.DESIGN_BASELINE]
+    namespace |= {"run": run, "suite": Suite(run), "gpt2": gpt2, "text": ""}
+    namespace |= {"table": tables.get("parity"), "designs": list(map(providers.Design, designs))}
+    namespace |= {"workloads": [Text(gpt2, "", kind=kind) for kind in ("corpus", "multilingual", "awkward")]}
+    namespace |= {"samples": tables.get("paper", tables.get("samples")), "prompts": {1: prompt}, "tokens": 1}
+    namespace |= {"longest": prompt, "variants": designs, "setup": tables["setup"].iloc[0] if "setup" in tables else {}}
+    namespace |= {"network": gpt2, "passages": range(500), "new_tokens": 50, "scores": tables.get("scores")}
+    exec(cells[-1], namespace)
+    found = {claim: finding for claim, finding in run.results().manifest["findings"].items() if claim in run.claims}
+    assert found
+    for claim, finding in found.items():
+        expected = recorded.manifest["findings"][claim]
+        assert all(finding[side] == pytest.approx(expected[side]) for side in ("design", "ours"))
+        assert finding["departures"][1:] == expected["departures"][1:]  # the first names the machine

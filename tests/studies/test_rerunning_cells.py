@@ -17,7 +17,7 @@ from kernelproof.lab.project import Project
 from kernelproof.studies.fbtriton import lineup as embedding_lineup
 from kernelproof.studies.fbtriton.workloads import Limits
 from kernelproof.studies.flash_kmeans import out_of_core
-from kernelproof.studies.gputok import workloads
+from kernelproof.studies.gputok import texts
 
 NOTEBOOKS = {path.stem: path for path in Project(Path(__file__).parents[2]).notebooks()}
 CHEAP = "41_lce_warp_specialization"
@@ -54,7 +54,7 @@ def run_small(run_cells, tmp_path, monkeypatch):
         monkeypatch.setattr(embedding_lineup, name, value)
     # The pilot's size is also its memory limit, which must have room for the centres.
     monkeypatch.setattr(out_of_core, "ON_A_GPU", out_of_core.ON_A_GPU._replace(pilot=1 << 21))
-    monkeypatch.setattr(workloads, "long_pieces", lambda _, seed, real=workloads.long_pieces: real(300, seed))
+    monkeypatch.setattr(texts, "long_pieces", lambda _, seed, real=texts.long_pieces: real(300, seed))
 
     def spent_already(lane, *arguments, start=timing._Series.__init__):
         start(lane, *arguments)

@@ -5,6 +5,8 @@ import random
 from collections.abc import Sequence
 from importlib import import_module
 
+from kernelproof.bpe.pretokenize.unicode import CODE_POINTS
+
 # Each character or word that some pattern, or NFC, treats in its own way, in every length that UTF-8 has.
 _FRAGMENTS = [
     *"'''    \n\n\r\t\x0b\x1c\x00\x04\x13sSdDtTmMlLaAxX0123!?./-<|=",
@@ -62,7 +64,13 @@ def code_points(codes: Sequence[int]) -> list[str]:
     ]
 
 
-def source_code() -> str:
+def mixture(seed: int, strings: int, step: int) -> tuple[str, ...]:
+    """Random strings, long runs, and one in every `step` code points."""
+    codes = range(seed % step, CODE_POINTS, step)
+    return *random_strings(seed, strings), *long_runs(seed, 10_000), *code_points(codes)
+
+
+def source_code(files: int = 8) -> str:
     """From Python's standard library."""
     modules = "argparse", "difflib", "pydoc", "typing", "inspect", "tarfile", "_pydecimal", "doctest"
-    return "".join(inspect.getsource(import_module(name)) for name in modules)
+    return "".join(inspect.getsource(import_module(name)) for name in modules[:files])

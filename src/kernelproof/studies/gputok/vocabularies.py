@@ -5,7 +5,7 @@ import json
 import os
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,12 @@ import tiktoken
 import tokenizers
 
 from kernelproof._utils.arrays import Device
-from kernelproof.bpe import Tokenizer
+from kernelproof.bpe import Tokenizer, reference
 from kernelproof.bpe.pretokenize import patterns
 from kernelproof.bpe.vocab import disk_cache, loading
 from kernelproof.lab import Run, style
 from kernelproof.lab.datasets import GPT2_ON_HUB
-from kernelproof.studies.gputok.contenders import tiktoken_encoding
+from kernelproof.studies.gputok.reference import tiktoken_encoding
 
 R50K, LLAMA, QWEN, ROBERTA, SMOLLM = "r50k_base", "Llama 3", "Qwen", "RoBERTa", "SmolLM2"
 ALL = [R50K, "p50k_base", "cl100k_base", "o200k_base", "o200k_harmony", LLAMA, QWEN, ROBERTA, SMOLLM]
@@ -40,13 +40,34 @@ _RANK_FILES = {
 }
 
 
-@dataclass
+@dataclass(eq=False)
 class Source:
+    """A vocabulary. `library` gives its reference ids."""
+
     name: str
     library: str
     encoding: tiktoken.Encoding | None = None  # if tiktoken can take it
     pretrained: str | None = None  # without it, `file` is converted from the encoding
     nfc: bool = False
+    device: Device = "cpu"
+    _loaded: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process loads its own tokenizers."""
+        return vars(replace(self))
+
+    def columns(self) -> dict[str, Any]:
+        return {"vocabulary": self.name}
+
+    def loaded(self, make: Callable[["Source"], Any]) -> Any:
+        """`make(self)`, once for all the workloads and providers that ask for it."""
+        if make not in self._loaded:
+            self._loaded[make] = make(self)
+        return self._loaded[make]
+
+    @cached_property
+    def ours(self) -> Tokenizer:
+        return self.load(self.device)
 
     def load(self, device: Device) -> Tokenizer:
         if self.encoding is not None and self.library == style.TIKTOKEN:
@@ -57,10 +78,19 @@ class Source:
         """From its own library, with special tokens read as ordinary text."""
         if self.encoding is not None and self.library == style.TIKTOKEN:
             return [self.encoding.encode_ordinary(text) for text in texts]
-        return [row.ids for row in self.backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+        rows = self.loaded(Source.load_backend).encode_batch_fast(list(texts), add_special_tokens=False)
+        return [row.ids for row in rows]
 
-    @cached_property
-    def backend(self) -> Any:
+    def without_specials(self, text: str) -> str:
+        """Each library treats special tokens in its own way, so they become line ends."""
+        return "\n".join(reference.around(self.ours.special_tokens_set, text)[::2])
+
+    def load_transformers(self) -> Any:
+        from transformers import PreTrainedTokenizerFast
+
+        return PreTrainedTokenizerFast(tokenizer_file=str(self.file))
+
+    def load_backend(self) -> Any:
         """Hugging Face's library, following the file to the letter."""
         backend = tokenizers.Tokenizer.from_file(str(self.file))
         backend.encode_special_tokens = True
@@ -86,8 +116,31 @@ class Source:
         return _kept(repr(removed).encode() + data, write)
 
 
-def of_profile(run: Run) -> list[str]:
-    return run.pick(quick=[R50K, SMOLLM], full=ALL)
+class PaperSource(Source):
+    """GPT-2, which each library loads from the model's own files, as in the paper. Its tables name no vocabulary."""
+
+    def columns(self) -> dict[str, Any]:
+        return {}
+
+    def load(self, device: Device) -> Tokenizer:
+        return Tokenizer.from_pretrained(self.name, device)
+
+    def load_transformers(self) -> Any:
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(self.name)
+
+    def load_backend(self) -> Any:
+        return self.load_transformers().backend_tokenizer
+
+    @cached_property
+    def plain_file(self) -> Path:
+        return self.file
+
+
+def gpt2(run: Run, model: str = GPT2_ON_HUB) -> Source:
+    loading.locate(model)  # has the clearer error for a model that cannot be had
+    return PaperSource(model, style.TIKTOKEN, tiktoken_encoding(model), model, device=run.device)
 
 
 def find(name: str, rank_files: str | os.PathLike[str] | None = None) -> Source:
@@ -116,7 +169,7 @@ def available(run: Run, given: Sequence[str], usual: Sequence[str], rank_files: 
     sources = []
     for name in dict.fromkeys(given or usual):
         try:
-            sources.append(find(name, rank_files))
+            sources.append(replace(find(name, rank_files), device=run.device))
             run.fall_back(name, "")
         except (OSError, ValueError) as error:
             if name in _RANK_FILES and rank_files is not None:

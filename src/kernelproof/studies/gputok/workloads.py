@@ -1,125 +1,130 @@
-"""The texts that the tokenizers are given."""
+"""A text and a vocabulary, in each form that the notebooks time."""
 
-import random
-import re
-import string
-from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 import numpy as np
-import tiktoken
-from tiktoken_ext.openai_public import ENDOFTEXT
 
-from kernelproof.bpe import Tokenizer, reference
 from kernelproof.gpu.jit import ceil_div
-from kernelproof.lab import Run
+from kernelproof.lab import Workload
+from kernelproof.studies.gputok.vocabularies import Source
 
-Windows = Mapping[int, Callable[[int], str]]
-
+PAPER_TOKENS = 131_072
+PLAIN, JSON_LINES, PARQUET = "plain text", "JSON Lines", "Parquet"
 WINDOWS = 16
-LONGEST_PIECE = 4096
-SYNTHETIC = "the multilingual text is random words in eight scripts; name a real one with the parameter multilingual"
-REBUILD = "the design is our rebuild, which adds GPT-2's split and runs the byte encoder on the GPU"
-
-# The first code point and the size of an alphabet: Greek, Cyrillic, Hebrew, Arabic, Devanagari, Thai, kana, Chinese.
-_SCRIPTS = [(0x3B1, 25), (0x430, 32), (0x5D0, 27), (0x627, 20), (0x905, 53), (0xE01, 46), (0x3041, 83), (0x4E00, 3000)]
+BATCH_CHARACTERS = 1024
+DOCUMENT_CHARACTERS = 65_536
 
 
-def corpus(run: Run, path: str | None, role: str = "corpus") -> str:
-    return usable_by_all(run.corpus(path, role=role).text, role, run)
+@dataclass(frozen=True)
+class Text(Workload):
+    """`content` is a string, or a tuple of them where only ids are compared. `kind` names it in the tables."""
+
+    source: Source
+    content: Any = field(repr=False)
+    kind: str = field(default="", kw_only=True)
+
+    def __str__(self) -> str:
+        return ", ".join(f"{column}={value}" for column, value in self.columns().items())
+
+    def columns(self) -> dict[str, Any]:
+        return self.source.columns() | ({"text": self.kind} if self.kind else {})
+
+    def input(self, call: int) -> Any:
+        """The argument of the call with this number."""
+        return self.content
 
 
-def usable_by_all(text: str, role: str = "corpus", run: Run | None = None) -> str:
-    """Removes what some contender cannot take.
+@dataclass(frozen=True)
+class Piece(Text):
+    """One unbroken piece of about `size` bytes."""
 
-    The paper's design has no special tokens, so an end-of-text marker becomes a line end. It is also quadratic in a
-    piece's length, and a very long run overflows tiktoken's regular expression, so such pieces are shortened.
-    """
-    pieces = list(reference.split(text.replace(ENDOFTEXT, "\n")))
-    if run and (shortened := sum(len(piece) > LONGEST_PIECE for piece in pieces)):
-        note = f"{shortened:,} unbroken piece(s) of the {role} text were cut to {LONGEST_PIECE:,} characters"
-        run.fall_back(f"{role}, pieces", note)
-    usable = "".join(piece[:LONGEST_PIECE] for piece in pieces)
-    if not usable.strip():
-        raise ValueError(f"{role}: it holds nothing but end-of-text markers and white space")
-    return usable
+    size: int
+
+    def columns(self) -> dict[str, Any]:
+        return {"piece": self.kind, "bytes": self.size}
 
 
-def multilingual(run: Run, path: str | None) -> str:
-    if path is not None:
-        return corpus(run, path, "multilingual")
-    run.fall_back("multilingual", SYNTHETIC)
-    return random_words(run.seed)
+@dataclass(frozen=True)
+class Prompt(Text):
+    """The paper's evenly spaced windows of so many tokens. A short text is repeated."""
+
+    tokens: int
+
+    def columns(self) -> dict[str, Any]:
+        return super().columns() | {"tokens": self.tokens}
+
+    def input(self, call: int) -> str:
+        """A new `str`, as a server would have: Python keeps a string's UTF-8 once a library has asked for it."""
+        return self._windows[call % len(self._windows)].decode()
+
+    @cached_property
+    def _windows(self) -> list[bytes]:
+        ours, (ids,) = self.source.ours, self.source.ids([self.source.without_specials(self.content) + "\n"])
+        distinct, places = np.unique(ids, return_inverse=True)
+        sizes = np.array(list(map(len, ours.decode_tokens_bytes(distinct.tolist()))))[places]
+        copies = ceil_div(self.tokens, len(ids))
+        pool, edges = ours.decode_bytes(ids) * copies, np.append(0, np.tile(sizes, copies).cumsum())
+        starts = np.unique(np.linspace(0, len(ids) * copies - self.tokens, WINDOWS).astype(int))
+        return [pool[edges[start] : edges[start + self.tokens]].decode(errors="ignore").encode() for start in starts]
 
 
-def random_words(seed: int) -> str:
-    rng = random.Random(seed)
-    return "\n".join(
-        " ".join("".join(chr(first + rng.randrange(size)) for _ in range(rng.randint(2, 9))) for _ in range(40))
-        for first, size in _SCRIPTS * 40
-    )
+@dataclass(frozen=True)
+class Batch(Text):
+    """So many evenly spaced texts, as new strings for every call."""
+
+    texts: int
+
+    def columns(self) -> dict[str, Any]:
+        return super().columns() | {"texts": self.texts}
+
+    def input(self, call: int) -> list[str]:
+        return [data.decode() for data in self._encoded]
+
+    @cached_property
+    def _encoded(self) -> list[bytes]:
+        pool = self.source.without_specials(self.content)
+        pool *= 1 + BATCH_CHARACTERS // len(pool)
+        starts = np.linspace(0, len(pool) - BATCH_CHARACTERS, self.texts).astype(int)
+        return [pool[start : start + BATCH_CHARACTERS].encode() for start in starts]
 
 
-def chinese(run: Run, path: str | None, mixed: str) -> str:
-    """By default, the lines of the `mixed` text that are mostly Chinese characters and hold no kana."""
-    if path is not None:
-        return corpus(run, path, "chinese")
-    if lines := chinese_lines(mixed):
-        return lines
-    note = "the multilingual text has no Chinese, so random characters stand in; see the parameter chinese"
-    run.fall_back("chinese", note)
-    return chinese_lines(random_words(run.seed))
+@dataclass(frozen=True)
+class Bulk(Text):
+    """A text repeated to about `size` bytes, whole or cut into documents."""
+
+    size: float
+
+    @cached_property
+    def unit(self) -> str:
+        """What is repeated. It ends in a line end and starts with none, so GPT-2's ids repeat too."""
+        return self.source.without_specials(self.content)[: int(self.size)].strip() + "\n"
+
+    @cached_property
+    def unit_bytes(self) -> int:
+        return len(self.unit.encode())
+
+    def copies(self, size: float | None = None) -> int:
+        return max(1, round(min(size or self.size, self.size) / self.unit_bytes))
+
+    @cached_property
+    def ids(self) -> list[int]:
+        return self.source.ids([self.unit])[0]
+
+    @cached_property
+    def documents(self) -> list[str]:
+        starts = range(0, len(self.unit), DOCUMENT_CHARACTERS)
+        return [self.unit[start : start + DOCUMENT_CHARACTERS] for start in starts]
+
+    @cached_property
+    def document_ids(self) -> list[list[int]]:
+        return self.source.ids(self.documents)
 
 
-def chinese_lines(text: str) -> str:
-    def is_chinese(line: str) -> bool:
-        return 2 * len(re.findall("[\u4e00-\u9fff]", line)) > len(line) and not re.search("[\u3041-\u30ff]", line)
+@dataclass(frozen=True)
+class File(Bulk):
+    """The same in a file, whose format is its `kind`."""
 
-    return "\n".join(filter(is_chinese, text.split("\n")))
-
-
-def awkward(seed: int, lines: int = 2000) -> str:
-    """Random mixes of whatever GPT-2's split treats in its own way."""
-    rng = random.Random(seed)
-    fragments = [*"'''   \n\t\rstmdrvelS019!?.-\xa0é²\u0301Ж\u3000水\u1c89🙂", "'ll", "'re", " the", "-" * 40]
-    return "\n".join("".join(rng.choices(fragments, k=rng.randint(1, 30))) for _ in range(lines))
-
-
-def windows(text: str, encoding: tiktoken.Encoding | Tokenizer, lengths: Sequence[int]) -> Windows:
-    """For each length in tokens, the paper's evenly spaced windows, by call number. A short text is repeated.
-
-    Every call gets a new `str`, as a server would: Python keeps a string's UTF-8 once a library has asked for it.
-    """
-    if not lengths or not all(isinstance(length, int) and length > 0 for length in lengths):
-        raise ValueError(f"lengths: expected a list of positive whole numbers, got {lengths!r}")
-    ids = encoding.encode_ordinary(text + "\n")
-    distinct, places = np.unique(ids, return_inverse=True)
-    sizes = np.array(list(map(len, encoding.decode_tokens_bytes(distinct.tolist()))))[places]
-    data = encoding.decode_bytes(ids)
-
-    def of_length(length: int) -> Callable[[int], str]:
-        copies = ceil_div(length, len(ids))
-        pool, edges = data * copies, np.append(0, np.tile(sizes, copies).cumsum())
-        starts = np.unique(np.linspace(0, len(ids) * copies - length, WINDOWS).astype(int))
-        cuts = [pool[edges[start] : edges[start + length]].decode(errors="ignore").encode() for start in starts]
-        return lambda call: cuts[call % len(cuts)].decode()
-
-    return {length: of_length(length) for length in lengths}
-
-
-def long_pieces(size: int, seed: int) -> dict[str, str]:
-    """Texts of `size` bytes that are each a single piece."""
-    rng = random.Random(seed)
-    return {
-        "random digits": "".join(rng.choices(string.digits, k=size)),
-        "DNA": "".join(rng.choices("ACGT", k=size)),
-        "random letters": "".join(rng.choices(string.ascii_lowercase, k=size)),
-        "abab…": "ab" * (size // 2),
-        "dashes": "-" * size,
-        "one Chinese character": "水" * (size // 3),
-    }
-
-
-def dna_lines(seed: int) -> str:
-    """Lines of 70 bases, as in a FASTA file: every piece is too long for one thread."""
-    rng = random.Random(seed)
-    return "\n".join("".join(rng.choices("ACGT", k=70)) for _ in range(2000))
+    def columns(self) -> dict[str, Any]:
+        return {"file": self.kind, "bytes": self.copies() * self.unit_bytes}

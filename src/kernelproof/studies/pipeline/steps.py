@@ -16,7 +16,6 @@ from kernelproof.lab import Run
 from kernelproof.lab.datasets import GPT2_ON_HUB, file_and_options, inspect_corpus
 from kernelproof.readers.formats import DEFAULT_FIELD, TEXT
 from kernelproof.studies.flash_kmeans.vector_sets import token_embeddings
-from kernelproof.studies.pipeline_figures import draw_clusters as draw_clusters
 
 RANDOM_WIDTH = 256
 SHORTEST_DOCUMENT = 200  # characters; shorter lines, such as headings, join the next

@@ -1,8 +1,15 @@
-// GPUTOK's design, rebuilt from its description: a block for each sequence, and one merge a round.
-// The one addition keeps it exact: sequences are cut, and pairs merged, only within GPT-2's pieces.
+// GPUTOK's design, rebuilt from its description: one thread block per sequence, and one merge per round.
+//
+// first_tokens      Maps each byte to its token, and flags the first token of each of GPT-2's pieces.
+// merge_baseline    Each round is a block-wide argmin of the pairs' ranks (warp shuffles, then shared memory),
+//                   a compaction by cub::BlockScan into a second buffer, and a __syncthreads.
+// merge_optimised   The same, with a shift in place of the scan.
+//
+// Tokens are double-buffered in shared memory, or in global memory if a sequence is too long for that.
+// The flags are our one addition, and keep it exact: sequences are cut, and pairs merged, only within pieces.
 #include <cub/block/block_scan.cuh>
 
-#include "../../bpe/kernels/split.cuh"
+#include "../../../bpe/kernels/split.cuh"
 
 constexpr u32 STARTS_PIECE = 1u << 31;  // on a token
 constexpr u64 NONE = ~0ull;

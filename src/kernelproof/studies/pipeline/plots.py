@@ -1,4 +1,4 @@
-"""The pipeline's figure. It is apart so that redrawing it does not import three libraries."""
+"""The figure of notebook 50. Redrawing it imports none of the libraries."""
 
 import textwrap
 
@@ -9,7 +9,7 @@ from kernelproof.lab import Results, style
 from kernelproof.lab.plotting import canvas
 
 
-def draw_clusters(results: Results) -> Figure:
+def clusters(results: Results) -> Figure:
     table = results.tables["clusters"].head(30)
     most = 1.12 * table["documents"].max()
     table = table.iloc[canvas.this_page(range(len(table)), [0.22] * len(table), margin=1.3)]

@@ -1,6 +1,5 @@
-"""One run from a file to shards. A script, so that each library has a process's memory and imports to itself."""
+"""One run from a file to shards. It runs in a fresh interpreter, so this module imports as little as it can."""
 
-import json
 import os
 import re
 import resource
@@ -17,6 +16,14 @@ import numpy as np
 
 _IDS_TO_A_SHARD = 1 << 23
 _BLOCKS_TO_A_PART = 64
+
+
+def timed(program: Callable[..., Callable[[], object]], **arguments: Any) -> dict[str, float]:
+    """`program` does its imports, and returns the work to time."""
+    work = program(**arguments)
+    began = time.perf_counter()
+    work()
+    return {"seconds": time.perf_counter() - began, "peak_bytes": _peak_bytes()}
 
 
 def ours(file: str, out: Path, model: str, device: str, **_: Any) -> Callable[[], object]:
@@ -82,11 +89,3 @@ def _peak_bytes() -> int:
     if status.exists() and (found := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
         return int(found[1]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-if __name__ == "__main__":
-    arguments = json.loads(sys.argv[2])
-    imported = globals()[sys.argv[1]](**arguments | {"out": Path(arguments["out"])})
-    began = time.perf_counter()
-    imported()
-    print(json.dumps({"seconds": time.perf_counter() - began, "peak_bytes": _peak_bytes()}))

@@ -1,11 +1,8 @@
-"""Our rebuild of the paper's design, kept for comparison, and a CPU model of the rule in its released code."""
+"""The launcher of our rebuild of the paper's kernels."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache
-from itertools import pairwise
 from pathlib import Path
 from time import perf_counter
 from typing import Literal
@@ -14,7 +11,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kernelproof.bpe import reference
 from kernelproof.bpe.cuda import program, tables
 from kernelproof.bpe.texts import utf8
 from kernelproof.bpe.vocabulary import Vocabulary
@@ -23,7 +19,6 @@ from kernelproof.gpu.jit import Program, ceil_div
 
 SEQUENCE_BYTES = 2048
 SEQUENCE_THREADS = 256
-RELEASED_ROUNDS = 50
 _MAP_FACTOR = 0x1E3779B97F4A7C15
 
 KERNELS = Program(
@@ -62,21 +57,21 @@ class PaperTokenizer:
         ids, extents = np.empty(length, np.int32), np.empty((ceil_div(length, SEQUENCE_BYTES), 2), np.uint32)
         stream = streams.current_stream(self._device)
         with stream.selected(), ExitStack() as buffers:
-            text_at, tokens_at, ids_at, spare_at, extents_at = (
+            text_ptr, tokens_ptr, ids_ptr, spare_ptr, extents_ptr = (
                 buffers.enter_context(self._buffer(stream, size, allocation))
                 for size in (length, ids.nbytes, ids.nbytes, ids.nbytes, extents.nbytes)
             )
             with self._timed("copies"):
-                stream.copy(text_at, data.ctypes.data, length)
+                stream.copy(text_ptr, data.ctypes.data, length)
             with self._timed("kernels"):
-                first = self._tables.data_ptr(), text_at, length, tokens_at, self._status.data_ptr()
+                first = self._tables.data_ptr(), text_ptr, length, tokens_ptr, self._status.data_ptr()
                 stream.launch(KERNELS, "first_tokens", ceil_div(length, program.TILE), program.TILE_THREADS, *first)
-                merge = self._map.data_ptr(), len(self._map), tokens_at, length, ids_at, spare_at, extents_at
+                merge = self._map.data_ptr(), len(self._map), tokens_ptr, length, ids_ptr, spare_ptr, extents_ptr
                 stream.launch(KERNELS, f"merge_{kernel}", len(extents), SEQUENCE_THREADS, *merge)
                 stream.synchronize()
             with self._timed("copies"):
-                stream.copy(ids.ctypes.data, ids_at, ids.nbytes)
-                stream.copy(extents.ctypes.data, extents_at, extents.nbytes)
+                stream.copy(ids.ctypes.data, ids_ptr, ids.nbytes)
+                stream.copy(extents.ctypes.data, extents_ptr, extents.nbytes)
                 stream.synchronize()
         return np.concatenate([ids[begin : begin + count] for begin, count in extents.tolist()]).tolist()
 
@@ -116,39 +111,3 @@ def _merge_map(vocabulary: Vocabulary) -> NDArray[np.uint64]:
             slot = (slot + 1) % size
         entries[slot] = key, rank << 32 | merged
     return np.array([entries.get(slot, (2**64 - 1, 2**64 - 1)) for slot in range(size)], np.uint64)
-
-
-def encode_unsplit(text: str, vocabulary: Vocabulary, cut_every: int | None = None) -> list[int]:
-    """True BPE, but without GPT-2's split, on the whole text or on stretches of `cut_every` bytes."""
-    ranks = vocabulary.ranks
-    return [ranks[token] for stretch in _stretches(text, cut_every) for token in reference.merge(stretch, ranks)]
-
-
-def encode_as_released(text: str, vocabulary: Vocabulary) -> list[int]:
-    """The rule of the released optimised kernel and of its CPU reference. A model of them, not their binary.
-
-    Besides having no split, a round merges every pair that outranks its two neighbours, not the best pair alone.
-    """
-    merged_of = _merged_tokens(vocabulary)
-    ids = []
-    for stretch in _stretches(text, SEQUENCE_BYTES):
-        tokens = [vocabulary.ranks[bytes([byte])] for byte in stretch]
-        for _ in range(RELEASED_ROUNDS):
-            ranks = [math.inf, *(merged_of.get(pair, math.inf) for pair in pairwise(tokens)), math.inf]
-            winners = [at for at in range(len(tokens) - 1) if ranks[at] >= ranks[at + 1] < ranks[at + 2]]
-            if not winners:
-                break
-            for at in reversed(winners):
-                tokens[at : at + 2] = [merged_of[tokens[at], tokens[at + 1]]]
-        ids += tokens
-    return ids
-
-
-@lru_cache(maxsize=1)
-def _merged_tokens(vocabulary: Vocabulary) -> dict[tuple[int, int], int]:
-    return {(left, right): merged for left, right, merged in vocabulary.merges}
-
-
-def _stretches(text: str, size: int | None) -> list[bytes]:
-    data = utf8(text)
-    return [data[start : start + size] for start in range(0, len(data), size)] if size else [data]

@@ -5,16 +5,17 @@ from difflib import SequenceMatcher
 from functools import cache
 from typing import Any
 
-import matplotlib.pyplot as plt
 import pandas as pd
 import torch
-from matplotlib.figure import Figure
 
-from kernelproof.lab import Estimate, Results, Run, style
+from kernelproof.bpe import Tokenizer
+from kernelproof.lab import Estimate, Run, style
+from kernelproof.lab.bench.benchmark import Row
 from kernelproof.lab.bench.stats import mean
 from kernelproof.lab.datasets import GPT2_ON_HUB
-from kernelproof.studies.gputok.contenders import OURS_LIST, Lineup
-from kernelproof.studies.gputok.design import encode_as_released
+from kernelproof.studies.gputok.experiments.latency import Encode
+from kernelproof.studies.gputok.providers import TokenizerProvider
+from kernelproof.studies.gputok.workloads import Text
 
 RELEASED_RULE = f"{style.DESIGN}, released rule on the CPU"
 PROMPT_CHARACTERS, CONTINUATION_CHARACTERS = 384, 200
@@ -22,7 +23,16 @@ FEWEST_PROMPTS = 100  # for a verdict: with fewer, one changed continuation can 
 SCORES = ["word overlap", "character overlap", "sequence similarity"]
 _BATCH = 64
 
-Prompt = tuple[int, ...]
+Ids = tuple[int, ...]
+
+
+class PromptIds(Encode[Text]):
+    """Counts the prompts whose ids differ from tiktoken's, and keeps the ids for the model."""
+
+    def check(self, provider: TokenizerProvider, call: Any) -> Row:
+        ids = [provider.ids(self.tokenizer(provider), prompt) for prompt in self.workload.content]
+        changed = sum(a != b for a, b in zip(ids, self.source.ids(self.workload.content), strict=True))
+        return {"prompts": len(ids), "ids differ from tiktoken's": changed, "ids": list(map(tuple, ids))}
 
 
 def load_model(run: Run, name: str) -> Any:
@@ -45,8 +55,6 @@ def load_model(run: Run, name: str) -> Any:
 
 def passages(text: str, count: int) -> list[tuple[str, str]]:
     """Prompts and their true continuations: from the starts of long lines, as in the paper, or else cut anywhere."""
-    if not isinstance(count, int) or count < 1:
-        raise ValueError(f"prompts: expected a positive whole number, got {count!r}")
     size = PROMPT_CHARACTERS + CONTINUATION_CHARACTERS
     found = [line.strip() for line in text.split("\n") if len(line.strip()) >= size]
     if len(found) < count:
@@ -56,24 +64,12 @@ def passages(text: str, count: int) -> list[tuple[str, str]]:
     return [(passage[:PROMPT_CHARACTERS], passage[PROMPT_CHARACTERS:size]) for passage in found[:count]]
 
 
-def tokenize(lineup: Lineup, prompts: Sequence[str]) -> dict[str, list[Prompt]]:
-    entries = {name: entry for name, entry in lineup.entries.items() if name != OURS_LIST}
-    ids = {name: [tuple(entry.ids(prompt)) for prompt in prompts] for name, entry in entries.items()}
-    return ids | {RELEASED_RULE: [tuple(encode_as_released(prompt, lineup.ours.vocabulary)) for prompt in prompts]}
-
-
-def changed_prompts(ids: Mapping[str, list[Prompt]]) -> pd.DataFrame:
-    expected = ids[style.TIKTOKEN]
-    rows = [(name, len(own), sum(a != b for a, b in zip(own, expected, strict=True))) for name, own in ids.items()]
-    return pd.DataFrame(rows, columns=["contender", "prompts", "ids differ from tiktoken's"])
-
-
-def generate(model: Any, ids: Mapping[str, list[Prompt]], new_tokens: int) -> dict[Prompt, list[int]]:
+def generate(model: Any, ids: Mapping[str, list[Ids]], new_tokens: int) -> dict[Ids, list[int]]:
     """Greedy continuations. The same ids can only give the same one, so each distinct prompt is run once."""
     end = model.config.eos_token_id
     room = model.config.n_positions - new_tokens
     distinct = sorted({prompt for prompts in ids.values() for prompt in prompts}, key=lambda p: (len(p), p))
-    written: dict[Prompt, list[int]] = {}
+    written: dict[Ids, list[int]] = {}
     for first in range(0, len(distinct), _BATCH):
         batch = distinct[first : first + _BATCH]
         width = min(len(batch[-1]), room)
@@ -103,11 +99,11 @@ def similarity(written: str, truth: str) -> tuple[float, float, float]:
 
 
 def score(
-    lineup: Lineup, ids: Mapping[str, list[Prompt]], written: Mapping[Prompt, list[int]], truths: Sequence[str]
+    tokenizer: Tokenizer, ids: Mapping[str, list[Ids]], written: Mapping[Ids, list[int]], truths: Sequence[str]
 ) -> pd.DataFrame:
     scores = cache(similarity)  # most tokenizers lead to the same text
     rows = [
-        (name, index, *scores(lineup.ours.decode(written[prompt]), truth))
+        (name, index, *scores(tokenizer.decode(written[prompt]), truth))
         for name, prompts in ids.items()
         for index, (prompt, truth) in enumerate(zip(prompts, truths, strict=True))
     ]
@@ -125,23 +121,3 @@ def differences(scores: pd.DataFrame) -> pd.DataFrame:
 def largest_difference(scores: pd.DataFrame, name: str) -> Estimate:
     rows = differences(scores).query("contender == @name")
     return Estimate(*rows.loc[rows["difference"].abs().idxmax(), ["difference", "low", "high"]])
-
-
-def draw(results: Results) -> Figure | None:
-    if "scores" not in results.tables:
-        return None
-    table = differences(results.tables["scores"])
-    limit = 100 * results.tables["published"]["limit"].iloc[0]
-    figure, _ = plt.subplots(1, len(SCORES), figsize=(11, 3.4), sharey=True, sharex=True)
-    for ax, (kind, rows) in zip(figure.axes, table.groupby("score", sort=False), strict=True):
-        for y, (name, value, low, high) in enumerate(rows[["contender", "difference", "low", "high"]].to_numpy()):
-            ax.errorbar(
-                100 * value, y, xerr=[[100 * (value - low)], [100 * (high - value)]], fmt="o", color=style.colour(name)
-            )
-        ax.set_yticks(range(len(rows)), rows["contender"])
-        for x in -limit, limit:
-            ax.axvline(x, color=style.INK, linestyle="--", linewidth=1.2, label=f"published: within {limit:g}")
-        ax.set(title=kind.capitalize(), xlabel="% points from tiktoken", ylim=(len(rows) - 0.5, -0.5))
-        ax.margins(x=0.15)
-    style.legend(figure)
-    return figure

@@ -1,0 +1,1 @@
+"""GPUTOK as published: its kernels rebuilt, and a CPU model of the rule in its released code."""

@@ -1,0 +1,90 @@
+"""The time from Python strings to a model's `input_ids` and `attention_mask` on the device."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cached_property, partial
+from typing import Any
+
+import pandas as pd
+import tiktoken
+import torch
+
+from kernelproof.bpe import Tokenizer
+from kernelproof.lab import Contender, break_even, speedup, style
+from kernelproof.lab.bench.benchmark import Entry
+from kernelproof.lab.bench.tidy import fastest
+from kernelproof.lab.bench.timing import Clock
+from kernelproof.lab.bench.worker import Worker
+from kernelproof.studies.gputok.experiments import cold_start
+from kernelproof.studies.gputok.experiments.latency import Encode
+from kernelproof.studies.gputok.providers import PAD_ID, TokenizerProvider
+from kernelproof.studies.gputok.reference import require
+from kernelproof.studies.gputok.vocabularies import Source
+from kernelproof.studies.gputok.workloads import Batch, Prompt
+
+
+class ModelInput(Encode[Prompt | Batch]):
+    """Each library's quickest way, for one prompt or a batch."""
+
+    def texts(self, call: int) -> list[str]:
+        given = self.workload.input(call)
+        return [given] if isinstance(given, str) else given
+
+    @cached_property
+    def _padded(self) -> list[torch.Tensor]:
+        rows = [torch.tensor(ids, dtype=torch.int64) for ids in self.source.ids(self.texts(0))]
+        pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
+        return [pad(rows, padding_value=PAD_ID), pad(list(map(torch.ones_like, rows)))]
+
+    def prepare(self, provider: TokenizerProvider) -> Any:
+        return provider.model_input(self.tokenizer(provider), self.device)
+
+    def check(self, provider: TokenizerProvider, call: Any) -> None:
+        require(all(map(torch.equal, (tensor.cpu() for tensor in call(self.texts(0))), self._padded)))
+
+    def contender(self, provider: TokenizerProvider, call: Any, clock: Clock | None = None) -> Contender:
+        return Contender(call)  # on the wall clock, since every provider ends on the device
+
+    def time(self, entries: Mapping[str, Entry], clock: Clock | None = None, **options: Any) -> pd.DataFrame:
+        return super().time(entries, inputs=self.texts, **options)
+
+
+def leads(samples: pd.DataFrame) -> pd.DataFrame:
+    """For each vocabulary, our speed-up over the fastest other library."""
+    rows = []
+    for name, group in samples.groupby("vocabulary", sort=False):
+        peer = fastest(group[group["contender"] != style.OURS])
+        rows.append((name, peer, *speedup(group, style.OURS, peer)))
+    return pd.DataFrame(rows, columns=["vocabulary", "fastest peer", "speedup", "low", "high"])
+
+
+def level_from(samples: pd.DataFrame) -> pd.DataFrame:
+    """The length from which ours stays level with each peer, or ahead."""
+    peers = samples.loc[samples["contender"] != style.OURS, "contender"].unique()
+    rows = [(peer, *break_even(samples, style.OURS, peer, "tokens")) for peer in peers]
+    return pd.DataFrame(rows, columns=["peer", "tokens", "low", "high"])
+
+
+def second_start(sources: Sequence[Source], samples: int) -> pd.DataFrame:
+    """In new processes, up to the first result. They all import torch at once, untimed, and then take turns."""
+    rows = []
+    with ExitStack() as stack:
+        workers = [stack.enter_context(Worker()) for _ in range(samples * len(sources))]
+        with ThreadPoolExecutor(len(workers)) as pool:
+            list(pool.map(lambda worker: worker.call(exec, "import torch"), workers))
+        for source in sources:
+            method, name = _way_to_load(source)
+            getattr(Tokenizer, method)(name, source.device).encode("fills the caches")
+            for _ in range(samples):
+                with workers.pop() as worker:
+                    seconds = worker.call(cold_start.first_result, method, name, str(source.device))
+                rows.append((source.name, style.OURS, method, seconds))
+    return pd.DataFrame(rows, columns=["vocabulary", "contender", "call", "seconds"])
+
+
+def _way_to_load(source: Source) -> tuple[str, str]:
+    """Tokenizer's method and its argument: the vocabulary's name, if it has one."""
+    if source.pretrained is None and source.name in tiktoken.list_encoding_names():
+        return "from_tiktoken", source.name
+    return "from_pretrained", source.pretrained or str(source.file)

@@ -1,0 +1,83 @@
+"""How long one call takes, from a Python string. The other experiments build on `Encode`."""
+
+import time
+from collections.abc import Mapping
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+import torch
+
+from kernelproof.lab import (
+    Benchmark,
+    Contender,
+    style,
+)
+from kernelproof.lab.bench.benchmark import Entry, Row
+from kernelproof.lab.bench.timing import FEW_SAMPLES, MIN_SAMPLES, Clock
+from kernelproof.studies.gputok import stress
+from kernelproof.studies.gputok.providers import TokenizerProvider
+from kernelproof.studies.gputok.reference import require
+from kernelproof.studies.gputok.workloads import PAPER_TOKENS, Prompt, Text
+
+UNSEEN, PAUSED = "unseen text", "after a pause"
+PAUSE_SECONDS = 0.05
+
+T = TypeVar("T", bound=Text)
+
+
+class Encode(Benchmark[T]):
+    """A peer with other ids than the vocabulary's own library is left out, unless `strict` is off."""
+
+    def __init__(self, workload: T, device: torch.device, seed: int, strict: bool = True) -> None:
+        super().__init__(workload, device, seed)
+        self.source, self.strict = workload.source, strict
+
+    @cached_property
+    def expected(self) -> list[int]:
+        return self.source.ids([self.workload.input(0)])[0]
+
+    def tokenizer(self, provider: TokenizerProvider) -> Any:
+        return self.source.loaded(provider.make)
+
+    def prepare(self, provider: TokenizerProvider) -> Any:
+        return partial(provider.encode, self.tokenizer(provider), self.workload.content)
+
+    def check(self, provider: TokenizerProvider, call: Any) -> Row | None:
+        if self.strict or provider.name.startswith(style.OURS):
+            require(provider.ids(self.tokenizer(provider), self.workload.input(0)) == self.expected)
+        return None
+
+    def on_device(self, data: bytes) -> torch.Tensor:
+        return torch.tensor(np.frombuffer(data, np.uint8), device=self.device)
+
+
+class Latency(Encode[Prompt]):
+    """Word caches have seen the text before, which is their best case."""
+
+    def prepare(self, provider: TokenizerProvider) -> Any:
+        return partial(provider.encode, self.tokenizer(provider))
+
+    def time(self, entries: Mapping[str, Entry], clock: Clock | None = None, **options: Any) -> pd.DataFrame:
+        at_least = MIN_SAMPLES if self.workload.tokens == PAPER_TOKENS else FEW_SAMPLES  # more where a verdict rests
+        return super().time(entries, inputs=self.workload.input, **{"at_least": at_least} | options)
+
+
+class Cold(Latency):
+    """Each side's bad case: a word cache that has not seen the text, or a host and GPU left idle."""
+
+    def contender(self, provider: TokenizerProvider, call: Any, clock: Clock | None = None) -> Contender:
+        other_text = (stress.source_code(4) * 2)[: len(self.workload.input(0))]
+
+        def fresh() -> Any:
+            new = provider.make(self.source)
+            for _ in range(3):  # a text as long, so that threads and their tables are ready and only the words are new
+                provider.encode(new, other_text)
+            return new
+
+        def rested() -> Any:
+            time.sleep(PAUSE_SECONDS)
+            return self.tokenizer(provider)
+
+        return Contender(provider.encode, provider.clock, {UNSEEN: fresh, PAUSED: rested}[provider.variant])

@@ -1,0 +1,145 @@
+"""From a file to shards: speed and host memory, beside gigatoken doing the same."""
+
+import json
+import shutil
+import tempfile
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+
+from kernelproof.bpe.corpus import Shards, plan
+from kernelproof.bpe.pretokenize.cut_points import Cuts
+from kernelproof.lab import (
+    Benchmark,
+    display,
+    style,
+)
+from kernelproof.lab.bench.benchmark import Entry, Row
+from kernelproof.lab.bench.scratch import MEMORY_BACKED, has_room
+from kernelproof.lab.bench.timing import Clock
+from kernelproof.lab.bench.worker import Worker
+from kernelproof.readers.lines import TextReader
+from kernelproof.readers.sources import inspect_all
+from kernelproof.studies.gputok.experiments import streaming_process
+from kernelproof.studies.gputok.providers import (
+    ShardWriter,
+)
+from kernelproof.studies.gputok.reference import require
+from kernelproof.studies.gputok.vocabularies import Source
+from kernelproof.studies.gputok.workloads import PARQUET, PLAIN, File
+
+_ROW_GROUP_BYTES = 32 << 20
+_CHECKED_AT_ONCE = 8  # shards
+_ROOM = 3  # times the file's size: itself, and at worst two bytes of ids for each of its own
+
+
+class ToShards(Benchmark[File]):
+    """A new process for each sample, with the providers in turn. The first sample's shards are the ones checked."""
+
+    def __init__(self, workload: File, device: torch.device, seed: int, folder: str) -> None:
+        super().__init__(workload, device, seed)
+        self.file, self.out = _saved(workload, Path(folder)), Path(folder, "shards")
+        self.edges = _safe_edges(workload.source, self.file) if workload.kind == PLAIN else None
+
+    def prepare(self, provider: ShardWriter) -> list[Row]:
+        return []  # gets a row for each sample
+
+    def sample(self, provider: ShardWriter, taken: list[Row], number: int) -> Row:
+        if number < len(taken):
+            return taken[number]
+        if self.out.exists():
+            shutil.rmtree(self.out)
+        given = {"file": str(self.file), "model": str(self.workload.source.file), "device": str(self.device)}
+        began = time.perf_counter()
+        with Worker(provider.process) as worker:
+            measured = worker.call(streaming_process.timed, provider.program, out=self.out, edges=self.edges, **given)
+            worker.join()
+        taken.append(measured | {"process_seconds": time.perf_counter() - began})
+        return taken[number]
+
+    def check(self, provider: ShardWriter, taken: list[Row]) -> None:
+        self.sample(provider, taken, 0)
+        bulk, copies = self.workload, self.workload.copies()
+        if bulk.kind == PLAIN:
+            ids, lengths = bulk.ids, [len(bulk.ids) * copies]
+        else:
+            ids, lengths = [*chain.from_iterable(bulk.document_ids)], list(map(len, bulk.document_ids)) * copies
+        require(repeats(sorted(self.out.glob("*.bin")), ids, copies))
+        if provider.name.startswith(style.OURS):  # the peers write no offsets
+            require(np.diff(Shards(self.out).offsets).tolist() == lengths)
+
+    def time(self, entries: Mapping[str, Entry], clock: Clock | None = None, **options: Any) -> pd.DataFrame:
+        return pd.DataFrame(
+            {**self.workload.columns(), "contender": name, "sample": number, **entry.apply(ToShards.sample, number)}
+            for number in range(options["samples"])
+            for name, entry in entries.items()
+        )
+
+
+def scratch_folder(folder: str | None, size: float) -> Path:
+    """Where the file and its shards go: by default, memory-backed storage if that has room."""
+    if not size >= 1000:
+        raise ValueError(f"file_megabytes: expected at least 0.001, got {size / 1e6:g}")
+    candidates = [MEMORY_BACKED, Path(tempfile.gettempdir())] if folder is None else [Path(folder).expanduser()]
+    for path in candidates:
+        if has_room(path, _ROOM * size):
+            if not path.is_relative_to(MEMORY_BACKED):
+                display.note("Note: the shards may be written to a disk.")
+            return path
+    raise ValueError(f"folder: needs one with {_ROOM * size / 1e9:.3g} GB free; name another, or lower file_megabytes")
+
+
+def repeats(shards: list[Path], ids: list[int], copies: int) -> bool:
+    """Whether the shards hold exactly `copies` of `ids`."""
+    unit = np.array(ids, np.uint16)
+    *starts, end = accumulate((shard.stat().st_size for shard in shards), initial=0)
+
+    def goes_on_from(start: int, shard: Path) -> bool:
+        found, period = np.fromfile(shard, np.uint16), np.roll(unit, -(start // unit.itemsize))
+        stretches = (found[first : first + len(unit)] for first in range(0, len(found), len(unit)))
+        return all(np.array_equal(stretch, period[: len(stretch)]) for stretch in stretches)
+
+    with ThreadPoolExecutor(_CHECKED_AT_ONCE) as pool:
+        return end == unit.nbytes * copies and all(pool.map(goes_on_from, starts, shards))
+
+
+def table(samples: pd.DataFrame) -> pd.DataFrame:
+    shown = {
+        "file": samples["file"],
+        "text, GB": samples["bytes"] / 1e9,
+        "contender": samples["contender"],
+        "GB/s": samples["bytes"] / samples["seconds"] / 1e9,
+        "GB/s, whole process": samples["bytes"] / samples["process_seconds"] / 1e9,
+        "peak memory, GB": samples["peak_bytes"] / 1e9,
+    }
+    return pd.DataFrame(shown).groupby(["file", "text, GB", "contender"], sort=False).median().reset_index()
+
+
+def _saved(bulk: File, folder: Path) -> Path:
+    documents, kind, copies = bulk.documents, bulk.kind, bulk.copies()
+    if kind == PARQUET:
+        table, step = pa.table({"text": documents}), max(1, _ROW_GROUP_BYTES // bulk.unit_bytes)
+        # A dictionary would hold the repeats only once, which no real corpus allows.
+        with pq.ParquetWriter(file := folder / "corpus.parquet", table.schema, use_dictionary=False) as writer:
+            for first in range(0, copies, step):
+                writer.write_table(pa.concat_tables([table] * min(step, copies - first)))
+        return file
+    lines = "".join(f"{json.dumps({'text': text}, ensure_ascii=False)}\n" for text in documents)
+    file, unit = (folder / "corpus.txt", bulk.unit) if kind == PLAIN else (folder / "corpus.jsonl", lines)
+    with file.open("wb") as opened:
+        opened.writelines([unit.encode()] * copies)
+    return file
+
+
+def _safe_edges(source: Source, file: Path) -> list[int]:
+    blocks = TextReader(Cuts(source.ours.vocabulary).last).parts(inspect_all([file], "text")[0], plan.BLOCK_BYTES)
+    return [0, *(block.end for block in blocks)]

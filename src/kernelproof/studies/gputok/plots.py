@@ -1,0 +1,255 @@
+"""The figures of notebooks 10 to 17, drawn from stored results."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from kernelproof.lab import Results, milliseconds, speedups, style, summarize
+from kernelproof.lab.claims.register import number
+from kernelproof.lab.plotting.bar_charts import mark_speedups, published_claim
+from kernelproof.studies import hardware
+from kernelproof.studies.gputok.experiments.breakdown import API_PARTS
+from kernelproof.studies.gputok.experiments.generation import differences
+from kernelproof.studies.gputok.experiments.throughput import rates
+from kernelproof.studies.gputok.providers import OursToList, Tokenizers
+from kernelproof.studies.gputok.workloads import PAPER_TOKENS
+
+
+def parity(results: Results) -> Figure:
+    table = results.tables["parity"]
+    share = 100 * table["mismatches"] / table["tiktoken's tokens"]
+    figure = plt.figure(figsize=(11, 4))
+    for ax, rows in _panels(figure, table.assign(median=share, low=share, high=share), "text"):
+        style.bars(ax, rows, text="{:.2g}")
+        ax.set(xlabel="tokens that differ, %", xlim=(0, 1.3 * max(rows["median"].max(), 0.01)))
+    figure.suptitle("Disagreement with tiktoken", x=0.01, ha="left", fontweight="bold")
+    published = f"Published for the paper's design: {published_claim('gputok.parity').published_as}."
+    style.caption(figure, f"{style.provenance(results)} {published}")
+    return figure
+
+
+def latency(results: Results) -> Figure:
+    samples = results.tables["samples"]
+    figure, (time_ax, ratio_ax) = plt.subplots(1, 2, figsize=(11, 4.8))
+    _by_length(time_ax, milliseconds(samples, "tokens"), "median")
+    _by_length(ratio_ax, speedups(samples, style.TIKTOKEN, "tokens"), "speedup")
+    time_ax.set(title="One call, from a Python string", xlabel="tokens in the text", ylabel="milliseconds")
+    ratio_ax.set(title="Speed-up over tiktoken", xlabel="tokens in the text", ylabel="times faster")
+    ratio_ax.axhline(1, color=style.colour(style.TIKTOKEN))
+    level, gain = (published_claim(f"gputok.{claim}").published for claim in ("break_even", "speedup_tiktoken"))
+    label = f"published: level, then {gain:g}×"
+    ratio_ax.plot([level, PAPER_TOKENS], [1, gain], "*", color=style.INK, markersize=12, label=label)
+    style.legend(figure)
+    return figure
+
+
+def one_length(results: Results) -> Figure:
+    samples, cold_samples = results.tables["samples"], results.tables["cold"]
+    tokens = cold_samples["tokens"].iloc[0]
+    rows = milliseconds(pd.concat([samples[samples["tokens"] == tokens], cold_samples])).sort_values("median")
+    figure, ax = plt.subplots(figsize=(8, 1.3 + 0.3 * len(rows)))
+    style.bars(ax, rows)
+    style.log_axis(ax, "x")
+    ax.set(title=f"{tokens:,} tokens from a Python string", xlabel="milliseconds, log scale")
+    if tokens == PAPER_TOKENS:
+        claims = {style.TIKTOKEN: "gputok.speedup_tiktoken", style.HUGGING_FACE: "gputok.speedup_hf"}
+        mark_speedups(ax, rows, style.DESIGN, claims)
+    return figure
+
+
+def work(results: Results) -> Figure:
+    table = results.tables["work"]
+    figure, _ = plt.subplots(1, 2, figsize=(9, 2.3), sharey=True)
+    for ax, column in zip(figure.axes, table.columns[1:], strict=True):
+        text = "{:,.0f}" if column == "rounds in sequence" else "{:.3g}"
+        style.bars(ax, table.assign(low=table[column], high=table[column]), column, text)
+        ax.set(title=f"{column.capitalize()}, estimated", xlabel=column)
+    return figure
+
+
+def paper_time(results: Results) -> Figure | None:
+    if "paper" not in results.tables:
+        return None
+    samples = results.tables["paper"]
+    samples = samples[samples["tokens"] == samples["tokens"].max()]
+    samples = samples.assign(host=samples["seconds"] * 1e3 - samples[API_PARTS].sum(axis=1))
+    medians = samples.groupby("contender", sort=False)[[*API_PARTS, "host"]].median()
+    figure, (parts_ax, share_ax) = plt.subplots(1, 2, figsize=(11, 4.2), width_ratios=[1.2, 1])
+    greys_and_yellow = ["#444444", "#F0E442", "#999999", "#DDDDDD"]
+    medians.plot.barh(stacked=True, ax=parts_ax, legend=False, color=greys_and_yellow, width=0.6)
+    totals = milliseconds(samples)
+    spread = [totals["median"] - totals["low"], totals["high"] - totals["median"]]
+    parts_ax.errorbar(totals["median"], range(len(totals)), xerr=spread, fmt="|", color=style.INK)
+    gain = published_claim("gputok.kernel_gain")
+    at = gain.published * medians.loc[style.DESIGN, "kernels"], medians.index.get_loc(style.DESIGN_BASELINE) - 0.38
+    parts_ax.plot(*at, "v", color=style.INK, label=f"published kernel gain: {gain.published_as}")
+    parts_ax.set(title=f"One call, {samples['tokens'].max():,} tokens", xlabel="milliseconds", ylabel="")
+    parts_ax.invert_yaxis()
+    parts_ax.grid(visible=False, axis="y")
+
+    setup = results.tables["setup"].iloc[0]
+    calls = np.geomspace(1, 100_000, 60)
+    for name in (style.DESIGN, style.DESIGN_POOLED):
+        warm = medians.loc[name]
+        share = (setup["ms"] + calls * warm["allocation"]) / (setup["ms"] + calls * warm[API_PARTS].sum())
+        share_ax.plot(calls, 100 * share, color=style.colour(name), marker=style.marker(name), markevery=10, label=name)
+    style.log_axis(share_ax, "x")
+    label = f"published: from {setup['published share']:.0%}"
+    share_ax.axhline(100 * setup["published share"], color=style.INK, linestyle="--", linewidth=1.2, label=label)
+    share_ax.set(title="Allocation's share, set-up included", ylim=(0, 100), ylabel="% of CUDA API time")
+    share_ax.set_xlabel("calls in the profile (computed from the medians)")
+    style.legend(figure)
+    return figure
+
+
+def our_time(results: Results) -> Figure:
+    samples = results.tables["ours"]
+    figure, ax = plt.subplots(figsize=(8, 2.7))
+    style.bars(ax, milliseconds(samples))
+    ax.set(title="Our tokenizer, by where the text starts", xlabel="milliseconds")
+    return figure
+
+
+def generation(results: Results) -> Figure | None:
+    if "scores" not in results.tables:
+        return None
+    table, limit = differences(results.tables["scores"]), 100 * published_claim("gputok.generation").published
+    figure = plt.figure(figsize=(11, 3.4))
+    for ax, rows in _panels(figure, table.assign(score=table["score"].str.capitalize()), "score", sharex=True):
+        for y, (name, value, low, high) in enumerate(rows[["contender", "difference", "low", "high"]].to_numpy()):
+            spread = [[100 * (value - low)], [100 * (high - value)]]
+            ax.errorbar(100 * value, y, xerr=spread, fmt="o", color=style.colour(name))
+        ax.set_yticks(range(len(rows)), rows["contender"])
+        for x in -limit, limit:
+            ax.axvline(x, color=style.INK, linestyle="--", linewidth=1.2, label=f"published: within {limit:g}")
+        ax.set(xlabel="% points from tiktoken", ylim=(len(rows) - 0.5, -0.5))
+        ax.margins(x=0.15)
+    style.legend(figure)
+    return figure
+
+
+def throughput(results: Results) -> Figure:
+    table, ceilings = rates(results.tables["samples"]), hardware.stored_ceilings(results)
+    traffic_of = results.tables["traffic"].set_index("text")["traffic per byte"]
+    figure = plt.figure(figsize=(12, 4.8))
+    for ax, rows in _panels(figure, table, "text", sharex=True):
+        style.bars(ax, rows)
+        style.log_axis(ax, "x")
+        memory = ceilings[hardware.MEMORY_COPY] / traffic_of[rows["text"].iloc[0]]
+        ax.axvline(memory, color=style.INK, linestyle=":", linewidth=1.2, label="the limit of memory")
+        if hardware.PCIE_PINNED in ceilings:
+            pcie = ceilings[hardware.PCIE_PINNED]
+            ax.axvline(pcie, color=style.MUTED, linestyle="-.", linewidth=1.2, label="the limit of PCIe")
+        ax.set_xlabel("GB/s of text, log scale")
+    figure.axes[0].set_xlim(table["low"].min() / 3, 3 * max(ax.dataLim.x1 for ax in figure.axes))
+    style.legend(figure)
+    return figure
+
+
+def long_pieces(results: Results) -> Figure:
+    table = milliseconds(results.tables["long_pieces"], ["piece", "bytes"])
+    figure, ax = plt.subplots(figsize=(8, 4.2))
+    ax.set_prop_cycle(color=sns.color_palette("Blues_r", 8))  # all of them are ours
+    for marker, (kind, rows) in zip("os^vDP", table.groupby("piece", sort=False), strict=False):
+        ax.plot(rows["bytes"], rows["median"], marker=marker, label=kind)
+        ax.fill_between(rows["bytes"], rows["low"], rows["high"], alpha=0.2, linewidth=0)
+    style.log_axis(ax, "x")
+    style.log_axis(ax, "y")
+    ax.set(title="Our tokenizer on one unbroken piece", xlabel="bytes", ylabel="milliseconds")
+    ax.legend(fontsize="small")
+    return figure
+
+
+def vocabulary_latency(results: Results) -> Figure:
+    samples = results.tables["latency"]
+    figure = plt.figure(figsize=(13, 1.8 + 0.3 * samples["vocabulary"].nunique()))
+    for ax, rows in _panels(figure, milliseconds(samples, ["text", "vocabulary"]), "text", sharex=True):
+        _by_vocabulary(ax, rows)
+        ax.set_xlabel(f"ms for {samples['tokens'].iloc[0]:,} tokens")
+    style.legend(figure)
+    return figure
+
+
+def resident(results: Results) -> Figure | None:
+    if "resident" not in results.tables:
+        return None
+    summary = rates(results.tables["resident"], ["text", "vocabulary"])
+    table, low, high = (summary.pivot_table(of, "vocabulary", "text", sort=False) for of in ("median", "low", "high"))
+    cells = table.map("{:.3g}".format) + low.map("  [{:.3g}, ".format) + high.map("{:.3g}]".format)
+    figure, ax = plt.subplots(figsize=(9.5, 1.5 + 0.35 * len(table)))
+    key = {"label": "GB of text per second"}
+    sns.heatmap(table, annot=cells, fmt="", annot_kws={"size": "small"}, cmap="Blues", vmin=0, cbar_kws=key, ax=ax)
+    ax.set(title="Our tokenizer on text that is already on the GPU", xlabel="", ylabel="")
+    ax.tick_params(axis="y", rotation=0)
+    return figure
+
+
+def prompts(results: Results) -> Figure:
+    samples = results.tables["prompts"]
+    figure, ax = plt.subplots(figsize=(9, 4.8))
+    _by_length(ax, milliseconds(samples, "tokens"), "median")
+    title = f"From a prompt to the model's input: {samples['vocabulary'].iloc[0]}"
+    ax.set(title=title, xlabel="tokens in the prompt", ylabel="milliseconds")
+    ax.legend(fontsize="small")
+    return figure
+
+
+def batch(results: Results) -> Figure:
+    samples = results.tables["batch"]
+    figure, ax = plt.subplots(figsize=(9, 2.2 + 0.3 * samples["vocabulary"].nunique()))
+    _by_vocabulary(ax, milliseconds(samples, "vocabulary"))
+    ax.set(title=f"{samples['texts'].iloc[0]:,} texts of 1 KB to padded tensors", xlabel="milliseconds")
+    style.legend(figure)
+    return figure
+
+
+def streaming(results: Results) -> Figure:
+    samples = results.tables["samples"]
+    samples = samples[samples["bytes"] == samples["bytes"].max()]
+    panels = {
+        "MB/s, after the imports": samples["bytes"] / samples["seconds"],
+        "MB/s, whole process": samples["bytes"] / samples["process_seconds"],
+        "peak host memory, MB": samples["peak_bytes"],
+    }
+    figure, _ = plt.subplots(1, len(panels), figsize=(12, 2.8), sharey=True)
+    for ax, (unit, values) in zip(figure.axes, panels.items(), strict=True):
+        style.bars(ax, summarize(samples.assign(value=values / 1e6), of="value"), text=number)
+        ax.set_xlabel(unit)
+    figure.axes[0].set_title(f"{number(samples['bytes'].max() / 1e6)} MB of text to shards")
+    return figure
+
+
+def _panels(figure: Figure, table: pd.DataFrame, by: str, sharex: bool = False) -> Iterator[tuple[Axes, pd.DataFrame]]:
+    """A titled panel for each value of a column, with its rows."""
+    figure.subplots(1, table[by].nunique(), sharex=sharex, sharey=True)
+    for ax, (title, rows) in zip(figure.axes, table.groupby(by, sort=False), strict=True):
+        ax.set_title(str(title))
+        yield ax, rows
+
+
+def _by_length(ax: Axes, summary: pd.DataFrame, y: str) -> None:
+    style.lines(ax, summary, "tokens", y, dashed=[OursToList.name, Tokenizers.name])  # a library's second call
+    style.log_axis(ax, "x")
+    style.log_axis(ax, "y")
+
+
+def _by_vocabulary(ax: Axes, summary: pd.DataFrame) -> None:
+    """A line for each vocabulary, and on it a mark and an interval for each provider."""
+    names = list(summary["vocabulary"].unique())
+    for contender, rows in summary.groupby("contender", sort=False):
+        spread = [rows["median"] - rows["low"], rows["high"] - rows["median"]]
+        look: dict[str, Any] = {"color": style.colour(str(contender)), "marker": style.marker(str(contender))}
+        if "(" in str(contender):  # a library's second call
+            look["markerfacecolor"] = "white"
+        ax.errorbar(
+            rows["median"], rows["vocabulary"].map(names.index), xerr=spread, linestyle="", label=contender, **look
+        )
+    ax.set_yticks(range(len(names)), names)
+    ax.set_ylim(len(names) - 0.5, -0.5)
+    style.log_axis(ax, "x")

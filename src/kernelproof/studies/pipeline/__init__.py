@@ -1,0 +1,1 @@
+"""Three of the libraries in a row: from files to topics."""
