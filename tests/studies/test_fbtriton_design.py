@@ -4,7 +4,7 @@ from triton_scripts import check_compile_script
 
 pytest.importorskip("triton")
 
-from kernelproof.studies.fbtriton import design
+from kernelproof.studies.fbtriton.design import module as design
 
 LR, EPS = 0.5, 0.1
 MIXED = [(7, 12), (1, 4), (5, 132)]
@@ -35,7 +35,7 @@ def random_lookups(tables, batch, longest, generator, dtype=torch.int64):
     return torch.cat(indices).to(dtype), offsets.to(dtype)
 
 
-def oracle(module, indices, offsets, scales, gradient):
+def reference(module, indices, offsets, scales, gradient):
     """The output, tables and momentum after a step, in float64. Bad lookups are skipped."""
     tables = [table.cpu().double() for table in module.tables()]
     scales = torch.ones(len(indices)) if scales is None else scales
@@ -58,7 +58,7 @@ def assert_step_is_right(module, indices, offsets, generator, weighted=False):
     device, batch = tables[0].device, (len(offsets) - 1) // len(tables)
     scales = torch.randn(len(indices), generator=generator) if weighted else None
     gradient = torch.randn(batch, sum(table.shape[1] for table in tables), generator=generator)
-    pooled, updated, momenta = oracle(module, indices, offsets, scales, gradient)
+    pooled, updated, momenta = reference(module, indices, offsets, scales, gradient)
 
     output = module(indices.to(device), offsets.to(device), scales.to(device) if weighted else None)
     output.backward(gradient.to(device))

@@ -2,30 +2,46 @@
 
 import math
 from dataclasses import replace
-from types import SimpleNamespace
+from functools import partial
+from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
 from marks import thorough
 
-from kernelproof.lab import Run
-from kernelproof.lab.results import provenance
+from kernelproof.lab import Run, Suite
+from kernelproof.lab.bench import benchmark
+from kernelproof.lab.bench.suite import Measurements
+from kernelproof.lab.bench.tidy import select
+from kernelproof.lab.results import load_results, provenance
 from kernelproof.lab.style import EMBEDDING_BAG, FBGEMM, OURS
 from kernelproof.studies import hardware
-from kernelproof.studies.fbtriton import catalogue, kernel_times, layers, lineup, memory, training, trial
-from kernelproof.studies.fbtriton.lineup import DESIGN, DESIGN_EARLY_SORT, ENTRIES, OURS_LATE_SORT
-from kernelproof.studies.fbtriton.workloads import Limits, Workload
+from kernelproof.studies.fbtriton import workloads
+from kernelproof.studies.fbtriton.experiments import memory, passes, training, update_kernels
+from kernelproof.studies.fbtriton.providers import (
+    DESIGN,
+    DESIGN_EARLY_SORT,
+    LAYERS,
+    OURS_LATE_SORT,
+    Design,
+    FbgemmCpu,
+    Ours,
+)
+from kernelproof.studies.fbtriton.workloads import SEGMENT_LENGTHS, Bags, Limits
 
+RECORDED = Path(__file__).parents[2] / "data" / "results" / "reference-h100"
 MILLISECONDS = {OURS: 0.25, OURS_LATE_SORT: 0.5, DESIGN: 1.0, DESIGN_EARLY_SORT: 0.8, FBGEMM: 2.0}
 
 
 @pytest.fixture(autouse=True)
 def tiny(monkeypatch):
     """Three tables of each workload and few rows, under its own name."""
-    monkeypatch.setattr(Workload, "scaled", lambda workload, _: workload.within(Limits(1 << 18, 1 << 17, tables=3)))
-    monkeypatch.setattr(lineup, "QUICK_MEMBERS", 2)
-    monkeypatch.setattr(catalogue, "RUN_LENGTHS", catalogue.RUN_LENGTHS[:3])
+    monkeypatch.setattr(Bags, "scaled", lambda workload, _: workload.within(Limits(1 << 18, 1 << 17, tables=3)))
+    monkeypatch.setattr(workloads, "QUICK_MEMBERS", 2)
+    monkeypatch.setattr(workloads, "SEGMENT_LENGTHS", workloads.SEGMENT_LENGTHS[:3])
+    yield
+    LAYERS.keep_only((), torch.device("cpu"))
 
 
 @pytest.fixture
@@ -49,20 +65,19 @@ def made_up_gpu(monkeypatch):
         rows = [(name, entry.clock, 0, MILLISECONDS.get(name, 9) / 1e3) for name, entry in contenders.items()]
         return pd.DataFrame(rows, columns=["contender", "clock", "sample", "seconds"]).assign(**columns)
 
-    def design(tables, device):
-        settings = SimpleNamespace(threshold=256, sort_in_forward=False, host_sync=False, fbgemm_sort=False)
-        check = layers.fbgemm(tables, device).check_bounds
-        return replace(layers.ours_like_the_peers(tables, device), module=settings, check_bounds=check)
+    def design(provider, tables, device):
+        ours = Ours().build(tables, device)
+        module = partial(ours.module)  # takes the design's settings and ignores them
+        vars(module).update(threshold=256, sort_in_forward=False, host_sync=False, fbgemm_sort=False)
+        return replace(ours, module=module, check_bounds=FbgemmCpu().build(tables, device).check_bounds)
 
-    for name, entry in ENTRIES.items():
-        if name.startswith(DESIGN):
-            monkeypatch.setitem(ENTRIES, name, entry._replace(build=design))
+    monkeypatch.setattr(Design, "build", design)
     monkeypatch.setattr("fbgemm_gpu.__variant__", "cuda")
     monkeypatch.setattr(Run, "__init__", start)
-    monkeypatch.setattr(trial, "measure", clock)
+    monkeypatch.setattr(benchmark, "measure", clock)
     monkeypatch.setattr(hardware, "transfer", lambda run: pd.DataFrame())
     monkeypatch.setattr(memory, "_requested", {"current": 0, "peak": 1 << 22}.get)
-    for name in ("set_device", "synchronize", "empty_cache", "reset_peak_memory_stats", "memory_allocated"):
+    for name in ("set_device", "synchronize", "empty_cache", "reset_peak_memory_stats"):
         monkeypatch.setattr(torch.cuda, name, lambda *_: 0)
 
 
@@ -107,13 +122,13 @@ class TestVerdicts:
         def profiled(contender, kernels, calls, device):
             return [6e-3 if "kernel_cta_per_row" in kernels else 1e-3] * calls
 
-        monkeypatch.setattr(kernel_times, "measure", profiled)
+        monkeypatch.setattr(update_kernels, "kernel_seconds", profiled)
         results = run_cells("31_tbe_backward")
         assert list(values(results, "design").values()) == pytest.approx([6, 2, 1])
         assert values(results, "ours")["fbtriton.backward"] == 4
 
     def test_a_profiler_that_gives_nothing_leaves_only_its_claim_untested(self, run_cells, monkeypatch):
-        monkeypatch.setattr(kernel_times, "measure", lambda *_: kernel_times.per_call([], 7))
+        monkeypatch.setattr(update_kernels, "kernel_seconds", lambda *_: update_kernels.per_call([], 7))
         results = run_cells("31_tbe_backward")
         assert list(values(results, "design").values()) == [None, 2, 1]
         assert "profiler gave 0" in results.manifest["findings"]["fbtriton.update_kernel"]["reason"]
@@ -125,15 +140,41 @@ class TestVerdicts:
     def test_steps(self, run_cells, corpus):
         results = run_cells("34_tbe_step", corpus=corpus)
         assert values(results, "design")["fbtriton.cuda_wins"] == 0
+        assert values(results, "ours")["fbtriton.cuda_wins"] == 0
+        peaks = results.tables["memory"].merge(results.tables["workloads"], on="case")
+        assert len(peaks) == 20 and (peaks["peak_bytes"] < 1 << 22).all()
+        assert list(peaks["bytes_per_lookup"]) == pytest.approx(list(peaks["peak_bytes"] / peaks["lookups"]))
         clocks = results.tables["family"].groupby("work")["clock"].agg(set).to_dict()
-        assert clocks == {trial.STEP: {"queued"}, trial.WITH_HOST: {"wall"}}
+        assert clocks == {passes.STEP: {"queued"}, passes.WITH_HOST: {"wall"}}
 
     @pytest.mark.parametrize("name", ["30_tbe_forward", "31_tbe_backward", thorough("34_tbe_step")])
     def test_without_fbgemms_cuda_its_claims_are_not_tested(self, run_cells, name, corpus, monkeypatch):
         monkeypatch.setattr("fbgemm_gpu.__variant__", "cpu")
-        monkeypatch.setattr(kernel_times, "measure", lambda *_: [1e-3])
+        monkeypatch.setattr(update_kernels, "kernel_seconds", lambda *_: [1e-3])
         results = run_cells(name, corpus=corpus)
         claims = [found for key, found in results.manifest["findings"].items() if key.startswith("fbtriton")]
         assert claims
         assert all(found["design"] is None and "needs the CUDA build" in found["reason"] for found in claims)
         assert EMBEDDING_BAG in set(results.tables["samples"]["contender"])
+
+    @pytest.mark.parametrize("name", ["30_tbe_forward", "31_tbe_backward", "32_tbe_overheads", "34_tbe_step"])
+    def test_the_recorded_samples_give_the_recorded_findings(self, run_cells, name, corpus, monkeypatch):
+        recorded = load_results(RECORDED / name)
+        samples = pd.concat(table for table in recorded.tables.values() if "work" in table and "seconds" in table)
+        checks = recorded.tables["workloads"].merge(recorded.tables["checks"], on="case")
+
+        def replay(suite, make, cases, providers=None, **options):
+            kind, cases = getattr(make, "func", make), list(cases)
+            works = [kind.work, passes.WITH_HOST] if kind is passes.StepOnBothClocks else kind.work
+            rows = select(samples, case=cases, work=works).assign(bytes_per_lookup=0)
+            return Measurements(rows.head(1) if kind is memory.WorkingMemory else rows, select(checks, case=cases))
+
+        monkeypatch.setattr(Suite, "measure", replay)
+        monkeypatch.setattr(Bags, "scaled", lambda workload, _: workload)
+        monkeypatch.setattr(workloads, "SEGMENT_LENGTHS", SEGMENT_LENGTHS)
+        note = recorded.manifest["parameters"]["fbgemm_note"]
+        found = run_cells(name, profile="full", corpus=corpus, fbgemm_note=note).manifest["findings"]
+        for claim in filter(lambda key: key.startswith("fbtriton"), recorded.manifest["findings"]):
+            then, now = recorded.manifest["findings"][claim], found[claim]
+            assert (now["design"], now["ours"]) == (pytest.approx(then["design"]), pytest.approx(then["ours"]))
+            assert [text for text in now["departures"][1:] if "text.txt" not in text] == then["departures"][1:]

@@ -14,7 +14,7 @@ from kernelproof.lab import Run
 from kernelproof.lab.bench import timing
 from kernelproof.lab.explore import notebook_parameters
 from kernelproof.lab.project import Project
-from kernelproof.studies.fbtriton import lineup as embedding_lineup
+from kernelproof.studies.fbtriton import workloads as embedding_workloads
 from kernelproof.studies.fbtriton.workloads import Limits
 from kernelproof.studies.flash_kmeans import out_of_core
 from kernelproof.studies.gputok import texts
@@ -51,7 +51,7 @@ def run_small(run_cells, tmp_path, monkeypatch):
     corpus.write_text("".join(f"Line {n}: the cat sat on the mat, and {n * n} dogs didn't.\n" for n in range(200)))
     tiny = Limits(1 << 18, 1 << 17, tables=3)
     for name, value in {"CPU_LIMITS": tiny, "QUICK_LIMITS": tiny, "QUICK_MEMBERS": 2}.items():
-        monkeypatch.setattr(embedding_lineup, name, value)
+        monkeypatch.setattr(embedding_workloads, name, value)
     # The pilot's size is also its memory limit, which must have room for the centres.
     monkeypatch.setattr(out_of_core, "ON_A_GPU", out_of_core.ON_A_GPU._replace(pilot=1 << 21))
     monkeypatch.setattr(texts, "long_pieces", lambda _, seed, real=texts.long_pieces: real(300, seed))

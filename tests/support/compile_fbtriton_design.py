@@ -6,7 +6,7 @@ import sys
 import compile_only
 import torch
 
-from kernelproof.studies.fbtriton.design import UPDATE_KERNELS, PublishedEmbeddingBag
+from kernelproof.studies.fbtriton.design.module import UPDATE_KERNELS, PublishedEmbeddingBag
 
 architecture, dim, weighted = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3] == "weighted"
 card = compile_only.pretend(architecture)

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kernelproof.studies.fbtriton.catalogue import VOCABULARY
-from kernelproof.studies.fbtriton.workloads import Workload
+from kernelproof.studies.fbtriton.workloads import VOCABULARY, Bags
 
 _SCATTER = 2_654_435_761  # a prime above any table's rows, so multiplying by it permutes them
 
@@ -19,7 +18,7 @@ class Batch(NamedTuple):
     per_sample_weights: Tensor | None = None
 
 
-def generate(workload: Workload, device: torch.device, seed: int = 0, tokens: Tensor | None = None) -> Batch:
+def generate(workload: Bags, device: torch.device, seed: int = 0, tokens: Tensor | None = None) -> Batch:
     """int64 indices and offsets. A workload of text needs the corpus's `tokens`, on the device."""
     random: dict[str, Any] = {"generator": torch.Generator(device).manual_seed(seed), "device": device}
     if workload.text:
@@ -40,7 +39,7 @@ def generate(workload: Workload, device: torch.device, seed: int = 0, tokens: Te
     return Batch(indices, _offsets(lengths), weights)
 
 
-def windows(workload: Workload, tokens: Tensor, ends: Tensor) -> Batch:
+def windows(workload: Bags, tokens: Tensor, ends: Tensor) -> Batch:
     """For each place in `ends`, the tokens or hashed bigrams just before it. The text wraps around."""
     parts = []
     for table, (rows, bag) in enumerate(zip(workload.rows, workload.bags, strict=True)):
@@ -53,7 +52,7 @@ def windows(workload: Workload, tokens: Tensor, ends: Tensor) -> Batch:
     return Batch(torch.cat(parts), _offsets(lengths))
 
 
-def describe(workload: Workload, batch: Batch) -> dict[str, Any]:
+def describe(workload: Bags, batch: Batch) -> dict[str, Any]:
     """A row of the table "workloads"."""
     device = batch.indices.device
     rows, widths = torch.tensor(workload.tables, device=device).unbind(1)
@@ -85,10 +84,10 @@ def _offsets(lengths: Tensor) -> Tensor:
     return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
 
 
-def _ranks(workload: Workload, rows: Tensor, random: dict[str, Any]) -> Tensor:
+def _ranks(workload: Bags, rows: Tensor, random: dict[str, Any]) -> Tensor:
     """For each lookup, given its table's rows, the rank of its row by popularity."""
-    if workload.runs:
-        fewest, most = workload.runs
+    if workload.segments:
+        fewest, most = workload.segments
         per_table = len(rows) // len(workload.rows)
         ends = torch.randint(fewest, most + 1, (per_table // fewest + 1,), **random).cumsum(0)
         shuffled = torch.rand(len(workload.rows), per_table, **random).argsort(dim=1).flatten()

@@ -10,7 +10,7 @@ from torch.nn.functional import embedding_bag
 from kernelproof.studies.fbtriton.batches import Batch
 
 
-class TorchBags:
+class SparseEmbeddingBags:
     def __init__(self, tables: Sequence[tuple[int, int]], lr: float, eps: float, device: torch.device) -> None:
         self._widths = [width for _, width in tables]
         self._first_rows: list[int] = []  # of each table, among those of its width

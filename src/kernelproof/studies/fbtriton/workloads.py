@@ -1,7 +1,18 @@
-"""What a workload is, and how one is scaled to fit."""
+"""Every workload that the notebooks time, at the full profile's size, and how one is scaled to fit.
 
+A segment is the run of equal indices that sorting makes of one row's lookups. Stored names call it a run.
+"""
+
+import math
+import random
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
+
+import torch
+
+from kernelproof.bpe import Tokenizer
+from kernelproof.lab import Run, Workload
 
 SCALED = " (scaled)"
 
@@ -13,7 +24,7 @@ class Limits(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Workload:
+class Bags(Workload):
     """Tables of fp16, and the recipe for a batch of bags. Indices are uniform unless a field says otherwise."""
 
     name: str
@@ -22,7 +33,7 @@ class Workload:
     bags: tuple[int, ...]  # each table's mean bag length
     batch: int
     skew: float = 0.0  # Zipf's exponent
-    runs: tuple[int, int] | None = None  # the fewest and the most lookups of each row that is used at all
+    segments: tuple[int, int] | None = None  # the least and the greatest segment length: lookups per row that is used
     text: bool = False  # bags are windows of the corpus: tokens for even tables, bigrams for odd ones
     ragged: bool = False  # bag lengths are uniform from zero to twice the mean
     weighted: bool = False
@@ -31,7 +42,7 @@ class Workload:
         return self.name
 
     @classmethod
-    def alike(cls, name: str, *, tables: int, rows: int, width: int, bag: int, **others: Any) -> "Workload":
+    def alike(cls, name: str, *, tables: int, rows: int, width: int, bag: int, **others: Any) -> "Bags":
         return cls(name, (rows,) * tables, (width,) * tables, (bag,) * tables, **others)
 
     @property
@@ -53,7 +64,7 @@ class Workload:
             bag * max(width, 128) + 8 * width for bag, width in zip(self.bags, self.widths, strict=True)
         )
 
-    def within(self, limits: Limits) -> "Workload":
+    def within(self, limits: Limits) -> "Bags":
         """Halves the batch and the largest tables until they fit. Small tables keep their size."""
         kept = slice(limits.tables)
         fitted = replace(self, rows=self.rows[kept], widths=self.widths[kept], bags=self.bags[kept])
@@ -63,10 +74,116 @@ class Workload:
             fitted = replace(fitted, batch=fitted.batch // 2)
         return fitted
 
-    def scaled(self, limits: Limits) -> "Workload":
+    def scaled(self, limits: Limits) -> "Bags":
         """`within`, under another name if anything changed, so that it is never taken for the full-size workload."""
         fitted = self.within(limits)
         return self if fitted == self else replace(fitted, name=self.name + SCALED)
 
     def _lacks_rows(self) -> bool:
-        return self.runs is not None and self.batch * max(self.bags) > self.runs[0] * min(self.rows)
+        return self.segments is not None and self.batch * max(self.bags) > self.segments[0] * min(self.rows)
+
+
+UNIFORM = Bags.alike("uniform, bag 20", tables=32, rows=1_000_000, width=128, bag=20, batch=8192)
+ZIPF = replace(UNIFORM, name="Zipf 1.15, bag 20", skew=1.15)
+SINGLE = replace(UNIFORM, name="uniform, bag 1", bags=(1,) * 32)
+HOT = Bags.alike("runs near 100", tables=8, rows=20_000, width=128, bag=64, batch=32_768)
+BASELINES = (UNIFORM, ZIPF, SINGLE, HOT)
+
+# From torchrec's pull request 4548. How its indices and bag lengths are spread is our choice.
+WHOLE_SHARD = Bags(
+    "66-table shard",
+    rows=(
+        13164873, 13164873, 1000, 49537, 13164873, 13164873, 13164873, 13164873, 61791, 524757, 7685380, 51920, 1000,
+        13164873, 500000, 19327, 72993, 5000, 13164873, 132058, 773, 294, 679, 195677, 13164873, 80855, 16992630, 5000,
+        189056, 5000, 8000000, 102, 113, 600741, 5000, 29325, 285698, 1005371, 50000, 30726, 607, 308, 591, 621, 727,
+        648, 390, 449, 678, 708, 726, 581, 137, 100, 100, 728, 328, 724, 429, 570, 192, 5000, 511788, 2, 2, 2,
+    ),
+    widths=(*[128] * 26, 64, *[128] * 13, *[8] * 21, 128, 128, 4, 4, 4),
+    bags=(
+        120, 86, 86, 83, 77, 77, 70, 47, 43, 34, 24, 22, 20, 15, 11, 11, 8, 7, 7, 7, 5, 5, 5, 5, 5, 4, 5, 3, 2,
+        *[1] * 11, *[5] * 21, *[1] * 5,
+    ),
+    batch=294_912,
+    skew=1.05,
+    ragged=True,
+)  # fmt: skip
+SHARD = replace(WHOLE_SHARD.within(Limits(table_bytes=4 << 30, elements=2 << 30)), name="reduced 66-table shard")
+
+VOCABULARY, BIGRAM_BUCKETS = 50_257, 1_000_003
+TEXTS = tuple(
+    Bags(f"tokens and bigrams, bag {bag}", (VOCABULARY, BIGRAM_BUCKETS), (128, 128), (bag, bag), batch, text=True)
+    for bag, batch in ((4, 32_768), (32, 8192))
+)
+TRAINING = replace(TEXTS[0], name="next-token model", bags=(2, 2), batch=2048)
+
+_SWEPT = Bags.alike("", tables=8, rows=1_000_000, width=128, bag=32, batch=16_384)
+SEGMENT_LENGTHS = tuple(
+    replace(_SWEPT, name=f"runs of {n:,}", segments=(n, n)) for n in sorted({3, *(2**power for power in range(13))})
+)
+MIDDLE_SEGMENTS = replace(_SWEPT, name="runs of 32 to 256", segments=(32, 256))
+
+SEEDED = 64
+FAMILY_SIZE = SEEDED + 1 + len(TEXTS)  # with the shard
+QUICK_MEMBERS = 9  # one for each set of widths
+CPU_LIMITS, QUICK_LIMITS = Limits(2 << 20, 1 << 19, tables=4), Limits(256 << 20, 1 << 27)
+_MEMBER_LIMITS = Limits(table_bytes=2 << 30, elements=1 << 29)
+_WIDEST_OUTPUT = 16_384
+# Few distinct sets once rounded up to powers of two, because Triton compiles for each, and again if it is weighted.
+_WIDTHS = (
+    (128,), (72, 100, 124), (8,), (20, 32), (64,), (160, 256), (768, 1024), (4, 8, 64, 128), (12, 48, 200, 512),
+)  # fmt: skip
+_SOMETIMES_WEIGHTED = ((128,), (72, 100, 124), (20, 32), (4, 8, 64, 128), (160, 256))
+_ROWS = ((10, 1e3), (1e3, 1e5), (1e5, 1e7), (1e5, 1e7), (10, 1e7))
+_BAGS = ((1,), (2,), (5,), (10,), (20,), (50,), (100,), (1, 1, 3, 10, 40, 120))
+
+
+def fit(run: Run, workloads: Iterable[Bags]) -> list[Bags]:
+    """Scaled for the profile, and so that six copies of the tables and torch's gradient fit on the card."""
+    memory = run.machine["gpu"]["memory_bytes"] if run.on_gpu else 0
+    limits = run.pick(cpu=CPU_LIMITS, quick=QUICK_LIMITS, full=Limits(memory // 9, memory // 32))
+    return [workload.scaled(limits) for workload in workloads]
+
+
+def family(run: Run) -> list[Bags]:
+    """What stands in for the post's 307 configurations, fitted to this run."""
+    members = run.pick(cpu=QUICK_MEMBERS, quick=QUICK_MEMBERS, full=SEEDED)
+    return fit(run, [*seeded(run.seed)[:members], SHARD, *TEXTS])
+
+
+def segment_sweep(run: Run) -> list[Bags]:
+    """Fitted to this run, without the segments that are longer than a scaled table's lookups."""
+    return [w for w in fit(run, SEGMENT_LENGTHS) if w.segments and w.segments[0] <= w.batch * w.bags[0]]
+
+
+def token_ids(run: Run, corpus: str | None, model: str) -> torch.Tensor:
+    """The corpus on the run's device, for the workloads of text."""
+    ids = Tokenizer.from_pretrained(model, device="cpu").encode_ordinary(run.corpus(corpus).text)
+    return torch.tensor(ids, device=run.device)
+
+
+def seeded(seed: int) -> list[Bags]:
+    """Takes the widths in turn, and draws everything else independently. No configuration is picked or dropped."""
+    rng = random.Random(seed)
+    return [_member(number, rng) for number in range(SEEDED)]
+
+
+def everything(seed: int = 0) -> list[Bags]:
+    """All that the full profile times, for warming compile caches and for tuning."""
+    return [*BASELINES, *seeded(seed), SHARD, *TEXTS, *SEGMENT_LENGTHS, MIDDLE_SEGMENTS, TRAINING]
+
+
+def _member(number: int, rng: random.Random) -> Bags:
+    widths = _WIDTHS[number % len(_WIDTHS)]
+    tables = min(rng.choice((4, 8, 16, 32, 64)), _WIDEST_OUTPUT // max(widths))
+    fewest, most = map(math.log, rng.choice(_ROWS))
+    bags = rng.choice(_BAGS)
+    return Bags(
+        f"config {number + 1}",
+        rows=tuple(round(math.exp(rng.uniform(fewest, most))) for _ in range(tables)),
+        widths=tuple(widths[table % len(widths)] for table in range(tables)),
+        bags=tuple(rng.choice(bags) for _ in range(tables)),
+        batch=rng.choice((2048, 4096, 10_000, 16_384, 32_768)),
+        skew=rng.choice((0.0, 0.0, 0.8, 1.05, 1.3)),
+        ragged=rng.random() < 0.5,
+        weighted=rng.random() < 0.5 and widths in _SOMETIMES_WEIGHTED,
+    ).within(_MEMBER_LIMITS)

@@ -13,7 +13,7 @@ import triton
 from torch import Tensor
 
 from kernelproof.gpu.jit import ceil_div
-from kernelproof.studies.fbtriton import design_kernels, design_runs
+from kernelproof.studies.fbtriton.design import row_kernels, segment_kernels
 
 UPDATE_KERNELS: tuple[str, ...] = ("update_short_runs", "sum_chunks", "update_long_runs")
 
@@ -23,7 +23,7 @@ MOST_TABLES = 65_535  # a grid's second axis
 MOST_LOOKUPS = 2**31 - 2**20  # 32-bit places, with room to stride past the last
 LARGEST_SHORT_KEY = 2**31 - 1
 WIDEST = 1024
-_QUAD, _SPAN, _TILE = design_kernels.QUAD.value, design_kernels.SPAN.value, design_runs.TILE.value
+_QUAD, _SPAN, _TILE = row_kernels.QUAD.value, row_kernels.SPAN.value, segment_kernels.TILE.value
 _TABLE_ALIGNMENT = 64  # elements: a cache line
 
 
@@ -122,7 +122,7 @@ class PublishedEmbeddingBag(torch.nn.Module):
         self._validate(indices, offsets, None)
         if batch := self._batch(offsets):
             with torch.cuda.device_of(self._weights):
-                design_runs.count_bad_lookups[self._bag_grid(batch, design_runs.CHECKED_BAGS.value)](
+                segment_kernels.count_bad_lookups[self._bag_grid(batch, segment_kernels.CHECKED_BAGS.value)](
                     self._layout, indices.contiguous(), offsets.contiguous(), self.bad_lookups, len(indices), batch
                 )
 
@@ -159,7 +159,7 @@ class PublishedEmbeddingBag(torch.nn.Module):
         output = self._empty(batch, self._output_quads * _QUAD, dtype=torch.float32)
         if batch:
             bags = min(max(len(offsets) // PROGRAMS, 1), MOST_BAGS_PER_PROGRAM)
-            design_kernels.pool_bags[self._bag_grid(batch, bags)](
+            row_kernels.pool_bags[self._bag_grid(batch, bags)](
                 self._weights, self._layout, indices, offsets, scales, output, len(indices), batch, self._output_quads,
                 bags, WEIGHTED=scales is not None, **self._row_settings,
             )  # fmt: skip
@@ -186,7 +186,7 @@ class PublishedEmbeddingBag(torch.nn.Module):
         # A lookup that is out of bounds or in no bag keeps this key, and sorts last.
         keys = torch.full((lookups,), self._all_rows, dtype=key_type, device=self._device)
         samples = self._empty(lookups)
-        design_runs.write_keys[self._bag_grid(batch, design_runs.KEYED_BAGS.value)](
+        segment_kernels.write_keys[self._bag_grid(batch, segment_kernels.KEYED_BAGS.value)](
             self._layout, indices, offsets, keys, samples, lookups, batch
         )
         keys, order = torch.sort(keys, stable=True)
@@ -194,12 +194,12 @@ class PublishedEmbeddingBag(torch.nn.Module):
         tiles = ceil_div(lookups, _TILE)
         sorted_samples, runs_in_tile = self._empty(lookups), self._empty(tiles)
         sorted_scales = None if scales is None else torch.empty_like(scales)
-        design_runs.gather_and_count_runs[(tiles,)](
+        segment_kernels.gather_and_count_runs[(tiles,)](
             keys, order, samples, scales, sorted_samples, sorted_scales, runs_in_tile, lookups, scales is not None
         )
         runs_so_far = runs_in_tile.cumsum(0, dtype=torch.int32)
         starts = self._empty(min(lookups, self._all_rows + 1) + 1)
-        design_runs.write_run_starts[(tiles,)](keys, runs_so_far, starts, lookups)
+        segment_kernels.write_run_starts[(tiles,)](keys, runs_so_far, starts, lookups)
         return _Runs(keys, sorted_samples, sorted_scales, starts, runs_so_far[-1:])
 
     def _sort_with_fbgemm(self, indices: Tensor, offsets: Tensor) -> _Runs:
@@ -218,7 +218,7 @@ class PublishedEmbeddingBag(torch.nn.Module):
         short_runs, long_runs = self._empty(most_short, _SPAN), self._empty(max(most_long, 1), _SPAN)
         counts = torch.zeros(3, dtype=torch.int32, device=self._device)
         short_count, long_count, chunk_count = counts.unbind()
-        design_runs.classify_runs[(ceil_div(most_short, _TILE),)](
+        segment_kernels.classify_runs[(ceil_div(most_short, _TILE),)](
             self._layout, runs.keys, runs.starts, runs.total, short_runs, short_count, long_runs, long_count, tables,
             (tables - 1).bit_length(), self._all_rows, threshold,
         )  # fmt: skip
@@ -227,22 +227,22 @@ class PublishedEmbeddingBag(torch.nn.Module):
 
         weighted, lr, eps = runs.scales is not None, float(self.lr), float(self.eps)
         if most_short:
-            design_kernels.update_short_runs[(min(most_short, PROGRAMS),)](
+            row_kernels.update_short_runs[(min(most_short, PROGRAMS),)](
                 self._weights, self._momentum, self._layout, gradient, runs.samples, runs.scales, short_runs,
                 short_count, self._output_quads, lr, eps, WEIGHTED=weighted, **self._row_settings,
             )  # fmt: skip
         if most_long:
-            most_chunks = lookups // design_runs.CHUNK.value + most_long
+            most_chunks = lookups // segment_kernels.CHUNK.value + most_long
             chunks = self._empty(most_chunks, _SPAN)
             sums = self._empty(most_long, self._sum_quads * _QUAD, dtype=torch.float32)
-            design_runs.cut_long_runs[(min(most_long, PROGRAMS),)](
+            segment_kernels.cut_long_runs[(min(most_long, PROGRAMS),)](
                 long_runs, long_count, chunks, chunk_count, sums, self._sum_quads, **self._row_settings
             )
-            design_kernels.sum_chunks[(min(most_chunks, PROGRAMS),)](
+            row_kernels.sum_chunks[(min(most_chunks, PROGRAMS),)](
                 self._layout, gradient, runs.samples, runs.scales, chunks, chunk_count, sums, self._output_quads,
                 self._sum_quads, WEIGHTED=weighted, **self._row_settings,
             )  # fmt: skip
-            design_kernels.update_long_runs[(min(most_long, PROGRAMS),)](
+            row_kernels.update_long_runs[(min(most_long, PROGRAMS),)](
                 self._weights, self._momentum, self._layout, long_runs, long_count, sums, self._sum_quads, lr, eps,
                 **self._row_settings,
             )  # fmt: skip

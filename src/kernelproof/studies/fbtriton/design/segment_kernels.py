@@ -6,7 +6,7 @@ A run is all the lookups of one row. Counts stay on the device, where later kern
 import triton
 import triton.language as tl
 
-from kernelproof.studies.fbtriton.design_kernels import FIELDS, FIRST_ROW, QUAD, ROWS, SPAN, load_bounds, load_span
+from kernelproof.studies.fbtriton.design.row_kernels import FIELDS, FIRST_ROW, QUAD, ROWS, SPAN, load_bounds, load_span
 
 CHUNK = tl.constexpr(256)
 TILE = tl.constexpr(1024)  # lookups or runs that a program takes at once

@@ -1,16 +1,43 @@
-"""The time inside chosen kernels, as torch's profiler reads it."""
+"""The time inside the kernels that sum gradients and update rows, as torch's profiler reads it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import pandas as pd
 import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from kernelproof.lab import Contender
-from kernelproof.lab.bench.timing import FLUSH_BYTES
+from kernelproof.lab import Contender, Unavailable
+from kernelproof.lab.bench.benchmark import Entry
+from kernelproof.lab.bench.suite import describe
+from kernelproof.lab.bench.timing import FLUSH_BYTES, Clock
+from kernelproof.studies.fbtriton.experiments.passes import Backward, Prepared
+from kernelproof.studies.fbtriton.providers import EmbeddingProvider
+
+UPDATE = "update kernels"
 
 
-def measure(contender: Contender, kernels: Sequence[str], calls: int, device: torch.device) -> list[float]:
+class UpdateKernels(Backward):
+    """Needs a GPU. Measure it last, because the profiler may slow the launches that follow it."""
+
+    work, timed_alone = UPDATE, True
+
+    def time(self, entries: Mapping[str, Entry], clock: Clock | None = None, **options: Any) -> pd.DataFrame:
+        ((name, entry),) = entries.items()
+        seconds = entry.apply(UpdateKernels.profile, **options)
+        columns = {**self.workload.columns(), "work": self.work, "contender": name, "clock": "profiler"}
+        return pd.DataFrame({**columns, "sample": range(len(seconds)), "seconds": seconds})
+
+    def profile(self, provider: EmbeddingProvider, call: Prepared, samples: int = 7) -> list[float]:
+        contender, kernels = self.contender(provider, call), provider.update_kernels()
+        try:
+            return kernel_seconds(contender, kernels, samples, self.device)
+        except Exception as error:  # the profiler's fault, even on our own kernels
+            raise Unavailable(f"has no kernel times: profiling {describe(error)}") from error
+
+
+def kernel_seconds(contender: Contender, kernels: Sequence[str], calls: int, device: torch.device) -> list[float]:
     """For each call, the seconds in kernels whose names contain one of `kernels`."""
     flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device=device)
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:

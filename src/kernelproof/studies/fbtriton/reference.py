@@ -1,4 +1,4 @@
-"""One training step in float64, on a sample of every table's bags and rows. It shares no code with any contender."""
+"""One training step in FP64, on a sample of every table's bags and rows. It shares no code with any provider."""
 
 import math
 from collections.abc import Sequence
@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from kernelproof.studies.fbtriton.batches import Batch
-from kernelproof.studies.fbtriton.workloads import Workload
+from kernelproof.studies.fbtriton.workloads import Bags
 
 LR, EPS = 0.1, 0.1
 FIRST_STATE = 1.0  # not zero, or overwriting the state would pass for adding to it
 PROBES = 8  # bags and rows of each table
-FP32_SUMS, FP16_SUMS = 2**-12, 2**-7  # the errors allowed, as a share of a sum's typical size
+FP32_SUMS, FP16_SUMS = 2**-12, 2**-7  # the tolerances, as a share of a sum's typical size
 
 
 class Errors(NamedTuple):
@@ -24,10 +24,10 @@ class Errors(NamedTuple):
     state: float
 
 
-class Oracle:
+class Reference:
     """Everything is laid out like a line of the output: one bag or row of each table, side by side."""
 
-    def __init__(self, workload: Workload, start: Tensor, batch: Batch, gradient: Tensor) -> None:
+    def __init__(self, workload: Bags, start: Tensor, batch: Batch, gradient: Tensor) -> None:
         """`start` holds the tables, flattened, one after another."""
         self._start, self._batch, self._size = start, batch, workload.batch
         rows, self._widths = torch.tensor(workload.tables, device=start.device).unbind(1)
@@ -53,7 +53,7 @@ class Oracle:
         return _worst((output.detach()[self._samples] - self._output).abs(), self._output_size)
 
     def errors(self, output: Tensor, tables: Sequence[Tensor], state: Sequence[Tensor]) -> Errors:
-        """Of a contender that began at `start` and `FIRST_STATE`, and has taken the step."""
+        """Of a provider that began at `start` and `FIRST_STATE`, and has taken the step."""
         rows = self._rows.unbind(1)
         weights = torch.cat([table[chosen] for table, chosen in zip(tables, rows, strict=True)], dim=1)
         root = torch.stack([sums[chosen] for sums, chosen in zip(state, rows, strict=True)], dim=1).double().sqrt()

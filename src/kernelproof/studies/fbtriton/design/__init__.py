@@ -1,0 +1,1 @@
+"""Our rebuild of the published design. Its modules import Triton."""

@@ -1,0 +1,48 @@
+"""The working memory of a training step."""
+
+import gc
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+import torch
+
+from kernelproof.lab.bench.benchmark import Entry
+from kernelproof.lab.bench.timing import Clock
+from kernelproof.studies.fbtriton.experiments.passes import Prepared, Step
+from kernelproof.studies.fbtriton.providers import LAYERS, EmbeddingProvider
+
+
+class WorkingMemory(Step):
+    """Gives bytes in place of times. Needs a GPU, whose allocator does the counting."""
+
+    timed_alone = True
+
+    def time(self, entries: Mapping[str, Entry], clock: Clock | None = None, **options: Any) -> pd.DataFrame:
+        ((name, entry),) = entries.items()
+        extra = entry.apply(WorkingMemory.peak_bytes)
+        row = {"contender": name, "peak_bytes": extra, "bytes_per_lookup": extra / len(self.batch.indices)}
+        return pd.DataFrame([self.workload.columns() | row])
+
+    def peak_bytes(self, provider: EmbeddingProvider, call: Prepared) -> int:
+        """Beyond the tables, state and output. Of a new layer, so that scratch which it keeps counts too."""
+        # Whatever was freed during the measurement would be taken off it, so that goes first.
+        LAYERS.keep_only((), self.device)
+        gc.collect()
+        torch.cuda.synchronize()
+        torch.empty(1, device=self.device)  # makes the allocator take back what other streams have finished with
+        before = _requested("current")
+        layer = provider.build(self.workload.tables, self.device)
+        layer.configure(provider.settings)
+        forward = provider.bind(layer, self.batch)
+        torch.cuda.reset_peak_memory_stats()
+        for _ in range(2):
+            forward().backward(self.gradient)
+            torch.cuda.synchronize()
+        kept = self.workload.table_bytes + 4 * sum(self.workload.rows) + self.workload.output_bytes
+        return _requested("peak") - before - kept
+
+
+def _requested(which: str) -> int:
+    """What was asked of the allocator. What it hands out is rounded up by as much as a small batch needs in all."""
+    return int(torch.cuda.memory_stats()[f"requested_bytes.all.{which}"])

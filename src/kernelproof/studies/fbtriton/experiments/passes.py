@@ -1,0 +1,132 @@
+"""A training step and its two passes. A provider's step is checked against FP64 before any of it is timed."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from kernelproof.lab import Benchmark, Contender, Mismatch
+from kernelproof.lab.bench.benchmark import Entry, Row
+from kernelproof.lab.bench.tidy import fastest, join
+from kernelproof.lab.bench.timing import Clock
+from kernelproof.studies.fbtriton import batches
+from kernelproof.studies.fbtriton.providers import LAYERS, EmbeddingProvider, Layer, Settings
+from kernelproof.studies.fbtriton.reference import Reference
+from kernelproof.studies.fbtriton.workloads import Bags
+
+FORWARD, BACKWARD, STEP, WITH_HOST = "forward", "backward", "step", "step with host"  # the column `work`
+STEPS_IN_A_ROW = 10  # as in a training loop. The host's time depends on what it ran just before
+CPU_SAMPLES = 3
+
+
+class Prepared(NamedTuple):
+    """A provider's layer, bound to one batch and its upstream gradient."""
+
+    layer: Layer
+    forward: Callable[[], Tensor]
+    gradient: Tensor
+    settings: Settings
+    tuned: str = ""  # the name of the provider's fastest candidate
+
+    def configure(self) -> None:
+        self.layer.configure(self.settings)
+
+    def pool(self) -> Tensor:
+        with torch.no_grad():
+            return self.forward()
+
+    def step(self) -> Tensor:
+        output = self.forward()
+        output.backward(self.gradient)
+        return output
+
+    def timed(self, call: Callable[[], object], clock: Clock = "queued") -> Contender:
+        return Contender(lambda _: call(), clock, self.configure)
+
+
+class Step(Benchmark[Bags]):
+    """Forward, backward and the update, in GPU time from a cold L2 cache. A workload of text needs `tokens`."""
+
+    work = STEP
+
+    def __init__(self, workload: Bags, device: torch.device, seed: int, tokens: Tensor | None = None) -> None:
+        super().__init__(workload, device, seed)
+        LAYERS.keep_only(workload.tables, device)
+        self.batch = batches.generate(workload, device, seed, tokens)
+        self.description = batches.describe(workload, self.batch)
+
+        generator = torch.Generator(device).manual_seed(seed + 1)
+        self.gradient = torch.randn(workload.batch, sum(workload.widths), generator=generator, device=device)
+        self.start = torch.empty(workload.table_bytes // 2, dtype=torch.float16, device=device)
+        self.start.uniform_(-1, 1, generator=generator)
+        self.reference = Reference(workload, self.start, self.batch, self.gradient)
+
+    def prepare(self, provider: EmbeddingProvider) -> Prepared:
+        layer = LAYERS.get(provider, self.workload.tables, self.device)
+        call = Prepared(layer, provider.bind(layer, self.batch), self.gradient, provider.settings)
+        if not (candidates := provider.candidates(self.workload)):
+            return call
+        work = call.pool if provider.tuned_on == FORWARD else call.step
+        contenders = {name: call._replace(settings=settings).timed(work) for name, settings in candidates.items()}
+        best = fastest(self.measure(contenders, samples=3))
+        return call._replace(settings={**provider.settings, **candidates[best]}, tuned=best)
+
+    def check(self, provider: EmbeddingProvider, call: Prepared) -> Row:
+        """The row has the batch's description, and then the errors."""
+        call.layer.restart(self.start)
+        call.configure()
+        pooled = call.pool()  # may take another path than a forward that expects a backward
+        errors = self.reference.errors(call.step(), call.layer.tables, call.layer.state)
+        errors = errors._replace(output=max(errors.output, self.reference.output_error(pooled)))
+        row = {**self.description, **errors._asdict(), "allowed": provider.tolerance, "setting": call.tuned}
+        for part, error in errors._asdict().items():
+            if error > provider.tolerance:
+                raise Mismatch(f"an error of {error:.3g} in its {part}", row)
+        return row
+
+    def contender(self, provider: EmbeddingProvider, call: Prepared, clock: Clock | None = None) -> Contender:
+        return call.timed(call.step, clock or ("wall" if provider.waits_in else "queued"))
+
+    def measure(self, contenders: Mapping[str, Contender], samples: int = 15, **options: Any) -> pd.DataFrame:
+        options = {"work": self.work, "warmup": 1, "flush_l2": True} | options
+        return super().measure(contenders, samples=samples if self.on_gpu else min(samples, CPU_SAMPLES), **options)
+
+
+class Forward(Step):
+    """Pooling and its bounds check, with gradients off."""
+
+    work = FORWARD
+
+    def contender(self, provider: EmbeddingProvider, call: Prepared, clock: Clock | None = None) -> Contender:
+        return call.timed(call.pool, clock or ("wall" if provider.waits_in == FORWARD else "queued"))
+
+
+class Backward(Step):
+    """The whole backward pass, after an untimed forward. Where all segments have one length, that is in `run`."""
+
+    work = BACKWARD
+
+    def contender(self, provider: EmbeddingProvider, call: Prepared, clock: Clock | None = None) -> Contender:
+        def forward() -> Tensor:
+            call.configure()
+            return call.forward()
+
+        clock = clock or ("wall" if provider.waits_in == BACKWARD else "queued")
+        return Contender(lambda output: output.backward(call.gradient), clock, forward)
+
+    def time(self, entries: Mapping[str, Entry], clock: Clock | None = None, **options: Any) -> pd.DataFrame:
+        samples, lengths = super().time(entries, clock, **options), set(self.workload.segments or ())
+        return samples.assign(run=lengths.pop()) if len(lengths) == 1 else samples
+
+
+class StepOnBothClocks(Step):
+    """A step in GPU time, for the providers that never wait for the GPU, and then with the host's time included."""
+
+    def time(
+        self, entries: Mapping[str, Entry], clock: Clock | None = None, gpu_samples: int = 15, **options: Any
+    ) -> pd.DataFrame:
+        never_wait = {name: entry for name, entry in entries.items() if not entry.provider.waits_in}
+        gpu_time = super().time(never_wait, clock, **options | {"samples": gpu_samples})
+        return join([gpu_time, super().time(entries, "wall", work=WITH_HOST, burst=STEPS_IN_A_ROW, **options)])

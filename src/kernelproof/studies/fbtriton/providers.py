@@ -1,0 +1,236 @@
+"""Each library's embedding layer behind one interface: fp16 tables, fp32 output and row-wise Adagrad."""
+
+import gc
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kernelproof.lab import Process, Provider, Run, Unavailable, style
+from kernelproof.lab.results import provenance
+from kernelproof.lab.style import EMBEDDING_BAG, FBGEMM, FBGEMM_CPU, OURS
+from kernelproof.studies.fbtriton.batches import Batch
+from kernelproof.studies.fbtriton.reference import EPS, FIRST_STATE, FP16_SUMS, FP32_SUMS, LR
+from kernelproof.studies.fbtriton.torch_bags import SparseEmbeddingBags
+from kernelproof.studies.fbtriton.workloads import Bags
+from kernelproof.tbe import TableBatchedEmbeddingBag
+
+DESIGN = f"{style.DESIGN} (rebuilt)"
+DESIGN_32, DESIGN_SYNC = f"{DESIGN}, threshold 32", f"{DESIGN}, host waits"
+DESIGN_EARLY_SORT = f"{DESIGN}, sort in forward"
+OURS_DEFAULTS, OURS_SYNC = f"{OURS}, defaults", f'{OURS}, "raise"'
+OURS_EARLY_SORT, OURS_LATE_SORT = f"{OURS}, sort in forward", f"{OURS}, sort in backward"
+
+Tables = Sequence[tuple[int, int]]
+Settings = Mapping[str, Any]  # attributes of a layer's module
+
+
+class BoundsKernel(NamedTuple):
+    call: Callable[[Tensor, Tensor], object]  # of indices and offsets
+    bad_lookups: Tensor  # its count of them
+
+
+@dataclass
+class Layer:
+    module: Any
+    tables: Sequence[Tensor]
+    state: Sequence[Tensor]
+    check_bounds: BoundsKernel | None = None  # where that is a step of its own
+    _defaults: dict[str, Any] = field(default_factory=dict)
+
+    def configure(self, settings: Settings) -> None:
+        """Sets these attributes of the module, and puts back any others that an earlier call changed."""
+        for name in settings:
+            self._defaults.setdefault(name, getattr(self.module, name))
+        for name, value in {**self._defaults, **settings}.items():
+            if getattr(self.module, name) != value:
+                setattr(self.module, name, value)
+
+    @torch.no_grad()
+    def restart(self, start: Tensor) -> None:
+        """`start` holds the tables, flattened, one after another."""
+        parts = start.split([table.numel() for table in self.tables])
+        for table, part, sums in zip(self.tables, parts, self.state, strict=True):
+            table.copy_(part.view_as(table))
+            sums.fill_(FIRST_STATE)
+
+
+class LayerCache:
+    """This process's layers, one per provider class. They are kept until a workload has other tables."""
+
+    def __init__(self) -> None:
+        self._key: object = None
+        self._layers: dict[type, Layer] = {}
+
+    def get(self, provider: "EmbeddingProvider", tables: Tables, device: torch.device) -> Layer:
+        self.keep_only(tables, device)
+        if type(provider) not in self._layers:
+            self._layers[type(provider)] = provider.build(tables, device)
+        return self._layers[type(provider)]
+
+    def keep_only(self, tables: Tables, device: torch.device) -> None:
+        if (tables, device) != self._key:
+            self._key, self._layers = (tables, device), {}
+            # A layer in a reference cycle keeps its tables, but collecting after every workload would be slow.
+            card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+            if card and torch.cuda.memory_allocated(device) > card.total_memory // 16:
+                gc.collect()
+
+
+LAYERS = LayerCache()
+
+
+class EmbeddingProvider(Provider):
+    """A subclass needs only a `name` and `build`.
+
+    Instances of one class share a layer, and so one copy of the tables. Each sets its `settings` on the module before
+    every call, so an option that is fixed in `build` takes a subclass. `note` is listed beside the verdicts.
+    """
+
+    tolerance = FP32_SUMS
+    waits_in = ""  # "forward" or "backward", if the host waits for the GPU there. That takes the wall clock
+    tuned_on = "step"  # or "forward": the work by which `candidates` are compared
+    capturable = False  # whether to try its step as a CUDA graph
+
+    def __init__(self, name: str | None = None, *, process: Process | None = None, note: str = "", **settings: Any):
+        super().__init__(name, process=process)
+        self.note, self.settings = note, settings
+
+    def build(self, tables: Tables, device: torch.device) -> Layer:
+        raise NotImplementedError
+
+    def bind(self, layer: Layer, batch: Batch) -> Callable[[], Tensor]:
+        """The forward pass on this batch. Backward through its output updates the tables."""
+        return partial(layer.module, *batch)
+
+    def candidates(self, workload: Bags) -> Mapping[str, Settings]:
+        """Named settings of which none wins everywhere. Each workload gets the fastest."""
+        return {}
+
+    def update_kernels(self) -> Sequence[str]:
+        """Parts of the names that a profiler shows for the kernels that sum gradients and update rows."""
+        return ()
+
+
+class Ours(EmbeddingProvider):
+    """Rounds to nearest and never waits for its bounds check, like the peers."""
+
+    name, capturable = OURS, True
+    options: ClassVar[Settings] = {"stochastic_rounding": False, "bounds_check": "warn"}
+
+    def build(self, tables: Tables, device: torch.device) -> Layer:
+        adagrad: Settings = {"optimizer": "rowwise_adagrad", "lr": LR, "eps": EPS}
+        module = TableBatchedEmbeddingBag(tables, dtype=torch.float16, device=device, seed=0, **adagrad, **self.options)
+        return Layer(module, module.tables(), [entry["sum"] for entry in module.optimizer_state()])
+
+    def update_kernels(self) -> Sequence[str]:
+        from kernelproof.tbe.kernels.update import update_long_segments, update_short_segments  # imports Triton
+
+        return [kernel.fn.__name__ for kernel in (update_short_segments, update_long_segments)]
+
+
+class OursWithDefaults(Ours):
+    name, waits_in, capturable = OURS_DEFAULTS, "forward", False
+    options: ClassVar[Settings] = {}
+
+
+class Design(EmbeddingProvider):
+    name, needs_gpu = DESIGN, True
+
+    def build(self, tables: Tables, device: torch.device) -> Layer:
+        from kernelproof.studies.fbtriton.design.module import PublishedEmbeddingBag  # imports Triton
+
+        module = PublishedEmbeddingBag(tables, lr=LR, eps=EPS, device=device)
+        return Layer(module, module.tables(), module.momentum(), BoundsKernel(module.check, module.bad_lookups))
+
+    def candidates(self, workload: Bags) -> Mapping[str, Settings]:
+        if workload.weighted or not _fbgemm_cuda_is_loaded():
+            return {}
+        return {"torch's sort": {"fbgemm_sort": False}, "FBGEMM's sort": {"fbgemm_sort": True}}
+
+    def update_kernels(self) -> Sequence[str]:
+        from kernelproof.studies.fbtriton.design.module import UPDATE_KERNELS
+
+        return UPDATE_KERNELS
+
+
+class FbgemmCpu(EmbeddingProvider):
+    name, tolerance = FBGEMM_CPU, FP16_SUMS
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        only_cpu = provenance.version("fbgemm-gpu-cpu") and not provenance.version("fbgemm-gpu")
+        self.requires = [("fbgemm_gpu", "fbgemm-gpu-cpu" if only_cpu else "fbgemm-gpu")]  # both give this module
+
+    def build(self, tables: Tables, device: torch.device) -> Layer:
+        from fbgemm_gpu import split_table_batched_embeddings_ops_training as fb
+        from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
+
+        place = (fb.EmbeddingLocation.HOST, fb.ComputeDevice.CPU)
+        if device.type == "cuda":
+            place = (fb.EmbeddingLocation.DEVICE, fb.ComputeDevice.CUDA)
+        module = fb.SplitTableBatchedEmbeddingBagsCodegen(
+            [(rows, width, *place) for rows, width in tables],
+            weights_precision=SparseType.FP16,
+            output_dtype=SparseType.FP32,
+            optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+            learning_rate=LR,
+            eps=EPS,
+            stochastic_rounding=False,
+            bounds_check_mode=fb.BoundsCheckMode.V2_WARNING,
+            use_experimental_tbe=True,
+        )
+        state = [states[0] for states in module.split_optimizer_states()]
+        check = BoundsKernel(module.prepare_inputs, module.bounds_check_warning)
+        return Layer(module, module.split_embedding_weights(), state, check)
+
+    def bind(self, layer: Layer, batch: Batch) -> Callable[[], Tensor]:
+        if batch.per_sample_weights is None:
+            return super().bind(layer, batch)
+        # Unless told otherwise it computes the weights' gradient, which nobody else is asked for.
+        no_gradients = torch.zeros(len(layer.tables), dtype=torch.int32, device=batch.indices.device)
+        return partial(layer.module, *batch, feature_requires_grad=no_gradients)
+
+
+class Fbgemm(FbgemmCpu):
+    name, needs_gpu, tuned_on = FBGEMM, True, "forward"
+
+    def load(self, device: torch.device) -> None:
+        if not _fbgemm_cuda_is_loaded():
+            raise Unavailable("needs the CUDA build of fbgemm-gpu, and another is installed")
+
+    def candidates(self, workload: Bags) -> Mapping[str, Settings]:
+        return {
+            f"{kernel} forward, check v{version}": {"is_experimental": experimental, "bounds_check_version": version}
+            for kernel, experimental in (("experimental", True), ("standard", False))
+            for version in (1, 2)
+        }
+
+    def update_kernels(self) -> Sequence[str]:
+        return "kernel_warp_per_row", "kernel_cta_per_row"
+
+
+class TorchEmbeddingBag(EmbeddingProvider):
+    name, tolerance, waits_in = EMBEDDING_BAG, FP16_SUMS, "backward"
+    timed_alone = True
+    timer_options: Mapping[str, Any] = {"samples": 3, "warmup": 0}  # it is far slower than the rest
+
+    def build(self, tables: Tables, device: torch.device) -> Layer:
+        module = SparseEmbeddingBags(tables, LR, EPS, device)
+        return Layer(module, module.tables, module.state)
+
+    def bind(self, layer: Layer, batch: Batch) -> Callable[[], Tensor]:
+        return layer.module.bind(batch)
+
+
+def fbgemm_builds(run: Run, note: str = "") -> list[EmbeddingProvider]:
+    """FBGEMM's CUDA, with its CPU build as a stand-in on a machine without a GPU."""
+    return [Fbgemm(note=note)] if run.on_gpu else [Fbgemm(), FbgemmCpu()]
+
+
+def _fbgemm_cuda_is_loaded() -> bool:
+    return getattr(sys.modules.get("fbgemm_gpu"), "__variant__", None) == "cuda"
