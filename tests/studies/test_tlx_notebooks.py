@@ -7,22 +7,22 @@ import pytest
 import torch
 
 from kernelproof.lab import Run
+from kernelproof.lab.bench import benchmark
 from kernelproof.lab.style import BASELINE, OURS, TORCH_COMPILE
 from kernelproof.studies import hardware
-from kernelproof.studies.tlx import design, forms, lineup, memory, other_work, service, sweeps
-from kernelproof.studies.tlx.contenders import (
+from kernelproof.studies.tlx import design, workloads
+from kernelproof.studies.tlx import providers as p
+from kernelproof.studies.tlx.experiments import compress, ladder, other_work, service, sweeps
+from kernelproof.studies.tlx.providers import (
     AUTOTUNED,
     BASELINE_COPYING,
     BASELINE_PADDED,
     DECOMPOSED,
-    ENTRIES,
     FUSED,
     IN_PLACE,
-    OURS_TRITON,
     OURS_UNPADDED,
     PADDED,
     PERSISTENT,
-    Entry,
 )
 from kernelproof.studies.tlx.workloads import SMALL, Inputs
 
@@ -50,7 +50,8 @@ def made_up_gpu(monkeypatch):
         real(run, *arguments, **options)
         run.on_gpu, run.profile, run.machine["gpu"] = True, "full", {"name": "H100"}
 
-    def clock(contenders, *, device, samples, burst, flush_l2, case):
+    def clock(contenders, *, device, samples, flush_l2, case, burst=1):
+        assert flush_l2
         rows = []
         for name, entry in contenders.items():
             is_request = getattr(entry.call, "func", entry.call).__name__ == "request"
@@ -60,17 +61,18 @@ def made_up_gpu(monkeypatch):
 
     def kernel(*arguments):
         design._check(*arguments[:5])
-        return forms.decomposed(Inputs(*arguments[:5]))()
+        return p.Decomposed().compress(Inputs(*arguments[:5]))()
 
-    for name in TORCH_COMPILE, AUTOTUNED, OURS_TRITON:
-        monkeypatch.setitem(ENTRIES, name, Entry(forms.decomposed))
+    for provider in p.Compiled, p.Autotuned, p.OursInTriton:
+        monkeypatch.setattr(provider, "compress", p.Decomposed.compress)
     for name, stand_in in {"fused": kernel, "persistent": kernel, "persistent_obstacle": lambda cand: None}.items():
         monkeypatch.setattr(design, name, stand_in)
     monkeypatch.setattr(Run, "__init__", start)
-    monkeypatch.setattr(lineup, "META", SMALL)
-    monkeypatch.setattr(lineup, "measure", clock)
+    for module in workloads, ladder:
+        monkeypatch.setattr(module, "META", SMALL)
+    monkeypatch.setattr(benchmark, "measure", clock)
     monkeypatch.setattr(hardware, "transfer", lambda run: pd.DataFrame())
-    monkeypatch.setattr(memory, "extra_bytes", lambda call: memory.allowance(SMALL, torch.float16) // 2)
+    monkeypatch.setattr(ladder, "with_peak_memory", lambda call, *_: (out := call(), out.nbytes + 1000))
     for name in "set_device", "empty_cache":
         monkeypatch.setattr(torch.cuda, name, lambda *_: None)
     return exceptions
@@ -89,8 +91,8 @@ def test_on_a_cpu_all_that_is_timed_is_checked_and_nothing_is_judged(execute):
     tables = execute(LADDER).tables
     others, checks = tables["other_work"], tables["checks"].set_index(["case", "contender"])
     backward = others["case"] == other_work.BACKWARD
-    assert set(others[backward]["contender"]) == set(other_work.NAMES)
-    timed = pd.concat([tables["samples"], tables["sweeps"], others[~backward]])
+    assert set(others[backward]["contender"]) == {PADDED, IN_PLACE, OURS}
+    timed = pd.concat([tables["samples"], tables["sweeps"], others])
     assert set(zip(timed["case"], timed["contender"], strict=True)) == set(checks.index)
     assert {BASELINE, DECOMPOSED, PADDED, OURS, OURS_UNPADDED} <= set(timed["contender"])
     assert {FUSED, PERSISTENT, TORCH_COMPILE} <= set(tables["left_out"]["left out"])
@@ -104,30 +106,31 @@ def test_on_a_cpu_the_service_is_measured_and_the_readers_share_is_worked_out(ex
 
 
 def test_a_share_in_percent_stops_the_notebook_before_it_measures(run_cells, monkeypatch):
-    monkeypatch.delattr(service, "measure")
+    monkeypatch.delattr(service, "Request")
     with pytest.raises(ValueError, match="share: expected a fraction"):
         run_cells(SERVICE, share=40.0)
 
 
-def test_claims_are_about_the_design_and_targets_about_ours(run_cells, made_up_gpu):
+def test_claims_are_about_the_design_with_ours_beside_the_total(run_cells, made_up_gpu):
     results = run_cells(LADDER)
     steps = {"tlx.decomposed": 1.25, "tlx.padded": 2, "tlx.fused": 1.25, "tlx.persistent": 1.28}
     assert measured(results, "design") == pytest.approx({"tlx.total": 4, **steps})
-    targets = {"lce.time": 0.25, "lce.unpadded": 1.2, "lce.sweep": 0.55 / 0.25, "lce.memory": 0.5}
-    assert measured(results, "ours") == pytest.approx({"tlx.total": 8, **targets})
+    assert measured(results, "ours") == pytest.approx({"tlx.total": 8})
     findings = results.manifest["findings"]
     rebuilt = {key for key, found in findings.items() if "rebuild" in " ".join(found["departures"])}
     assert rebuilt == {"tlx.total", "tlx.fused", "tlx.persistent"}
-    assert findings["lce.time"]["best_peer"] == f"{PERSISTENT}: 0.5 ms"
+    memory = results.tables["memory"]
+    assert list(memory["contender"]) == list(results.tables["samples"]["contender"])
+    assert set(memory["peak_bytes"]) == {1000}
     assert list(results.tables["published"]["ms"]) == [1.944, 1.389, 0.798, 0.58, 0.482]
 
 
-def test_the_sweep_is_judged_at_its_worst_point_on_the_gpus_time(run_cells, made_up_gpu, shown):
+def test_the_sweep_takes_torchs_best_form_at_each_point_and_shows_every_loss(run_cells, made_up_gpu, shown):
     two, four = (str(replace(SMALL, batch=batch)) for batch in (2, 4))
     made_up_gpu.update({(two, TORCH_COMPILE, "queued"): 0.2, (four, OURS, "wall"): 5})
-    finding = run_cells(LADDER).manifest["findings"]["lce.sweep"]
-    assert finding["ours"]["value"] == pytest.approx(0.8)
-    assert (finding["best_peer"], finding["departures"]) == (f"{TORCH_COMPILE}: 0.2 ms at {two}", [])
+    best = sweeps.times(run_cells(LADDER).tables["sweeps"], sweeps.BATCH).set_index("candidates")
+    assert list(best["that form"]) == [IN_PLACE, TORCH_COMPILE, IN_PLACE]
+    assert list(best[sweeps.BEST_TORCH] / best[OURS]) == pytest.approx([2.4, 0.8, 2.4])
     assert any("we lose at" in html and "host included: 4" in html for html in shown)
 
 
@@ -154,7 +157,7 @@ def test_without_hopper_step_4_is_left_out_with_its_reason(run_cells, not_hopper
     assert set(run_cells(SERVICE).tables["gains"]["contender"]) == {IN_PLACE, FUSED, OURS_UNPADDED}
 
 
-def test_at_another_shape_claims_say_so_and_targets_are_not_judged(run_cells, made_up_gpu):
+def test_at_another_shape_claims_say_so(run_cells, made_up_gpu):
     results = run_cells(LADDER, lce_shape=[8, 4, 8, 5, 3, 2], autotune=False)
     assert set(measured(results, "ours")) == {"tlx.total"}
     assert "not Meta's shape" in " ".join(results.manifest["findings"]["tlx.total"]["departures"])
@@ -167,10 +170,12 @@ def test_a_card_that_is_too_small_gives_reasons(run_cells, made_up_gpu, monkeypa
     def no_room(inputs):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(lineup, "Oracle", no_room)
+    monkeypatch.setattr(compress, "Reference", no_room)
     results = run_cells(name)
     assert "ran out of memory" in set(results.tables["left_out"]["reason"])
-    assert all("ran out of memory" in found["reason"] for found in results.manifest["findings"].values())
+    assert all(
+        "ran out of memory" in found["reason"] for key, found in results.manifest["findings"].items() if "tlx" in key
+    )
 
 
 def test_where_a_request_is_the_sum_of_its_parts_the_prediction_is_exact(run_cells, made_up_gpu):

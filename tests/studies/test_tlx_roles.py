@@ -7,10 +7,12 @@ import torch
 
 from kernelproof.gpu import streams
 from kernelproof.lab import Run
+from kernelproof.lab.bench import benchmark
 from kernelproof.lce.cuda.hopper_tiles import Tile
-from kernelproof.studies.tlx import lineup, roles, roles_kernel, roles_timeline, workloads
-from kernelproof.studies.tlx.oracle import Oracle
-from kernelproof.studies.tlx.roles_kernel import Variant
+from kernelproof.studies.tlx import workloads
+from kernelproof.studies.tlx.experiments import roles, roles_kernel, timeline
+from kernelproof.studies.tlx.experiments.roles_kernel import Variant
+from kernelproof.studies.tlx.reference import Reference
 
 NOTEBOOK = "41_lce_warp_specialization"
 SHAPE = workloads.Shape(batch=13, m=40, n=8, k_user=9, k_cand=100, per_user=3)
@@ -23,15 +25,16 @@ def host_as_gpu(host_stream, monkeypatch):
         real(run, *arguments, **options)
         run.on_gpu, run.machine["gpu"] = True, {"name": "g++"}
 
-    def few_samples(contenders, *, samples, real=lineup.measure, **options):
+    def few_samples(contenders, *, samples, real=benchmark.measure, **options):
         return real(contenders, samples=1, warmup=0, **options)
 
     monkeypatch.setattr(Run, "__init__", start)
-    monkeypatch.setattr(lineup, "measure", few_samples)
-    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    monkeypatch.setattr(benchmark, "measure", few_samples)
+    for name in "set_device", "empty_cache":
+        monkeypatch.setattr(torch.cuda, name, lambda *_: None)
     monkeypatch.setattr(roles_kernel, "compile_together", list)
     monkeypatch.setattr(roles, "TILES", (TILE._replace(stages=2),))
-    monkeypatch.setattr(roles_timeline, "VARIANTS", (Variant(TILE, False), Variant(TILE, True)))
+    monkeypatch.setattr(timeline, "VARIANTS", (Variant(TILE, False), Variant(TILE, True)))
     return host_stream
 
 
@@ -41,7 +44,7 @@ def test_the_clocks_follow_the_order_that_the_barriers_enforce(kernel_device, se
         pytest.skip("needs Hopper")
     inputs = workloads.generate(SHAPE, kernel_device)
     clocks = roles_kernel.blank_clocks(TILE, kernel_device)
-    Oracle(inputs).check("traced", lambda: roles_kernel.compress(Variant(TILE, separate), inputs, clocks))
+    Reference(inputs).check(lambda: roles_kernel.compress(Variant(TILE, separate), inputs, clocks))
     since = (clocks - clocks[0, 0, 0])[:, :4].cpu()  # the first tile
     consumers, asked_for = since[:3], since[3, 3, 0]
     assert (consumers.flatten(1).diff() >= 0).all()
@@ -54,15 +57,15 @@ def test_spans_survive_a_wrap_of_the_clock_and_skip_what_was_never_written():
     consumer = [[0, 4, 6, 7, 20], [22, 23, 24, 26, 40], [0] * 5]
     clocks = (start + np.array([consumer, [[0, 3, 0, 0, 0], [9, 21, 0, 0, 0], [0] * 5]])).astype(np.int32)
     clocks[:, 2] = clocks[1, 0, 0] = 0
-    table = roles_timeline.spans(Variant(tile, False), clocks, 1)
+    table = timeline.spans(Variant(tile, False), clocks, 1)
     found = table.groupby("activity")[["start", "end"]].apply(lambda rows: rows.to_numpy().tolist()).to_dict()
     assert found == {
-        roles_timeline.COPY: [[9, 21]],
-        roles_timeline.DATA: [[0, 4], [22, 23]],
-        roles_timeline.TURN: [[4, 6], [23, 24]],
-        roles_timeline.PRODUCTS: [[6, 20], [24, 40]],
-        roles_timeline.OTHER: [[20, 22]],
-        roles_timeline.LOADS: [[7, 9]],
+        timeline.COPY: [[9, 21]],
+        timeline.DATA: [[0, 4], [22, 23]],
+        timeline.TURN: [[4, 6], [23, 24]],
+        timeline.PRODUCTS: [[6, 20], [24, 40]],
+        timeline.OTHER: [[20, 22]],
+        timeline.LOADS: [[7, 9]],
     }
 
 

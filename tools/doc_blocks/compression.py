@@ -4,7 +4,7 @@ import pandas as pd
 
 from doc_blocks.record import Record, medians, shown
 from kernelproof.lab.style import OURS
-from kernelproof.studies.tlx.contenders import BASELINE_PADDED, OURS_CHECKING, OURS_UNPADDED, PERSISTENT, TORCH_FORMS
+from kernelproof.studies.tlx.providers import BASELINE_PADDED, OURS_CHECKING, OURS_UNPADDED, PERSISTENT, TORCH_FORMS
 
 _BEST_TORCH = "torch's best form"
 

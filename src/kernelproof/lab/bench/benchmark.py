@@ -152,7 +152,8 @@ class Entry:
     """A provider that is prepared for one workload. `time` reaches it only through these, so it may live elsewhere."""
 
     def __init__(self, benchmark: Benchmark[Any], provider: Provider) -> None:
-        self.provider, self._benchmark, self._call = provider, benchmark, benchmark.prepare(provider)
+        self.provider: Any = provider
+        self._benchmark, self._call = benchmark, benchmark.prepare(provider)
 
     def apply(self, method: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
         """`method(benchmark, provider, call, ...)`, in the provider's process. Pass it unbound, as `Sort.check`."""

@@ -49,7 +49,7 @@ class Suite:
         self.run = run
         self.providers: dict[str, Any] = {}  # those that loaded
         self._remotes: dict[str, RemoteEntry] = {}
-        self._reasons: dict[tuple[str, str], str] = {}  # by name and case; no case stands for all
+        self.left_out: dict[tuple[str, str], str] = {}  # reasons by name and case; no case stands for all
         if run.on_gpu:
             torch.cuda.set_device(run.device)  # the peers launch on the current GPU
         names = [provider.name for provider in providers]
@@ -59,7 +59,7 @@ class Suite:
             self.attempt(provider.name, "", self._load, provider)
 
     def __repr__(self) -> str:
-        absent = [f"Left out: {name} {reason}." for (name, case), reason in self._reasons.items() if not case]
+        absent = [f"Left out: {name} {reason}." for (name, case), reason in self.left_out.items() if not case]
         return "\n".join([f"Providers: {'; '.join(self.providers)}.", *absent])
 
     def measure(
@@ -102,7 +102,7 @@ class Suite:
 
     def attempt(self, name: str, case: object, action: Callable[..., T], *arguments: Any) -> T | None:
         """`action(*arguments)`, or None with the reason kept."""
-        self._reasons.pop((name, str(case)), None)
+        self.left_out.pop((name, str(case)), None)
         try:
             return action(*arguments)
         except (torch.OutOfMemoryError, MemoryError):
@@ -118,7 +118,7 @@ class Suite:
         return None
 
     def leave_out(self, name: str, case: object, reason: str) -> None:
-        self._reasons[name, str(case)] = reason
+        self.left_out[name, str(case)] = reason
 
     def release(self) -> None:
         """Hand torch's cached blocks back, since FAISS, cuML and other processes cannot draw on them."""
@@ -129,7 +129,7 @@ class Suite:
         """Why these providers have no figure for this case."""
         found = [
             f"{name} {reason}" + (f" at {where}" if where else "")
-            for (name, where), reason in self._reasons.items()
+            for (name, where), reason in self.left_out.items()
             if name in (*names, INPUTS) and where in ("", str(case))
         ]
         return "; ".join(found) or f"this run's profile or parameters leave out {case}"
@@ -168,7 +168,7 @@ class Suite:
 
     def show_left_out(self) -> None:
         """Store and show everything that could not be measured."""
-        rows = [(name, case or "all", reason) for (name, case), reason in self._reasons.items()]
+        rows = [(name, case or "all", reason) for (name, case), reason in self.left_out.items()]
         table = self.run.add_table("left_out", pd.DataFrame(rows, columns=["left out", "case", "reason"]))
         if rows:
             display.table(table)

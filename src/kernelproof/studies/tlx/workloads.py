@@ -1,6 +1,7 @@
 """The sizes of a linear compression, and seeded inputs of those sizes."""
 
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 
 from kernelproof._utils.validation import check_integer
 from kernelproof.gpu.jit import ceil_div
+from kernelproof.lab import Run, Workload
 
-ALIGNMENT = 8  # elements of fp16 in 16 bytes, which the fast loads need a row of weights to start on
+ALIGNMENT = 8  # elements of fp16 in 16 bytes, which vectorized loads and TMA need a row of weights to start on
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -43,12 +45,29 @@ class Shape:
         """With one product for each user and one for each candidate."""
         return 2 * self.m * self.n * (self.users * self.k_user + self.batch * self.k_cand)
 
-    def padded(self) -> "Shape":
-        return replace(self, k_user=round_up(self.k_user, ALIGNMENT), k_cand=round_up(self.k_cand, ALIGNMENT))
-
 
 META = Shape()
 SMALL = Shape(batch=64, m=27, n=32, k_user=74, k_cand=54, per_user=7)  # for a CPU; as awkward as Meta's
+
+
+@dataclass(frozen=True)
+class Case(Workload):
+    shape: Shape
+    dtype: torch.dtype
+    name: str = ""  # in place of the shape's
+    with_host: bool = False  # also timed on the wall clock
+
+    def __str__(self) -> str:
+        return self.name or str(self.shape)
+
+
+def main_case(run: Run, lce_shape: Sequence[int] | None = None, cpu: Shape = SMALL) -> Case:
+    """By default, Meta's shape in fp16. Most CPUs only emulate that type, so they get fp32."""
+    names = list(asdict(META))
+    if lce_shape is not None and not (isinstance(lce_shape, list | tuple) and len(lce_shape) == len(names)):
+        raise ValueError(f"lce_shape: expected the {len(names)} sizes {', '.join(names)}, got {lce_shape!r}")
+    shape = Shape(*lce_shape) if lce_shape else META if run.on_gpu else cpu
+    return Case(shape, torch.float16 if run.on_gpu else torch.float32)
 
 
 class Inputs(NamedTuple):

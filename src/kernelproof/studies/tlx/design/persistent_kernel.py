@@ -1,8 +1,8 @@
-"""Step 4 of the published design, in Gluon: both products in one persistent, warp-specialized kernel for Hopper.
+"""Step 4 of the published design, in Gluon: both GEMMs in one persistent, warp-specialized kernel for Hopper.
 
 Each block has a list of jobs, one tile each: its share of the users' tiles, then its share of the candidates'. A
-producer warp loads their operands, in order, into one ring of buffers. Two consumer warp groups take alternate jobs and
-hand the tensor cores back and forth, so that one multiplies while the other is in its epilogue.
+producer warp loads their operands with TMA, in order, into one mbarrier pipeline. Two consumer warpgroups take
+alternate jobs in a ping-pong schedule: an ordered barrier lets one issue WGMMA while the other is in its epilogue.
 
 A finished user tile raises a flag in global memory, for which the epilogues of its candidates wait. That cannot
 deadlock: the launch is cooperative, so every block is running, and no user tile comes after a wait for a flag.
@@ -24,7 +24,7 @@ from kernelproof.gpu import streams
 from kernelproof.gpu.jit import ceil_div
 
 GROUP_WARPS = gl.constexpr(4)
-# Per thread. The three warp groups have 504 between them, and the first consumer gets what the other two leave.
+# Per thread. The three warpgroups have 504 between them, and the first consumer gets what the other two leave.
 CONSUMER_REGISTERS, PRODUCER_REGISTERS = gl.constexpr(232), gl.constexpr(40)
 
 
@@ -41,13 +41,13 @@ class Sizes(NamedTuple):
     cand_steps: gl.constexpr
 
 
-class Ring(NamedTuple):
-    """Step `i` of a block, counted over all its jobs, uses slot `i % stages` on lap `i // stages`."""
+class Pipeline(NamedTuple):
+    """Step `i` of a block, counted over all its jobs, uses stage `i % stages` on lap `i // stages`."""
 
     weights: gl.shared_memory_descriptor
     features: gl.shared_memory_descriptor
-    loaded: gl.shared_memory_descriptor  # a barrier for each slot, which completes a phase each lap
-    freed: gl.shared_memory_descriptor
+    full: gl.shared_memory_descriptor  # an mbarrier for each stage, which completes a phase each lap
+    empty: gl.shared_memory_descriptor
 
 
 class Jobs(NamedTuple):
@@ -83,7 +83,7 @@ def _locate(job: gl.tensor, jobs: Jobs, sizes: Sizes) -> tuple[gl.tensor, gl.ten
 
 @gluon.jit
 def _load_operands(
-    ring: Ring,
+    pipe: Pipeline,
     operands: gl.tuple,
     item: gl.tensor,
     row: gl.tensor,
@@ -92,14 +92,14 @@ def _load_operands(
     steps: gl.tensor,
 ) -> None:
     weights, features = operands
-    STAGES: gl.constexpr = ring.weights.shape[0]
+    STAGES: gl.constexpr = pipe.weights.shape[0]
     for step in range(first, first + steps):
-        slot, k = step % STAGES, (step - first) * weights.block_shape[1]
-        mbarrier.wait(ring.freed.index(slot), (step // STAGES + 1) & 1)  # the lap before; a new barrier lets 1 pass
-        loaded = ring.loaded.index(slot)
+        stage, k = step % STAGES, (step - first) * weights.block_shape[1]
+        mbarrier.wait(pipe.empty.index(stage), (step // STAGES + 1) & 1)  # the lap before; a new barrier lets 1 pass
+        loaded = pipe.full.index(stage)
         mbarrier.expect(loaded, weights.block_type.nbytes + features.block_type.nbytes)
-        tma.async_copy_global_to_shared(weights, [row, k], loaded, ring.weights.index(slot))
-        tma.async_copy_global_to_shared(features, [item, k, column], loaded, ring.features.index(slot))
+        tma.async_copy_global_to_shared(weights, [row, k], loaded, pipe.weights.index(stage))
+        tma.async_copy_global_to_shared(features, [item, k, column], loaded, pipe.features.index(stage))
 
 
 @gluon.jit
@@ -109,43 +109,45 @@ def _first_step(job: gl.tensor, jobs: Jobs, sizes: Sizes) -> gl.tensor:
 
 
 @gluon.jit
-def _produce(ring: Ring, user_operands: gl.tuple, cand_operands: gl.tuple, jobs: Jobs, sizes: Sizes) -> None:
+def _produce(pipe: Pipeline, user_operands: gl.tuple, cand_operands: gl.tuple, jobs: Jobs, sizes: Sizes) -> None:
     for job in range(jobs.count):
         item, _, row, column = _locate(job, jobs, sizes)
         first = _first_step(job, jobs, sizes)
         if job < jobs.for_users:
-            _load_operands(ring, user_operands, item, row, column, first, sizes.user_steps)
+            _load_operands(pipe, user_operands, item, row, column, first, sizes.user_steps)
         else:
-            _load_operands(ring, cand_operands, item, row, column, first, sizes.cand_steps)
+            _load_operands(pipe, cand_operands, item, row, column, first, sizes.cand_steps)
 
 
 @gluon.jit
-def _multiply(ring: Ring, turns: gl.shared_memory_descriptor, job: gl.tensor, jobs: Jobs, sizes: Sizes) -> gl.tensor:
+def _multiply(
+    pipe: Pipeline, order: gl.shared_memory_descriptor, job: gl.tensor, jobs: Jobs, sizes: Sizes
+) -> gl.tensor:
     """A job's product, rounded to the operands' type."""
-    STAGES: gl.constexpr = ring.weights.shape[0]
+    STAGES: gl.constexpr = pipe.weights.shape[0]
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [GROUP_WARPS, 1], [16, sizes.columns, 16])
     first, end = _first_step(job, jobs, sizes), _first_step(job + 1, jobs, sizes)
     total = hopper.warpgroup_mma_init(gl.zeros([sizes.rows, sizes.columns], gl.float32, layout))
 
-    # Job j ends phase j // 2 of the next one's barrier. Turns also keep a consumer from waiting on a slot two laps
+    # Job j ends phase j // 2 of the next one's barrier. The order also stops a consumer waiting on a stage two laps
     # early, which one bit of phase could not tell from the right lap.
-    mbarrier.wait(turns.index(job & 1), ((job - 1) >> 1) & 1)
+    mbarrier.wait(order.index(job & 1), ((job - 1) >> 1) & 1)
     for step in range(first, end):
-        slot = step % STAGES
-        mbarrier.wait(ring.loaded.index(slot), (step // STAGES) & 1)
-        features = ring.features.index(slot).reshape([ring.weights.shape[2], sizes.columns])
-        total = hopper.warpgroup_mma(ring.weights.index(slot), features, total, is_async=True)
+        stage = step % STAGES
+        mbarrier.wait(pipe.full.index(stage), (step // STAGES) & 1)
+        features = pipe.features.index(stage).reshape([pipe.weights.shape[2], sizes.columns])
+        total = hopper.warpgroup_mma(pipe.weights.index(stage), features, total, is_async=True)
         total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, [total]))
-        mbarrier.arrive(ring.freed.index((step + STAGES - 1) % STAGES), pred=step > first)
-    mbarrier.arrive(turns.index((job + 1) & 1))
+        mbarrier.arrive(pipe.empty.index((step + STAGES - 1) % STAGES), pred=step > first)
+    mbarrier.arrive(order.index((job + 1) & 1))
     product = hopper.warpgroup_mma_wait(0, [total])
-    mbarrier.arrive(ring.freed.index((end - 1) % STAGES))
-    return product.to(ring.weights.dtype)
+    mbarrier.arrive(pipe.empty.index((end - 1) % STAGES))
+    return product.to(pipe.weights.dtype)
 
 
 @gluon.jit
 def _halves(tile: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """The left and the right. Half-width staging leaves shared memory for one more stage of the ring."""
+    """The left and the right. Half-width staging leaves shared memory for one more pipeline stage."""
     return gl.split(tile.reshape([tile.shape[0], 2, tile.shape[1] // 2]).permute(0, 2, 1))
 
 
@@ -167,7 +169,7 @@ def _load_half(matrix: gl.tensor, row: gl.tensor, column: gl.tensor, sizes: Size
 
 @gluon.jit
 def _rearrange(half: gl.tensor, like: gl.tensor, staging: gl.shared_memory_descriptor) -> gl.tensor:
-    """As `convert_layout`, whose own scratch would not fit beside the ring."""
+    """As `convert_layout`, whose own scratch would not fit beside the pipeline."""
     tma.store_wait(0)
     tl.debug_barrier()  # only the thread that began the last store knows that it has left the staging buffer
     staging.store(half)
@@ -177,8 +179,8 @@ def _rearrange(half: gl.tensor, like: gl.tensor, staging: gl.shared_memory_descr
 @gluon.jit
 def _consume(
     first_job: gl.constexpr,
-    ring: Ring,
-    turns: gl.shared_memory_descriptor,
+    pipe: Pipeline,
+    order: gl.shared_memory_descriptor,
     outgoing: gl.shared_memory_descriptor,
     results: UserResults,
     out: tma.tensor_descriptor,
@@ -189,7 +191,7 @@ def _consume(
     staging = outgoing.reshape([sizes.rows, WIDTH])
     for job in range(first_job, jobs.count, 2):
         item, tile, row, column = _locate(job, jobs, sizes)
-        halves = _halves(_multiply(ring, turns, job, jobs, sizes))
+        halves = _halves(_multiply(pipe, order, job, jobs, sizes))
         if job < jobs.for_users:
             matrix = results.matrices + item.to(gl.int64) * (sizes.m * sizes.n)
             for side in gl.static_range(2):
@@ -227,16 +229,16 @@ def _barriers(count: gl.constexpr) -> gl.shared_memory_descriptor:
     return barriers
 
 
-@gluon.jit(do_not_specialize=["users", "candidates"], do_not_specialize_on_alignment=["cand_to_user"])
+@gluon.jit(do_not_specialize=["users", "candidates"], do_not_specialize_on_alignment=["cand_to_user_ptr"])
 def multiply_users_then_candidates(
     w_user: tma.tensor_descriptor,
     user: tma.tensor_descriptor,
     w_cand: tma.tensor_descriptor,
     cand: tma.tensor_descriptor,
     out: tma.tensor_descriptor,
-    user_results: gl.tensor,
-    flags: gl.tensor,
-    cand_to_user: gl.tensor,
+    user_results_ptr: gl.tensor,
+    flags_ptr: gl.tensor,
+    cand_to_user_ptr: gl.tensor,
     users: gl.tensor,
     candidates: gl.tensor,
     M: gl.constexpr,
@@ -250,15 +252,15 @@ def multiply_users_then_candidates(
     sizes: gl.constexpr = Sizes(M, N, out.block_shape[1], cand.block_shape[2], ROW_TILES, TILES, USER_STEPS, CAND_STEPS)
     user_jobs = gl.cdiv(users * sizes.tiles - gl.program_id(0), gl.num_programs(0))
     jobs = Jobs(user_jobs, user_jobs + gl.cdiv(candidates * sizes.tiles - _first_cand_tile(), gl.num_programs(0)))
-    results = UserResults(user_results, flags, cand_to_user, users)
-    ring = Ring(_buffers(STAGES, w_cand), _buffers(STAGES, cand), _barriers(STAGES), _barriers(STAGES))
-    turns, outgoing = _barriers(2), _buffers(2, out)
+    results = UserResults(user_results_ptr, flags_ptr, cand_to_user_ptr, users)
+    pipe = Pipeline(_buffers(STAGES, w_cand), _buffers(STAGES, cand), _barriers(STAGES), _barriers(STAGES))
+    order, outgoing = _barriers(2), _buffers(2, out)
     hopper.fence_async_shared()
     gl.warp_specialize(
         [
-            (_consume, (0, ring, turns, outgoing.index(0), results, out, jobs, sizes)),
-            (_consume, (1, ring, turns, outgoing.index(1), results, out, jobs, sizes)),
-            (_produce, (ring, (w_user, user), (w_cand, cand), jobs, sizes)),
+            (_consume, (0, pipe, order, outgoing.index(0), results, out, jobs, sizes)),
+            (_consume, (1, pipe, order, outgoing.index(1), results, out, jobs, sizes)),
+            (_produce, (pipe, (w_user, user), (w_cand, cand), jobs, sizes)),
         ],
         [GROUP_WARPS, 1],
         [CONSUMER_REGISTERS, PRODUCER_REGISTERS],

@@ -61,13 +61,13 @@ WIDE_PERSISTENT_SETTINGS = (PersistentSettings(64, 256, 64, 4),)
 DEPARTURES: tuple[str, ...] = (
     "Step 4 is written in stock Triton's Gluon, because TLX needs Meta's fork of Triton.",
     "Five settings of each kernel are tried, out of the 64 and 32 that the release's autotuners search.",
-    "Step 4's consumers take turns through mbarriers, as Gluon has no named barriers, and its producer is one warp, "
+    "Step 4's consumers are ordered by mbarriers, as Gluon has no named barriers, and its producer is one warp, "
     "not four.",
     "Step 4 writes exactly M rows, where the release writes whole tiles (512 rows for 433) and returns a view.",
     "Step 4 fills the last tile of K with zeros, where the release reads on into the next candidate.",
     "Step 4 polls a flag with acquiring loads, where the release polls with relaxed loads and acquires once.",
     "Step 4 is a cooperative launch, so that no block waits for a flag from one that has not started.",
-    "Step 4 counts user tiles too when it sizes a small grid, and strides by the grid, not by the multiprocessors.",
+    "Step 4 counts user tiles too when it sizes a small grid, and strides by the grid, not by the SMs.",
     "Row tiles are not taken in groups of eight, which changes the order only when there are more than eight.",
     "A user index out of range is clamped, where the release trusts it.",
     "Both steps also take bf16; the release's step 4 is fp16 only.",
@@ -84,9 +84,9 @@ def fused(
 ) -> Tensor:
     """Step 3: torch's user product, then a Triton candidate product that adds it in its epilogue."""
     _check(w_user, w_cand, user, cand, cand_to_user)
-    from kernelproof.studies.tlx import design_fused
+    from kernelproof.studies.tlx.design import fused_kernel
 
-    return design_fused.launch(w_cand, cand, w_user @ user, cand_to_user, *settings)
+    return fused_kernel.launch(w_cand, cand, w_user @ user, cand_to_user, *settings)
 
 
 def persistent(
@@ -101,9 +101,9 @@ def persistent(
     _check(w_user, w_cand, user, cand, cand_to_user)
     if obstacle := persistent_obstacle(cand):
         raise ValueError(f"cand: step 4 {obstacle}")
-    from kernelproof.studies.tlx import design_persistent
+    from kernelproof.studies.tlx.design import persistent_kernel
 
-    return design_persistent.launch(w_user, w_cand, user, cand, cand_to_user, *settings)
+    return persistent_kernel.launch(w_user, w_cand, user, cand, cand_to_user, *settings)
 
 
 def persistent_obstacle(cand: Tensor) -> str | None:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from kernelproof import TableBatchedEmbeddingBag
-from kernelproof.studies.tlx.forms import Form
+from kernelproof.lab import Mismatch
+from kernelproof.studies.tlx.providers import Compressor
 from kernelproof.studies.tlx.workloads import ALIGNMENT, Inputs, Shape, round_up
 
 TABLES = 4  # on each side; the features take turns at them
@@ -78,15 +79,15 @@ class Ranker:
             hidden = torch.nn.functional.linear(hidden, weights).relu_()
         return torch.nn.functional.linear(hidden, self._layers[-1]).squeeze(1)
 
-    def request(self, form: Form, padded: bool) -> Tensor:
-        """From indices to scores. Whatever `form` prepares is part of it, the baseline's copy included."""
-        return self.score(form(self.embed(padded))())
+    def request(self, provider: Compressor) -> Tensor:
+        """From indices to scores. Whatever the provider prepares is part of it, the baseline's copy included."""
+        return self.score(provider.compress(self.embed(provider.padded))())
 
 
-def check_scores(name: str, scores: Tensor, expected: Tensor) -> float:
-    """The largest gap, as a share of the expected scores' spread. Raises AssertionError if too large, or NaN."""
+def check_scores(scores: Tensor, expected: Tensor) -> float:
+    """The largest gap, as a share of the expected scores' spread. It must be small, and not NaN."""
     spread = expected.double().std() if len(expected) >= FEWEST_SCORES else 1.0
     gap = float((scores.double() - expected.double()).abs().max() / spread)
     if not gap <= LARGEST_GAP:
-        raise AssertionError(f"{name}'s scores are off by {gap:.2g} of their spread; {LARGEST_GAP:.2g} is allowed")
+        raise Mismatch(f"its scores are off by {gap:.2g} of their spread; {LARGEST_GAP:.2g} is allowed")
     return gap

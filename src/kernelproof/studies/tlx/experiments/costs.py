@@ -1,4 +1,4 @@
-"""What each contender must move and compute, and the least time that this allows."""
+"""What each provider must move and compute, and the least time that this allows."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -8,7 +8,7 @@ import torch
 
 from kernelproof.lab.style import BASELINE, OURS, TORCH_COMPILE
 from kernelproof.studies import hardware
-from kernelproof.studies.tlx.contenders import DECOMPOSED, FUSED, IN_PLACE, OURS_UNPADDED, PADDED, PERSISTENT
+from kernelproof.studies.tlx.providers import DECOMPOSED, FUSED, IN_PLACE, OURS_UNPADDED, PADDED, PERSISTENT
 from kernelproof.studies.tlx.workloads import Shape
 
 
@@ -32,7 +32,7 @@ class Roof(NamedTuple):
 
 
 def kernels(shape: Shape, dtype: torch.dtype) -> dict[str, list[Kernel]]:
-    """Each contender's launches, where users are far fewer than candidates. The zeros of padding are not counted."""
+    """Each provider's launches, where users are far fewer than candidates. The zeros of padding are not counted."""
     size, m, n = dtype.itemsize, shape.m, shape.n
     out, results = size * shape.batch * m * n, size * shape.users * m * n
 
@@ -62,7 +62,7 @@ def kernels(shape: Shape, dtype: torch.dtype) -> dict[str, list[Kernel]]:
 
 
 def predict(shape: Shape, dtype: torch.dtype, roof: Roof) -> pd.DataFrame:
-    """A row for each contender. Its launches run one after another, each at the ceiling that binds it."""
+    """A row for each provider. Its launches run one after another, each at the ceiling that binds it."""
     rows = [
         (name, sum(k.bytes for k in own), sum(k.operations for k in own), 1e3 * sum(map(roof.seconds, own)))
         for name, own in kernels(shape, dtype).items()
@@ -74,7 +74,7 @@ def readable(costs: pd.DataFrame) -> pd.DataFrame:
     columns = {
         "MB": costs["bytes"] / 1e6,
         "GFLOP": costs["operations"] / 1e9,
-        "FLOP a byte": costs["operations"] / costs["bytes"],
+        "FLOP per byte": costs["operations"] / costs["bytes"],
         "at best, ms": costs["floor_ms"],
     }
     return costs[["contender"]].assign(**columns)

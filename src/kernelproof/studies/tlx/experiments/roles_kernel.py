@@ -19,7 +19,7 @@ from kernelproof.lce.cuda.hopper_tiles import Job, Plan, Tile
 from kernelproof.studies.tlx.workloads import Inputs
 
 MOMENTS = ("wants_slot", "has_slot", "has_turn", "started", "finished")  # as in consumer.cuh
-TRACED_CHUNKS = 112  # as many as fit in shared memory beside the largest ring
+TRACED_CHUNKS = 112  # as many as fit in shared memory beside the deepest pipeline
 _CLOCKS = struct.Struct("q56x")  # as in roles.cu
 _fastest = cache(hopper_tiles.fastest)
 
@@ -70,7 +70,7 @@ def _extra_bytes(tile: Tile, traced: bool) -> int:
 @cache
 def _program(variant: Variant, dtype: torch.dtype, traced: bool) -> Program:
     if not variant.separate and variant.tile.stages < 2:
-        raise ValueError("a consumer that loads for itself needs a ring of at least 2 slots")
+        raise ValueError("a consumer that loads for itself needs at least 2 stages")
     library = hopper_tiles.program(variant.tile, Job.ADD_USER_SUMS, dtype, torch.int32)
     switches = {"SEPARATE": int(variant.separate), "TRACED_CHUNKS": traced * TRACED_CHUNKS}
     switches["EXTRA_BYTES"] = _extra_bytes(variant.tile, traced)

@@ -1,4 +1,4 @@
-"""The answer in float64, to which every element of an output is held. It shares no code with the library."""
+"""The FP64 reference, against which every element of an output is checked. It shares no code with the library."""
 
 import math
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from kernelproof.lab import Mismatch
 from kernelproof.studies.tlx.workloads import Inputs
 
 CANDIDATES_AT_ONCE = 128  # bounds the float64 copies
@@ -14,8 +15,8 @@ CANDIDATES_AT_ONCE = 128  # bounds the float64 copies
 ALLOWED = {torch.float16: 2**-7, torch.bfloat16: 2**-4, torch.float32: 2**-15}
 
 
-class Oracle:
-    """Padding does not change the answer, so one oracle serves both `inputs` and `inputs.padded()`."""
+class Reference:
+    """Padding does not change the answer, so one reference serves both `inputs` and `inputs.padded()`."""
 
     def __init__(self, inputs: Inputs) -> None:
         w_user, w_cand, user, cand, cand_to_user = inputs
@@ -34,11 +35,11 @@ class Oracle:
         worst = float(torch.stack([(exact - found).abs_().max() for found, exact in parts]).max())
         return math.inf if math.isnan(worst) else worst / self._typical
 
-    def check(self, name: str, call: Callable[[], Tensor]) -> float:
-        """The error of `call()`. Raises AssertionError if that is more than is allowed."""
+    def check(self, call: Callable[[], Tensor]) -> dict[str, float]:
+        """The error of `call()`, which must be within what is allowed."""
         out = call()
         error = self.error(out)
         out.fill_(math.nan)  # the next kernel may be handed this memory, and must not find the answer in it
         if error > self.allowed:
-            raise AssertionError(f"{name} is off by {error:.2g} of the typical output; {self.allowed:.2g} is allowed")
-        return error
+            raise Mismatch(f"it is off by {error:.2g} of the typical output; {self.allowed:.2g} is allowed")
+        return {"error": error, "allowed": self.allowed}

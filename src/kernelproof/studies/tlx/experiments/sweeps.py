@@ -1,0 +1,86 @@
+"""The batch size and the candidates per user, varied against torch's best at each point."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pandas as pd
+
+from kernelproof.lab import Run, speedups
+from kernelproof.lab.bench import tidy
+from kernelproof.lab.bench.benchmark import Entry
+from kernelproof.lab.bench.timing import Clock
+from kernelproof.lab.style import BASELINE, TORCH
+from kernelproof.studies.tlx.experiments.compress import Compress
+from kernelproof.studies.tlx.providers import TORCH_FORMS
+from kernelproof.studies.tlx.workloads import Case
+
+BEST_TORCH = f"{TORCH}, best form"
+BATCH, PER_USER, WITH_HOST = "batch", "per_user", "batch, host included"
+BATCHES = tuple(2**power for power in range(13))
+PER_USERS = (1, 2, 3, 5, 10, 20, 70, 200, 1000)
+LARGEST_WITH_HOST = 1024  # above this the host's share is small
+
+TITLES = {  # of each sweep, and of its sizes
+    BATCH: ("Batch size", "candidates"),
+    PER_USER: ("Candidates per user", "candidates per user"),
+    WITH_HOST: ("Batch size, host included", "candidates"),
+}
+
+
+@dataclass(frozen=True)
+class Point(Case):
+    sweep: str = BATCH  # the size that differs from the main shape
+
+
+def points(run: Run, main: Case) -> list[Point]:
+    batches = run.pick(cpu=BATCHES[:9:2], quick=BATCHES[:11:2], full=BATCHES)
+    per_users = [count for count in run.pick(quick=PER_USERS[::2], full=PER_USERS) if count <= main.shape.batch]
+    return [
+        *(Point(replace(main.shape, batch=n), main.dtype, "", run.on_gpu and n <= LARGEST_WITH_HOST) for n in batches),
+        *(Point(replace(main.shape, per_user=n), main.dtype, sweep=PER_USER) for n in per_users),
+    ]
+
+
+class Sweep(Compress):
+    """Adds the `sweep` that a sample belongs to, and the `size` that it varies."""
+
+    workload: Point
+
+    def time(self, entries: Mapping[str, Entry], clock: Clock | None = None, **options: Any) -> pd.DataFrame:
+        point = self.workload
+        asynchronous = {name: entry for name, entry in entries.items() if not entry.provider.synchronizes}
+        parts = [super().time(asynchronous, clock, **options).assign(sweep=point.sweep)]
+        if point.with_host:
+            parts.append(super().time(entries, "wall", samples=30).assign(sweep=WITH_HOST))
+        return tidy.join(parts).assign(size=getattr(point.shape, point.sweep))
+
+
+def with_best_torch(samples: pd.DataFrame) -> pd.DataFrame:
+    """The torch forms give way to the fastest of them at each point, whose name is kept in `form`."""
+    is_torch = samples["contender"].isin(TORCH_FORMS)
+    best = []
+    for _, rows in samples[is_torch].groupby(["sweep", "case"], sort=False):
+        form = tidy.fastest(rows)
+        best.append(rows[rows["contender"] == form].assign(contender=BEST_TORCH, form=form))
+    return pd.concat([samples[~is_torch].assign(form=""), *best], ignore_index=True)
+
+
+def times(samples: pd.DataFrame, sweep: str) -> pd.DataFrame:
+    """Median milliseconds at each size of one sweep."""
+    rows = with_best_torch(samples[samples["sweep"] == sweep])
+    table = tidy.times(rows, "size")
+    forms = rows[rows["form"] != ""].groupby("size")["form"].first()
+    return table.assign(**{"that form": table["size"].map(forms)}).rename(columns={"size": TITLES[sweep][1]})
+
+
+def over_baseline(samples: pd.DataFrame, sweep: str) -> pd.DataFrame:
+    """Each speed-up over Meta's baseline, at each size of one sweep."""
+    gains = speedups(with_best_torch(samples[samples["sweep"] == sweep]), BASELINE, "size")
+    return tidy.wide(gains, "speedup", index="size").rename(columns={"size": TITLES[sweep][1]})
+
+
+def show_losses(samples: pd.DataFrame) -> None:
+    """Every point at which any provider was faster than ours, the baselines with their free copy included."""
+    names = [f"{TITLES[sweep][0]}: {size}" for sweep, size in zip(samples["sweep"], samples["size"], strict=True)]
+    tidy.show_losses(samples.assign(case=names))

@@ -1,0 +1,182 @@
+"""Each implementation of linear compression: torch's, the published design's, and ours."""
+
+import io
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stderr
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelproof import linear_compress
+from kernelproof._utils import torch_internals
+from kernelproof.gpu import streams
+from kernelproof.lab import Provider, Unavailable
+from kernelproof.lab.style import BASELINE, DESIGN, OURS, TORCH, TORCH_COMPILE
+from kernelproof.studies.tlx import design
+from kernelproof.studies.tlx.workloads import Case, Inputs
+
+Call = Callable[[], Tensor]
+
+BASELINE_PADDED, BASELINE_COPYING = f"{BASELINE}, padded", f"{BASELINE}, copy timed"
+DECOMPOSED, PADDED = f"{DESIGN}, 1 decomposed", f"{DESIGN}, 2 padded"
+FUSED, PERSISTENT = f"{DESIGN}, 3 fused (rebuilt)", f"{DESIGN}, 4 persistent (rebuilt)"
+FUSED_WIDE, PERSISTENT_WIDE = f"{DESIGN}, 3 with a wider tile", f"{DESIGN}, 4 with a wider tile"
+IN_PLACE, JOINED = f"{TORCH}, added in place", f"{TORCH}, joined"
+AUTOTUNED = f"{TORCH_COMPILE}, max-autotune"
+OURS_UNPADDED, OURS_CHECKING, OURS_TRITON = f"{OURS}, unpadded", f"{OURS}, check_indices=True", f"{OURS}, Triton"
+OURS_SHUFFLED, OURS_BF16 = f"{OURS}, shuffled", f"{OURS}, bf16"
+
+RUNGS = (BASELINE, DECOMPOSED, PADDED, FUSED, PERSISTENT)
+TORCH_FORMS = (PADDED, IN_PLACE, JOINED, TORCH_COMPILE, AUTOTUNED)  # all that start from the same inputs as ours
+
+
+class Compressor(Provider):
+    """Keywords set attributes, so a variant is an instance."""
+
+    padded = True  # each K arrives as a multiple of 8
+    inputs: Mapping[str, Any] = {}  # for `generate`, where its inputs differ from the workload's
+    synchronizes = False  # so it has no time without the host's
+    settings: Sequence[Any] = ()  # a kernel's launch configurations, of which `tune` leaves the fastest
+
+    def __init__(self, name: str | None = None, **attributes: Any) -> None:
+        super().__init__(name)
+        if unknown := [key for key in attributes if not hasattr(self, key)]:
+            raise TypeError(f"{type(self).__name__} has no setting {unknown[0]!r}")
+        vars(self).update(attributes)
+
+    def supports(self, workload: Case) -> bool:
+        return workload.with_host or not self.synchronizes
+
+    def compress(self, inputs: Inputs) -> Call:
+        """Does whatever is not to be timed, and returns the call that is."""
+        raise NotImplementedError
+
+
+class Baseline(Compressor):
+    """Meta's: one product over features that were broadcast and joined beforehand."""
+
+    name, padded = BASELINE, False
+
+    def compress(self, inputs: Inputs) -> Call:
+        return partial(product, torch.cat(inputs[:2], dim=1), _joined_features(inputs))
+
+
+class CopyingBaseline(Compressor):
+    """The same, with the copy inside the call."""
+
+    name, padded = BASELINE_COPYING, False
+
+    def compress(self, inputs: Inputs) -> Call:
+        weights = torch.cat(inputs[:2], dim=1)
+        return lambda: product(weights, _joined_features(inputs))
+
+
+class Decomposed(Compressor):
+    """Meta's step 1, and on padded inputs its step 2."""
+
+    name, padded = DECOMPOSED, False
+
+    def compress(self, inputs: Inputs) -> Call:
+        return partial(_sum_of_products, *inputs)
+
+
+class Fused(Compressor):
+    name, needs_gpu, settings = FUSED, True, design.FUSED_SETTINGS
+
+    def compress(self, inputs: Inputs) -> Call:
+        return partial(design.fused, *inputs, self.settings[0])
+
+
+class Persistent(Compressor):
+    name, needs_gpu, settings = PERSISTENT, True, design.PERSISTENT_SETTINGS
+
+    def compress(self, inputs: Inputs) -> Call:
+        if obstacle := design.persistent_obstacle(inputs.cand):
+            raise Unavailable(obstacle)
+        return partial(design.persistent, *inputs, self.settings[0])
+
+
+class InPlace(Compressor):
+    """cuBLAS adds the candidates' product to the gathered results, which saves a pass over the output."""
+
+    name = IN_PLACE
+
+    def compress(self, inputs: Inputs) -> Call:
+        w_user, w_cand, user, cand, cand_to_user = inputs
+        return lambda: product(w_user, user).index_select(0, cand_to_user).baddbmm_(_for_each(w_cand, cand), cand)
+
+
+class Compiled(Compressor):
+    """Step 2 for any number of users and candidates. torch compiles again only where one of them is 1."""
+
+    name, needs_gpu = TORCH_COMPILE, True  # on a CPU, the C++ compiler would take longer than the whole notebook
+
+    def compress(self, inputs: Inputs) -> Call:
+        aliases = [tensor.detach() for tensor in inputs]  # a mark stays on its tensor, and would reach `Autotuned`
+        for batched in aliases[2:]:
+            torch_internals.maybe_mark_dynamic(batched, 0)
+        return partial(torch.compile(_sum_of_products, fullgraph=True), *aliases)
+
+
+class Autotuned(Compressor):
+    """Step 2 for this shape alone. torch tries its own Triton GEMMs against cuBLAS's, and may fuse the sum."""
+
+    name, needs_gpu, enabled = AUTOTUNED, True, True
+
+    def load(self, device: torch.device) -> None:
+        if not self.enabled:
+            raise Unavailable("is compiled only in the full profile, with autotune on")
+
+    def compress(self, inputs: Inputs) -> Call:
+        tuned = torch.compile(_sum_of_products, fullgraph=True, dynamic=False, mode="max-autotune-no-cudagraphs")
+        disabled = logging.root.manager.disable
+        logging.disable(logging.ERROR)  # the tuner prints a traceback for each candidate that does not fit the card
+        try:
+            with redirect_stderr(io.StringIO()):
+                tuned(*inputs)
+        finally:
+            logging.disable(disabled)
+        return partial(tuned, *inputs)
+
+
+class Ours(Compressor):
+    """With `synchronizes`, it checks the indices, as it does by default."""
+
+    name = OURS
+
+    def compress(self, inputs: Inputs) -> Call:
+        return partial(linear_compress, *inputs, check_indices=self.synchronizes)
+
+
+class OursInTriton(Compressor):
+    name, needs_gpu = OURS_TRITON, True
+
+    def compress(self, inputs: Inputs) -> Call:
+        from kernelproof.lce.cuda import fused  # needs Triton, which a machine without a GPU may lack
+
+        def call() -> Tensor:
+            stream = streams.current_stream(inputs.cand.device)
+            with stream.selected():
+                return fused.compress(*inputs, stream)
+
+        return call
+
+
+def product(weights: Tensor, features: Tensor) -> Tensor:
+    """Not `@`, which may fold the batch into one product, and copies the features to do so."""
+    return torch.bmm(_for_each(weights, features), features)
+
+
+def _sum_of_products(w_user: Tensor, w_cand: Tensor, user: Tensor, cand: Tensor, cand_to_user: Tensor) -> Tensor:
+    return product(w_cand, cand) + product(w_user, user).index_select(0, cand_to_user)
+
+
+def _for_each(weights: Tensor, features: Tensor) -> Tensor:
+    return weights.expand(features.shape[0], -1, -1)  # a stride of zero, not a copy
+
+
+def _joined_features(inputs: Inputs) -> Tensor:
+    return torch.cat([inputs.user.index_select(0, inputs.cand_to_user), inputs.cand], dim=1)
