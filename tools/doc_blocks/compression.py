@@ -12,14 +12,14 @@ _BEST_TORCH = "torch's best form"
 def ladder(record: Record) -> str:
     table = record.table(40, "samples").groupby("contender", sort=False)["ms"].median().to_frame("Here, ms")
     table.insert(0, "Published, ms", record.table(40, "published").set_index("contender")["ms"])
-    table["Times the baseline's speed"] = table.loc["baseline", "Here, ms"] / table["Here, ms"]
+    table["Speed-up over the baseline"] = table.loc["baseline", "Here, ms"] / table["Here, ms"]
     table["MB beyond inputs and output"] = record.table(40, "memory").set_index("contender")["peak_bytes"] / 1e6
-    return shown(table, "Contender")
+    return shown(table, "Provider")
 
 
 def by_users(record: Record) -> str:
     times = _sweep(record, "per_user", [1, 2, 3, 5, 70, 1000])
-    return shown(times.loc[[BASELINE_PADDED, PERSISTENT, _BEST_TORCH, OURS]], "ms, by candidates a user")
+    return shown(times.loc[[BASELINE_PADDED, PERSISTENT, _BEST_TORCH, OURS]], "ms, by candidates per user")
 
 
 def by_batch(record: Record) -> str:
@@ -43,9 +43,9 @@ def producer(record: Record) -> str:
     return shown(best, "ms, by tile: columns × rows")
 
 
-def ring(record: Record) -> str:
+def depth(record: Record) -> str:
     samples = record.table(41, "samples", contender="kernelproof, separate producer")
-    return shown(medians(samples, "case", "slots").sort_index(axis=1), "ms with a producer, by slots")
+    return shown(medians(samples, "case", "slots").sort_index(axis=1), "ms with a producer, by pipeline stages")
 
 
 def service(record: Record) -> str:
