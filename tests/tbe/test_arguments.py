@@ -108,7 +108,7 @@ def test_a_step_too_large_to_count_in_32_bits_is_refused(monkeypatch):
     module = make(tables=[(9, 2), (5, 3)])
     with pytest.raises(ValueError, match=r"^indices: a step takes at most 10 lookups, not 11"):
         module([1] * 11, [0, 11, 11])
-    with pytest.raises(ValueError, match=r"^offsets: .* at most 2 bags a feature, not 3"):
+    with pytest.raises(ValueError, match=r"^offsets: .* at most 2 bags per feature, not 3"):
         module([1], [0] + [1] * 6)
     before = module.tables()[0].clone()
     with pytest.raises(ValueError, match="at most 10 lookups, not 12"):
