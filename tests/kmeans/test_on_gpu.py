@@ -12,7 +12,7 @@ import triton.language as tl
 
 from kernelproof.kmeans import KMeans, assign, update
 from kernelproof.kmeans.cuda import hopper
-from kernelproof.studies.flash_kmeans.oracle import nearest
+from kernelproof.studies.flash_kmeans.reference import nearest
 
 pytestmark = pytest.mark.gpu
 

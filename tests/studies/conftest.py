@@ -1,10 +1,11 @@
+import ast
 import shutil
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pytest
 
-from kernelproof.lab import style
+from kernelproof.lab import Suite, style
 from kernelproof.lab.results import load_results
 from kernelproof.lab.runner import notebooks
 from kernelproof.studies import hardware
@@ -47,3 +48,24 @@ def execute(run_cells):
         return results
 
     return run
+
+
+@pytest.fixture
+def verdict_cell(monkeypatch):
+    """Runs a notebook's imports and its verdict cell as if on a GPU, with `names` in place of the cells between."""
+
+    def run_cell(run, gpu=None, **names):
+        cells = [
+            cell.source
+            for cell in notebooks.read(NOTEBOOKS / f"{run.notebook}.ipynb").cells
+            if cell.cell_type == "code"
+        ]
+        imports = [node for cell in cells for node in ast.parse(cell).body if isinstance(node, ast.ImportFrom)]
+        namespace = {"run": run, "suite": Suite(run), **names}
+        exec(ast.unparse(ast.Module(imports, [])), namespace)
+        with monkeypatch.context() as patch:
+            patch.setattr(run, "on_gpu", True)
+            patch.setitem(run.machine, "gpu", gpu or {"name": "H200"})
+            exec(next(cell for cell in cells if "run.show_verdicts()" in cell).replace("run.save()", ""), namespace)
+
+    return run_cell

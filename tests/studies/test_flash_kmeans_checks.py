@@ -1,109 +1,161 @@
 """The checks and measurements behind the k-means verdicts: each must be able to say no."""
 
-import subprocess
-import sys
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
 
-from kernelproof.lab import Run, style
+from kernelproof import kmeans
+from kernelproof.lab import Process, Run, Suite, style
 from kernelproof.lab.bench import timing
+from kernelproof.lab.bench.tidy import losses
+from kernelproof.lab.bench.worker import Worker
 from kernelproof.lab.claims import scorecard
-from kernelproof.studies.flash_kmeans import assignment, end_to_end, figures, first_result, iteration, oracle, scatter
-from kernelproof.studies.flash_kmeans.libraries import Fit, Library
-from kernelproof.studies.flash_kmeans.lineup import DESIGN, Lineup
-from kernelproof.studies.flash_kmeans.workloads import END_TO_END, SMALL, Case, Shape, generate, parse_shape
+from kernelproof.lab.results import load_results
+from kernelproof.studies.flash_kmeans import cold_start, reference
+from kernelproof.studies.flash_kmeans.experiments import first_result, iteration, update, whole_fit
+from kernelproof.studies.flash_kmeans.experiments.assignment import Assign
+from kernelproof.studies.flash_kmeans.experiments.common import FitCheck, fit_of_length, slopes
+from kernelproof.studies.flash_kmeans.providers import (
+    Autotuned,
+    CuML,
+    FaissCpu,
+    FaissGpu,
+    Fit,
+    FlashKMeans,
+    KMeansProvider,
+    Ours,
+    ScikitLearn,
+)
+from kernelproof.studies.flash_kmeans.workloads import (
+    ASSIGN,
+    BATCHED,
+    END_TO_END,
+    SMALL,
+    UPDATE,
+    Case,
+    Shape,
+    parse_shape,
+)
 
+RECORDED = Path(__file__).parents[2] / "data/results/reference-h100"
+DESIGN = FlashKMeans.name
 CPU = torch.device("cpu")
-TINY = Case(Shape(600, 2, 5), "fp32")  # more than FAISS's default of 256 points a centroid
+TINY = Case(Shape(600, 2, 5), "fp32")  # more than FAISS's default of 256 points per centroid
 
 pytestmark = pytest.mark.usefixtures("project", "shown")
 
 
-def lineup_of(notebook, *names):
-    return Lineup(Run(notebook, device="cpu"), names)
+def suite_of(notebook, *providers):
+    return Suite(Run(notebook, device="cpu"), providers)
 
 
 def test_wrong_labels_are_counted_and_ties_are_not():
     x, c = torch.tensor([[[0.0], [1.0], [2.0], [2.0], [2.0]]]) + 1e5, torch.tensor([[[0.0], [2.0]]]) + 1e5
-    check = oracle.LabelCheck(x, c)
+    check = reference.LabelCheck(x, c)
     assert check.wrong(torch.tensor([[0, 0, 1, 1, 1]])) == check.wrong(torch.tensor([[0, 1, 1, 1, 1]])) == 0
     assert check.wrong(torch.tensor([[-1, 0, 0, 2, 1]])) == 3
 
 
 def test_wrong_means_are_noticed():
     x, labels = torch.tensor([[[1.0], [3.0], [8.0]]]), torch.tensor([[0, 0, 2]])
-    check = oracle.MeanCheck(x, labels)
+    check = reference.MeanCheck(x, labels)
     assert check.error(torch.tensor([[[2.0], [99.0], [8.0]]])) == 0
     assert check.error(torch.tensor([[[2.0], [0.0], [8.0001]]])) > 1
     assert check.error(torch.tensor([[[torch.nan], [0.0], [8.0]]])) > 1
 
 
 def test_our_means_of_fp16_data_are_held_to_fp32(monkeypatch):
-    x, start = generate(TINY._replace(dtype="fp16"), CPU, seed=0)
-    fit = lineup_of("23_kmeans_end_to_end", style.OURS).libraries[style.OURS].lloyd(x, start)(1)
-    assert iteration.FitCheck(x, start).first_iteration(fit) == {"checked": 600, "wrong": 0, "drift": 0}
-    monkeypatch.setattr(iteration.kmeans, "update", lambda *_, device: fit.centres.half())
+    x, start = replace(TINY, dtype="fp16").generate(CPU, seed=0)
+    fit = Ours().lloyd(x, start)(1)
+    assert FitCheck(x, start).first_iteration(fit, exact=True) == {"checked": 600, "wrong": 0, "drift": 0}
+    monkeypatch.setattr(kmeans, "update", lambda *_, device: fit.centres.half())
     with pytest.raises(AssertionError, match="roundings off"):
-        iteration.FitCheck(x, start)
+        FitCheck(x, start)
 
 
-def test_the_oracles_path_ends_at_an_empty_cluster():
+def test_the_references_path_ends_at_an_empty_cluster():
     x = torch.tensor([[0.0], [1.0], [10.0], [11.0]])
-    assert [c.flatten().tolist() for c in oracle.lloyd(x, x[:2], 2)] == [[0, pytest.approx(22 / 3)], [0.5, 10.5]]
-    assert oracle.lloyd(x, torch.tensor([[0.0], [99.0]]), 2) == []
+    assert [c.flatten().tolist() for c in reference.lloyd(x, x[:2], 2)] == [[0, pytest.approx(22 / 3)], [0.5, 10.5]]
+    assert reference.lloyd(x, torch.tensor([[0.0], [99.0]]), 2) == []
 
 
-@pytest.mark.parametrize("name", [style.OURS, style.FAISS_CPU, style.SCIKIT_LEARN])
-def test_every_library_does_the_same_work(name):
-    x, start = generate(TINY, CPU, seed=0)
+@pytest.mark.parametrize("provider", [Ours, FaissCpu, ScikitLearn])
+def test_every_provider_does_the_same_work(provider):
+    x, start = TINY.generate(CPU, seed=0)
     before = start.clone()
-    fit = lineup_of("23_kmeans_end_to_end", name).libraries[name].lloyd(x, start)(3)
+    fit = suite_of("23_kmeans_end_to_end", provider()).providers[provider.name].lloyd(x, start)(3)
     assert fit.iterations == 3
-    assert oracle.drift(fit.centres[0], oracle.lloyd(x[0], start[0], 3)[-1]) < 1e-5
+    assert reference.drift(fit.centres[0], reference.lloyd(x[0], start[0], 3)[-1]) < 1e-5
     assert torch.equal(start, before)
 
 
 def test_faiss_on_the_cpu_never_stands_in_for_the_gpu():
-    lineup = lineup_of("23_kmeans_end_to_end", style.FAISS_GPU, style.FAISS_CPU)
-    assert list(lineup.libraries) == [style.FAISS_CPU]
-    x, c = generate(TINY, CPU, seed=0)
-    assert oracle.LabelCheck(x, c).wrong(lineup.faiss[style.FAISS_CPU].resident_search(x, c)()) == 0
+    suite = suite_of("23_kmeans_end_to_end", FaissGpu(), FaissCpu())
+    assert list(suite.providers) == [style.FAISS_CPU]
+    x, c = TINY.generate(CPU, seed=0)
+    assert reference.LabelCheck(x, c).wrong(suite.providers[style.FAISS_CPU].resident_search(x, c)()) == 0
 
 
 def test_a_failing_peer_is_left_out_but_a_wrong_label_of_ours_is_fatal():
-    def broken(x, c):
-        raise RuntimeError("cannot compile /home/someone/kernel.py\nand much more")
+    class Broken(KMeansProvider):
+        def assign(self, x, c):
+            raise RuntimeError("cannot compile /home/someone/kernel.py\nand much more")
 
-    def too_big(x, c):
-        raise torch.OutOfMemoryError
+    class TooBig(KMeansProvider):
+        def assign(self, x, c):
+            raise torch.OutOfMemoryError
 
-    lineup = lineup_of("21_kmeans_assign", style.OURS)
-    all_zero = Library(lambda x, c: lambda: torch.zeros(x.shape[:2]))
-    lineup.libraries |= {"broken": Library(broken), "big": Library(too_big), "wrong": all_zero}
-    samples, checks = assignment.sweep(lineup, {TINY: tuple(lineup.libraries)})
+    class AllZero(KMeansProvider):
+        def assign(self, x, c):
+            return lambda: torch.zeros(x.shape[:2])
+
+    class OursAllZero(AllZero, Ours):
+        pass
+
+    suite = suite_of(
+        "21_kmeans_assign", Ours(), Broken("broken"), TooBig("big"), AllZero("wrong"), KMeansProvider("idle")
+    )
+    samples, checks = suite.measure(Assign, [TINY], samples=2)
     assert set(samples["contender"]) == {style.OURS, "wrong"}
     assert (checks["wrong"] > 0).tolist() == [False, True]
-    assert lineup.reason(TINY, "broken") == f"broken failed with RuntimeError (cannot compile kernel.py) at {TINY}"
-    assert lineup.reason(TINY, "big") == f"big ran out of memory at {TINY}"
+    assert suite.reason(TINY, "broken") == f"broken failed with RuntimeError (cannot compile kernel.py) at {TINY}"
+    assert suite.reason(TINY, "big") == f"big ran out of memory at {TINY}"
+    assert suite.reason(TINY, "idle") == f"idle does not offer this operation at {TINY}"
 
-    lineup.libraries[style.OURS] = all_zero
     with pytest.raises(AssertionError, match="wrong labels"):
-        assignment.sweep(lineup, {TINY: (style.OURS,)})
+        suite_of("21_kmeans_assign", OursAllZero()).measure(Assign, [TINY])
+
+
+def test_a_provider_runs_in_a_process_of_its_own():
+    suite = suite_of("23_kmeans_end_to_end", Ours(), Ours(name=f"{style.OURS}, apart", process=Process()))
+    for benchmark, workload in {
+        Assign: TINY,
+        update.Update: update.Labelled(TINY.shape, "fp32"),
+        iteration.Iteration: TINY,
+    }.items():
+        samples, checks = suite.measure(benchmark, [workload], samples=2)
+        assert samples["contender"].value_counts().to_dict() == dict.fromkeys(suite.providers, 2)
+        assert len(checks) == 2 and len(checks.drop(columns="contender").drop_duplicates()) == 1
+    here, apart = (suite.measure(whole_fit.Seeding, [TINY], [name], samples=1).samples for name in suite.providers)
+    assert here["inertia_a_point"].equals(apart["inertia_a_point"])
 
 
 def test_the_slope_leaves_out_what_is_done_once(monkeypatch):
     monkeypatch.setattr(timing, "_host_seconds", lambda call, _: 100 + 3 * call().iterations)
-    samples = iteration.slopes({"a b": lambda n: Fit(None, None, n)}, (2, 12), CPU, samples=5)
+    samples = slopes({"a b": partial(fit_of_length, lambda n: Fit(None, None, n))}, (2, 12), CPU, samples=5)
     assert samples[["contender", "seconds"]].to_numpy().tolist() == [["a b", 3]] * 5
     with pytest.raises(RuntimeError, match="stopped after 4 of 12"):
-        iteration.slopes({"early": lambda n: Fit(None, None, min(n, 4))}, (2, 12), CPU)
+        slopes({"early": partial(fit_of_length, lambda n: Fit(None, None, min(n, 4)))}, (2, 12), CPU)
 
 
-@pytest.mark.parametrize(("kind", "share"), [(scatter.EVEN, 1 / 4), (scatter.ZIPF, 12 / 25), (scatter.HALF, 1 / 2)])
+@pytest.mark.parametrize(("kind", "share"), [(update.EVEN, 1 / 4), (update.ZIPF, 12 / 25), (update.HALF, 1 / 2)])
 def test_skew(kind, share):
-    sizes = scatter.make_labels(kind, torch.empty(1, 20_000, 1), torch.empty(1, 4, 1), seed=0)[0].bincount()
+    sizes = update.make_labels(kind, torch.empty(1, 20_000, 1), torch.empty(1, 4, 1), seed=0)[0].bincount()
     assert len(sizes) == 4
     assert sizes.max() / 20_000 == pytest.approx(share, abs=0.015)
 
@@ -112,42 +164,88 @@ def timed(case, times):
     return pd.DataFrame([{**case.columns(), "contender": name, "seconds": s} for name, s in times.items()] * 5)
 
 
-def test_verdicts_are_about_the_release(project):
-    lineup, case = lineup_of("23_kmeans_end_to_end", style.CUML), Case(END_TO_END)
+def test_verdicts_are_about_the_release(project, verdict_cell):
+    suite, case = suite_of("23_kmeans_end_to_end", CuML()), Case(END_TO_END)
     times = {style.OURS: 0.004, DESIGN: 0.01, style.FLASHLIB: 0.008, style.FAISS_GPU: 1.2, style.FAISS_CPU: 9.0}
     samples = pd.concat([timed(case, times), timed(Case(SMALL), {style.OURS: 2.0, style.FLASHLIB: 1.0})])
-    end_to_end.judge(lineup, samples, end_to_end.speedup_map(lineup, samples, [case]), case, "a repacked build")
-    lineup.run.save()
+    gains = iteration.speedup_map(suite.run, samples, [case])
+    verdict_cell(suite.run, suite=suite, samples=samples, gains=gains, judged=case, faiss_note="a repacked build")
+    suite.run.save()
 
     claims = scorecard.claims(project, "cpu-quick").set_index("id")
     faiss = claims.loc["flash_kmeans.speedup_faiss"]
     assert list(faiss[["published design here", "verdict", "ours"]]) == ["120×", "weaker", "300×"]
     assert "a repacked build" in faiss["departures"]
     assert claims.loc["flash_kmeans.speedup_cuml", "reason"] == "cuML needs a GPU"
-    assert figures.losses(samples)[["we lose at", "to"]].to_numpy().tolist() == [[str(Case(SMALL)), style.FLASHLIB]]
+    assert losses(samples)[["we lose at", "to"]].to_numpy().tolist() == [[str(Case(SMALL)), style.FLASHLIB]]
 
 
 @pytest.mark.parametrize(("heuristic", "loss"), [(1.02, 0.02), (0.9, 0)])
 def test_a_faster_heuristic_loses_nothing(heuristic, loss):
-    steady = timed(TINY, {DESIGN: heuristic, first_result.AUTOTUNED: 1.0})
+    steady = timed(TINY, {DESIGN: heuristic, Autotuned.name: 1.0})
     assert first_result.heuristic_loss(steady).value == pytest.approx(loss)
 
 
 @pytest.mark.parametrize(("shape", "verdict"), [(first_result.PAPER, "holds"), (SMALL, "not tested")])
 def test_the_wait_is_judged_only_at_the_papers_shape(project, shape, verdict):
-    lineup, case = lineup_of("24_kmeans_first_result"), Case(shape)
-    lineup.run.profile = "full"
-    steps = timed(case, {DESIGN: 2.0, first_result.AUTOTUNED: 300.0}).drop_duplicates().assign(step=first_result.FIRST)
-    first_result.judge(lineup, case, first_result.FirstCalls(steps, None, False), pd.concat([steps] * 5))
-    lineup.run.save()
+    suite, case = suite_of("24_kmeans_first_result"), Case(shape)
+    suite.run.profile = "full"
+    steps = timed(case, {DESIGN: 2.0, Autotuned.name: 300.0}).drop_duplicates().assign(step=cold_start.FIRST)
+    first_result.judge(suite, case, first_result.FirstCalls(steps, None, False), pd.concat([steps] * 5))
+    suite.run.save()
     assert scorecard.claims(project, "cpu-quick").set_index("id").loc["flash_kmeans.first_result", "verdict"] == verdict
 
 
-def test_no_library_is_loaded_before_its_import_is_timed():
-    program = "import sys, kernelproof.studies.flash_kmeans.fresh_process; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
+def test_a_cold_start_has_the_workloads_data_and_has_loaded_no_library():
+    with Worker() as worker:
+        worker.call(cold_start.prepare, *TINY.shape[:3], torch.float32, CPU, 3)
+        loaded = worker.call(eval, "list(__import__('sys').modules)")
+        inputs = worker.call(eval, f"__import__('sys').modules[{cold_start.__name__!r}]._inputs[:2]")
     assert "torch" in loaded
-    assert not {"kernelproof.kmeans", "flash_kmeans", "triton", "cupy"}.intersection(loaded)
+    assert not {"kernelproof.kmeans", "kernelproof.lab", "flash_kmeans", "triton", "cupy"}.intersection(loaded)
+    assert all(map(torch.equal, inputs, TINY.generate(CPU, 3)))
+
+
+def test_a_cold_start_that_hangs_is_left_out(monkeypatch):
+    peer = KMeansProvider("hanging")
+    peer.cold_import = partial(time.sleep, 600)
+    monkeypatch.setattr(first_result, "LIMIT_SECONDS", 0.1)
+    suite = suite_of("24_kmeans_first_result", peer)
+    assert first_result.first_calls(suite, TINY).steps.empty
+    assert "no result within 0.1 s" in suite.reason(TINY, "hanging")
+
+
+RECORDED_NAMES = {  # what each verdict cell reads, besides tables by their own names
+    "20_kmeans_exactness": lambda tables: {},
+    "21_kmeans_assign": lambda tables: {"case": Case(ASSIGN), "batched": Case(BATCHED), "peaks": tables["memory"]},
+    "22_kmeans_update": lambda tables: {
+        "case": Case(UPDATE),
+        "workloads": {kind: update.Labelled(UPDATE, labels=kind) for kind in tables["samples"]["labels"]},
+    },
+    "23_kmeans_end_to_end": lambda tables: {"judged": Case(END_TO_END), "gains": tables["map"]},
+    "24_kmeans_first_result": lambda tables: {
+        "case": Case(ASSIGN),
+        "first": first_result.FirstCalls(tables["steps"], None, True),
+    },
+    "25_kmeans_out_of_core": lambda tables: {
+        "cases": {k: Case(Shape(n, k, 128)) for n, k in tables["race"][["n", "k"]].to_numpy().tolist()}
+    },
+}
+
+
+@pytest.mark.parametrize("notebook", RECORDED_NAMES)
+def test_the_recorded_tables_give_the_recorded_findings(notebook, verdict_cell):
+    manifest, tables = (recorded := load_results(RECORDED / notebook)).manifest, recorded.tables
+    suite = Suite(run := Run(notebook, device="cpu", profile="full"))
+    for name, case, reason in tables["left_out"].to_numpy():
+        suite.leave_out(name, "" if case == "all" else case, reason)
+    names = manifest["parameters"] | tables | RECORDED_NAMES[notebook](tables)
+    verdict_cell(run, manifest["gpu"], suite=suite, **names)
+    findings = {key: found for key, found in run.results().manifest["findings"].items() if key in run.claims}
+    assert findings
+    for key, finding in findings.items():
+        for part in ("design", "ours", "reason", "departures"):
+            assert finding[part] == pytest.approx(manifest["findings"][key][part]), key
 
 
 @pytest.mark.parametrize("shape", [[8, 4], [8, 4, 5000], [4, 8, 2], [8, 0, 2], [8.5, 4, 2], "big"])

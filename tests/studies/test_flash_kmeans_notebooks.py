@@ -9,7 +9,7 @@ import pytest
 
 from kernelproof import kmeans
 from kernelproof.lab import style
-from kernelproof.studies.flash_kmeans import assignment, exactness, vector_sets
+from kernelproof.studies.flash_kmeans import plots, vector_sets
 
 
 def test_exactness_on_a_users_file(execute, tmp_path, monkeypatch):
@@ -39,15 +39,17 @@ def test_exactness_stops_when_ours_is_wrong(execute, monkeypatch):
 def test_a_file_name_is_not_read_as_a_formula():
     labels = pd.DataFrame({"case": ["cost_$5_$6.npy"], "contender": style.OURS, "wrong": 0, "n": 9})
     results = SimpleNamespace(tables={"labels": labels}, manifest={"data": {}}, hardware="a CPU")
-    assert style.render(exactness.draw_labels, results).startswith(b"\x89PNG")
+    assert style.render(plots.draw_labels, results).startswith(b"\x89PNG")
 
 
-def test_assign(execute, monkeypatch):
-    def smallest(lineup, plan=assignment.between_plan):
-        return dict([min(plan(lineup).items(), key=lambda item: item[0].shape.operations)])
+def test_assign(execute):
+    def with_smaller_shapes(cells):
+        for cell in cells:
+            cell.source = cell.source.replace("Shape(2560, k, d)", "Shape(32, 1 + k // 100, d)")
+        return cells
 
-    monkeypatch.setattr(assignment, "between_plan", smallest)
-    checks = execute("21_kmeans_assign", shape=[100, 7, 5]).tables["checks"].query("data == 'Gaussian'")
+    tables = execute("21_kmeans_assign", order=with_smaller_shapes, shape=[100, 7, 5]).tables
+    checks = tables["checks"].query("data == 'Gaussian'")
     assert checks["wrong"].tolist() == [0] * 4  # ours twice, and both materialised baselines
 
 

@@ -2,17 +2,19 @@
 
 import pandas as pd
 import pytest
+import torch
 
 from kernelproof.kmeans import dispatch
 from kernelproof.kmeans.chunked import pipeline
-from kernelproof.lab import Run, style
+from kernelproof.lab import Run, Suite, Unavailable, style
 from kernelproof.lab.claims import scorecard
-from kernelproof.studies.flash_kmeans import out_of_core, projections
-from kernelproof.studies.flash_kmeans.lineup import DESIGN
-from kernelproof.studies.flash_kmeans.out_of_core import COMPUTE, LINK, STAGING
-from kernelproof.studies.flash_kmeans.streamers import Streamers
+from kernelproof.studies.flash_kmeans import providers
+from kernelproof.studies.flash_kmeans.experiments import out_of_core, projections
+from kernelproof.studies.flash_kmeans.experiments.out_of_core import COMPUTE, LINK, STAGING
+from kernelproof.studies.flash_kmeans.providers import FastKMeans, FlashKMeans, Ours
 from kernelproof.studies.flash_kmeans.workloads import MI, Case, Shape
 
+DESIGN = FlashKMeans.name
 NOTEBOOK = "25_kmeans_out_of_core"
 PINNED, PAGEABLE, MAPPED = (
     f"{style.OURS}, {memory}" for memory in (out_of_core.PINNED, out_of_core.PAGEABLE, out_of_core.MAPPED)
@@ -41,7 +43,7 @@ def test_the_notebook(execute, monkeypatch):
 
 def test_it_stops_when_ours_is_wrong(execute, monkeypatch):
     monkeypatch.setattr(dispatch, "sums", lambda *given, sums=dispatch.sums: sums(*given) + 1)
-    with pytest.raises(AssertionError, match="streamed fit differs"):
+    with pytest.raises(AssertionError, match="fit differs from our assignment"):
         execute(NOTEBOOK)
 
 
@@ -51,26 +53,49 @@ def test_the_size_follows_the_time_and_the_host(project, shown, monkeypatch):
 
     def rows(free, seconds):
         monkeypatch.setattr(out_of_core, "host_bytes", lambda: free)
-        return out_of_core.Study(Streamers(Run(NOTEBOOK, device="cpu")), seconds)._affordable(pilot, seconds)
+        return out_of_core.Budget(Run(NOTEBOOK, device="cpu"), seconds).rows(pilot, share=1)
 
     assert [rows(2**40, 130), rows(2**23, 130), rows(2**40, 1)] == [5120, 2048, 512]
     with pytest.raises(ValueError, match="seconds: expected a positive number"):
         rows(2**40, -1)
 
 
-def test_verdicts(project, shown):
+def test_verdicts(project, shown, verdict_cell):
     run = Run(NOTEBOOK, device="cpu")
-    study = out_of_core.Study(Streamers(run), None)
-    study._dtype = "fp16"
     race = samples(32_768, {style.FASTKMEANS: 6, DESIGN: 1, style.OURS: 0.5})
+    verdict_cell(run, race=race, cases={k: Case(Shape(8 * MI, k, 128)) for k in (16_384, 32_768)})
+    run.save()
+    claims = scorecard.claims(project, run.label).set_index("id")
+    assert claims.loc[list(out_of_core.CLAIMS), "verdict"].tolist() == ["holds", "not tested"]
+
+
+def test_an_iteration_is_compared_with_its_slowest_part():
     overlap = samples(1024, {PINNED: 2.6, PAGEABLE: 2.2, MAPPED: 3.3, LINK: 2, STAGING: 3, COMPUTE: 1})
     overheads = out_of_core.overheads(overlap)
     assert overheads["slowest part"].tolist() == [LINK, LINK, STAGING]
     assert overheads["times that"].tolist() == pytest.approx([1.3, 1.1, 1.1])
-    out_of_core.judge(study, race)
-    run.save()
-    claims = scorecard.claims(project, run.label).set_index("id")
-    assert claims.loc[list(out_of_core.CLAIMS), "verdict"].tolist() == ["holds", "not tested"]
+
+
+def test_a_peer_that_failed_the_pilot_is_not_timed(project, shown):
+    suite, case = Suite(Run(NOTEBOOK, device="cpu"), [Ours(), Ours(name="peer")]), Case(Shape(1024, 4, 128))
+    assert out_of_core.passed(suite, samples(4, {style.OURS: 1}, n=512), case) == {style.OURS}
+    assert suite.reason(case, "peer") == f"peer did not pass the pilot at {case}"
+
+
+def test_fastkmeans_gets_its_quickest_setting_that_runs(monkeypatch):
+    def seconds(settings):
+        if settings["chunk_size_data"] == MI:
+            raise RuntimeError("cannot compile")
+        return (1 if settings["use_triton"] else 9) / settings["chunk_size_data"]
+
+    monkeypatch.setattr(
+        providers, "measure", lambda calls, **_: pd.DataFrame({"seconds": [c() for c in calls.values()]})
+    )
+    chosen, (failure,) = FastKMeans()._tune(seconds, torch.device("cuda"))
+    assert chosen == {"use_triton": True, "chunk_size_data": MI // 4} and "cannot compile" in failure
+    assert not FastKMeans(triton=False)._tune(seconds, torch.device("cuda"))[0]["use_triton"]
+    with pytest.raises(Unavailable, match="none of its settings"):
+        FastKMeans()._tune(lambda _: 1 / 0, torch.device("cpu"))
 
 
 def test_projections():

@@ -16,7 +16,7 @@ from kernelproof.lab.explore import notebook_parameters
 from kernelproof.lab.project import Project
 from kernelproof.studies.fbtriton import workloads as embedding_workloads
 from kernelproof.studies.fbtriton.workloads import Limits
-from kernelproof.studies.flash_kmeans import out_of_core
+from kernelproof.studies.flash_kmeans.experiments import out_of_core
 from kernelproof.studies.gputok import texts
 
 NOTEBOOKS = {path.stem: path for path in Project(Path(__file__).parents[2]).notebooks()}

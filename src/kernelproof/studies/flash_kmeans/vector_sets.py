@@ -1,7 +1,9 @@
 """The data on which exactness is checked: Gaussian, scikit-learn's images, GPT-2's embeddings and a user's files."""
 
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,36 +12,52 @@ from safetensors import safe_open
 from sklearn.datasets import load_digits, load_sample_image
 
 from kernelproof.kmeans.inputs.points import MAX_DIMENSIONS
-from kernelproof.lab import Run, load_vectors
+from kernelproof.lab import Run, Suite, Workload, load_vectors
+from kernelproof.lab.bench.suite import INPUTS
 from kernelproof.lab.datasets import GPT2_ON_HUB, fetch_from_hub
 from kernelproof.lab.vectors import Paths, vector_files
-from kernelproof.studies.flash_kmeans import workloads
-from kernelproof.studies.flash_kmeans.lineup import THE_DATA, Lineup
+from kernelproof.studies.flash_kmeans import reference, workloads
 from kernelproof.studies.flash_kmeans.workloads import KI, Case, Shape
 
 PAPERS_DATA = f"{workloads.GAUSSIAN}, fp16"
 GPT2 = "GPT-2's embeddings"
 POINTS_PER_CLUSTER = 32
+CHECKPOINTS = (1, 2, 4, 8)  # the iterations after which a trajectory is checked
 EMBEDDING_ROWS = 8 * KI  # they are six times as wide as the other sets, and float64 is slow
 _WEIGHTS, _EMBEDDINGS = "model.safetensors", ("wte.weight", "transformer.wte.weight")
 
 
-class VectorSet(NamedTuple):
+@dataclass(frozen=True)
+class VectorSet(Workload):
+    """It holds its data, which may be a user's."""
+
     name: str
-    x: torch.Tensor  # [1, N, d]
-    start: torch.Tensor  # [1, K, d]: different rows of x
+    x: torch.Tensor = field(compare=False)  # [1, N, d]
+    start: torch.Tensor = field(compare=False)  # [1, K, d]: different rows of x
+    purpose: str = ""  # as in `Case`
+
+    def __str__(self) -> str:
+        return f"{self.purpose} {self.name}".strip()
+
+    def columns(self) -> dict[str, Any]:
+        return {"case": self.name, "n": self.x.shape[1], "k": self.start.shape[1], "d": self.x.shape[2]}
+
+    @cached_property
+    def path(self) -> list[torch.Tensor]:
+        """The reference's centres after each iteration."""
+        return reference.lloyd(self.x[0], self.start[0], max(CHECKPOINTS))
 
 
-def load(lineup: Lineup, vectors: Paths, model: str, rows: int | None = None) -> list[VectorSet]:
+def load(suite: Suite, vectors: Paths, model: str, rows: int | None = None) -> list[VectorSet]:
     """At most `rows` rows of each set. Real vectors are taken in fp32, and in fp16 too if they are bytes or fp16."""
-    run = lineup.run
-    (rows,) = workloads.counts("rows", rows) or [lineup.choose(cpu=KI, quick=16 * KI, full=64 * KI)]
+    run = suite.run
+    (rows,) = workloads.counts("rows", rows) or [run.pick(cpu=KI, quick=16 * KI, full=64 * KI)]
     if rows < 3:
         raise ValueError(f"rows: expected at least 3, got {rows}")
     most_clusters = 1024 if run.on_gpu else 64
     shape = Shape(rows, _clusters(rows, most_clusters), 128)
     cases = [Case(shape), Case(shape, "fp32"), Case(shape, "fp32", workloads.OFFSET)]
-    sets = [VectorSet(f"{c.data}, {c.dtype}", *workloads.generate(c, run.device, run.seed)) for c in cases]
+    sets = [VectorSet(f"{c.data}, {c.dtype}", *c.generate(run.device, run.seed)) for c in cases]
 
     real = {"handwritten digits": load_digits().data[:rows]}
     if not run.on_gpu or run.profile == "full":  # on a GPU, each new shape costs the peers a compilation
@@ -47,7 +65,7 @@ def load(lineup: Lineup, vectors: Paths, model: str, rows: int | None = None) ->
         real["a photo's pixels"] = pixels[:: max(1, len(pixels) // rows)][:rows].astype(np.float32)
         embeddings = token_embeddings(run, "model", model, min(rows, EMBEDDING_ROWS), "they are left out")
         if embeddings is None:
-            lineup.leave_out(THE_DATA, GPT2, f"found no {_WEIGHTS} on the hub or in its cache")
+            suite.leave_out(INPUTS, GPT2, f"found no {_WEIGHTS} on the hub or in its cache")
         else:
             real[GPT2] = embeddings
     real |= {file.name: load_vectors(file, rows) for file in vector_files(vectors)}

@@ -1,8 +1,12 @@
 """The shapes that are timed, and the synthetic data that fills them."""
 
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
+
+from kernelproof.kmeans.inputs.points import MAX_DIMENSIONS
+from kernelproof.lab import Run, Workload
 
 KI, MI = 2**10, 2**20
 GAUSSIAN, OFFSET, CLUSTERED = "Gaussian", "Gaussian + 100", "clustered"
@@ -25,21 +29,38 @@ class Shape(NamedTuple):
         return 2 * self.batch * self.n * self.k * self.d
 
 
-class Case(NamedTuple):
+@dataclass(frozen=True, order=True)
+class Case(Workload):
     shape: Shape
     dtype: str = "fp16"
     data: str = GAUSSIAN
+    purpose: str = ""  # tells two benchmarks of one case apart in the table of what was left out
 
     def __str__(self) -> str:
-        return f"{self.shape}, {self.dtype} {self.data}"
+        return (self.purpose and f"{self.purpose}, ") + f"{self.shape}, {self.dtype} {self.data}"
 
     @property
     def input_bytes(self) -> int:
         return self.shape.batch * self.shape.n * self.shape.d * DTYPES[self.dtype].itemsize
 
     def columns(self) -> dict[str, Any]:
-        """What names this case in a table."""
-        return {"case": str(self), **self.shape._asdict(), "dtype": self.dtype, "data": self.data}
+        return {"case": str(replace(self, purpose="")), **self.shape._asdict(), "dtype": self.dtype, "data": self.data}
+
+    def departure_from(self, paper: Shape) -> list[str]:
+        return [] if self.shape == paper else [f"N × K × d is {self.shape}, not {paper}"]
+
+    def generate(self, device: torch.device, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Points [B, N, d] and a start [B, K, d]. The points are independent, so the first K are a fair draw."""
+        n, k, d, batch = self.shape
+        options: dict[str, Any] = {"generator": torch.Generator(device).manual_seed(seed), "device": device}
+        x = torch.randn((batch, n, d), dtype=DTYPES[self.dtype], **options)
+        if self.data == OFFSET:
+            x += 100
+        if self.data == CLUSTERED:  # several centroids compete inside each blob, far from the origin
+            blobs = BLOB_SPREAD * torch.randn((max(2, k // CENTROIDS_PER_BLOB), d), dtype=x.dtype, **options)
+            for rows in x.view(-1, d).split(MI):
+                rows += blobs[torch.randint(len(blobs), (len(rows),), **options)]
+        return x, x[:, :k].clone(memory_format=torch.contiguous_format)
 
 
 ASSIGN = Shape(MI, 8192, 128)
@@ -60,18 +81,9 @@ def short(count: int) -> str:
     return f"{count:,}"
 
 
-def generate(case: Case, device: torch.device, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Points [B, N, d] and a start [B, K, d]. The points are independent, so the first K are a fair draw."""
-    n, k, d, batch = case.shape
-    options: dict[str, Any] = {"generator": torch.Generator(device).manual_seed(seed), "device": device}
-    x = torch.randn((batch, n, d), dtype=DTYPES[case.dtype], **options)
-    if case.data == OFFSET:
-        x += 100
-    if case.data == CLUSTERED:  # several centroids compete inside each blob, far from the origin
-        blobs = BLOB_SPREAD * torch.randn((max(2, k // CENTROIDS_PER_BLOB), d), dtype=x.dtype, **options)
-        for rows in x.view(-1, d).split(MI):
-            rows += blobs[torch.randint(len(blobs), (len(rows),), **options)]
-    return x, x[:, :k].clone(memory_format=torch.contiguous_format)
+def timed_dtype(run: Run) -> str:
+    """Most CPUs only emulate fp16."""
+    return "fp16" if run.on_gpu else "fp32"
 
 
 def counts(name: str, given: object) -> list[int] | None:
@@ -86,10 +98,21 @@ def counts(name: str, given: object) -> list[int] | None:
 
 def parse_shape(given: object) -> Shape | None:
     """The notebook parameter `shape`."""
-    from kernelproof.kmeans.inputs.points import MAX_DIMENSIONS  # not at the top: `fresh_process` times this import
-
     if (sizes := counts("shape", given)) is None:
         return None
     if len(sizes) != 3 or sizes[1] > sizes[0] or sizes[2] > MAX_DIMENSIONS:
         raise ValueError(f"shape: expected [N, K, d] with K at most N and d at most {MAX_DIMENSIONS:,}, got {given!r}")
     return Shape(*sizes)
+
+
+def map_cases(run: Run, points: object = None, clusters: object = None) -> list[Case]:
+    """The grid over N and K, at d = 128, from the notebook parameters `map_points` and `map_clusters`."""
+    ns = counts("map_points", points) or run.pick(
+        cpu=[2 * KI, 8 * KI], quick=[MI], full=[16 * KI, 128 * KI, MI, 8 * MI]
+    )
+    ks = counts("map_clusters", clusters) or run.pick(cpu=[128], quick=[8192], full=[1024, 8192])
+    if min(ks) < 2:
+        raise ValueError(f"map_clusters: expected at least 2 in each, got {ks}")
+    if not (cases := [Case(Shape(n, k, 128), timed_dtype(run)) for k in ks for n in ns if k < n]):
+        raise ValueError(f"map_points: expected some N above a K of {ks}, got {ns}")
+    return cases

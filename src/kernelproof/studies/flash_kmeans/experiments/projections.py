@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from kernelproof.lab.bench.tidy import median_seconds
-from kernelproof.studies.flash_kmeans.out_of_core import COMPUTE, LINK, STAGING
+from kernelproof.studies.flash_kmeans.experiments.out_of_core import COMPUTE, LINK, STAGING
 
 BILLION = 10**9
 

@@ -1,0 +1,1 @@
+"""What notebooks 20 to 25 check and time."""

@@ -1,0 +1,78 @@
+"""The assignment alone: its time, its wrong labels and its memory."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+import torch
+
+from kernelproof.lab import Contender, Estimate, Mismatch, ratio
+from kernelproof.lab.bench.benchmark import Entry, Row
+from kernelproof.lab.bench.memory import with_peak_memory
+from kernelproof.lab.bench.tidy import has, select, speedup_if_timed
+from kernelproof.lab.bench.timing import Clock
+from kernelproof.studies import hardware
+from kernelproof.studies.flash_kmeans.experiments.common import OnDevice
+from kernelproof.studies.flash_kmeans.providers import Call, FlashKMeans, KMeansProvider, MaterialisedOnce
+from kernelproof.studies.flash_kmeans.reference import LabelCheck
+from kernelproof.studies.flash_kmeans.workloads import ASSIGN, Case
+
+PRODUCT = "the product alone"
+
+
+class Assign(OnDevice):
+    clock: Clock = "events"
+
+    def __init__(self, workload: Case, device: torch.device, seed: int) -> None:
+        super().__init__(workload, device, seed)
+        self.labels = LabelCheck(self.x, self.start)
+
+    def prepare(self, provider: KMeansProvider) -> Call:
+        return provider.assign(self.x, self.start)
+
+    def check(self, provider: KMeansProvider, call: Call) -> Row:
+        labels, peak = with_peak_memory(call, self.device)
+        row = {"checked": self.labels.checked, "wrong": self.labels.wrong(labels), "peak_bytes": peak}
+        if provider.exact and row["wrong"]:
+            raise Mismatch(f"{row['wrong']} wrong labels of {row['checked']}")
+        details = provider.assignment_details(self.x, self.start)
+        torch.cuda.empty_cache()  # or the next provider's peak would depend on this one's blocks
+        return {**row, **details}
+
+
+class Traffic(Assign):
+    """An assignment, interleaved with its matrix product alone."""
+
+    def time(self, entries: Mapping[str, Entry], clock: Any = None, **options: Any) -> pd.DataFrame:
+        product = Contender(lambda: torch.bmm(self.x, self.start.mT), self.clock)
+        return self.measure({PRODUCT: product} | {name: each.contender() for name, each in entries.items()}, **options)
+
+
+def traffic_share(samples: pd.DataFrame) -> Estimate | None:
+    """The share of an assignment's time that is not its product."""
+    if samples.empty:
+        return None
+    is_product = samples["contender"] == PRODUCT
+    part = ratio(samples.loc[is_product, "seconds"], samples.loc[~is_product, "seconds"])
+    return Estimate(1 - part.value, 1 - part.high, 1 - part.low)
+
+
+def floor_ms(case: Case, ceilings: Mapping[str, float]) -> float:
+    """The longer of the product at this machine's best rate, and one read of the points."""
+    rate = ceilings.get(hardware.MATMUL_FP16, ceilings[hardware.MATMUL_FP32])
+    return max(case.shape.operations / rate / 1e9, case.input_bytes / ceilings[hardware.MEMORY_READ] / 1e6)
+
+
+def departures(samples: pd.DataFrame, case: Case) -> list[str]:
+    found = [*case.departure_from(ASSIGN), "the baseline is our reconstruction in torch"]
+    if tighter := speedup_if_timed(select(samples, case=case), FlashKMeans.name, MaterialisedOnce.name):
+        found.append(f"against a baseline that writes and reads the matrix only once, it is {tighter.value:.3g}×")
+    return found
+
+
+def matrix_shares(peaks: pd.DataFrame, design: str) -> tuple[str, dict[Any, float]]:
+    """The largest case that `design` ran, and each provider's peak memory there as a share of the N×K matrix."""
+    if not has(peaks, design):
+        return str(Case(ASSIGN)), {}
+    largest = select(peaks, k=select(peaks, contender=design)["k"].max()).set_index("contender")
+    return largest["case"].iloc[0], (largest["peak_bytes"] / largest["matrix_bytes"]).to_dict()

@@ -1,0 +1,125 @@
+"""One whole iteration of Lloyd's algorithm: its time, the map of speed-ups, and where FAISS's time goes."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import pandas as pd
+import torch
+
+from kernelproof.lab import Contender, Mismatch, Run, speedups, style
+from kernelproof.lab.bench.benchmark import Entry, Row
+from kernelproof.lab.bench.memory import with_peak_memory
+from kernelproof.lab.bench.tidy import has, select
+from kernelproof.lab.bench.timing import FEW_SAMPLES, MIN_SAMPLES
+from kernelproof.lab.claims.register import number
+from kernelproof.studies.flash_kmeans.experiments.assignment import Assign
+from kernelproof.studies.flash_kmeans.experiments.common import FitCheck, OnDevice, fit_of_length, require_exact, slopes
+from kernelproof.studies.flash_kmeans.providers import Call, FlashKMeans, KMeansProvider, Lloyd
+from kernelproof.studies.flash_kmeans.workloads import END_TO_END, KI, Case
+
+CLAIMS = {  # by the baseline that each is about
+    style.FAST_PYTORCH: "flash_kmeans.speedup_baseline",
+    style.FAISS_GPU: "flash_kmeans.speedup_faiss",
+    style.CUML: "flash_kmeans.speedup_cuml",
+}
+LARGEST_FOR_A_CPU, LARGEST_FOR_LONG_RUNS = 4e10, 1e13  # operations in one assignment
+TRANSFER = "transfer beyond the search"  # FAISS overlaps the two
+
+
+def fit_lengths(case: Case, on_gpu: bool) -> tuple[int, int]:
+    """Far enough apart for the slope to stand clear of the noise in a fit's fixed cost, and no further."""
+    if not on_gpu or case.shape.operations > LARGEST_FOR_LONG_RUNS:
+        return 1, 4
+    return (2, 42) if case.shape.operations <= LARGEST_FOR_A_CPU else (2, 12)
+
+
+class Iteration(OnDevice):
+    """Its samples are seconds per iteration."""
+
+    def __init__(self, workload: Case, device: torch.device, seed: int) -> None:
+        super().__init__(workload, device, seed)
+        self.expected, self.lengths = FitCheck(self.x, self.start), fit_lengths(workload, self.on_gpu)
+
+    def prepare(self, provider: KMeansProvider) -> Lloyd:
+        return provider.lloyd(self.x, self.start)
+
+    def check(self, provider: KMeansProvider, fit: Lloyd) -> Row:
+        first, peak = with_peak_memory(partial(fit, 1), self.device)
+        row = self.expected.first_iteration(first, provider.exact)
+        if provider.exact:
+            require_exact(self.x, *fit(self.lengths[1])[:2])
+        return row | {"peak_bytes": peak if provider.torch_memory else None}
+
+    def contender(self, provider: KMeansProvider, fit: Lloyd, clock: Any = None, iterations: int = 1) -> Contender:
+        return fit_of_length(fit, iterations)
+
+    def time(
+        self, entries: Mapping[str, Entry], clock: Any = None, *, judged: Case | None = None, **options: Any
+    ) -> pd.DataFrame:
+        """The `judged` workload gets more samples of the baselines. A close race gets the option `close_budget`."""
+        case, lengths, close_budget = self.workload, self.lengths, options.pop("close_budget", None)
+        providers: list[Any] = [entry.provider for entry in entries.values()]
+        least = MIN_SAMPLES if case == judged else FEW_SAMPLES
+        if providers[0].own_clock:
+            (entry,) = entries.values()
+            return entry.apply(Iteration.logged_times, MIN_SAMPLES if case.shape.n <= 16 * KI else least)
+        if providers[0].timed_alone:
+            lengths, options = (1, 2) if self.on_gpu else lengths, {"warmup": 0, "budget": 0.1, "at_least": least}
+        elif case.shape.operations > LARGEST_FOR_LONG_RUNS:
+            options |= {"warmup": 0, "at_least": FEW_SAMPLES}  # the check has already run each once
+        if close_budget and any(provider.close_to_ours for provider in providers):
+            options["budget"] = close_budget
+        fits = {name: entry.contender for name, entry in entries.items()}
+        return slopes(fits, lengths, self.device, **case.columns(), **options)
+
+    def logged_times(self, provider: KMeansProvider, fit: Lloyd, samples: int) -> pd.DataFrame:
+        """From the library's own clock, for each iteration after the first."""
+        steps = pd.DataFrame(fit(samples + 1).log)[["time", "time_search"]].diff().iloc[1:].reset_index(drop=True)
+        row = {**self.workload.columns(), "contender": provider.name, "clock": "own", "sample": steps.index}
+        return pd.DataFrame(row | {"seconds": steps["time"], "search_seconds": steps["time_search"]})
+
+
+class ResidentSearch(Assign):
+    """FAISS's search of points that are already on its device."""
+
+    clock = "wall"
+
+    def prepare(self, provider: Any) -> Call:
+        return provider.resident_search(self.x, self.start)
+
+    def check(self, provider: KMeansProvider, call: Call) -> Row:
+        if (wrong := self.labels.wrong(call())) > self.labels.checked / 100:  # more than fp32's rounding explains
+            raise Mismatch(f"{wrong} of {self.labels.checked} labels are wrong")
+        return {"wrong": wrong}
+
+
+def faiss_parts(samples: pd.DataFrame, resident: pd.DataFrame | None) -> pd.DataFrame:
+    """Median ms of an iteration's parts. On a GPU, transfer is what its search takes beyond the `resident` one."""
+    rows = []
+    if not samples.empty and (resident is None or not resident.empty):
+        search = samples["search_seconds"].median()
+        parts = {"search": search, "update": (samples["seconds"] - samples["search_seconds"]).median()}
+        if resident is not None:
+            alone = resident["seconds"].median()
+            parts = {TRANSFER: max(0.0, search - alone), **parts, "search": alone}
+        rows = [(*samples.iloc[0][["case", "contender"]], part, seconds * 1e3) for part, seconds in parts.items()]
+    return pd.DataFrame(rows, columns=["case", "contender", "part", "ms"])
+
+
+def speedup_map(run: Run, samples: pd.DataFrame, grid: Sequence[Case]) -> pd.DataFrame:
+    """The speed-up of the paper's design and of ours over each baseline, at each N and K."""
+    parts = []
+    for baseline, claim in CLAIMS.items():
+        if has(rows := select(samples, case=grid, contender=[FlashKMeans.name, style.OURS, baseline]), baseline):
+            gains = speedups(rows, baseline, ["n", "k"])
+            parts.append(gains.assign(baseline=baseline, published=run.claims[claim].published))
+    return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=["baseline", "contender"])
+
+
+def departures(gains: pd.DataFrame, case: Case, baseline: str, notes: Sequence[str]) -> list[str]:
+    found = [*case.departure_from(END_TO_END), *notes]
+    if len(mapped := select(gains, baseline=baseline, contender=FlashKMeans.name)) > 1:
+        least, most = map(number, mapped["speedup"].agg(["min", "max"]))
+        found.append(f"over the map of N and K it runs from {least}× to {most}× {baseline}")
+    return found

@@ -1,0 +1,170 @@
+"""An iteration over data in host memory: against fastkmeans, and against its own copy and compute."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from kernelproof.lab import Benchmark, Contender, Run, Suite, measure, ratio, style
+from kernelproof.lab.bench.benchmark import Entry, Row
+from kernelproof.lab.bench.host import host_bytes
+from kernelproof.lab.bench.tidy import fastest, join, median_seconds, select
+from kernelproof.studies.flash_kmeans.experiments import host_copies
+from kernelproof.studies.flash_kmeans.experiments.common import FitCheck, fit_of_length, require_exact, slopes
+from kernelproof.studies.flash_kmeans.experiments.iteration import fit_lengths
+from kernelproof.studies.flash_kmeans.providers import KMeansProvider, Lloyd, Ours
+from kernelproof.studies.flash_kmeans.workloads import DTYPES, KI, MI, Case, Shape, timed_dtype
+
+D = 128
+CLAIMS = {
+    "flash_kmeans.out_of_core": Shape(10**9, 32_768, D),
+    "flash_kmeans.out_of_core_400m": Shape(400_000_000, 16_384, D),
+}
+PINNED, PAGEABLE, MAPPED = "pinned array", "ordinary array", "mapped file"
+LINK, STAGING, COMPUTE = "copy to the device", "copy through buffers", "compute"
+LENGTHS, SAMPLES = (1, 3), 3
+OVERLAP_LENGTHS = 1, 7  # far enough apart that the noise in registering an array does not show
+
+
+class Sizes(NamedTuple):
+    pilot: int  # rows that are checked, and timed to choose the rest
+    race_clusters: list[int]
+    overlap_clusters: list[int]  # one bound by the copy, and one by the compute
+
+
+ON_A_GPU = Sizes(4 * MI, [shape.k for shape in CLAIMS.values()], [1024, 32_768])
+ON_A_CPU = Sizes(32 * KI, [128], [16, 128])
+
+
+class Budget:
+    """Gives each workload as many rows as its share of `seconds` and the host's memory allow."""
+
+    def __init__(self, run: Run, seconds: float | None) -> None:
+        if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < float("inf")):
+            raise ValueError(f"seconds: expected a positive number, got {seconds!r}")
+        self.pilot_rows, self.race_clusters, self.overlap_clusters = ON_A_GPU if run.on_gpu else ON_A_CPU
+        self._seconds, self._dtype = seconds or run.pick(cpu=2, quick=8, full=16), timed_dtype(run)
+        # There are two more copies, and torch rounds pinned memory up to a power of two and keeps it when freed.
+        self._most_rows = host_bytes() // (8 * self.case(1, 1).input_bytes)
+
+    def case(self, n: int, k: int) -> Case:
+        return Case(Shape(n, k, D), self._dtype)
+
+    def rows(self, pilot: pd.DataFrame, share: float) -> int:
+        """For the fits that these rows of the pilot timed, and never fewer than it had."""
+        needed = (SAMPLES + 1) * pilot["seconds_short"].sum() + SAMPLES * pilot["seconds_long"].sum()
+        rows, step = min(self.pilot_rows * self._seconds * share / needed, self._most_rows), self.pilot_rows // 4
+        return max(self.pilot_rows, int(rows // step) * step)
+
+
+class Streamed(Benchmark[Case]):
+    """Seconds per iteration from pinned memory. The peers' results are checked by `Pilot`."""
+
+    def __init__(self, workload: Case, device: torch.device, seed: int) -> None:
+        super().__init__(workload, device, seed)
+        self.x = _host_points(workload, device, seed)
+        self.start = _drawn_start(self.x, workload.shape.k, device, seed)
+
+    def prepare(self, provider: KMeansProvider) -> Lloyd:
+        return provider.stream(self.x, self.start.clone(), self.seed)
+
+    def check(self, provider: KMeansProvider, fit: Lloyd) -> Row | None:
+        centres, labels, *_ = fit(1)  # a warm-up too: flash-kmeans compiles for each length of chunk
+        if provider.exact:
+            require_exact(self.x[None], centres, labels)
+        return None
+
+    def contender(self, provider: KMeansProvider, fit: Lloyd, clock: Any = None, iterations: int = 1) -> Contender:
+        return fit_of_length(fit, iterations)
+
+    def time(self, entries: Mapping[str, Entry], clock: Any = None, **options: Any) -> pd.DataFrame:
+        fits = {name: entry.contender for name, entry in entries.items()}
+        return slopes(fits, LENGTHS, self.device, **self.workload.columns(), **options)
+
+
+class Pilot(Streamed):
+    """Its check compares a first iteration with one in memory, then times one short fit and one long one."""
+
+    def __init__(self, workload: Case, device: torch.device, seed: int) -> None:
+        super().__init__(workload, device, seed)
+        self.expected = FitCheck(self.x[None].to(device), self.start[None])
+
+    def check(self, provider: KMeansProvider, fit: Lloyd) -> Row:
+        row = self.expected.first_iteration(fit(1), provider.exact)
+        timed = slopes({provider.name: partial(fit_of_length, fit)}, LENGTHS, self.device, samples=1, warmup=0)
+        seconds = timed[["seconds_short", "seconds_long", "seconds"]].iloc[0]
+        return {**row, **seconds, "ran with": provider.stream_settings(self.workload.shape.k)}
+
+
+def passed(suite: Suite, pilot: pd.DataFrame, case: Case) -> set[str]:
+    """The providers that the pilot checked at this K. The rest are left out."""
+    names = set(select(pilot, k=case.shape.k)["contender"])
+    for name in suite.providers:
+        if name not in names and case.shape.n not in set(pilot["n"]):  # at the pilot's size, its own reason stands
+            suite.leave_out(name, case, "did not pass the pilot")
+    return names
+
+
+def overlap(run: Run, budget: Budget, pilot: pd.DataFrame) -> pd.DataFrame:
+    """Our iteration from each kind of host memory, and its copy and its compute alone."""
+    device, ours, parts = run.device, select(pilot, contender=style.OURS, k=budget.overlap_clusters), []
+    x = _host_points(budget.case(budget.rows(ours, share=1 / 3), 1), device, run.seed)
+    with host_copies.as_mapped_file(x) as mapped:
+        held = {PINNED: x, PAGEABLE: torch.empty(x.shape, dtype=x.dtype).copy_(x)} if run.on_gpu else {}
+        copies = _copies(x, mapped, budget.pilot_rows // 4, device)
+        for k in ours["k"].tolist():
+            start, fits = _drawn_start(x, k, device, run.seed), {}
+            for memory, rows in (held | {MAPPED: mapped}).items():
+                fit = Ours().stream(rows, start, run.seed)
+                require_exact(rows[None], *fit(1)[:2])
+                fits[f"{style.OURS}, {memory}"] = partial(fit_of_length, fit)
+            streamed = slopes(fits, OVERLAP_LENGTHS, device, samples=SAMPLES, warmup=0)
+            found = join([streamed, _compute(run, budget, x, k), copies])
+            parts.append(found.assign(**budget.case(len(x), k).columns()))
+    return join(parts)
+
+
+def overheads(overlap: pd.DataFrame) -> pd.DataFrame:
+    """Each of our iterations over its slowest part. Only a mapped file has to go through buffers."""
+    found = []
+    for case, rows in overlap.groupby("case", sort=False):
+        seconds, medians = rows.groupby("contender")["seconds"], median_seconds(rows)
+        for memory, parts in {PINNED: [], PAGEABLE: [], MAPPED: [STAGING]}.items():
+            if (ours := f"{style.OURS}, {memory}") in medians:
+                slowest = medians[medians.index.isin([*parts, LINK, COMPUTE])].idxmax()
+                found.append((case, memory, slowest, *ratio(seconds.get_group(ours), seconds.get_group(slowest))))
+    return pd.DataFrame(found, columns=["case", "memory", "slowest part", "times that", "low", "high"])
+
+
+def _host_points(case: Case, device: torch.device, seed: int) -> Tensor:
+    """[N, d], pinned if there is a GPU, which is the best case for every library."""
+    x = torch.empty((case.shape.n, case.shape.d), dtype=DTYPES[case.dtype], pin_memory=device.type == "cuda")
+    for number, rows in enumerate(x.split(MI)):
+        rows.copy_(Case(Shape(len(rows), 1, case.shape.d), case.dtype).generate(device, seed + number)[0][0])
+    return x
+
+
+def _drawn_start(x: Tensor, k: int, device: torch.device, seed: int) -> Tensor:
+    """fastkmeans takes no start, so the others are given the rows that it draws."""
+    return x[torch.randperm(len(x), generator=torch.Generator().manual_seed(seed))[:k]].to(device)
+
+
+def _compute(run: Run, budget: Budget, x: Tensor, k: int) -> pd.DataFrame:
+    """The fit in memory, on at most four times the pilot's rows, scaled to all of them."""
+    rows = x[: 4 * budget.pilot_rows]
+    fit = Ours().lloyd(rows[None].to(run.device), _drawn_start(rows, k, run.device, run.seed)[None])
+    lengths = fit_lengths(budget.case(len(rows), k), run.on_gpu)
+    samples = slopes({COMPUTE: partial(fit_of_length, fit)}, lengths, run.device, samples=SAMPLES, warmup=1)
+    return samples.assign(seconds=samples["seconds"] * len(x) / len(rows))
+
+
+def _copies(pinned: Tensor, mapped: Tensor, rows: int, device: torch.device) -> pd.DataFrame:
+    """The best size of buffer depends on the host's caches, so several are tried."""
+    staged = {str(parts): host_copies.through_buffers(mapped, rows // parts, device) for parts in (1, 8, 16, 32)}
+    calls = {STAGING: staged[fastest(measure(staged, device=device, samples=3, warmup=0))]}
+    if device.type == "cuda":
+        calls[LINK] = host_copies.direct(pinned, rows, device)
+    return measure(calls, device=device, samples=5, warmup=1)

@@ -1,0 +1,69 @@
+"""The centroid update alone, as the sizes of the clusters go from even to skewed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import pandas as pd
+import torch
+
+from kernelproof import kmeans
+from kernelproof.lab import Mismatch
+from kernelproof.lab.bench.benchmark import Entry, Row
+from kernelproof.studies.flash_kmeans import reference
+from kernelproof.studies.flash_kmeans.experiments.common import OnDevice
+from kernelproof.studies.flash_kmeans.providers import Call, KMeansProvider
+from kernelproof.studies.flash_kmeans.workloads import Case
+
+NEAREST, EVEN, ZIPF, HALF = "nearest centroid", "even", "Zipf", "half in one cluster"
+
+
+@dataclass(frozen=True)
+class Labelled(Case):
+    labels: str = NEAREST  # the only kind that has anything to do with the points
+
+    def __str__(self) -> str:
+        return f"{self.shape}, {self.dtype}: {self.labels}"
+
+    def columns(self) -> dict[str, Any]:
+        return super().columns() | {"labels": self.labels}
+
+
+def make_labels(kind: str, x: torch.Tensor, centroids: torch.Tensor, seed: int) -> torch.Tensor:
+    """int32 [1, N]."""
+    if kind == NEAREST:
+        return kmeans.assign(x, centroids, device=x.device)
+    k, generator = centroids.shape[1], torch.Generator(x.device).manual_seed(seed)
+    ranks = torch.arange(1, k + 1, dtype=torch.float64)
+    shares = 1 / ranks if kind == ZIPF else torch.ones_like(ranks)
+    if kind == HALF:
+        shares[0] = max(1, k - 1)
+    ends = (shares.cumsum(0) / shares.sum())[:-1].to(x.device)
+    draws = torch.rand(x.shape[:2], dtype=torch.float64, generator=generator, device=x.device)
+    return torch.searchsorted(ends, draws, out_int32=True)
+
+
+class Update(OnDevice):
+    """Its checks give the error against the FP64 means, and its samples the GB/s of points."""
+
+    clock = "events"
+
+    def __init__(self, workload: Labelled, device: torch.device, seed: int) -> None:
+        super().__init__(workload, device, seed)
+        self.labels = make_labels(workload.labels, self.x, self.start, seed)
+        self.means = reference.MeanCheck(self.x, self.labels)
+        self.largest_share = int(self.labels[0].bincount().max()) / self.labels.numel()
+
+    def prepare(self, provider: KMeansProvider) -> Call:
+        return partial(provider.update, self.x, self.labels, self.start)
+
+    def check(self, provider: KMeansProvider, call: Call) -> Row:
+        centroids = call()
+        if provider.exact and (units := self.means.error(centroids, reference.OUR_CENTRES)) > 1:
+            raise Mismatch(f"its centroids are {units:.3g} units of rounding from the means")
+        return {"largest_share": self.largest_share, "error": self.means.error(centroids)}
+
+    def time(self, entries: Mapping[str, Entry], clock: Any = None, **options: Any) -> pd.DataFrame:
+        samples = super().time(entries, clock, **options)
+        return samples.assign(gb_per_second=self.workload.input_bytes / samples["seconds"] / 1e9)
