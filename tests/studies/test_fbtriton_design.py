@@ -78,14 +78,14 @@ def test_options_may_change_between_steps(kernel_device, generator, weighted, dt
     assert module.bad_lookups.item() == 0
 
 
-def test_a_long_run_is_updated_once(kernel_device, generator):
-    lengths = torch.tensor([256, 257, 1, 520])  # the last run crosses a tile of the encoding
+def test_a_long_segment_is_updated_once(kernel_device, generator):
+    lengths = torch.tensor([256, 257, 1, 520])  # the last segment crosses a tile of the encoding
     indices = torch.repeat_interleave(lengths)[torch.randperm(1034, generator=generator)]
     module = build([(5, 8)], kernel_device, generator)
     assert_step_is_right(module, indices, torch.tensor([0, 500, 500, 931, 1034]), generator)
 
 
-def test_few_programs_stride_over_many_bags_and_runs(kernel_device, generator, monkeypatch):
+def test_few_programs_stride_over_many_bags_and_segments(kernel_device, generator, monkeypatch):
     monkeypatch.setattr(design, "PROGRAMS", 2)
     tables = [(40, 4)]
     module = build(tables, kernel_device, generator, threshold=3)

@@ -90,7 +90,7 @@ def backward(results: Results) -> Figure | None:
     ):
         style.lines(ax, table, "run", column, dashed=[DESIGN_32])
         style.log_axis(ax, "x", base=4)
-        ax.set_xlabel("lookups a run")
+        ax.set_xlabel("segment length, lookups per row")
     counted.axhline(limit, color=style.MUTED, linestyle=":", linewidth=1.2, label="copying memory")
     counted.margins(y=0.1)
     counted.set(title="As FBGEMM counts bytes", ylabel="GB/s", ylim=(0, None))
@@ -174,12 +174,12 @@ def step_family(results: Results) -> Figure | None:
     figure, axes = plt.subplots(len(tables), 2, figsize=size, sharey="row", width_ratios=(3, 2), squeeze=False)
     for (left, right), (work, (table, over)) in zip(axes, tables.items(), strict=True):
         _distribution(left, table, over)
-        _against(right, table, over, "mean_run", "mean run length")
+        _against(right, table, over, "mean_run", "mean segment length")
         right.axvline(4, color=style.MUTED, linestyle=":", linewidth=1.2)
         left.set_title(_STEP_TITLES[work])
         right.set_ylabel("")
     published = f"Published: slower in {published_claim('fbtriton.cuda_wins').published_as}."
-    style.caption(figure, f"{results.hardware}. Dotted: runs of 4, below which the post has CUDA win. {published}")
+    style.caption(figure, f"{results.hardware}. Dotted: segments of 4, below which the post has CUDA win. {published}")
     return figure
 
 
@@ -202,7 +202,7 @@ def _distribution(ax: Axes, table: pd.DataFrame, over: str) -> None:
         label = f"{name}: median {np.median(gains):.2f}×, slower in {(gains < 1).sum()} of {len(gains)}"
         places = 100 * (np.arange(len(gains)) + 0.5) / len(gains)
         ax.plot(places, gains, color=style.colour(name), marker=style.marker(name), markersize=4, label=label)
-    ax.set(xlabel="configurations, from each contender's worst to its best, %", xlim=(0, 100))
+    ax.set(xlabel="configurations, from each provider's worst to its best, %", xlim=(0, 100))
     _speedup_axis(ax, over)
     ax.margins(y=0.2)
     ax.legend(loc="upper left", fontsize="small")

@@ -1,8 +1,9 @@
 """Our rebuild of the blog's design, in plain Triton, kept for comparison.
 
-One launch pools all tables. Backward sorts the lookups by row and run-length encodes them. One program streams a run of
-up to `threshold` lookups; longer runs are cut into chunks, whose sums meet before the optimizer is applied. Where the
-blog is silent, launch settings follow torchrec's for Hopper: a warp to a row, and a fixed grid that strides over runs.
+One launch pools all tables. Backward sorts the lookups by row and run-length encodes them into segments. One program
+streams a segment of up to `threshold` lookups; longer ones are split into chunks, whose sums meet before the optimizer
+is applied. Where the blog is silent, launch settings follow torchrec's for Hopper: one warp per row, and a fixed grid
+that strides over segments.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from torch import Tensor
 from kernelproof.gpu.jit import ceil_div
 from kernelproof.studies.fbtriton.design import row_kernels, segment_kernels
 
-UPDATE_KERNELS: tuple[str, ...] = ("update_short_runs", "sum_chunks", "update_long_runs")
+UPDATE_KERNELS: tuple[str, ...] = ("update_short_segments", "sum_chunks", "update_long_segments")
 
 PROGRAMS = 24_576  # the grid of a kernel whose amount of work only the device knows
 MOST_BAGS_PER_PROGRAM = 4  # with one each, small bags would wait on the rate at which programs start
@@ -27,14 +28,14 @@ _QUAD, _SPAN, _TILE = row_kernels.QUAD.value, row_kernels.SPAN.value, segment_ke
 _TABLE_ALIGNMENT = 64  # elements: a cache line
 
 
-class _Runs(NamedTuple):
+class _Segments(NamedTuple):
     """The lookups, sorted by row."""
 
     keys: Tensor
     samples: Tensor
     scales: Tensor | None
     starts: Tensor
-    total: Tensor  # how many runs there are
+    total: Tensor  # how many segments there are
 
 
 class PublishedEmbeddingBag(torch.nn.Module):
@@ -42,9 +43,9 @@ class PublishedEmbeddingBag(torch.nn.Module):
 
     These attributes may change between steps, and none recompiles a kernel:
 
-    - `threshold`: the longest run that one program streams.
+    - `threshold`: the longest segment that one program streams.
     - `sort_in_forward`: sort and encode on a second stream, beside forward and whatever follows it.
-    - `host_sync`: read the run counts back to size grids and scratch, instead of leaving them on the device.
+    - `host_sync`: read the segment counts back to size grids and scratch, instead of leaving them on the device.
     - `check_bounds`: add bad lookups to `bad_lookups`. They are skipped either way.
     - `fbgemm_sort`: sort and encode unweighted lookups with FBGEMM's CUDA operator, as torchrec does, instead of
       `torch.sort`. It needs `fbgemm_gpu` imported, and trusts the indices.
@@ -167,18 +168,18 @@ class PublishedEmbeddingBag(torch.nn.Module):
 
     def _pool_and_sort(
         self, indices: Tensor, offsets: Tensor, scales: Tensor | None
-    ) -> tuple[Tensor, _Runs, torch.cuda.Event | None]:
+    ) -> tuple[Tensor, _Segments, torch.cuda.Event | None]:
         """The event marks the end of the sort. Only backward waits for it."""
         if (stream := self._sort_stream) is None:
             return self._pool(indices, offsets, scales), self._sort(indices, offsets, scales), None
         stream.wait_stream(torch.cuda.current_stream())
         output = self._pool(indices, offsets, scales)
         with torch.cuda.stream(stream):
-            runs = self._sort(indices, offsets, scales)
-        _lend((indices, offsets, scales), stream)
-        return output, runs, stream.record_event()
+            segments = self._sort(indices, offsets, scales)
+        _record_stream((indices, offsets, scales), stream)
+        return output, segments, stream.record_event()
 
-    def _sort(self, indices: Tensor, offsets: Tensor, scales: Tensor | None) -> _Runs:
+    def _sort(self, indices: Tensor, offsets: Tensor, scales: Tensor | None) -> _Segments:
         lookups, batch = len(indices), self._batch(offsets)
         if self.fbgemm_sort and scales is None:
             return self._sort_with_fbgemm(indices, offsets)
@@ -192,58 +193,58 @@ class PublishedEmbeddingBag(torch.nn.Module):
         keys, order = torch.sort(keys, stable=True)
 
         tiles = ceil_div(lookups, _TILE)
-        sorted_samples, runs_in_tile = self._empty(lookups), self._empty(tiles)
+        sorted_samples, segments_in_tile = self._empty(lookups), self._empty(tiles)
         sorted_scales = None if scales is None else torch.empty_like(scales)
-        segment_kernels.gather_and_count_runs[(tiles,)](
-            keys, order, samples, scales, sorted_samples, sorted_scales, runs_in_tile, lookups, scales is not None
+        segment_kernels.gather_and_count_segments[(tiles,)](
+            keys, order, samples, scales, sorted_samples, sorted_scales, segments_in_tile, lookups, scales is not None
         )
-        runs_so_far = runs_in_tile.cumsum(0, dtype=torch.int32)
+        segments_so_far = segments_in_tile.cumsum(0, dtype=torch.int32)
         starts = self._empty(min(lookups, self._all_rows + 1) + 1)
-        segment_kernels.write_run_starts[(tiles,)](keys, runs_so_far, starts, lookups)
-        return _Runs(keys, sorted_samples, sorted_scales, starts, runs_so_far[-1:])
+        segment_kernels.write_segment_starts[(tiles,)](keys, segments_so_far, starts, lookups)
+        return _Segments(keys, sorted_samples, sorted_scales, starts, segments_so_far[-1:])
 
-    def _sort_with_fbgemm(self, indices: Tensor, offsets: Tensor) -> _Runs:
+    def _sort_with_fbgemm(self, indices: Tensor, offsets: Tensor) -> _Segments:
         bits, mask = torch.ops.fbgemm.get_infos_metadata(indices, self._batch(offsets), len(self._lines))
         _, keys, tables_and_samples, _, _, total, starts = torch.ops.fbgemm.transpose_embedding_input(
             self._first_rows, self._all_rows.bit_length(), indices, offsets.to(indices.dtype),
             info_B_num_bits=bits, info_B_mask=mask,
         )  # fmt: skip
-        return _Runs(keys, tables_and_samples & mask, None, starts[: self._all_rows + 1], total)
+        return _Segments(keys, tables_and_samples & mask, None, starts[: self._all_rows + 1], total)
 
-    def _update(self, runs: _Runs, gradient: Tensor) -> None:
-        lookups, tables = len(runs.keys), len(self._lines)
+    def _update(self, segments: _Segments, gradient: Tensor) -> None:
+        lookups, tables = len(segments.keys), len(self._lines)
         threshold = min(max(self.threshold, 0), lookups)
-        most_short = len(runs.starts) - 1
+        most_short = len(segments.starts) - 1
         most_long = min(lookups // (threshold + 1), self._all_rows)
-        short_runs, long_runs = self._empty(most_short, _SPAN), self._empty(max(most_long, 1), _SPAN)
+        short_segments, long_segments = self._empty(most_short, _SPAN), self._empty(max(most_long, 1), _SPAN)
         counts = torch.zeros(3, dtype=torch.int32, device=self._device)
         short_count, long_count, chunk_count = counts.unbind()
-        segment_kernels.classify_runs[(ceil_div(most_short, _TILE),)](
-            self._layout, runs.keys, runs.starts, runs.total, short_runs, short_count, long_runs, long_count, tables,
-            (tables - 1).bit_length(), self._all_rows, threshold,
+        segment_kernels.classify_segments[(ceil_div(most_short, _TILE),)](
+            self._layout, segments.keys, segments.starts, segments.total, short_segments, short_count, long_segments,
+            long_count, tables, (tables - 1).bit_length(), self._all_rows, threshold,
         )  # fmt: skip
         if self.host_sync:
             most_short, most_long, _ = counts.tolist()
 
-        weighted, lr, eps = runs.scales is not None, float(self.lr), float(self.eps)
+        weighted, lr, eps = segments.scales is not None, float(self.lr), float(self.eps)
         if most_short:
-            row_kernels.update_short_runs[(min(most_short, PROGRAMS),)](
-                self._weights, self._momentum, self._layout, gradient, runs.samples, runs.scales, short_runs,
-                short_count, self._output_quads, lr, eps, WEIGHTED=weighted, **self._row_settings,
+            row_kernels.update_short_segments[(min(most_short, PROGRAMS),)](
+                self._weights, self._momentum, self._layout, gradient, segments.samples, segments.scales,
+                short_segments, short_count, self._output_quads, lr, eps, WEIGHTED=weighted, **self._row_settings,
             )  # fmt: skip
         if most_long:
             most_chunks = lookups // segment_kernels.CHUNK.value + most_long
             chunks = self._empty(most_chunks, _SPAN)
             sums = self._empty(most_long, self._sum_quads * _QUAD, dtype=torch.float32)
-            segment_kernels.cut_long_runs[(min(most_long, PROGRAMS),)](
-                long_runs, long_count, chunks, chunk_count, sums, self._sum_quads, **self._row_settings
+            segment_kernels.split_long_segments[(min(most_long, PROGRAMS),)](
+                long_segments, long_count, chunks, chunk_count, sums, self._sum_quads, **self._row_settings
             )
             row_kernels.sum_chunks[(min(most_chunks, PROGRAMS),)](
-                self._layout, gradient, runs.samples, runs.scales, chunks, chunk_count, sums, self._output_quads,
-                self._sum_quads, WEIGHTED=weighted, **self._row_settings,
+                self._layout, gradient, segments.samples, segments.scales, chunks, chunk_count, sums,
+                self._output_quads, self._sum_quads, WEIGHTED=weighted, **self._row_settings,
             )  # fmt: skip
-            row_kernels.update_long_runs[(min(most_long, PROGRAMS),)](
-                self._weights, self._momentum, self._layout, long_runs, long_count, sums, self._sum_quads, lr, eps,
+            row_kernels.update_long_segments[(min(most_long, PROGRAMS),)](
+                self._weights, self._momentum, self._layout, long_segments, long_count, sums, self._sum_quads, lr, eps,
                 **self._row_settings,
             )  # fmt: skip
 
@@ -256,8 +257,8 @@ class _Step(torch.autograd.Function):
     ) -> Tensor:  # fmt: skip
         ctx.module = module
         if sort_now:
-            output, runs, ctx.sorted = module._pool_and_sort(indices, offsets, scales)
-            ctx.save_for_backward(indices, offsets, scales, *runs)
+            output, segments, ctx.sorted = module._pool_and_sort(indices, offsets, scales)
+            ctx.save_for_backward(indices, offsets, scales, *segments)
             return output
         ctx.sorted = None
         ctx.save_for_backward(indices, offsets, scales)
@@ -269,13 +270,13 @@ class _Step(torch.autograd.Function):
         if len(indices) and len(gradient):
             if ctx.sorted is not None:
                 torch.cuda.current_stream().wait_event(ctx.sorted)
-                _lend(early, torch.cuda.current_stream())
-            runs = _Runs(*early) if early else ctx.module._sort(indices, offsets, scales)
-            ctx.module._update(runs, gradient.contiguous())
+                _record_stream(early, torch.cuda.current_stream())
+            segments = _Segments(*early) if early else ctx.module._sort(indices, offsets, scales)
+            ctx.module._update(segments, gradient.contiguous())
         return (None,) * 6
 
 
-def _lend(tensors: Sequence[Tensor | None], stream: torch.cuda.Stream) -> None:
+def _record_stream(tensors: Sequence[Tensor | None], stream: torch.cuda.Stream) -> None:
     """Stops the allocator from reusing memory that another stream still reads."""
     for tensor in tensors:
         if tensor is not None:
