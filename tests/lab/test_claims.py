@@ -70,6 +70,7 @@ def test_nan_gets_no_verdict():
         ("published = 7.6", "publishd = 7.6", "gputok.speedup_hf: .*publishd"),
         ("published = 7.6", 'published = "7.6"', "must be a number"),
         ('by = ["tokens"]', 'by = "tokens"', "bpe.every_length: by must be a list"),
+        ('by = ["tokens"]', "by = [1]", "bpe.every_length: by, exclude and rename must hold text"),
         ('of = "peak_bytes"', 'of = "wrong"', "bpe.corpus_memory: of must name a column of seconds"),
         ('per = "bytes"', 'pre = "bytes"', "bpe.list_of_str: .*pre"),
         ("published = 7.6", "published 7.6", "claims.toml: .*line"),

@@ -91,6 +91,8 @@ class Comparison:
             kind = {"where": dict, "rename": dict, "by": list, "exclude": list}.get(name, str)
             if value != () and not isinstance(value, kind):
                 raise ValueError(f"{name} must be a {kind.__name__}, got {value!r}")
+        if not all(isinstance(name, str) for name in (*self.by, *self.exclude, *self.rename.values())):
+            raise ValueError("by, exclude and rename must hold text")
         if "seconds" not in self.of and (self.per or "bytes" not in self.of):
             raise ValueError(f"of must name a column of seconds or, without per, of bytes; got {self.of!r}")
 
