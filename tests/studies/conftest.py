@@ -40,7 +40,7 @@ def run_cells(project, shown, monkeypatch):
 
 @pytest.fixture
 def execute(run_cells):
-    """`run_cells`, which must leave every claim and target untested."""
+    """`run_cells`, which must leave every claim untested."""
 
     def run(name, **parameters):
         results = run_cells(name, **parameters)

@@ -17,7 +17,7 @@ from kernelproof.lab.bench.peers import Peer, load_peer
 from kernelproof.lab.bench.stats import Estimate
 from kernelproof.lab.claims.comparisons import comparison_row
 from kernelproof.lab.claims.findings import Finding, claim_row
-from kernelproof.lab.claims.register import Claim, Entry, Target, load_register
+from kernelproof.lab.claims.register import Claim, load_register
 from kernelproof.lab.datasets import WIKITEXT_ON_HUB, Corpus, load_corpus
 from kernelproof.lab.explore import notebook_parameters
 from kernelproof.lab.explore.front_end import by_hand, in_batch
@@ -81,7 +81,7 @@ class Run:
         self.parameters = parameters
         self._inputs = inputs.Watch(parameters)
         self._inputs_sha256: str | None = None  # taken when saving
-        self.claims, self._comparisons, _, self.targets = load_register(self.project.claims)
+        self.claims, self._comparisons, _ = load_register(self.project.claims)
         self.machine = provenance.machine(self.device)
         self._code = {"commit": provenance.commit(self.project.root), "source_sha256": provenance.source_hash()}
         self._packages = provenance.versions()
@@ -242,8 +242,7 @@ class Run:
         """Show what was published about this notebook's claims."""
         rows = [
             (claim.statement, claim.published_as, claim.workload, claim.hardware, f"{claim.paper}, {claim.source}")
-            for claim in self.claims.values()
-            if claim.notebook == self.notebook
+            for claim in self._own_claims().values()
         ]
         display.table(pd.DataFrame(rows, columns=["claim", "published", "workload", "hardware", "source"]))
 
@@ -265,21 +264,11 @@ class Run:
         departures : iterable of str
             How the set-up differs from the paper's. Another card or text is noticed without this.
         """
-        claim = self._own(claim_id, self.claims)
-        self._findings[claim_id] = Finding(
-            Estimate.of(design), _optional(ours), "", self._departures(claim, departures)
-        )
+        claim = self._own(claim_id)
+        notes = self._departures(claim, departures)
+        self._findings[claim_id] = Finding(Estimate.of(design), _optional(ours), departures=notes)
 
-    def target(
-        self, target_id: str, measured: Estimate | float, *, departures: Iterable[str] = (), best_peer: str = ""
-    ) -> None:
-        """Record our measurement for a target, in the target's unit. `best_peer` is shown beside it."""
-        target = self._own(target_id, self.targets)
-        self._findings[target_id] = Finding(
-            None, Estimate.of(measured), "", self._departures(target, departures), best_peer
-        )
-
-    def not_tested(self, entry_id: str, reason: str, *, ours: Estimate | float | None = None) -> None:
+    def not_tested(self, claim_id: str, reason: str, *, ours: Estimate | float | None = None) -> None:
         """Say why a claim has no verdict, as in `run.not_tested("mine.speedup", "needs FAISS")`.
 
         Parameters
@@ -288,19 +277,16 @@ class Run:
         ours : Estimate or float, optional
             Our measurement, which is shown all the same.
         """
-        entry = self._own(entry_id, self.targets) if entry_id in self.targets else self._own(entry_id, self.claims)
+        claim = self._own(claim_id)
         if not reason.strip():
             raise ValueError("reason: say what is missing")
-        if ours is not None and isinstance(entry, Target):
-            raise ValueError(f"{entry_id} is a target: record its measurement with target()")
-        self._findings[entry_id] = Finding(
-            None, _optional(ours), reason, () if ours is None else self._departures(entry, ())
-        )
+        departures = () if ours is None else self._departures(claim, ())
+        self._findings[claim_id] = Finding(None, _optional(ours), reason, departures)
 
     def show_verdicts(self) -> None:
         """Show the verdicts on this notebook's claims, then our kernel beside the best peer."""
         findings, results = self._all_findings(), self.results()
-        claims = [claim_row(claim, findings[key]) for key, claim in self.claims.items() if key in findings]
+        claims = [claim_row(claim, findings[key]) for key, claim in self._own_claims().items()]
         comparisons = [comparison_row(c, results) for c in self._comparisons.values() if c.notebook == self.notebook]
         for rows in filter(None, (claims, comparisons)):
             display.table(pd.DataFrame(rows), drop_empty=True)
@@ -318,7 +304,7 @@ class Run:
         """
         check_name("figure", name)
         for claim_id in claims:
-            self._own(claim_id, self.claims)
+            self._own(claim_id)
         picture = self._pictures[name] = Picture(draw, self.results(), self._stamps)
         if picture.png:
             display.picture(picture.png)
@@ -400,21 +386,23 @@ class Run:
     def _only_looks_at(self, label: str) -> bool:
         return self.notebook == SCORECARD and not saving.inherits_lock(self.project, label)
 
-    def _own(self, key: str, entries: dict[str, Entry]) -> Entry:
-        own = [name for name, entry in entries.items() if entry.notebook == self.notebook]
+    def _own_claims(self) -> dict[str, Claim]:
+        return {key: claim for key, claim in self.claims.items() if claim.notebook == self.notebook}
+
+    def _own(self, key: str) -> Claim:
+        own = self._own_claims()
         if key not in own:
             raise ValueError(f"claims.toml does not give {key!r} to {self.notebook}, which has: {', '.join(own)}")
-        return entries[key]
+        return own[key]
 
     def _all_findings(self) -> dict[str, Finding]:
         unmeasured = Finding(reason="the notebook did not measure it" if self.on_gpu else "needs a GPU")
-        entries: list[Claim | Target] = [*self.claims.values(), *self.targets.values()]
-        return {e.id: self._findings.get(e.id, unmeasured) for e in entries if e.notebook == self.notebook}
+        return {key: self._findings.get(key, unmeasured) for key in self._own_claims()}
 
-    def _departures(self, entry: Claim | Target, given: Iterable[str]) -> tuple[str, ...]:
+    def _departures(self, claim: Claim, given: Iterable[str]) -> tuple[str, ...]:
         card = self.machine["gpu"]["name"] if self.on_gpu else "a CPU"
         known = [
-            "" if entry.hardware in card else f"run on {card}, not the {entry.hardware}",
+            "" if claim.hardware in card else f"run on {card}, not the {claim.hardware}",
             self._corpora["corpus"].note if "corpus" in self._corpora else "",
         ]
         return tuple(dict.fromkeys(filter(None, [*known, *([given] if isinstance(given, str) else given)])))

@@ -1,4 +1,4 @@
-"""What a notebook found about a claim or target, and the table rows that judge it."""
+"""What a notebook found about a claim, and the table row with its verdict."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -15,10 +15,9 @@ class Finding:
     """Only measurements are stored; the verdict is computed from claims.toml whenever it is shown."""
 
     design: Estimate | None = None  # the published design on this machine: what a claim's verdict is about
-    ours: Estimate | None = None  # our kernel: what a target is about
+    ours: Estimate | None = None  # our kernel
     reason: str = ""  # why there is no verdict
     departures: tuple[str, ...] = ()
-    best_peer: str = ""  # beside a target: the best other library in the same run, and its figure
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"design": _to_json(self.design), "ours": _to_json(self.ours)}
@@ -26,7 +25,7 @@ class Finding:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Finding":
         design, ours = _from_json(fields["design"]), _from_json(fields["ours"])
-        return cls(design, ours, fields["reason"], (*fields["departures"],), fields.get("best_peer", ""))
+        return cls(design, ours, fields["reason"], (*fields["departures"],))
 
 
 def claim_row(claim: Claim, finding: Finding) -> dict[str, str]:

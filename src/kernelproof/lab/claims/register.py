@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeVar
 from kernelproof.lab.bench.stats import Estimate
 
 HOLDS, WEAKER, FAILS, NOT_TESTED = "holds", "weaker", "fails", "not tested"
-MET, MISSED = "met", "missed"
 ENOUGH = 0.8  # the part of a published effect that counts as reproducing it
 
 
@@ -64,10 +63,18 @@ class Claim:
             raise ValueError(f"published must be a number, got {self.published!r}")
 
     def verdict(self, measured: Estimate) -> str:
-        return _with_borderline(lambda value: RULES[self.rule].grade(value, self.published), measured)
+        # A rule on a magnitude turns at zero, so both ends can fail while the values between them hold.
+        nearest_zero = min(max(0.0, measured.low), measured.high)
+        verdict, *others = (RULES[self.rule].grade(value, self.published) for value in (*measured, nearest_zero))
+        return verdict if set(others) == {verdict} else f"{verdict} (borderline)"
 
     def show(self, measured: Estimate) -> str:
-        return _show(measured, RULES[self.rule].show, self.unit)
+        """Infinity and an interval from zero are how `break_even` says that the crossing lies outside its range."""
+        value, low, high = ("never" if math.isinf(x) else RULES[self.rule].show(x) for x in measured)
+        text = value if math.isinf(measured.value) else f"{value} {self.unit}".strip()
+        if measured.low == 0 < measured.value == measured.high < math.inf:
+            return f"≤ {text}"
+        return text if low == high else f"{text} [{low}, {high}]"
 
 
 @dataclass(frozen=True)
@@ -97,38 +104,10 @@ class Comparison:
             raise ValueError(f"of must name a column of seconds or, without per, of bytes; got {self.of!r}")
 
 
-@dataclass(frozen=True)
-class Target:
-    id: str
-    work: str
-    hardware: str
-    notebook: str
-    unit: str
-    at_least: float = -math.inf
-    at_most: float = math.inf
-    reference_ms: float | None = None
-
-    def __post_init__(self) -> None:
-        if math.isinf(self.at_least) == math.isinf(self.at_most):
-            raise ValueError("give either at_least or at_most")
-
-    @property
-    def goal(self) -> str:
-        sign, limit = ("≥", self.at_least) if math.isinf(self.at_most) else ("≤", self.at_most)
-        return f"{sign} {number(limit)} {self.unit}"
-
-    def verdict(self, measured: Estimate) -> str:
-        return _with_borderline(lambda value: MET if self.at_least <= value <= self.at_most else MISSED, measured)
-
-    def show(self, measured: Estimate) -> str:
-        return _show(measured, number, self.unit)
-
-
 class Register(NamedTuple):
     claims: dict[str, Claim]
     comparisons: dict[str, Comparison]
     notebooks: set[str]  # all that the file names
-    targets: dict[str, Target]
 
 
 def load_register(path: Path) -> Register:
@@ -151,15 +130,10 @@ def load_register(path: Path) -> Register:
     # Earlier releases' [targets.*] are not shown, but still keep their notebooks in a reader's project.
     retired = (target.get("notebook") for group in document.get("targets", {}).values() for target in group.values())
     notebooks = {*(claim.notebook for claim in claims.values()), *(c.notebook for c in comparisons.values()), *retired}
-    targets = {
-        f"{library}.{name}": _entry(Target, f"{library}.{name}", fields)
-        for library, entries in document.get("targets", {}).items()
-        for name, fields in entries.items()
-    }
-    return Register(claims, comparisons, notebooks - {None}, targets)
+    return Register(claims, comparisons, notebooks - {None})
 
 
-Entry = TypeVar("Entry", Claim, Comparison, Target)
+Entry = TypeVar("Entry", Claim, Comparison)
 
 
 def _entry(kind: type[Entry], key: str, fields: dict[str, Any]) -> Entry:
@@ -167,20 +141,3 @@ def _entry(kind: type[Entry], key: str, fields: dict[str, Any]) -> Entry:
         return kind(id=key, **fields)
     except (TypeError, ValueError) as error:
         raise ValueError(f"claims.toml, {key}: {error}") from None
-
-
-def _with_borderline(grade: Callable[[float], str], measured: Estimate) -> str:
-    verdict = grade(measured.value)
-    # A rule on a magnitude turns at zero, so both ends can fail while the values between them hold.
-    nearest_zero = min(max(0.0, measured.low), measured.high)
-    firm = all(grade(value) == verdict for value in (measured.low, nearest_zero, measured.high))
-    return verdict if firm else f"{verdict} (borderline)"
-
-
-def _show(measured: Estimate, number: Callable[[float], str], unit: str) -> str:
-    """Infinity and an interval from zero are how `break_even` says that the crossing lies outside its range."""
-    value, low, high = ("never" if math.isinf(x) else number(x) for x in measured)
-    text = value if math.isinf(measured.value) else f"{value} {unit}".strip()
-    if measured.low == 0 < measured.value == measured.high < math.inf:
-        return f"≤ {text}"
-    return text if low == high else f"{text} [{low}, {high}]"

@@ -12,7 +12,7 @@ from kernelproof.lab.explore import front_end
 from kernelproof.lab.explore.notebook_parameters import code_cells
 
 _OPEN_FILE = ("__session__", "__vsc_ipynb_file__")  # where JupyterLab and VS Code leave the notebook's path
-_STORES = re.compile(r"\brun\.(add_table|figure|judge|target|not_tested)\(")
+_STORES = re.compile(r"\brun\.(add_table|figure|judge|not_tested)\(")
 _ALWAYS_MAKES = re.compile(r"""^(?![\s#]).*\brun\.(add_table|figure)\(["']([\w.-]+)["']""", re.MULTILINE)
 
 

@@ -23,9 +23,11 @@ class Call(NamedTuple):
 
     def argument(self, keyword: str, position: int | None = None, default: Any = None) -> Any:
         """Raises ValueError with the cause if it cannot be evaluated."""
-        given = {**dict(enumerate(self.node.args)), **{item.arg: item.value for item in self.node.keywords}}
-        if (node := given.get(keyword) or (None if position is None else given.get(position))) is None:
+        given = [item.value for item in self.node.keywords if item.arg == keyword]
+        given += [] if position is None else self.node.args[position : position + 1]
+        if not given:
             return default
+        node = given[0]
         needed = self._needed(node, set())
         definitions = [statement for statement in dict.fromkeys(self.scope.values()) if statement in needed]
         if (folder := str(self.path.parent)) not in sys.path:  # as in the notebook's own kernel

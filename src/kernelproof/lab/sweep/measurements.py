@@ -10,7 +10,7 @@ from pandas.api.types import is_bool_dtype, is_float_dtype, is_integer_dtype
 from kernelproof.lab import style
 from kernelproof.lab.bench.stats import is_timings, median
 from kernelproof.lab.claims.findings import Finding
-from kernelproof.lab.claims.register import Claim, Register
+from kernelproof.lab.claims.register import Register
 from kernelproof.lab.results import Results
 from kernelproof.lab.sweep.layout import MEASUREMENT
 
@@ -52,10 +52,8 @@ def measurements(stored: Mapping[int, Results], names: Sequence[str], register: 
 def _findings(stored: Mapping[int, Results], register: Register) -> Iterator[Row]:
     for point, results in stored.items():
         for key, fields in results.manifest["findings"].items():
-            finding, entry = Finding.from_json(fields), register.claims.get(key) or register.targets.get(key)
-            unit = entry.unit if entry else ""
-            if isinstance(entry, Claim):
-                unit = unit or _RULE_UNITS.get(entry.rule, "")
+            finding, claim = Finding.from_json(fields), register.claims.get(key)
+            unit = (claim.unit or _RULE_UNITS.get(claim.rule, "")) if claim else ""
             for contender, estimate in ((style.DESIGN, finding.design), (style.OURS, finding.ours)):
                 if estimate:
                     names = {"point": point, "case": key, "contender": contender, "measure": "finding", "unit": unit}
