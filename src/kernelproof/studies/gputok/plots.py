@@ -49,8 +49,10 @@ def latency(results: Results) -> Figure:
     return figure
 
 
-def one_length(results: Results) -> Figure:
+def one_length(results: Results) -> Figure | None:
     samples, cold_samples = results.tables["samples"], results.tables["cold"]
+    if cold_samples.empty:
+        return None
     tokens = cold_samples["tokens"].iloc[0]
     rows = milliseconds(pd.concat([samples[samples["tokens"] == tokens], cold_samples])).sort_values("median")
     figure, ax = plt.subplots(figsize=(8, 1.3 + 0.3 * len(rows)))

@@ -76,7 +76,8 @@ class TokenizerProvider(Provider):
 class Transformers(TokenizerProvider):
     """transformers' call, which the paper times."""
 
-    name, longest_prompt = style.HUGGING_FACE, PAPER_TOKENS
+    name = style.HUGGING_FACE
+    longest_prompt: float = PAPER_TOKENS
 
     @staticmethod
     def make(source: Source) -> Any:
@@ -283,8 +284,9 @@ class GigatokenWholeFile(ShardWriter):
     program = staticmethod(streaming_process.gigatoken_whole)
 
 
-class GigatokenInParts(GigatokenWholeFile):
-    name, program = f"{style.GIGATOKEN}, in parts", staticmethod(streaming_process.gigatoken_in_parts)
+class GigatokenInParts(ShardWriter):
+    name, requires = f"{style.GIGATOKEN}, in parts", ("gigatoken",)
+    program = staticmethod(streaming_process.gigatoken_in_parts)
 
     def supports(self, workload: Text) -> bool:
         return workload.kind == PLAIN

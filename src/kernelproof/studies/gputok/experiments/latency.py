@@ -9,11 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from kernelproof.lab import (
-    Benchmark,
-    Contender,
-    style,
-)
+from kernelproof.lab import Benchmark, Contender, style
 from kernelproof.lab.bench.benchmark import Entry, Row
 from kernelproof.lab.bench.timing import FEW_SAMPLES, MIN_SAMPLES, Clock
 from kernelproof.studies.gputok import stress
@@ -54,14 +50,14 @@ class Encode(Benchmark[T]):
 
 
 class Latency(Encode[Prompt]):
-    """Word caches have seen the text before, which is their best case."""
+    """Word caches have seen the text before, which is their best case. The judged length gets more samples."""
 
     def prepare(self, provider: TokenizerProvider) -> Any:
         return partial(provider.encode, self.tokenizer(provider))
 
     def time(self, entries: Mapping[str, Entry], clock: Clock | None = None, **options: Any) -> pd.DataFrame:
-        at_least = MIN_SAMPLES if self.workload.tokens == PAPER_TOKENS else FEW_SAMPLES  # more where a verdict rests
-        return super().time(entries, inputs=self.workload.input, **{"at_least": at_least} | options)
+        options.setdefault("at_least", MIN_SAMPLES if self.workload.tokens == PAPER_TOKENS else FEW_SAMPLES)
+        return super().time(entries, inputs=self.workload.input, **options)
 
 
 class Cold(Latency):

@@ -18,11 +18,7 @@ import torch
 
 from kernelproof.bpe.corpus import Shards, plan
 from kernelproof.bpe.pretokenize.cut_points import Cuts
-from kernelproof.lab import (
-    Benchmark,
-    display,
-    style,
-)
+from kernelproof.lab import Benchmark, display, style
 from kernelproof.lab.bench.benchmark import Entry, Row
 from kernelproof.lab.bench.scratch import MEMORY_BACKED, has_room
 from kernelproof.lab.bench.timing import Clock
@@ -30,9 +26,7 @@ from kernelproof.lab.bench.worker import Worker
 from kernelproof.readers.lines import TextReader
 from kernelproof.readers.sources import inspect_all
 from kernelproof.studies.gputok.experiments import streaming_process
-from kernelproof.studies.gputok.providers import (
-    ShardWriter,
-)
+from kernelproof.studies.gputok.providers import ShardWriter
 from kernelproof.studies.gputok.reference import require
 from kernelproof.studies.gputok.vocabularies import Source
 from kernelproof.studies.gputok.workloads import PARQUET, PLAIN, File
