@@ -22,17 +22,15 @@ def test_a_cut_never_changes_the_ids(source):
     if source.library == "tiktoken":
         ids = lambda text: source.encoding.encode(text, allowed_special="all")  # noqa: E731
     else:
-        source.backend.encode_special_tokens = False
-        ids = lambda text: source.backend.encode(text, add_special_tokens=False).ids  # noqa: E731
+        backend = source.load_backend()
+        backend.encode_special_tokens = False
+        ids = lambda text: backend.encode(text, add_special_tokens=False).ids  # noqa: E731
     tried = 0
-    try:
-        for text in texts:
-            whole = ids(text)
-            for place in cuts.places(text)[:8]:
-                assert ids(text[:place]) + ids(text[place:]) == whole, ascii((text[:place], text[place:]))
-                tried += 1
-    finally:
-        source.__dict__.pop("backend", None)
+    for text in texts:
+        whole = ids(text)
+        for place in cuts.places(text)[:8]:
+            assert ids(text[:place]) + ids(text[place:]) == whole, ascii((text[:place], text[place:]))
+            tried += 1
     assert tried > 1000
     assert cuts.last("水火，水火".encode()) and cuts.last(b"ACGT\nACGT") and cuts.last(b"12,345,678")
 

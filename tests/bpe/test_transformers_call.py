@@ -8,6 +8,7 @@ import random
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 from marks import thorough
 from samples import GPT2
@@ -47,7 +48,7 @@ def folders(tmp_path_factory, rank_files):
     """Llama 3 and Qwen as their makers publish them, and GPT-2 with all that else can be set."""
 
     def saved(source, post_processor=None, added=(), **options):
-        backend = type(source.backend).from_file(str(source.file))
+        backend = tokenizers.Tokenizer.from_file(str(source.file))
         backend.post_processor = post_processor or backend.post_processor
         backend.add_tokens(list(added))
         folder = tmp_path_factory.mktemp("tokenizer")

@@ -4,6 +4,7 @@ import random
 from itertools import pairwise
 
 import pytest
+import tokenizers
 from marks import thorough
 from samples import CORPORA, MANUAL
 
@@ -96,7 +97,7 @@ def test_special_tokens(each, source):
     if source.library == "tiktoken":
         expected = [source.encoding.encode(text, allowed_special="all") for text in texts]
     else:
-        backend = type(source.backend).from_file(str(source.file))
+        backend = tokenizers.Tokenizer.from_file(str(source.file))
         expected = [row.ids for row in backend.encode_batch(texts, add_special_tokens=False)]
     assert each.encode_batch(texts, allowed_special="all") == expected
     with pytest.raises(ValueError, match=r"disallowed special token .* at byte offset 4"):
