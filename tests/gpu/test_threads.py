@@ -11,7 +11,7 @@ from samples import GPT2
 from tbe_oracles import random_bags
 
 from kernelproof import TableBatchedEmbeddingBag, Tokenizer, kmeans, linear_compress
-from kernelproof.lab.bench.processes import child_environment
+from kernelproof.lab.bench.worker import Process
 
 pytestmark = pytest.mark.gpu
 
@@ -63,5 +63,5 @@ def test_a_call_may_be_the_first_thing_that_a_thread_does(prepare):
 
 def test_a_step_may_be_the_first_thing_that_autograd_does():
     command = [sys.executable, "-c", FIRST_BACKWARD_IN_AUTOGRADS_THREAD]
-    result = subprocess.run(command, env=child_environment(), capture_output=True, text=True)
+    result = subprocess.run(command, env=Process().environment(), capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-2000:]

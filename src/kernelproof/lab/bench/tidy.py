@@ -26,10 +26,6 @@ def speedup_if_timed(rows: pd.DataFrame, name: str, over: str) -> Estimate | Non
     return speedup(rows, name, over) if has(rows, name, over) else None
 
 
-def of_case(table: pd.DataFrame, case: object) -> pd.DataFrame:
-    return table[table["case"] == str(case)]
-
-
 def has(rows: pd.DataFrame, *names: str) -> bool:
     return set(names) <= set(rows["contender"])
 
