@@ -31,7 +31,26 @@ class Corpus:
 
 
 def load_corpus(corpus: str | os.PathLike[str] | None = None, parameter: str = "corpus") -> Corpus:
-    """A text file; by default WikiText-103's test split, or Python's own manual if the hub cannot be reached."""
+    """Read a text to tokenize.
+
+    Parameters
+    ----------
+    corpus : str or path, optional
+        A file, which `:field=`, `:format=` and `:encoding=` may follow. The default is WikiText-103's test split, or
+        Python's language reference if the hub cannot be reached.
+    parameter : str, default "corpus"
+        What an error calls the argument.
+
+    Returns
+    -------
+    Corpus
+        Its `name`, its non-blank lines as `text`, their `sha256`, and a `note` unless it is WikiText-103.
+
+    Examples
+    --------
+    >>> load_corpus("reviews.csv:field=body").text
+    'Good\\nBad'
+    """
     if corpus is not None:
         if not isinstance(corpus, str | os.PathLike):
             raise TypeError(f"{parameter}: expected the path of a text file or None, got {corpus!r}")
@@ -69,12 +88,12 @@ def inspect_corpus(corpus: str, parameter: str = "corpus") -> Source:
     if not path.exists():
         hint = ". Options are written :field=, :format= and :encoding=" * ("=" in path.name)
         raise FileNotFoundError(f"{parameter}: there is no file {path.absolute()}{hint}")
-    with _in_a_notebooks_words(corpus, parameter):
+    with _notebook_errors(corpus, parameter):
         return inspect_all([path], **options)[0]
 
 
 @contextmanager
-def _in_a_notebooks_words(corpus: str, parameter: str) -> Iterator[None]:
+def _notebook_errors(corpus: str, parameter: str) -> Iterator[None]:
     """The readers' errors name the options of `kernelproof tokenize`."""
     try:
         yield
@@ -86,7 +105,7 @@ def _in_a_notebooks_words(corpus: str, parameter: str) -> Iterator[None]:
 
 def _from_file(corpus: str, parameter: str) -> Corpus:
     source, (path, options) = inspect_corpus(corpus, parameter), file_and_options(corpus)
-    with _in_a_notebooks_words(corpus, parameter):
+    with _notebook_errors(corpus, parameter):
         raw = "\n".join(read_documents(source, options.get("field", DEFAULT_FIELD)))
         if source.format == TEXT and "encoding" not in options and "\0" in raw:
             raise ValueError(f"{path} holds NUL characters, so it is binary. If it is text, give --encoding utf-8")

@@ -28,13 +28,23 @@ class Project:
 
     What such a folder lacks of the notebooks, the claims and the recorded run is read from the package.
     Nothing is written there, since `resolve_label` then refuses the recorded run's label.
+
+    Parameters
+    ----------
+    root : pathlib.Path
+        The folder. `Project.find()` gives the one that the commands use.
+
+    Examples
+    --------
+    >>> Project.find().claims.name
+    'claims.toml'
     """
 
     root: Path
 
     @classmethod
     def find(cls) -> "Project":
-        """KERNELPROOF_ROOT, else the project around the working directory, else `_default_root`."""
+        """KERNELPROOF_ROOT, else the project around the working directory, else the checkout or that directory."""
         if chosen := os.environ.get("KERNELPROOF_ROOT"):
             root = Path(chosen).expanduser().resolve()
             if not root.is_dir():

@@ -22,6 +22,21 @@ _NEEDS_GUARD = ("=", "+", "-", "@", "\t", "\r", "'")  # a spreadsheet would run 
 
 @dataclass(frozen=True)
 class Results:
+    """What one run of a notebook or a sweep stored.
+
+    Parameters
+    ----------
+    manifest : dict
+        The code, parameters, data and machine that made it, and its findings.
+    tables : dict of str to pandas.DataFrame
+        Its tidy tables, by name.
+
+    Examples
+    --------
+    >>> sorted(Results({}, {"samples": pd.DataFrame({"seconds": [0.5]})}).to_files())
+    ['manifest.json', 'samples.csv']
+    """
+
     manifest: dict[str, Any]
     tables: dict[str, pd.DataFrame]
 
@@ -58,7 +73,23 @@ def fallback_notes(manifest: Mapping[str, Any]) -> list[str]:
 
 
 def load_results(folder: Path) -> Results | None:
-    """The results in data/results/LABEL/NOTEBOOK, or None if that notebook has not been run."""
+    """Read a notebook's or a sweep's stored results.
+
+    Parameters
+    ----------
+    folder : pathlib.Path
+        `data/results/LABEL/NOTEBOOK`.
+
+    Returns
+    -------
+    Results or None
+        None if the notebook has not been run. Damaged results raise `ValueError`.
+
+    Examples
+    --------
+    >>> load_results(Path("data/results/reference-h100/11_bpe_latency")).manifest["profile"]
+    'full'
+    """
     files = read_folder(folder)
     try:
         return Results.from_files(files) if files else None

@@ -12,9 +12,9 @@ import time
 GRACE_SECONDS = 3  # for an interrupted cell to remove its scratch files
 
 
-def _end_with_the_runner(lifeline: int) -> None:
+def _end_with_the_runner(pipe: int) -> None:
     """The runner never writes to this pipe, so the read returns when it has gone, even by SIGKILL."""
-    os.read(lifeline, 1)
+    os.read(pipe, 1)
     if hasattr(os, "killpg"):
         os.killpg(os.getpid(), signal.SIGINT)
         time.sleep(GRACE_SECONDS)
@@ -24,9 +24,9 @@ def _end_with_the_runner(lifeline: int) -> None:
 
 def main() -> None:
     atexit.register(os._exit, 0)  # runs after every other exit handler, and skips the slow teardown of the modules
-    lifeline = os.dup(0)
+    pipe = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    threading.Thread(target=_end_with_the_runner, args=(lifeline,), daemon=True).start()
+    threading.Thread(target=_end_with_the_runner, args=(pipe,), daemon=True).start()
 
     from ipykernel.kernelapp import launch_new_instance
 

@@ -1,4 +1,4 @@
-"""A sweep's figure, from its stored results alone: a panel for each case, and a line for each contender."""
+"""A sweep's figure, from its stored results alone: a panel for each case, and a line for each provider."""
 
 import itertools
 import math
@@ -38,7 +38,22 @@ class _Across(NamedTuple):
 
 
 def draw(results: Results) -> Figure | None:
-    """None if no point measured anything."""
+    """Draw a stored sweep.
+
+    Parameters
+    ----------
+    results : Results
+        A sweep's, from `load_results`.
+
+    Returns
+    -------
+    matplotlib.figure.Figure or None
+        None if no point measured anything.
+
+    Examples
+    --------
+    >>> png = style.render(draw, load_results(Path("data/results/cpu-quick/sweep-NAME")))  # doctest: +SKIP
+    """
     sweep, table = results.manifest[NAME], results.tables[NAME]
     across = _across(sweep["grid"])
     table = _placed(table, sweep["grid"], across)
@@ -122,7 +137,7 @@ def _across(grid: dict[str, list[Any]]) -> _Across:
 
 
 def _looks(names: list[str]) -> dict[str, dict[str, Any]]:
-    """Contenders keep their colours, and dashes part those that share one. Without any, the lines take the palette."""
+    """Providers keep their colours, and dashes part those that share one. Without any, the lines take the palette."""
     nobody = all(style.colour(name) == style.MUTED for name in names)
     palette = itertools.cycle(plt.rcParams["axes.prop_cycle"].by_key()["color"])
     looks, used = {}, Counter[str]()

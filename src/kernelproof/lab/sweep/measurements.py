@@ -40,7 +40,7 @@ def choose(stored: Mapping[int, Results]) -> list[str]:
 
 
 def measurements(stored: Mapping[int, Results], names: Sequence[str], register: Register) -> pd.DataFrame:
-    """A row for each point, case, contender and measure in these tables. `stored` has the points by number."""
+    """A row for each point, case, provider and measure in these tables. `stored` has the points by number."""
     rows = [
         row
         for name in names
@@ -96,7 +96,7 @@ def _timings(table: pd.DataFrame) -> tuple[pd.DataFrame, list[str], list[str]]:
 
 
 def _numbers(table: pd.DataFrame) -> tuple[pd.DataFrame, list[str], list[str]]:
-    """Text names a row, as do the numbers before the contender, and as many whole numbers as tell the rows apart."""
+    """Text names a row, as do the numbers before the provider, and as many whole numbers as tell the rows apart."""
     numeric = [name for name in _numeric(table) if name not in (_POINT, "sample", "samples", "low", "high")]
     keys = [name for name in table if name not in (*_numeric(table), "contender", "unit")]
     repeats = [name for name in (_POINT, "contender", "sample") if name in table]
@@ -127,7 +127,7 @@ def _case_columns(table: pd.DataFrame, keys: list[str]) -> list[str]:
     kept = list(keys)
     for key in sorted(keys, key=lambda key: (not follows_the_grid(key), key == "case", is_name(key), -distinct([key]))):
         others = [other for other in kept if other != key]
-        context = [_POINT] if is_name(key) else repeats  # contenders that do different work stay apart
+        context = [_POINT] if is_name(key) else repeats  # providers that do different work stay apart
         if distinct([*context, *others]) == distinct([*context, *kept]):
             kept = others
     return kept

@@ -50,10 +50,25 @@ def file_and_choice(path: str | os.PathLike[str]) -> tuple[Path, str | None]:
 
 
 def load_vectors(path: str | os.PathLike[str], rows: int | None = None) -> NDArray[Any]:
-    """The first `rows` vectors of a file, as [N, d] in the file's dtype, or in float32 if NumPy lacks that.
+    """Read vectors from a NumPy, torch, safetensors, .fvecs, .bvecs, CSV, TSV or Parquet file.
 
-    `FILE:NAME` chooses one of several arrays or a column of vectors, and `FILE:FIRST..LAST` a table's columns.
-    `+` joins several such choices of columns.
+    Parameters
+    ----------
+    path : str or path
+        `FILE:NAME` chooses one of several arrays or a column of vectors, and `FILE:FIRST..LAST` a table's columns.
+        `+` joins several such choices of columns.
+    rows : int, optional
+        Read only the first so many.
+
+    Returns
+    -------
+    numpy.ndarray of shape [N, d]
+        In the file's dtype, or in float32 if NumPy lacks that.
+
+    Examples
+    --------
+    >>> load_vectors("reviews.csv:stars..votes").tolist()
+    [[5.0, 12.0], [1.0, 3.0]]
     """
     file, choice = file_and_choice(path)
     if not file.exists():

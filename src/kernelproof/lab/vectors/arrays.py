@@ -6,13 +6,11 @@ import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
-
-if TYPE_CHECKING:
-    import torch
 
 NAMES_SHOWN = 12
 _ZIP_END_BYTES = 22
@@ -70,8 +68,6 @@ def read_safetensors(file: Path, choice: str | None, rows: int | None) -> NDArra
 
 
 def read_pt(file: Path, choice: str | None, rows: int | None) -> NDArray[Any]:
-    import torch
-
     kind = "file of tensors from torch.save"
     if is_zip := zipfile.is_zipfile(file):
         _check_one_archive(file, kind)
@@ -134,10 +130,8 @@ def _chosen(file: Path, shapes: Mapping[str, Sequence[int]], choice: str | None)
     return candidates[0]
 
 
-def _tensors_in(content: object, name: str) -> Iterator[tuple[str, "torch.Tensor"]]:
+def _tensors_in(content: object, name: str) -> Iterator[tuple[str, torch.Tensor]]:
     """Those inside dicts and lists get dotted names, as in a state_dict."""
-    import torch
-
     if isinstance(content, torch.Tensor):
         yield name, content
     elif isinstance(content, dict | list | tuple):
@@ -145,9 +139,7 @@ def _tensors_in(content: object, name: str) -> Iterator[tuple[str, "torch.Tensor
             yield from _tensors_in(item, f"{name}.{key}" if name else str(key))
 
 
-def _as_array(tensor: "torch.Tensor", rows: int | None) -> NDArray[Any]:
-    import torch
-
+def _as_array(tensor: torch.Tensor, rows: int | None) -> NDArray[Any]:
     with expecting("dense tensor"):
         tensor = tensor.detach()[:rows] if tensor.dim() == 2 else tensor.detach()
         only_in_torch = tensor.is_floating_point() and tensor.element_size() < 4 and tensor.dtype != torch.float16
