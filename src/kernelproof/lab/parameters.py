@@ -5,7 +5,7 @@ papermill alone would pass "false" and "[1,2]" on as text, and only warn about a
 
 import ast
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, Union, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
-Raw: TypeAlias = "str | list[Raw] | None"  # a value before it has a type; only a YAML file gives lists and None
+Raw: TypeAlias = "str | Sequence[Raw] | None"  # a value before it has a type; only a YAML file gives lists and None
 
 TEXT_PARAMETERS = ("corpus", "multilingual", "chinese")  # each names a text file
 VECTORS_PARAMETER = "vectors"  # names a file of vectors, or a list of them
@@ -150,8 +150,8 @@ def _readings(raw: Raw, kind: Any) -> Iterator[Any]:
     yield from lists
 
 
-def _items(raw: str | list[Raw]) -> Iterable[Raw]:
-    if isinstance(raw, list):
+def _items(raw: str | Sequence[Raw]) -> Sequence[Raw]:
+    if not isinstance(raw, str):
         return raw
     inside = raw.strip()[1:-1] if re.fullmatch(r"\[.*\]|\(.*\)", raw.strip()) else raw
     return split(inside.strip().removesuffix(",")) if inside.strip() else []
