@@ -1,1 +1,1 @@
-"""Flash-KMeans (arXiv:2603.09229): its workloads, its release and the other k-means libraries."""
+"""Flash-KMeans (arXiv:2603.09229): workloads, providers, an FP64 reference, experiments and plots."""

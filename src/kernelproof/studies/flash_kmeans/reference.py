@@ -1,4 +1,4 @@
-"""K-means by its definition, in float64. It shares no code and no short cut with the library that it checks."""
+"""The FP64 reference: k-means by its definition. It shares no code and no short cut with the library that it checks."""
 
 import torch
 

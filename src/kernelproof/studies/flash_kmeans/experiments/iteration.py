@@ -57,7 +57,7 @@ class Iteration(OnDevice):
     def time(
         self, entries: Mapping[str, Entry], clock: Any = None, *, judged: Case | None = None, **options: Any
     ) -> pd.DataFrame:
-        """The `judged` workload gets more samples of the baselines. A close race gets the option `close_budget`."""
+        """The `judged` workload gets more samples of the baselines. A peer close to ours brings `close_budget`."""
         case, lengths, close_budget = self.workload, self.lengths, options.pop("close_budget", None)
         providers: list[Any] = [entry.provider for entry in entries.values()]
         least = MIN_SAMPLES if case == judged else FEW_SAMPLES

@@ -10,11 +10,11 @@ from kernelproof.studies.flash_kmeans.experiments.out_of_core import COMPUTE, LI
 BILLION = 10**9
 
 
-def extrapolated(race: pd.DataFrame, points: int = BILLION) -> pd.DataFrame:
+def extrapolated(streamed: pd.DataFrame, points: int = BILLION) -> pd.DataFrame:
     """An iteration's time, if it grows in proportion to the points."""
     rows = [
         (k, name, n, points, seconds * points / n)
-        for (k, n), samples in race.groupby(["k", "n"])
+        for (k, n), samples in streamed.groupby(["k", "n"])
         for name, seconds in median_seconds(samples).items()
     ]
     return pd.DataFrame(rows, columns=["K", "contender", "points measured", "points", "extrapolated seconds"])
