@@ -10,7 +10,6 @@ import torch
 
 from kernelproof.gpu.device import resolve_device
 from kernelproof.lab import Contender, break_even, measure, median, ratio, speedup, speedups, summarize
-from kernelproof.lab.bench.stats import geometric_mean
 
 CPU = torch.device("cpu")
 
@@ -131,8 +130,9 @@ def test_no_median_of_nothing(values):
         median(values)
 
 
-def test_the_geometric_mean_is_of_medians():
-    assert geometric_mean([[1, 2, 900], [8, 8, 8]]).value == pytest.approx(4)
+def test_a_clock_given_as_a_column_is_refused():
+    with pytest.raises(ValueError, match="clock: the timer fills"):
+        measure({"a": print}, device=CPU, clock="events")
 
 
 def race(*gpu_seconds):

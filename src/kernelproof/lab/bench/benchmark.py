@@ -14,6 +14,7 @@ from kernelproof.lab.bench.worker import Process
 
 T = TypeVar("T")
 Row = Mapping[str, Any]
+Entries = Mapping[str, "Entry"]  # by the provider's name
 
 
 class Unavailable(Exception):
@@ -135,11 +136,12 @@ class Benchmark(Generic[W]):
 
     def contender(self, provider: Any, call: Any, clock: Clock | None = None) -> Contender:
         """What the timer runs. An override may take any keywords, which its `time` gives to `Entry.contender`."""
-        return Contender(call, provider.clock or clock or self.clock)
+        return Contender(call, clock or provider.clock or self.clock)
 
-    def time(self, entries: Mapping[str, "Entry"], clock: Clock | None = None, **options: Any) -> pd.DataFrame:
+    def time(self, entries: Entries, **options: Any) -> pd.DataFrame:
         """The samples of providers that passed the check. Override it to time several things, or to add columns."""
-        return self.measure({name: entry.contender(clock=clock) for name, entry in entries.items()}, **options)
+        variant = {"clock": options.pop("clock")} if "clock" in options else {}
+        return self.measure({name: entry.contender(**variant) for name, entry in entries.items()}, **options)
 
     def measure(self, contenders: Mapping[str, Contender], **options: Any) -> pd.DataFrame:
         """The timer, on this device and with this workload's columns. There are no rows without contenders."""

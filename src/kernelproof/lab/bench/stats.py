@@ -42,12 +42,6 @@ def ratio(numerator: ArrayLike, denominator: ArrayLike) -> Estimate:
     return _estimate(top / bottom, tops / bottoms)
 
 
-def geometric_mean(groups: Sequence[ArrayLike]) -> Estimate:
-    """Of the groups' medians."""
-    medians, resampled = zip(*(_bootstrap(values, seed) for seed, values in enumerate(groups)), strict=True)
-    return _estimate(float(np.exp(np.log(medians).mean())), np.exp(np.log(resampled).mean(axis=0)))
-
-
 def is_timings(table: pd.DataFrame) -> bool:
     """Whether it holds samples as `measure` returns them."""
     return {"contender", "sample", "seconds"} <= set(table)

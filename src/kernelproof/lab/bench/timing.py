@@ -89,6 +89,8 @@ def measure(
     """
     if not contenders:
         raise ValueError("contenders: there is nothing to time")
+    if taken := {"contender", "clock", "sample", "seconds"} & set(columns):
+        raise ValueError(f"{min(taken)}: the timer fills that column. To choose a clock, give Contender(call, clock)")
     if at_least < 1:
         raise ValueError(f"at_least: expected 1 or more, got {at_least}")
     if samples < 1 or burst < 1 or warmup < 0:

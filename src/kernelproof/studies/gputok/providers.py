@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from kernelproof._utils.arrays import as_tensor
 from kernelproof.gpu.device import resolve_device
-from kernelproof.lab import Process, Provider, style
-from kernelproof.lab.bench.timing import Clock
+from kernelproof.lab import Clock, Process, Provider, style
 from kernelproof.studies.gputok.design import released
 from kernelproof.studies.gputok.design.rebuild import Allocation, Kernel, PaperTokenizer
 from kernelproof.studies.gputok.experiments import streaming_process

@@ -1,16 +1,13 @@
 """Two ways for a caller to cut the host's share of a short step."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import pandas as pd
 import torch
 
-from kernelproof.lab import Contender, Mismatch
-from kernelproof.lab.bench.benchmark import Entry
+from kernelproof.lab import Clock, Contender, Entries, Mismatch
 from kernelproof.lab.bench.tidy import join
-from kernelproof.lab.bench.timing import Clock
 from kernelproof.studies.fbtriton.experiments.passes import STEPS_IN_A_ROW, WITH_HOST, Prepared, Step
 from kernelproof.studies.fbtriton.providers import EmbeddingProvider
 
@@ -20,12 +17,12 @@ ONE_THREAD, GRAPH = f"{WITH_HOST}, autograd on one thread", f"{WITH_HOST}, as a 
 class ShortStep(Step):
     """A step with backward on the caller's thread, and then as a CUDA graph, both on the wall clock."""
 
-    def time(self, entries: Mapping[str, Entry], clock: Clock | None = None, **options: Any) -> pd.DataFrame:
+    def time(self, entries: Entries, **options: Any) -> pd.DataFrame:
         options = {"burst": STEPS_IN_A_ROW} | options
         with ExitStack() as restore:
             for entry in entries.values():  # each may have a process of its own
                 restore.callback(entry.apply, ShortStep.use_threads, entry.apply(ShortStep.use_threads, False))
-            one_thread = super().time(entries, "wall", work=ONE_THREAD, **options)
+            one_thread = super().time(entries, clock="wall", work=ONE_THREAD, **options)
         capturable = [name for name, entry in entries.items() if entry.provider.capturable and self.on_gpu]
         graphs = {name: entries[name].contender(as_graph=True) for name in capturable}
         return join([one_thread, self.measure(graphs, work=GRAPH, **options)])

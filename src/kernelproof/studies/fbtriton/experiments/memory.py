@@ -1,14 +1,12 @@
 """The working memory of a training step."""
 
 import gc
-from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 import torch
 
-from kernelproof.lab.bench.benchmark import Entry
-from kernelproof.lab.bench.timing import Clock
+from kernelproof.lab import Entries
 from kernelproof.studies.fbtriton.experiments.passes import Prepared, Step
 from kernelproof.studies.fbtriton.providers import LAYERS, EmbeddingProvider
 
@@ -18,7 +16,7 @@ class WorkingMemory(Step):
 
     timed_alone = True
 
-    def time(self, entries: Mapping[str, Entry], clock: Clock | None = None, **options: Any) -> pd.DataFrame:
+    def time(self, entries: Entries, **options: Any) -> pd.DataFrame:
         ((name, entry),) = entries.items()
         extra = entry.apply(WorkingMemory.peak_bytes)
         row = {"contender": name, "peak_bytes": extra, "bytes_per_lookup": extra / len(self.batch.indices)}

@@ -1,14 +1,11 @@
 """Two costs around the kernels: the bounds check, and waiting for the GPU."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import pandas as pd
 
-from kernelproof.lab import Contender, Mismatch, Unavailable
-from kernelproof.lab.bench.benchmark import Entry, Row
-from kernelproof.lab.bench.timing import Clock
+from kernelproof.lab import Clock, Contender, Entries, Mismatch, Row, Unavailable
 from kernelproof.studies.fbtriton.experiments.passes import Prepared, Step
 from kernelproof.studies.fbtriton.providers import EmbeddingProvider
 
@@ -53,6 +50,6 @@ class StepInALoop(Step):
 
         return call.timed(loop, clock or "wall")
 
-    def time(self, entries: Mapping[str, Entry], clock: Clock | None = None, **options: Any) -> pd.DataFrame:
-        samples = super().time(entries, clock, **options)
+    def time(self, entries: Entries, **options: Any) -> pd.DataFrame:
+        samples = super().time(entries, **options)
         return samples.assign(seconds=samples["seconds"] / STEPS_IN_A_LOOP)

@@ -7,10 +7,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from kernelproof.lab import Benchmark, Contender, Mismatch
-from kernelproof.lab.bench.benchmark import Entry, Row
+from kernelproof.lab import Benchmark, Clock, Contender, Entries, Mismatch, Row
 from kernelproof.lab.bench.tidy import fastest, join
-from kernelproof.lab.bench.timing import Clock
 from kernelproof.studies.fbtriton import batches
 from kernelproof.studies.fbtriton.providers import LAYERS, EmbeddingProvider, Layer, Settings
 from kernelproof.studies.fbtriton.reference import Reference
@@ -116,17 +114,15 @@ class Backward(Step):
         clock = clock or ("wall" if provider.waits_in == BACKWARD else "queued")
         return Contender(lambda output: output.backward(call.gradient), clock, forward)
 
-    def time(self, entries: Mapping[str, Entry], clock: Clock | None = None, **options: Any) -> pd.DataFrame:
-        samples, lengths = super().time(entries, clock, **options), set(self.workload.segments or ())
+    def time(self, entries: Entries, **options: Any) -> pd.DataFrame:
+        samples, lengths = super().time(entries, **options), set(self.workload.segments or ())
         return samples.assign(run=lengths.pop()) if len(lengths) == 1 else samples
 
 
 class StepOnBothClocks(Step):
     """A step in GPU time, for the providers that never wait for the GPU, and then with the host's time included."""
 
-    def time(
-        self, entries: Mapping[str, Entry], clock: Clock | None = None, gpu_samples: int = 15, **options: Any
-    ) -> pd.DataFrame:
+    def time(self, entries: Entries, gpu_samples: int = 15, **options: Any) -> pd.DataFrame:
         never_wait = {name: entry for name, entry in entries.items() if not entry.provider.waits_in}
-        gpu_time = super().time(never_wait, clock, **options | {"samples": gpu_samples})
-        return join([gpu_time, super().time(entries, "wall", work=WITH_HOST, burst=STEPS_IN_A_ROW, **options)])
+        gpu_time = super().time(never_wait, **options | {"samples": gpu_samples})
+        return join([gpu_time, super().time(entries, clock="wall", work=WITH_HOST, burst=STEPS_IN_A_ROW, **options)])

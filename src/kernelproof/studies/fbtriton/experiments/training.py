@@ -8,10 +8,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from kernelproof.lab import Contender
-from kernelproof.lab.bench.benchmark import Row
+from kernelproof.lab import Clock, Contender, Row
 from kernelproof.lab.bench.tidy import has
-from kernelproof.lab.bench.timing import Clock
 from kernelproof.lab.style import FBGEMM_CPU, OURS
 from kernelproof.studies.fbtriton import batches
 from kernelproof.studies.fbtriton.experiments.passes import Prepared, Step

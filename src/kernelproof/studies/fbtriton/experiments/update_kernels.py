@@ -1,6 +1,6 @@
 """The time inside the kernels that sum gradients and update rows, as torch's profiler reads it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
@@ -8,10 +8,9 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from kernelproof.lab import Contender, Unavailable
-from kernelproof.lab.bench.benchmark import Entry
+from kernelproof.lab import Contender, Entries, Unavailable
 from kernelproof.lab.bench.suite import describe
-from kernelproof.lab.bench.timing import FLUSH_BYTES, Clock
+from kernelproof.lab.bench.timing import FLUSH_BYTES
 from kernelproof.studies.fbtriton.experiments.passes import Backward, Prepared
 from kernelproof.studies.fbtriton.providers import EmbeddingProvider
 
@@ -23,7 +22,7 @@ class UpdateKernels(Backward):
 
     work, timed_alone = UPDATE, True
 
-    def time(self, entries: Mapping[str, Entry], clock: Clock | None = None, **options: Any) -> pd.DataFrame:
+    def time(self, entries: Entries, **options: Any) -> pd.DataFrame:
         ((name, entry),) = entries.items()
         seconds = entry.apply(UpdateKernels.profile, **options)
         columns = {**self.workload.columns(), "work": self.work, "contender": name, "clock": "profiler"}

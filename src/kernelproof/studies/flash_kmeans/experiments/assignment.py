@@ -6,11 +6,9 @@ from typing import Any
 import pandas as pd
 import torch
 
-from kernelproof.lab import Contender, Estimate, Mismatch, ratio
-from kernelproof.lab.bench.benchmark import Entry, Row
+from kernelproof.lab import Clock, Contender, Entries, Estimate, Mismatch, Row, ratio
 from kernelproof.lab.bench.memory import with_peak_memory
 from kernelproof.lab.bench.tidy import has, select, speedup_if_timed
-from kernelproof.lab.bench.timing import Clock
 from kernelproof.studies import hardware
 from kernelproof.studies.flash_kmeans.experiments.common import OnDevice
 from kernelproof.studies.flash_kmeans.providers import Call, FlashKMeans, KMeansProvider, MaterialisedOnce
@@ -43,7 +41,7 @@ class Assign(OnDevice):
 class Traffic(Assign):
     """An assignment, interleaved with its matrix product alone."""
 
-    def time(self, entries: Mapping[str, Entry], clock: Any = None, **options: Any) -> pd.DataFrame:
+    def time(self, entries: Entries, **options: Any) -> pd.DataFrame:
         product = Contender(lambda: torch.bmm(self.x, self.start.mT), self.clock)
         return self.measure({PRODUCT: product} | {name: each.contender() for name, each in entries.items()}, **options)
 

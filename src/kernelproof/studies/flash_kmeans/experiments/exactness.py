@@ -3,8 +3,7 @@
 import pandas as pd
 import torch
 
-from kernelproof.lab import Benchmark, Mismatch
-from kernelproof.lab.bench.benchmark import Row
+from kernelproof.lab import Benchmark, Mismatch, Row
 from kernelproof.studies.flash_kmeans import reference
 from kernelproof.studies.flash_kmeans.providers import Call, KMeansProvider, Lloyd
 from kernelproof.studies.flash_kmeans.vector_sets import CHECKPOINTS, PAPERS_DATA, VectorSet

@@ -1,14 +1,13 @@
 """One whole iteration of Lloyd's algorithm: its time, the map of speed-ups, and where FAISS's time goes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import pandas as pd
 import torch
 
-from kernelproof.lab import Contender, Mismatch, Run, speedups, style
-from kernelproof.lab.bench.benchmark import Entry, Row
+from kernelproof.lab import Contender, Entries, Mismatch, Row, Run, speedups, style
 from kernelproof.lab.bench.memory import with_peak_memory
 from kernelproof.lab.bench.tidy import has, select
 from kernelproof.lab.bench.timing import FEW_SAMPLES, MIN_SAMPLES
@@ -54,9 +53,7 @@ class Iteration(OnDevice):
     def contender(self, provider: KMeansProvider, fit: Lloyd, clock: Any = None, iterations: int = 1) -> Contender:
         return fit_of_length(fit, iterations)
 
-    def time(
-        self, entries: Mapping[str, Entry], clock: Any = None, *, judged: Case | None = None, **options: Any
-    ) -> pd.DataFrame:
+    def time(self, entries: Entries, judged: Case | None = None, **options: Any) -> pd.DataFrame:
         """The `judged` workload gets more samples of the baselines. A peer close to ours brings `close_budget`."""
         case, lengths, close_budget = self.workload, self.lengths, options.pop("close_budget", None)
         providers: list[Any] = [entry.provider for entry in entries.values()]

@@ -1,6 +1,5 @@
 """An iteration over data in host memory: against fastkmeans, and against its own copy and compute."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,8 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from kernelproof.lab import Benchmark, Contender, Run, Suite, measure, ratio, style
-from kernelproof.lab.bench.benchmark import Entry, Row
+from kernelproof.lab import Benchmark, Contender, Entries, Row, Run, Suite, measure, ratio, style
 from kernelproof.lab.bench.host import host_bytes
 from kernelproof.lab.bench.tidy import fastest, join, median_seconds, select
 from kernelproof.studies.flash_kmeans.experiments import host_copies
@@ -80,7 +78,7 @@ class Streamed(Benchmark[Case]):
     def contender(self, provider: KMeansProvider, fit: Lloyd, clock: Any = None, iterations: int = 1) -> Contender:
         return fit_of_length(fit, iterations)
 
-    def time(self, entries: Mapping[str, Entry], clock: Any = None, **options: Any) -> pd.DataFrame:
+    def time(self, entries: Entries, **options: Any) -> pd.DataFrame:
         fits = {name: entry.contender for name, entry in entries.items()}
         return slopes(fits, LENGTHS, self.device, **self.workload.columns(), **options)
 

@@ -1,6 +1,5 @@
 """The centroid update alone, as the sizes of the clusters go from even to skewed."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,8 +8,7 @@ import pandas as pd
 import torch
 
 from kernelproof import kmeans
-from kernelproof.lab import Mismatch
-from kernelproof.lab.bench.benchmark import Entry, Row
+from kernelproof.lab import Entries, Mismatch, Row
 from kernelproof.studies.flash_kmeans import reference
 from kernelproof.studies.flash_kmeans.experiments.common import OnDevice
 from kernelproof.studies.flash_kmeans.providers import Call, KMeansProvider
@@ -64,6 +62,6 @@ class Update(OnDevice):
             raise Mismatch(f"its centroids are {units:.3g} units of rounding from the means")
         return {"largest_share": self.largest_share, "error": self.means.error(centroids)}
 
-    def time(self, entries: Mapping[str, Entry], clock: Any = None, **options: Any) -> pd.DataFrame:
-        samples = super().time(entries, clock, **options)
+    def time(self, entries: Entries, **options: Any) -> pd.DataFrame:
+        samples = super().time(entries, **options)
         return samples.assign(gb_per_second=self.workload.input_bytes / samples["seconds"] / 1e9)

@@ -1,14 +1,13 @@
 """What our fit costs besides its iterations: memory, and the choice of a start."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import pandas as pd
 
 from kernelproof.kmeans import KMeans
-from kernelproof.lab import Contender, style
-from kernelproof.lab.bench.benchmark import Entry, Row
+from kernelproof.lab import Contender, Entries, Row, style
 from kernelproof.lab.bench.memory import with_peak_memory
 from kernelproof.lab.bench.tidy import join
 from kernelproof.studies.flash_kmeans.experiments.common import OnDevice, require_exact
@@ -42,7 +41,7 @@ class Seeding(WholeFit):
     def contender(self, provider: Any, fit: SeededFit, clock: Any = None, init: str = STARTS[0]) -> Contender:
         return Contender(partial(fit, init, 1))
 
-    def time(self, entries: Mapping[str, Entry], clock: Any = None, **options: Any) -> pd.DataFrame:
+    def time(self, entries: Entries, **options: Any) -> pd.DataFrame:
         (entry,) = entries.values()
         samples = self.measure({init: entry.contender(init=init) for init in STARTS}, **options)
         inertia = entry.apply(lambda benchmark, *_: benchmark.inertia)

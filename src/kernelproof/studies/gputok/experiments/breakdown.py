@@ -1,16 +1,14 @@
 """Where the time of the paper's design goes: kernels, allocation, copies, and the host's own work."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import pandas as pd
 
 from kernelproof.bpe import reference
-from kernelproof.lab import Contender, Estimate, Run, median, ratio, style
-from kernelproof.lab.bench.benchmark import Entry
+from kernelproof.lab import Clock, Contender, Entries, Estimate, Run, median, ratio, style
 from kernelproof.lab.bench.tidy import join
-from kernelproof.lab.bench.timing import Clock
 from kernelproof.lab.bench.worker import Worker
 from kernelproof.studies.gputok.design.rebuild import SEQUENCE_BYTES
 from kernelproof.studies.gputok.experiments import cold_start
@@ -43,7 +41,7 @@ class ApiTime(Encode[Prompt]):
     def last_calls(self, provider: TokenizerProvider, api_ms: Any, count: int) -> pd.DataFrame:
         return pd.DataFrame(api_ms[-count:])
 
-    def time(self, entries: Mapping[str, Entry], clock: Clock | None = None, **options: Any) -> pd.DataFrame:
+    def time(self, entries: Entries, **options: Any) -> pd.DataFrame:
         samples = super().time(entries, inputs=self.workload.input, **options)
         return join(
             rows.reset_index(drop=True).join(entries[str(name)].apply(ApiTime.last_calls, len(rows)))
@@ -62,7 +60,7 @@ class Stages(Encode[Text]):
     def check(self, provider: TokenizerProvider, call: Any) -> None:
         require(call().tolist() == self.expected)
 
-    def time(self, entries: Mapping[str, Entry], clock: Clock | None = None, **options: Any) -> pd.DataFrame:
+    def time(self, entries: Entries, **options: Any) -> pd.DataFrame:
         calls = {name: entry.contender() for name, entry in entries.items()}
         alone = Contender(self.workload.content.encode().decode().encode, "host")
         return self.measure(calls | {"str.encode alone, on the CPU": alone}, **options)

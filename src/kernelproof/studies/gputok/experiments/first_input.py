@@ -1,6 +1,6 @@
 """The time from Python strings to a model's `input_ids` and `attention_mask` on the device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cached_property, partial
@@ -11,10 +11,8 @@ import tiktoken
 import torch
 
 from kernelproof.bpe import Tokenizer
-from kernelproof.lab import Contender, break_even, speedup, style
-from kernelproof.lab.bench.benchmark import Entry
+from kernelproof.lab import Clock, Contender, Entries, break_even, speedup, style
 from kernelproof.lab.bench.tidy import fastest
-from kernelproof.lab.bench.timing import Clock
 from kernelproof.lab.bench.worker import Worker
 from kernelproof.studies.gputok.experiments import cold_start
 from kernelproof.studies.gputok.experiments.latency import Encode
@@ -46,7 +44,7 @@ class ModelInput(Encode[Prompt | Batch]):
     def contender(self, provider: TokenizerProvider, call: Any, clock: Clock | None = None) -> Contender:
         return Contender(call)  # on the wall clock, since every provider ends on the device
 
-    def time(self, entries: Mapping[str, Entry], clock: Clock | None = None, **options: Any) -> pd.DataFrame:
+    def time(self, entries: Entries, **options: Any) -> pd.DataFrame:
         return super().time(entries, inputs=self.texts, **options)
 
 

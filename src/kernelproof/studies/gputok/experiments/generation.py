@@ -9,8 +9,7 @@ import pandas as pd
 import torch
 
 from kernelproof.bpe import Tokenizer
-from kernelproof.lab import Estimate, Run, style
-from kernelproof.lab.bench.benchmark import Row
+from kernelproof.lab import Estimate, Row, Run, style
 from kernelproof.lab.bench.stats import mean
 from kernelproof.lab.datasets import GPT2_ON_HUB
 from kernelproof.studies.gputok.experiments.latency import Encode

@@ -1,7 +1,6 @@
 """How long one call takes, from a Python string. The other experiments build on `Encode`."""
 
 import time
-from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -9,9 +8,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from kernelproof.lab import Benchmark, Contender, style
-from kernelproof.lab.bench.benchmark import Entry, Row
-from kernelproof.lab.bench.timing import FEW_SAMPLES, MIN_SAMPLES, Clock
+from kernelproof.lab import Benchmark, Clock, Contender, Entries, Row, style
+from kernelproof.lab.bench.timing import FEW_SAMPLES, MIN_SAMPLES
 from kernelproof.studies.gputok import stress
 from kernelproof.studies.gputok.providers import TokenizerProvider
 from kernelproof.studies.gputok.reference import require
@@ -55,7 +53,7 @@ class Latency(Encode[Prompt]):
     def prepare(self, provider: TokenizerProvider) -> Any:
         return partial(provider.encode, self.tokenizer(provider))
 
-    def time(self, entries: Mapping[str, Entry], clock: Clock | None = None, **options: Any) -> pd.DataFrame:
+    def time(self, entries: Entries, **options: Any) -> pd.DataFrame:
         options.setdefault("at_least", MIN_SAMPLES if self.workload.tokens == PAPER_TOKENS else FEW_SAMPLES)
         return super().time(entries, inputs=self.workload.input, **options)
 

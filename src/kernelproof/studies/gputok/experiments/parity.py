@@ -7,8 +7,7 @@ from typing import Any
 import pandas as pd
 
 from kernelproof.bpe import reference
-from kernelproof.lab import style
-from kernelproof.lab.bench.benchmark import Row
+from kernelproof.lab import Row, style
 from kernelproof.studies.gputok.design.released import encode_unsplit
 from kernelproof.studies.gputok.experiments.latency import Encode
 from kernelproof.studies.gputok.providers import TokenizerProvider

@@ -4,7 +4,6 @@ import json
 import shutil
 import tempfile
 import time
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, chain
 from pathlib import Path
@@ -18,10 +17,8 @@ import torch
 
 from kernelproof.bpe.corpus import Shards, plan
 from kernelproof.bpe.pretokenize.cut_points import Cuts
-from kernelproof.lab import Benchmark, display, style
-from kernelproof.lab.bench.benchmark import Entry, Row
+from kernelproof.lab import Benchmark, Entries, Row, display, style
 from kernelproof.lab.bench.scratch import MEMORY_BACKED, has_room
-from kernelproof.lab.bench.timing import Clock
 from kernelproof.lab.bench.worker import Worker
 from kernelproof.readers.lines import TextReader
 from kernelproof.readers.sources import inspect_all
@@ -71,7 +68,7 @@ class ToShards(Benchmark[File]):
         if provider.name.startswith(style.OURS):  # the peers write no offsets
             require(np.diff(Shards(self.out).offsets).tolist() == lengths)
 
-    def time(self, entries: Mapping[str, Entry], clock: Clock | None = None, **options: Any) -> pd.DataFrame:
+    def time(self, entries: Entries, **options: Any) -> pd.DataFrame:
         return pd.DataFrame(
             {**self.workload.columns(), "contender": name, "sample": number, **entry.apply(ToShards.sample, number)}
             for number in range(options["samples"])

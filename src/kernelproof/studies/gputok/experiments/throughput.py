@@ -1,6 +1,6 @@
 """Bulk speed against the machine's ceilings, and working memory."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any
@@ -9,9 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from kernelproof.lab import Contender, summarize
-from kernelproof.lab.bench.benchmark import Entry, Row
-from kernelproof.lab.bench.timing import Clock
+from kernelproof.lab import Clock, Contender, Entries, Row, summarize
 from kernelproof.studies.gputok.experiments.latency import Encode
 from kernelproof.studies.gputok.providers import TokenizerProvider
 from kernelproof.studies.gputok.reference import require
@@ -70,7 +68,7 @@ class Resident(Encode[Bulk]):
         expected = torch.cat([three[:period], three[period : 2 * period].repeat(copies - 2), three[2 * period :]])
         require(torch.equal(call(), expected))
 
-    def time(self, entries: Mapping[str, Entry], clock: Clock | None = None, **options: Any) -> pd.DataFrame:
+    def time(self, entries: Entries, **options: Any) -> pd.DataFrame:
         return super().time(entries, bytes=len(self._data), **options)
 
 

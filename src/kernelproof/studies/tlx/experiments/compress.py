@@ -9,10 +9,8 @@ from typing import Any
 import pandas as pd
 import torch
 
-from kernelproof.lab import Benchmark, Suite, display
-from kernelproof.lab.bench.benchmark import Entry, Row
+from kernelproof.lab import Benchmark, Entries, Row, Suite, display
 from kernelproof.lab.bench.tidy import fastest, join
-from kernelproof.lab.bench.timing import Clock
 from kernelproof.studies.tlx.providers import Call, Compressor
 from kernelproof.studies.tlx.reference import Reference
 from kernelproof.studies.tlx.workloads import Case, Inputs, generate
@@ -39,9 +37,11 @@ class Compress(Benchmark[Case]):
     def check(self, provider: Compressor, call: Call) -> Row:
         return self.reference.check(call) | {"first_call_seconds": time.perf_counter() - self._began}
 
-    def time(self, entries: Mapping[str, Entry], clock: Clock | None = None, **options: Any) -> pd.DataFrame:
+    def time(self, entries: Entries, **options: Any) -> pd.DataFrame:
         """On the wall clock, several calls in a row, as a server's host would make them."""
-        return super().time(entries, clock, **{"flush_l2": True, "burst": 10 if clock == "wall" else 1} | options)
+        return super().time(
+            entries, **{"flush_l2": True, "burst": 10 if options.get("clock") == "wall" else 1} | options
+        )
 
     def _use(self, options: Mapping[str, Any]) -> None:
         self._options, self.inputs = options, self.generate(**options)

@@ -2,17 +2,14 @@
 
 import gc
 import math
-from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
 import pandas as pd
 
-from kernelproof.lab import Run, milliseconds
-from kernelproof.lab.bench.benchmark import Entry
+from kernelproof.lab import Entries, Run, milliseconds
 from kernelproof.lab.bench.memory import with_peak_memory
 from kernelproof.lab.bench.tidy import median_seconds, speedup_if_timed
-from kernelproof.lab.bench.timing import Clock
 from kernelproof.lab.style import BASELINE
 from kernelproof.studies.tlx.experiments.compress import Compress
 from kernelproof.studies.tlx.providers import (
@@ -38,8 +35,8 @@ THEIR_CARD = "Meta's H100 has HBM2e memory of 2 TB/s, and its instructions lock 
 class Ladder(Compress):
     """Also the column `peak_bytes`: what a call asks of torch's allocator beyond its inputs and output."""
 
-    def time(self, entries: Mapping[str, Entry], clock: Clock | None = None, **options: Any) -> pd.DataFrame:
-        samples = super().time(entries, clock, **options)
+    def time(self, entries: Entries, **options: Any) -> pd.DataFrame:
+        samples = super().time(entries, **options)
         gc.collect()  # whatever was freed during a call would be taken off its count
         peaks = {name: entry.apply(Ladder.extra_bytes) for name, entry in entries.items()}
         return samples.assign(peak_bytes=samples["contender"].map(peaks))

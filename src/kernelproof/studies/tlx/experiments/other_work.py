@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from kernelproof.gpu.jit import ceil_div
-from kernelproof.lab import Benchmark, Mismatch
-from kernelproof.lab.bench.benchmark import Row
+from kernelproof.lab import Benchmark, Mismatch, Row
 from kernelproof.studies.tlx.providers import Compressor, Decomposed
 from kernelproof.studies.tlx.reference import ALLOWED
 from kernelproof.studies.tlx.workloads import Case, Inputs, generate, round_up

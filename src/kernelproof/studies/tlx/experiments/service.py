@@ -1,6 +1,5 @@
 """The ranking model's parts timed alone, the gain that Amdahl's law predicts from them, and the gain measured."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,11 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kernelproof.lab import Contender, Run, Suite, speedup
+from kernelproof.lab import Clock, Contender, Entries, Row, Run, Suite, speedup
 from kernelproof.lab.bench import tidy
-from kernelproof.lab.bench.benchmark import Entry, Row
 from kernelproof.lab.bench.tidy import has
-from kernelproof.lab.bench.timing import Clock
 from kernelproof.lab.claims.register import number
 from kernelproof.lab.style import BASELINE
 from kernelproof.studies.tlx.experiments import amdahl
@@ -73,7 +70,7 @@ class Request(Compress):
     def contender(self, provider: Compressor, call: Call, clock: Clock | None = None, whole: bool = False) -> Contender:
         return super().contender(provider, partial(self.model.request, provider) if whole else call, clock)
 
-    def time(self, entries: Mapping[str, Entry], clock: Clock | None = None, **options: Any) -> pd.DataFrame:
+    def time(self, entries: Entries, **options: Any) -> pd.DataFrame:
         if not {BASELINE, BASELINE_COPYING} <= set(entries):
             return tidy.join([])
         parts = {

@@ -1,15 +1,12 @@
 """The batch size and the candidates per user, varied against torch's best at each point."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
 
-from kernelproof.lab import Run, speedups
+from kernelproof.lab import Entries, Run, speedups
 from kernelproof.lab.bench import tidy
-from kernelproof.lab.bench.benchmark import Entry
-from kernelproof.lab.bench.timing import Clock
 from kernelproof.lab.style import BASELINE, TORCH
 from kernelproof.studies.tlx.experiments.compress import Compress
 from kernelproof.studies.tlx.providers import TORCH_FORMS
@@ -47,12 +44,12 @@ class Sweep(Compress):
 
     workload: Point
 
-    def time(self, entries: Mapping[str, Entry], clock: Clock | None = None, **options: Any) -> pd.DataFrame:
+    def time(self, entries: Entries, **options: Any) -> pd.DataFrame:
         point = self.workload
         asynchronous = {name: entry for name, entry in entries.items() if not entry.provider.synchronizes}
-        parts = [super().time(asynchronous, clock, **options).assign(sweep=point.sweep)]
+        parts = [super().time(asynchronous, **options).assign(sweep=point.sweep)]
         if point.with_host:
-            parts.append(super().time(entries, "wall", samples=30).assign(sweep=WITH_HOST))
+            parts.append(super().time(entries, clock="wall", samples=30).assign(sweep=WITH_HOST))
         return tidy.join(parts).assign(size=getattr(point.shape, point.sweep))
 
 
