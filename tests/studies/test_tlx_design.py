@@ -12,7 +12,7 @@ GPU = torch.device("cuda")
 NAMES = "w_user", "w_cand", "user", "cand", "cand_to_user"
 # M, N, K of a user, K of a candidate
 PUBLISHED = 433, 256, 1184, 872
-RAGGED = 131, 136, 8, 72  # no side fills its last tile, and K is shorter than any ring
+RAGGED = 131, 136, 8, 72  # no side fills its last tile, and K is shorter than any pipeline
 
 each_step = pytest.mark.parametrize("step", [design.fused, design.persistent], ids=["fused", "persistent"])
 

@@ -48,7 +48,7 @@ for choice in choices:
     checked_ptx(design.fused, design.FUSED_SETTINGS[choice])
     ptx = checked_ptx(design.persistent, design.PERSISTENT_SETTINGS[choice])
 
-    # One thread signals for its whole warp group, which must have met since it last did anything.
+    # One thread signals for its whole warpgroup, which must have met since it last did anything.
     events = re.findall(r"bar\.sync|wgmma\.wait|try_wait|st\.global|mbarrier\.arrive\.shared|release|acquire", ptx)
     signals = [place for place, event in enumerate(events) if event in ("mbarrier.arrive.shared", "release")]
     assert len(signals) >= 8 and all(events[place - 1] == "bar.sync" for place in signals), events

@@ -48,7 +48,7 @@ def is_timings(table: pd.DataFrame) -> bool:
 
 
 def summarize(samples: pd.DataFrame, by: str | Sequence[str] = (), of: str = "seconds") -> pd.DataFrame:
-    """A row per contender and group: median, low, high and the number of samples."""
+    """A row per provider and group: median, low, high and the number of samples."""
     keys = [*([by] if isinstance(by, str) else by), "contender"]
     rows = [(*key, *median(group), len(group)) for key, group in samples.groupby(keys, sort=False, dropna=False)[of]]
     return pd.DataFrame(rows, columns=[*keys, "median", "low", "high", "samples"])
@@ -65,7 +65,7 @@ def speedup(samples: pd.DataFrame, contender: str, over: str) -> Estimate:
 
 
 def speedups(samples: pd.DataFrame, over: str, by: str | Sequence[str]) -> pd.DataFrame:
-    """A row per contender and group in which `over` was timed too: speedup, low, high."""
+    """A row per provider and group in which `over` was timed too: speedup, low, high."""
     keys = [by] if isinstance(by, str) else list(by)
     rows = [
         (*key, name, *speedup(group, name, over))

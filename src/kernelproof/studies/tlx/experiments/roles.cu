@@ -1,6 +1,6 @@
 // The library's Hopper kernel, with the switches that roles_kernel.py sets.
 // SEPARATE: a producer of its own, as in the library; or else the first consumer also loads, between its products.
-// TRACED_CHUNKS: of each block's first chunks, so many have their moments noted on the multiprocessor's clock.
+// TRACED_CHUNKS: of each block's first chunks, so many have their moments noted on the SM's clock.
 #include "../../../lce/kernels/warp_roles.cuh"
 
 constexpr bool TRACED = TRACED_CHUNKS > 0, HAS_EXTRA_GROUP = SEPARATE || TRACED;
