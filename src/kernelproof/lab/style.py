@@ -108,8 +108,9 @@ def lines(
     groups = summary.sort_values(x, kind="stable").groupby("contender", sort=False)
     for name, rows in sorted(groups, key=lambda group: group[0] in dashed):
         shade, marker = _look(name)
-        look = {"linestyle": "--", "markerfacecolor": "white"} if name in dashed else {}
-        ax.plot(rows[x], rows[y], **{"color": shade, "marker": marker, "markersize": 5, "label": name} | look | options)
+        look: dict[str, Any] = {"color": shade, "marker": marker, "markersize": 5, "label": name}
+        look |= {"linestyle": "--", "markerfacecolor": "white"} if name in dashed else {}
+        ax.plot(rows[x], rows[y], **look | options)
         ax.fill_between(rows[x], rows["low"], rows["high"], color=shade, alpha=0.2, linewidth=0)
 
 
