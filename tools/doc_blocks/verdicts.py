@@ -35,7 +35,7 @@ def machines(record: Record, *prefixes: str) -> str:
     """A row for each machine behind the notebooks whose numbers start so, with the versions that ran on it."""
     groups = defaultdict(list)
     for number, results in record.notebooks.items():
-        if number.startswith(prefixes or ""):
+        if number.startswith(prefixes or "") and number != "00":  # the scorecard measures nothing
             gpu = results.manifest["gpu"]
             driver = f"; driver {gpu['driver']}, CUDA {gpu['torch_cuda']}" if gpu else ""
             groups[results.hardware + driver].append(results.manifest)
