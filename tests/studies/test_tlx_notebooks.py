@@ -173,9 +173,7 @@ def test_a_card_that_is_too_small_gives_reasons(run_cells, made_up_gpu, monkeypa
     monkeypatch.setattr(compress, "Reference", no_room)
     results = run_cells(name)
     assert "ran out of memory" in set(results.tables["left_out"]["reason"])
-    assert all(
-        "ran out of memory" in found["reason"] for key, found in results.manifest["findings"].items() if "tlx" in key
-    )
+    assert all("ran out of memory" in found["reason"] for found in results.manifest["findings"].values())
 
 
 def test_where_a_request_is_the_sum_of_its_parts_the_prediction_is_exact(run_cells, made_up_gpu):
