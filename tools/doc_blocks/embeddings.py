@@ -21,12 +21,12 @@ def backward(record: Record) -> str:
 
 def overheads(record: Record, *work: str) -> str:
     return shown(
-        medians(record.table(32, "samples", work=" ".join(work)), "contender", "case"), f"ms a {' '.join(work)}"
+        medians(record.table(32, "samples", work=" ".join(work)), "contender", "case"), f"ms per {' '.join(work)}"
     )
 
 
 def step(record: Record) -> str:
-    return shown(medians(record.table(34, "samples", work="step"), "case", "contender"), "ms a step")
+    return shown(medians(record.table(34, "samples", work="step"), "case", "contender"), "ms per step")
 
 
 def family(record: Record) -> str:
@@ -48,7 +48,7 @@ def family(record: Record) -> str:
 
 def training(record: Record) -> str:
     losses = medians(record.table(33, "losses"), "step", "contender", of="loss")
-    table = record.table(33, "samples").groupby("contender", sort=False)["ms"].median().to_frame("ms a step")
+    table = record.table(33, "samples").groupby("contender", sort=False)["ms"].median().to_frame("ms per step")
     gaps = losses.div(losses[_FBGEMM], axis=0).sub(1).abs().max()
     table["Largest gap from FBGEMM's loss, as a share"] = gaps.drop(_FBGEMM).map("{:.1e}".format)
     return shown(table, f"{len(losses)} steps, host included")

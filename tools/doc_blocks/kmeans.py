@@ -24,7 +24,7 @@ def faiss_parts(record: Record) -> str:
 
 def iteration(record: Record) -> str:
     samples = record.table(23, "samples", contender=[OURS, "flashlib", _RELEASE, "FAISS GPU"])
-    return shown(medians(samples, "case", "contender"), "ms an iteration")
+    return shown(medians(samples, "case", "contender"), "ms per iteration")
 
 
 def short_fits(record: Record) -> str:
@@ -33,7 +33,7 @@ def short_fits(record: Record) -> str:
         samples.assign(ms=samples[f"seconds_{fit}"] * 1e3, iterations=samples[fit].map("{:.0f} iterations".format))
         for fit in ("short", "long")
     ).sort_values("n", kind="stable")
-    return shown(medians(fits, ["case", "iterations"], "contender").dropna(), "ms a fit")
+    return shown(medians(fits, ["case", "iterations"], "contender").dropna(), "ms per fit")
 
 
 def seeding(record: Record) -> str:
@@ -41,12 +41,12 @@ def seeding(record: Record) -> str:
 
 
 def out_of_core(record: Record) -> str:
-    return shown(medians(record.table(25, "race"), "case", "contender"), "ms an iteration")
+    return shown(medians(record.table(25, "race"), "case", "contender"), "ms per iteration")
 
 
 def out_of_core_settings(record: Record) -> str:
     pilot = record.table(25, "pilot", k=[16_384, 32_768]).set_index(["case", "contender"])
-    return shown(pilot[["ms", "drift"]].set_axis(["ms an iteration", "Drift"], axis=1), "One timing each")
+    return shown(pilot[["ms", "drift"]].set_axis(["ms per iteration", "Drift"], axis=1), "One timing each")
 
 
 def extrapolated(record: Record) -> str:
@@ -64,7 +64,7 @@ def overlap(record: Record) -> str:
     fits = samples.assign(ms=samples["seconds_short"] * 1e3).dropna(subset="ms")
     overheads = medians(record.table(25, "overheads"), "memory", "case", of="times that")
     tables = [
-        shown(medians(samples, "contender", "case"), "ms an iteration"),
+        shown(medians(samples, "contender", "case"), "ms per iteration"),
         shown(overheads, "Times the slower of copy and compute"),
         shown(medians(fits, "contender", "case"), "ms for the shorter fit"),
     ]

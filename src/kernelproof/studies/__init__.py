@@ -1,1 +1,1 @@
-"""One study per paper: its workloads, its contenders, its design as published, and its figures."""
+"""One study per paper: its workloads, its providers, its design as published, and its figures."""

@@ -12,7 +12,7 @@ from kernelproof.lab.claims.register import Comparison, number
 from kernelproof.lab.results import Results
 from kernelproof.lab.style import OURS
 
-Costs = NDArray[np.float64]  # a contender's samples on one case: lower is better
+Costs = NDArray[np.float64]  # a provider's samples on one case: lower is better
 
 _FILLED = ("ours", "best peer", "speed-up", "worst case", "reason", "departures")
 _SAME_CLOCK = {"host": "wall", "own": "wall", "queued": "events"}  # what a caller waits for, or the GPU's time alone
@@ -52,7 +52,7 @@ def comparison_row(comparison: Comparison, results: Results | str) -> dict[str, 
 
 
 def _cases(comparison: Comparison, results: Results) -> dict[str, dict[str, Costs]] | str:
-    """By case and contender, ours and those peers that are on its kind of clock; or why there are none."""
+    """By case and provider, ours and those peers that are on its kind of clock; or why there are none."""
     table = results.tables.get(comparison.table)
     if table is None or table.empty:
         return _unmeasured(results, f"the table {comparison.table}")

@@ -1,4 +1,4 @@
-"""A running notebook's parameters, held to its parameters cell as `kernelproof run` holds `-p`.
+"""A running notebook's parameters, checked against its parameters cell as `kernelproof run` checks `-p`.
 
 Plain papermill hands over `false` and `1,2` as text and `1e6` as a float, and only warns about a misspelt name.
 """

@@ -168,7 +168,7 @@ def seeded(seed: int) -> list[Bags]:
 
 
 def everything(seed: int = 0) -> list[Bags]:
-    """All that the full profile times, for warming compile caches and for tuning."""
+    """All that the full profile times."""
     return [*BASELINES, *seeded(seed), SHARD, *TEXTS, *SEGMENT_LENGTHS, MIDDLE_SEGMENTS, TRAINING]
 
 

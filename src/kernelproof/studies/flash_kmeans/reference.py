@@ -3,7 +3,7 @@
 import torch
 
 CHECKED_CLUSTERS = 16
-OUR_CENTRES = torch.float32  # the precision that ours are held to, for fp16 data too
+OUR_CENTRES = torch.float32  # the precision in which ours are checked, for fp16 data too
 
 
 def nearest(x: torch.Tensor, centroids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
