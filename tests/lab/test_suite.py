@@ -5,6 +5,8 @@ import signal
 import subprocess
 import sys
 import time
+import weakref
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,6 +17,7 @@ import torch
 
 from kernelproof.lab import Benchmark, Contender, Mismatch, Process, Provider, Run, Suite, Unavailable, Workload, style
 from kernelproof.lab.bench.tidy import select
+from kernelproof.lab.bench.timing import _no_garbage_collection
 from kernelproof.lab.bench.worker import Worker
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # as classes from a notebook's cells travel
@@ -226,6 +229,17 @@ def test_a_worker_returns_raises_and_imports_nothing_of_its_own():
             worker.call(int, "x")
         assert not {"torch", "kernelproof", "numpy"} & set(worker.call(eval, "list(__import__('sys').modules)"))
     assert not worker.is_alive
+
+
+def test_an_error_in_a_worker_keeps_none_of_the_callers_tensors_alive():
+    def fail(worker, inputs):
+        with suppress(ValueError):
+            worker.call(int, "x")
+        return weakref.ref(inputs)
+
+    with Worker() as worker, _no_garbage_collection():
+        inputs = fail(worker, torch.ones(1))
+        assert inputs() is None
 
 
 def test_a_worker_that_is_joined_shuts_down_normally(tmp_path):

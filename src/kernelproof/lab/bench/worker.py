@@ -82,9 +82,12 @@ class Worker:
                 raise ChildProcessError(f"its process ended with status {self._child.returncode}{last_words}") from None
             raise
         result, raised = pickle.loads(answer)
-        if raised:
+        if not raised:
+            return result
+        try:
             raise result
-        return result
+        finally:
+            del result  # or the error and this frame would keep each other, and the callers' tensors, alive
 
     def join(self) -> None:
         """Lets the interpreter shut down as after a script, and waits for that. `close` kills it instead."""
