@@ -206,6 +206,16 @@ def test_a_cold_start_has_the_workloads_data_and_has_loaded_no_library():
     assert all(map(torch.equal, inputs, TINY.generate(CPU, 3)))
 
 
+@pytest.mark.thorough
+def test_a_cold_start_imports_from_the_providers_own_path(tmp_path):
+    (tmp_path / "a_fork.py").write_text("import os; raise RuntimeError('edition ' + os.environ['EDITION'])")
+    peer = KMeansProvider("fork", process=Process([tmp_path], {"EDITION": "9.9"}))
+    peer.cold_import = partial(__import__, "a_fork")
+    suite = suite_of("24_kmeans_first_result", peer)
+    first_result.first_calls(suite, TINY)
+    assert "edition 9.9" in suite.reason(TINY, "fork")
+
+
 def test_a_cold_start_that_hangs_is_left_out(monkeypatch):
     peer = KMeansProvider("hanging")
     peer.cold_import = partial(time.sleep, 600)

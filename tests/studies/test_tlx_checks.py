@@ -1,6 +1,7 @@
 """What the linear compression notebooks rest on: the inputs, the float64 check, the counts and Amdahl's law."""
 
 import math
+import time
 from dataclasses import replace
 from functools import partial
 
@@ -14,7 +15,7 @@ from kernelproof.lab.claims.register import load_register
 from kernelproof.lab.style import BASELINE, OURS
 from kernelproof.studies.tlx import providers as p
 from kernelproof.studies.tlx.experiments import amdahl, costs, ladder, other_work
-from kernelproof.studies.tlx.experiments.compress import Compress
+from kernelproof.studies.tlx.experiments.compress import Compress, tune
 from kernelproof.studies.tlx.experiments.ranking import Ranker, Size, check_scores
 from kernelproof.studies.tlx.reference import ALLOWED, Reference
 from kernelproof.studies.tlx.workloads import META, SMALL, Case, generate, main_case
@@ -86,6 +87,20 @@ def test_a_provider_runs_in_its_own_process(project):
     suite = Suite(Run("40_lce_ladder", device="cpu"), [p.InPlace(), p.InPlace("apart", process=Process())])
     samples, checks = suite.measure(ladder.Ladder, [Case(SMALL, torch.float32)], samples=2)
     assert list(samples["contender"]) == [p.IN_PLACE] * 2 + ["apart"] * 2 and checks["error"].nunique() == 1
+
+
+@pytest.mark.thorough
+def test_a_provider_in_its_own_process_is_timed_with_its_fastest_setting(project, shown):
+    class Pausing(p.InPlace):
+        settings = (0.2, 0)
+
+        def compress(self, inputs):
+            call = super().compress(inputs)
+            return lambda: time.sleep(self.settings[0]) or call()
+
+    suite, case = Suite(Run("40_lce_ladder", device="cpu"), [Pausing(process=Process())]), Case(SMALL, torch.float32)
+    tune(suite, case)
+    assert suite.measure(Compress, [case], samples=3).samples["seconds"].median() < 0.2
 
 
 @pytest.mark.parametrize(

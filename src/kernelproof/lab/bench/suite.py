@@ -56,7 +56,7 @@ class Suite:
         if not all(names) or len(set(names)) < len(names):
             raise ValueError(f"providers: each needs a name of its own, got {names}")
         for provider in providers:
-            self.attempt(provider.name, "", self._load, provider)
+            self.attempt(provider.name, "", self.load, provider)
 
     def __repr__(self) -> str:
         absent = [f"Left out: {name} {reason}." for (name, case), reason in self.left_out.items() if not case]
@@ -173,7 +173,8 @@ class Suite:
         if rows:
             display.table(table)
 
-    def _load(self, provider: Provider) -> None:
+    def load(self, provider: Provider) -> None:
+        """Call it again after changing a provider that has a process of its own, which holds a copy."""
         if provider.needs_gpu and not self.run.on_gpu:
             raise Unavailable("needs a GPU")
         if provider.process:

@@ -43,8 +43,9 @@ def first_calls(suite: Suite, case: Case) -> FirstCalls:
     overlap = case.shape.operations <= ASSIGN.operations and run.machine["cpu"]["cores"] >= CORES_TO_OVERLAP
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(jobs)) as threads, ExitStack() as stack:
         workers, ready = {}, {}
-        for name, (_, caches) in jobs.items():
-            process = Process(env={cache: str(Path(folder, caches, cache.lower())) for cache in CACHES})
+        for name, (provider, caches) in jobs.items():
+            own, empty = provider.process or Process(), {c: str(Path(folder, caches, c.lower())) for c in CACHES}
+            process = Process(own.path, {**own.env, **empty})
             workers[name] = stack.enter_context(Worker(process))
             inputs: Any = *case.shape[:3], DTYPES[case.dtype], run.device, run.seed
             ready[name] = threads.submit(workers[name].call, cold_start.prepare, *inputs)

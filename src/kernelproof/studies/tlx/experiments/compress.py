@@ -66,6 +66,8 @@ def tune(suite: Suite, case: Case, names: Iterable[str] | None = None) -> pd.Dat
             del suite.providers[name]
         else:
             provider.settings = sorted(provider.settings, key=lambda setting: str(setting) != fastest(samples))
+            if provider.process:
+                suite.load(provider)
             display.note(f"The fastest of {samples['contender'].nunique()} settings for {name}: {fastest(samples)}.")
     return join(parts)
 
