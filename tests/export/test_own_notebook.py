@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from kernelproof.cli import main
-from kernelproof.lab import Run
+from kernelproof.lab import Run, style
 from kernelproof.lab.export import specs
 
 NOTEBOOK = "60_mine"
@@ -69,6 +69,13 @@ def test_a_figure_gets_the_definitions_in_force_at_its_call(project, write):
     first, second, _ = specs.figures(project, "mine", NOTEBOOK).values()
     assert first.draw(None) == (["ams"], "xml.dom", 1) and first.claims == ["mine.claim"]
     assert second.draw(None)[0] == ["as"]
+
+
+def test_a_provider_from_a_cell_keeps_its_look(project, write, monkeypatch):
+    monkeypatch.setattr(style, "LOOKS", dict(style.LOOKS))
+    write("class Mine(Compressor):\n    name, look = 'mine', ('#999933', 'h')\n    settings = measure()")
+    specs.figures(project, "mine", NOTEBOOK)
+    assert (style.colour("mine"), style.marker("mine, apart")) == ("#999933", "h")
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,18 @@ def calls(path: Path, method: str) -> Iterator[Call]:
                 yield Call(path, node, dict(scope))
 
 
+def looks(path: Path) -> Iterator[tuple[str, tuple[str, str]]]:
+    """The `name` and `look` of each provider class in the notebook that gives both as literals."""
+    for definition in (statement for statement, _ in _statements(path) if isinstance(statement, ast.ClassDef)):
+        attributes: dict[str, Any] = {}
+        for assignment in (statement for statement in definition.body if isinstance(statement, ast.Assign)):
+            with suppress(TypeError, ValueError):
+                ast.literal_eval(assignment.value)
+                exec(ast.unparse(assignment), attributes)
+        if attributes.get("name") and attributes.get("look"):
+            yield attributes["name"], attributes["look"]
+
+
 def _statements(path: Path) -> Iterator[tuple[ast.stmt, bool]]:
     """Each top-level statement, and whether it is in the parameters cell."""
     for cell in code_cells(path):

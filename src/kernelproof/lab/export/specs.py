@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from kernelproof.lab import style, sweep
 from kernelproof.lab.claims import scorecard
-from kernelproof.lab.export.notebook_source import Call, calls
+from kernelproof.lab.export.notebook_source import Call, calls, looks
 from kernelproof.lab.export.summaries import summarise, without_empty_columns
 from kernelproof.lab.plotting.canvas import Canvas
 from kernelproof.lab.project import SCORECARD, Project, check_name
@@ -82,6 +82,7 @@ def _named_calls(project: Project, notebook: str, method: str) -> Mapping[str, C
     named = {}
     for path in (path for path in project.notebooks() if path.stem == notebook):
         with suppress(OSError, LookupError, TypeError, ValueError):  # not a notebook
+            style.LOOKS.update(looks(path))  # as defining its providers did when it ran
             for call in calls(path, method):
                 with suppress(ValueError):  # a name that the notebook computes
                     named[check_name(method, call.argument("name", 0))] = call
