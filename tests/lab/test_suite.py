@@ -163,6 +163,39 @@ def test_a_benchmark_may_time_every_provider_alone(run):
     assert suite.reason(Length(4), style.OURS) == "kernelproof could not be profiled at n=4"
 
 
+def test_a_peer_that_fails_while_interleaved_costs_no_other_its_samples(run):
+    class Tiring(Ours):
+        name, calls = "tiring", 0
+
+        def sort(self, x):
+            self.calls += 1
+            return super().sort(x) if self.calls < 3 else 1 / 0
+
+    suite = Suite(run, [Tiring(), Ours(), Ours("peer")])
+    samples, _ = suite.measure(Sort, [Length(4)], samples=3)
+    assert list(samples["contender"]) == [style.OURS] * 3 + ["peer"] * 3
+    assert "ZeroDivisionError" in suite.reason(Length(4), "tiring")
+    with pytest.raises(ZeroDivisionError):
+        Suite(run, [Tiring(style.OURS), Ours("peer")]).measure(Sort, [Length(4)])
+    with pytest.raises(ValueError, match="samples"):
+        Suite(run, [Ours()]).measure(Sort, [Length(4)], samples=0)
+
+
+def test_a_reason_stands_until_the_same_benchmark_passes_and_an_unused_provider_is_named(run):
+    class Lenient(Sort):
+        def check(self, provider, call):
+            return None
+
+    suite = Suite(run, [peer := Backwards(), Ours()])
+    for benchmark in Sort, Lenient:
+        suite.measure(benchmark, [Length(4)], ["backwards"], samples=1)
+        assert "failed its check" in suite.reason(Length(4), "backwards")
+    peer.sort = Ours().sort
+    suite.measure(partial(Sort), [Length(4)], ["backwards"], samples=1)
+    suite.show_left_out()
+    assert run.results().tables["left_out"].to_numpy().tolist() == [[style.OURS, "all", "was given no workload"]]
+
+
 def test_a_speedup_is_judged_or_its_absence_explained(run):
     suite = Suite(run, [Ours(), Ours("design"), Ours("baseline"), Backwards()])
     samples, _ = suite.measure(Sort, [Length(4), Length(6)], samples=2)

@@ -114,15 +114,21 @@ def test_a_failing_peer_is_left_out_but_a_wrong_label_of_ours_is_fatal():
         def assign(self, x, c):
             return lambda: torch.zeros(x.shape[:2])
 
+    class OneWrong(KMeansProvider):
+        def assign(self, x, c):
+            labels = kmeans.assign(x, c, device="cpu")
+            labels[0, 0] = (labels[0, 0] + 1) % c.shape[1]
+            return lambda: labels
+
     class OursAllZero(AllZero, Ours):
         pass
 
-    suite = suite_of(
-        "21_kmeans_assign", Ours(), Broken("broken"), TooBig("big"), AllZero("wrong"), KMeansProvider("idle")
-    )
+    peers = Broken("broken"), TooBig("big"), OneWrong("wrong"), AllZero("useless"), KMeansProvider("idle")
+    suite = suite_of("21_kmeans_assign", Ours(), *peers)
     samples, checks = suite.measure(Assign, [TINY], samples=2)
     assert set(samples["contender"]) == {style.OURS, "wrong"}
-    assert (checks["wrong"] > 0).tolist() == [False, True]
+    assert (checks["wrong"] > 0).tolist() == [False, True, True]
+    assert "failed its check" in suite.reason(TINY, "useless")
     assert suite.reason(TINY, "broken") == f"broken failed with RuntimeError (cannot compile kernel.py) at {TINY}"
     assert suite.reason(TINY, "big") == f"big ran out of memory at {TINY}"
     assert suite.reason(TINY, "idle") == f"idle does not offer this operation at {TINY}"

@@ -50,6 +50,8 @@ class Suite:
         self.providers: dict[str, Any] = {}  # those that loaded
         self._remotes: dict[str, RemoteEntry] = {}
         self.left_out: dict[tuple[str, str], str] = {}  # reasons by name and case; no case stands for all
+        self._benchmark: object = None  # the one being run
+        self._tried_by: dict[tuple[str, str], object] = {}  # so that only the same benchmark takes a reason back
         if run.on_gpu:
             torch.cuda.set_device(run.device)  # the peers launch on the current GPU
         names = [provider.name for provider in providers]
@@ -91,6 +93,7 @@ class Suite:
         samples, checks : DataFrame
         """
         wanted, parts = set(self.providers if providers is None else providers), []
+        self._benchmark = getattr(benchmark, "func", benchmark)
         for workload in workloads:
             names = wanted & set(workloads[workload]) if isinstance(workloads, Mapping) else wanted
             chosen = [p for name, p in self.providers.items() if name in names and p.supports(workload)]
@@ -102,7 +105,10 @@ class Suite:
 
     def attempt(self, name: str, case: object, action: Callable[..., T], *arguments: Any) -> T | None:
         """`action(*arguments)`, or None with the reason kept."""
-        self.left_out.pop((name, str(case)), None)
+        key = name, str(case)
+        if key not in self.left_out or self._tried_by.get(key, self._benchmark) == self._benchmark:
+            self.left_out.pop(key, None)
+            self._tried_by[key] = self._benchmark
         try:
             return action(*arguments)
         except (torch.OutOfMemoryError, MemoryError):
@@ -169,6 +175,8 @@ class Suite:
     def show_left_out(self) -> None:
         """Store and show everything that could not be measured."""
         rows = [(name, case or "all", reason) for (name, case), reason in self.left_out.items()]
+        used = {name for name, case in self._tried_by if case} | {name for name, _ in self.left_out}
+        rows += [(name, "all", "was given no workload") for name in self.providers if name not in used]
         table = self.run.add_table("left_out", pd.DataFrame(rows, columns=["left out", "case", "reason"]))
         if rows:
             display.table(table)
@@ -208,6 +216,15 @@ class Suite:
         def time(entries: dict[str, Entry], own_options: Mapping[str, Any]) -> pd.DataFrame | None:
             return benchmark.time(entries, **{**options, **own_options}) if entries and timed else None
 
+        def interleaved(entries: dict[str, Entry]) -> pd.DataFrame | None:
+            try:
+                return time(entries, {})
+            except Exception:  # timing each alone shows whose it was
+                rest = {n: e for n, e in entries.items() if self.attempt(n, workload, time, {n: e}, {}) is not None}
+                if rest == entries:
+                    raise
+            return time(rest, {})
+
         def alone(provider: Provider) -> pd.DataFrame | None:
             self.release()
             return time({provider.name: enter(provider)}, provider.timer_options)
@@ -215,7 +232,7 @@ class Suite:
         apart = [provider for provider in providers if provider.timed_alone or benchmark.timed_alone]
         try:
             shared = ((p.name, self.attempt(p.name, workload, enter, p)) for p in providers if p not in apart)
-            parts = [time({name: entry for name, entry in shared if entry}, {})]
+            parts = [interleaved({name: entry for name, entry in shared if entry})]
             parts += [self.attempt(p.name, workload, alone, p) for p in apart]
         finally:
             for remote in self._remotes.values():

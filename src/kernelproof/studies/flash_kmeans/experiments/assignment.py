@@ -10,10 +10,10 @@ from kernelproof.lab import Clock, Contender, Entries, Estimate, Mismatch, Row, 
 from kernelproof.lab.bench.memory import with_peak_memory
 from kernelproof.lab.bench.tidy import has, select, speedup_if_timed
 from kernelproof.studies import hardware
-from kernelproof.studies.flash_kmeans.experiments.common import OnDevice
+from kernelproof.studies.flash_kmeans.experiments.common import MOST_WRONG, OnDevice
 from kernelproof.studies.flash_kmeans.providers import Call, FlashKMeans, KMeansProvider, MaterialisedOnce
 from kernelproof.studies.flash_kmeans.reference import LabelCheck
-from kernelproof.studies.flash_kmeans.workloads import ASSIGN, Case
+from kernelproof.studies.flash_kmeans.workloads import ASSIGN, OFFSET, Case
 
 PRODUCT = "the product alone"
 
@@ -31,8 +31,9 @@ class Assign(OnDevice):
     def check(self, provider: KMeansProvider, call: Call) -> Row:
         labels, peak = with_peak_memory(call, self.device)
         row = {"checked": self.labels.checked, "wrong": self.labels.wrong(labels), "peak_bytes": peak}
-        if provider.exact and row["wrong"]:
-            raise Mismatch(f"{row['wrong']} wrong labels of {row['checked']}")
+        tolerated = 1 if self.workload.data == OFFSET else MOST_WRONG  # that data is there to show cancellation
+        if row["wrong"] > (0 if provider.exact else tolerated * row["checked"]):
+            raise Mismatch(f"{row['wrong']} wrong labels of {row['checked']}", row)
         details = provider.assignment_details(self.x, self.start)
         torch.cuda.empty_cache()  # or the next provider's peak would depend on this one's blocks
         return {**row, **details}

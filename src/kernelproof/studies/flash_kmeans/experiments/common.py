@@ -13,6 +13,8 @@ from kernelproof.studies.flash_kmeans import reference
 from kernelproof.studies.flash_kmeans.providers import Fit, Lloyd
 from kernelproof.studies.flash_kmeans.workloads import Case
 
+MOST_WRONG = 0.25  # the share of labels past which a peer is computing something else, and is not timed
+
 
 class OnDevice(Benchmark[Case]):
     def __init__(self, workload: Case, device: torch.device, seed: int) -> None:
@@ -39,6 +41,8 @@ class FitCheck:
         drift = reference.drift(fit.centres, self._centres)
         if exact and (wrong or not drift <= torch.finfo(reference.OUR_CENTRES).eps):
             raise Mismatch(f"its fit differs from our assignment and update: {wrong} wrong labels, drift {drift:.3g}")
+        if wrong and wrong > MOST_WRONG * check.checked:
+            raise Mismatch(f"{wrong} wrong labels of {check.checked}")
         return {"checked": check.checked, "wrong": wrong, "drift": drift}
 
 
