@@ -92,8 +92,8 @@ def test_the_libraries_import_only_what_the_base_package_installs():
 
     def is_wrong(_, found):
         package = found.target.partition(".")[0]
-        # CuPy is needed only with a GPU, and scikit-learn only by callers who have it.
-        return package not in installed and (found.on_load or package not in ("cupy", "sklearn"))
+        # CuPy and cuda.bindings are needed only with a GPU, and scikit-learn only by callers who have it.
+        return package not in installed and (found.on_load or package not in ("cupy", "cuda", "sklearn"))
 
     assert offences([*LIBRARIES, "readers", "gpu", "_utils"], is_wrong) == []
 

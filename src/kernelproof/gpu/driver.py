@@ -2,36 +2,32 @@
 
 import ctypes
 import os
-import struct
 from functools import cache, lru_cache
 from typing import Any
 
 TENSOR_MAP_BYTES = 128
 BOX_COLUMNS = 64  # of a TMA box: one row of a WGMMA operand in shared memory
 
-_UINT16, _NOT_INTERLEAVED, _SWIZZLE_128, _PROMOTE_128, _FILL_ZEROS = 1, 0, 3, 2, 0
-_PDL = ctypes.create_string_buffer(struct.pack("qi", 6, 1), 72)  # programmatic stream serialization: allowed
-_LAUNCH = struct.Struct("7IPPI4x")  # grid, block, shared bytes, stream, attributes and their count
-
 
 @cache
 def library() -> ctypes.CDLL:
+    """For asking about a GPU where no CUDA package may be installed."""
     return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
 
 
 @cache
-def _has_pdl() -> bool:
-    """Older drivers cannot capture PDL in a CUDA graph."""
-    version = ctypes.c_int()
-    _call("cuDriverGetVersion", ctypes.byref(version))
-    return version.value >= 12030
+def _api() -> Any:
+    from cuda.bindings import driver
+
+    return driver
 
 
-def _call(name: str, *arguments: Any) -> None:
-    if status := getattr(library(), name)(*arguments):
+def _checked(status: Any, result: Any = None) -> Any:
+    if status:
         from cupy.cuda.driver import CUDADriverError
 
-        raise CUDADriverError(status)
+        raise CUDADriverError(int(status))
+    return result
 
 
 @lru_cache(maxsize=1024)  # torch's allocator hands out the same few addresses again
@@ -40,18 +36,41 @@ def tensor_map(address: int, shape: tuple[int, ...], strides: tuple[int, ...], b
 
     Columns are adjacent; the address and the other strides come to multiples of 16 bytes.
     """
-    memory = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
-    aligned = ctypes.addressof(memory) + -ctypes.addressof(memory) % TENSOR_MAP_BYTES
-    _call(
-        "cuTensorMapEncodeTiled", ctypes.c_void_p(aligned), _UINT16, 3, ctypes.c_void_p(address),
-        struct.pack("3Q", *shape[::-1]), struct.pack("2Q", 2 * strides[1], 2 * strides[0]),
-        struct.pack("3I", BOX_COLUMNS, box_rows, 1), struct.pack("3I", 1, 1, 1),
-        _NOT_INTERLEAVED, _SWIZZLE_128, _PROMOTE_128, _FILL_ZEROS,
-    )  # fmt: skip
-    return ctypes.string_at(aligned, TENSOR_MAP_BYTES)
+    api = _api()
+    answer = api.cuTensorMapEncodeTiled(
+        api.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        3,
+        address,
+        [api.cuuint64_t(size) for size in shape[::-1]],
+        [api.cuuint64_t(2 * stride) for stride in (strides[1], strides[0])],
+        [api.cuuint32_t(size) for size in (BOX_COLUMNS, box_rows, 1)],
+        [api.cuuint32_t(1)] * 3,
+        api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return ctypes.string_at(_checked(*answer).getPtr(), TENSOR_MAP_BYTES)
+
+
+@lru_cache(maxsize=1024)  # so that a launch builds no objects
+def _launch_config(
+    kernel: int, blocks: int, threads: int, shared_bytes: int, stream: int, pdl: bool
+) -> tuple[Any, Any]:
+    api = _api()
+    config = api.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared_bytes, api.CUstream(stream)
+    if pdl and _checked(*api.cuDriverGetVersion()) >= 12030:  # older drivers cannot capture PDL in a CUDA graph
+        attribute = api.CUlaunchAttribute()
+        attribute.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [attribute], 1
+    return config, api.CUfunction(kernel)
 
 
 def launch(kernel: int, blocks: int, threads: int, shared_bytes: int, stream: int, params: bytes, pdl: bool) -> None:
-    attributes = int(pdl and _has_pdl())
-    settings = _LAUNCH.pack(blocks, 1, 1, threads, 1, 1, shared_bytes, stream, ctypes.addressof(_PDL), attributes)
-    _call("cuLaunchKernelEx", settings, ctypes.c_void_p(kernel), ctypes.byref(ctypes.c_char_p(params)), None)
+    config, function = _launch_config(kernel, blocks, threads, shared_bytes, stream, pdl)
+    pointer = ctypes.c_char_p(params)
+    _checked(*_api().cuLaunchKernelEx(config, function, ctypes.addressof(pointer), 0))
