@@ -30,7 +30,7 @@ class Assign(OnDevice):
 
     def check(self, provider: KMeansProvider, call: Call) -> Row:
         labels, peak = with_peak_memory(call, self.device)
-        row = {"checked": self.labels.checked, "wrong": self.labels.wrong(labels), "peak_bytes": peak}
+        row: Row = {"checked": self.labels.checked, "wrong": self.labels.wrong(labels), "peak_bytes": peak}
         tolerated = 1 if self.workload.data == OFFSET else MOST_WRONG  # that data is there to show cancellation
         if row["wrong"] > (0 if provider.exact else tolerated * row["checked"]):
             raise Mismatch(f"{row['wrong']} wrong labels of {row['checked']}", row)
