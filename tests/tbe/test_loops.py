@@ -7,6 +7,7 @@ import torch
 from tbe_loops import Model, assert_alike, batch, exact_twin, train
 from torch.nn.utils import clip_grad_value_
 from torch.optim import SGD, Adam, lr_scheduler
+from torch.optim.swa_utils import AveragedModel
 from torch.utils.checkpoint import checkpoint
 
 import kernelproof
@@ -168,3 +169,19 @@ def test_frozen_tables_ask_nothing_of_the_loop(model):
     model.bags.requires_grad_(False)
     run(model, optimizer, 2, zero_grad=zero_in_place, **{k: v for loop in LOOPS.values() for k, v in loop.items()})
     assert model.bags.state.steps == 1
+
+
+def test_an_averaged_model_averages_the_tables_or_is_refused(make, model, device):
+    with pytest.raises(ValueError, match="use_buffers=True"):
+        AveragedModel(model)
+
+    ordinary = Model(make(optimizer=None), device)
+    for source, averaged in (model, AveragedModel(model, use_buffers=True)), (ordinary, AveragedModel(ordinary)):
+        optimizer, seen = SGD(source.parameters(), lr=0.05), []
+        for _ in range(3):
+            run(source, optimizer, 1)
+            averaged.update_parameters(source)
+            seen.append(torch.cat([table.flatten() for table in source.bags.tables()]))
+        mean = torch.stack(seen).mean(0)
+        assert not torch.allclose(mean, seen[-1])
+        torch.testing.assert_close(torch.cat([table.flatten() for table in averaged.module.bags.tables()]), mean)

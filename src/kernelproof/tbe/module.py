@@ -15,6 +15,7 @@ from kernelproof.tbe.batch import validate_batch
 from kernelproof.tbe.engine import Engine
 from kernelproof.tbe.layout import validate_layout
 from kernelproof.tbe.storage import DTYPES, Conversion, State, TensorList
+from kernelproof.tbe.training import hooks
 from kernelproof.tbe.training.autograd import look_up
 from kernelproof.tbe.training.proxy_gradient import ProxyGradient, attach
 from kernelproof.tbe.update_rule import STATE_NAMES, validate_number, validate_optimizer
@@ -242,6 +243,11 @@ class TableBatchedEmbeddingBag(EmbeddingModule):
             f"{len(layout.rows)} tables, {len(layout.feature_tables)} features, {sum(layout.rows):,} rows, "
             f"pooling={layout.pooling!r}, optimizer={self._engine.optimizer.name!r}, lr={self.lr}"
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.anchor is not None:
+            hooks.require_averaged_buffers()
 
     def _refuse_replicas(self, wrapper: DistributedDataParallel) -> None:
         """It would overwrite every rank's tables with the first's, and it cannot average our gradients."""

@@ -1,7 +1,7 @@
 """Watches the training loop through torch's optimizer hooks, and raises where the tables would not follow it."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from types import FrameType
@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.swa_utils import AveragedModel
 
 from kernelproof._utils import torch_internals
 
@@ -164,18 +165,27 @@ def check_loss_scale(optimizer: Optimizer) -> None:
     stepping_pass, _process.stepping_pass = _process.stepping_pass, None
     again = optimizer in _process.suspected
     _process.suspected.discard(optimizer)
-    if stepping_pass is not None and any(scaler.is_enabled() for scaler in _calling_scalers()):
+    if stepping_pass is not None and any(call["self"].is_enabled() for call in _calls_of(torch.amp.GradScaler.step)):
         # If another pass has begun since, it was another model's, or a reentrant checkpoint's: the next step tells.
         if again or stepping_pass + 1 == _next_pass():
             _refuse("scales its loss")
         _process.suspected.add(optimizer)
 
 
-def _calling_scalers() -> Iterator[torch.amp.GradScaler]:
+def require_averaged_buffers() -> None:
+    """For a copy of fused tables. They are buffers, of which an `AveragedModel` keeps only the latest by default."""
+    if any(not call["use_buffers"] for call in _calls_of(AveragedModel.__init__)):
+        raise ValueError(
+            "AveragedModel would not average an embedding bag's tables, which are buffers: give it use_buffers=True"
+        )
+
+
+def _calls_of(function: Callable[..., Any]) -> Iterator[dict[str, Any]]:
+    """The variables of each call that this thread is inside, where torch has no hook."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        if frame.f_code is torch.amp.GradScaler.step.__code__:
-            yield frame.f_locals["self"]
+        if frame.f_code is function.__code__:
+            yield frame.f_locals
         frame = frame.f_back
 
 
