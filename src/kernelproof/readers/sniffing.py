@@ -16,7 +16,14 @@ _NAME = re.compile(r"(?:[^\W\d][\w.-]*(?: [\w.-]+){0,3})?")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 _QUOTED_CELL = re.compile(r'"(?!"")(?:[^"]|"")*"\s*')  # and not a docstring
 _TITLES = 3
+_FEWEST_ROWS = 3  # that tell a table from prose with as many commas in each line
 _EVEN = 0.9  # the share of a table's rows that have its width; the rest may be broken
+
+
+def has_enough_rows(start: str) -> bool:
+    """Whether a table would show in `start`, even below titles. A line break within quotes may be a cell's."""
+    unquoted = re.sub(r'"[^"]*"?', "x", start)
+    return sum(bool(line.strip()) for line in unquoted.splitlines()) > _TITLES + _FEWEST_ROWS
 
 
 def is_json_lines(start: str, is_cut: bool) -> bool:
@@ -81,7 +88,7 @@ def _has_columns(rows: list[Row], delimiter: str) -> bool:
         return False
     if not any(_is_spaced(row, delimiter) for row in even):
         return True
-    return count > 2 and any(all(map(_NUMBER.fullmatch, cells[1:])) for cells in columns)
+    return count >= _FEWEST_ROWS and any(all(map(_NUMBER.fullmatch, cells[1:])) for cells in columns)
 
 
 def _is_one_column(rows: list[Row], field: str) -> bool:

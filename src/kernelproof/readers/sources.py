@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 from kernelproof._utils.io import absolute, encoding_of
 from kernelproof._utils.validation import check_choice
-from kernelproof.readers import formats, streams
+from kernelproof.readers import formats, sniffing, streams
 from kernelproof.readers.formats import DEFAULT_FIELD, JSON, JSON_LINES, PARQUET, TEXT
 
 _MAGIC = {
@@ -43,6 +43,7 @@ _INTACT = {  # what the decoders say of a file that may be whole, and the true c
 }
 _UNSUPPORTED_FEATURE = re.compile("not (yet )?(implemented|supported|built)|encrypt|size limit", re.IGNORECASE)
 _HEAD_BYTES = 4096
+_START_BYTES = (_HEAD_BYTES, 1 << 14, 1 << 16, 1 << 18, 1 << 20)
 
 
 @dataclass(frozen=True)
@@ -152,8 +153,7 @@ def _inspect(name: str | os.PathLike[str], format: str | None, encoding: str | N
         if compression:
             raise ValueError(f"{name} is Parquet inside {compression}, which cannot be read in parts: unpack it first")
         return replace(source, format=PARQUET)
-    start = head.decode(encoding_of(head, encoding), "replace")
-    format = formats.choose(name, start, len(head) == _HEAD_BYTES, format, field)
+    format = formats.choose(name, *_start(source, head, encoding_of(head, encoding)), format, field)
     found = encoding_of(head, encoding or (None if format in (JSON, JSON_LINES) else "utf-8"))
     if not encoding and found == "utf-8" and b"\0" in head and format not in (JSON, JSON_LINES):
         raise ValueError(
@@ -171,9 +171,19 @@ def _checked_encoding(encoding: str) -> str:
         raise ValueError(f"encoding must be one that Python has, such as cp1252, not {encoding!r}") from None
 
 
-def _head(source: Source) -> bytes:
+def _head(source: Source, size: int = _HEAD_BYTES) -> bytes:
     with source.opened() as (stream, _):
-        return stream.read(_HEAD_BYTES)
+        return stream.read(size)
+
+
+def _start(source: Source, head: bytes, encoding: str) -> tuple[str, bool]:
+    """Enough text to tell records from prose, and whether the file goes on."""
+    for size in _START_BYTES:
+        head = head if size == _HEAD_BYTES else _head(source, size)
+        start, is_cut = head.decode(encoding, "replace"), len(head) == size
+        if not is_cut or sniffing.has_enough_rows(start):
+            break
+    return start, is_cut
 
 
 def _matching(magics: dict[str, bytes], head: bytes) -> str | None:

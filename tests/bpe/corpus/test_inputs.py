@@ -51,8 +51,14 @@ def test_records_under_another_name_are_not_read_as_prose(tmp_path, name, field)
         ("jsonl", '["a", "b"]\n["c", "d"]\n'),
         ("jsonl", '[1, "a"]\r\n' * 900),
         ("json", '[["a", 1], ["b", 2]]'),
+        ("tsv", ("1\t" + "long " * 1000 + "\n") * 3),
+        ("csv", ("1, " + "long " * 20_000 + "\n") * 30),
+        ("csv", ('1,"' + "a line\n" * 1000 + '"\n') * 9),
+        ("jsonl", (json.dumps("long " * 1000) + "\n") * 2),
+        ("jsonl", (json.dumps([1, "long " * 9000]) + "\n") * 9),
+        ("json", json.dumps(["long " * 1000, "short"])),
     ],
-    ids=range(13),
+    ids=range(19),
 )
 def test_records_of_other_shapes_are_not_read_as_prose(tmp_path, name, format, content):
     with pytest.raises(ValueError, match=f"--format {format} "):
@@ -74,8 +80,11 @@ def test_records_of_other_shapes_are_not_read_as_prose(tmp_path, name, format, c
         "int a;\nint b;\nint c;\n",
         'import os\n"""A docstring."""\n',
         "# Colours\n# by hand\nA = 1\nB = [\n" + "    (1, 2, 3),\n" * 400,
+        "\n\n".join(" ".join(MANUAL[at : at + 5000].split()) for at in range(0, 40_000, 5000)),
+        "One line, " * 120_000,
+        '"A quote, never closed\n' + "and a line\n" * 1000,
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_prose_is_not_taken_for_records(tmp_path, prose):
     assert read(saved(tmp_path / "notes", prose)) == [prose]
