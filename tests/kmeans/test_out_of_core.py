@@ -225,7 +225,7 @@ def test_memory_stays_within_the_limit(passes, tmp_path, d, k, options, limit):
 @pytest.mark.filterwarnings("error")
 def test_only_data_that_does_not_fit_the_gpu_is_streamed(monkeypatch):
     def plan(free, limit=None):
-        monkeypatch.setattr(budget, "free_bytes", lambda device: free)
+        monkeypatch.setattr(budget, "free_memory", lambda device: free)
         source = Source(np.broadcast_to(np.zeros(128, "f2"), (10**8, 128)))
         return budget.plan(source, torch.device("cuda", 0), limit, budget.Work(1024, plusplus=True))
 

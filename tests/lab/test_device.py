@@ -3,6 +3,7 @@ import torch
 
 from kernelproof.cli import main
 from kernelproof.gpu import device
+from kernelproof.gpu.card import Card
 from kernelproof.gpu.device import GpuUnusableError, gpu_facts, resolve_device
 from kernelproof.lab.project import card_nickname
 
@@ -11,14 +12,16 @@ from kernelproof.lab.project import card_nickname
 def machine(monkeypatch):
     """Pretend that there is one GPU, with the given software around it."""
 
-    def pretend(*, starts=True, torch_cuda="13.0", driver=(13, 0), cupy=13):
+    def pretend(*, starts=True, torch_cuda="13.0", driver=(13, 0), cupy=13, capability=(9, 0)):
         def cupy_major():
             if cupy is None:
                 raise ImportError("No module named 'cupy'")
             return cupy
 
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        monkeypatch.setattr(device, "_query_driver", lambda field: ("NVIDIA H100",))
+        answers = {"name": ("NVIDIA GPU",), "compute_cap": ("{}.{}".format(*capability),)}
+        monkeypatch.setattr(device, "_query_driver", lambda field: answers.get(field, ()))
+        monkeypatch.setattr(device, "card_of", lambda chosen: Card("NVIDIA GPU", capability, 56, 49152, 65536, 2**34))
         monkeypatch.setattr(device, "_driver_cuda", lambda: driver)
         monkeypatch.setattr(device, "_cupy_cuda_major", cupy_major)
         monkeypatch.setattr(torch.version, "cuda", torch_cuda)
@@ -42,6 +45,9 @@ def test_a_working_gpu_comes_back_with_its_index(machine, asked):
         ({"starts": False, "driver": (12, 4)}, r"driver supports only 12\.4.*\[cuda12\]"),
         ({"starts": False, "driver": (11, 8)}, "Update it"),
         ({"starts": False, "driver": None}, "driver does not load"),
+        ({"capability": (6, 0)}, r'capability 6\.0.*7\.5 or later.*device="cpu"'),
+        ({"capability": (7, 0), "cupy": None}, r"capability 7\.0"),
+        ({"capability": (6, 1), "starts": False, "torch_cuda": None}, r"capability 6\.1"),
         ({"cupy": None}, "pip install .cupy-cuda13x"),
         ({"cupy": 12}, "Uninstall cupy-cuda12x"),
     ],
@@ -81,6 +87,8 @@ def test_bad_devices(machine, asked, error):
         ("NVIDIA GeForce RTX 4070 Ti", "rtx4070ti"),
         ("Tesla T4", "t4"),
         ("NVIDIA TITAN V", "gpu"),
+        ("NVIDIA H100 80GB HBM3 emulating sm_89 with 7 GB", "h100-emulating-sm89-7gb"),
+        ("NVIDIA TITAN RTX emulating 7.5 GB", "gpu-emulating-7.5gb"),
     ],
 )
 def test_card_nicknames(name, nickname):
@@ -90,6 +98,6 @@ def test_card_nicknames(name, nickname):
 @pytest.mark.gpu
 def test_facts_of_the_real_gpu():
     facts = gpu_facts(resolve_device())
-    assert facts["name"] == torch.cuda.get_device_name()
+    assert facts["name"].startswith(torch.cuda.get_device_name())
     assert facts["memory_bytes"] > facts["l2_bytes"] > 0
     assert int(facts["driver_cuda"].split(".")[0]) >= 12

@@ -80,7 +80,7 @@ def test_ours_streams_however_few_the_points(monkeypatch, shape, device):
         SimpleNamespace(shape=(k, d), device=torch.device(device)),
         {},
     )
-    monkeypatch.setattr(budget, "free_bytes", lambda _: 80e9)
+    monkeypatch.setattr(budget, "free_memory", lambda _: 80e9)
     monkeypatch.setattr(kmeans, "KMeans", lambda *_, **given: options.update(given))
     Ours().stream(x, start, 0)
     plan = budget.plan(Source(x), start.device, options["memory_limit"], budget.Work(k))

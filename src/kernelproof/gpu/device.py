@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import re
 import subprocess
 import threading
 from contextlib import suppress
@@ -12,6 +13,7 @@ import torch
 
 from kernelproof._utils import torch_internals
 from kernelproof._utils.arrays import Device
+from kernelproof.gpu.card import OLDEST, card_of
 from kernelproof.gpu.driver import library
 
 _USE_THE_CPU = 'To use the CPU on purpose, pass device="cpu" or set CUDA_VISIBLE_DEVICES="".'
@@ -31,12 +33,16 @@ def resolve_device(device: Device = None) -> torch.device:
     if chosen.type == "cpu":
         return torch.device("cpu")
     refuse_forked_process()
-    if problem := _torch_problem() or _cupy_problem():
+    if problem := _torch_problem():
         raise GpuUnusableError(f"{problem} {_USE_THE_CPU}")
     index = torch.cuda.current_device() if chosen.index is None else chosen.index
     if index >= torch.cuda.device_count():
         raise ValueError(f"device: there is no cuda:{index}; torch sees {torch.cuda.device_count()} GPU(s)")
-    return torch.device("cuda", index)
+    chosen = torch.device("cuda", index)
+    card = card_of(chosen)
+    if problem := _age_problem(card.name, card.capability) or _cupy_problem():
+        raise GpuUnusableError(f"{problem} {_USE_THE_CPU}")
+    return chosen
 
 
 def start_early(device: Device) -> None:
@@ -76,17 +82,18 @@ def gpu_facts(device: torch.device) -> dict[str, str | int | None] | None:
     """Describe a resolved device for a manifest; None for the CPU."""
     if device.type != "cuda":
         return None
-    card = torch.cuda.get_device_properties(device)
+    card = card_of(device)
     driver_cuda = _driver_cuda()
     return {
         "name": card.name,
-        "capability": f"{card.major}.{card.minor}",
-        "memory_bytes": card.total_memory,
-        "l2_bytes": card.L2_cache_size,
-        "multiprocessors": card.multi_processor_count,
+        "capability": "{}.{}".format(*card.capability),
+        "memory_bytes": card.memory_bytes,
+        "l2_bytes": torch.cuda.get_device_properties(device).L2_cache_size,
+        "multiprocessors": card.multiprocessors,
         "driver": next(iter(_query_driver("driver_version")), None),
         "driver_cuda": "{}.{}".format(*driver_cuda) if driver_cuda else None,
         "torch_cuda": torch.version.cuda,
+        **({"emulated": True} if card.emulated else {}),
     }
 
 
@@ -114,6 +121,11 @@ def _torch_problem() -> str | None:
         return None
     if not _gpu_is_present():
         return "No NVIDIA GPU is visible: check `nvidia-smi` and CUDA_VISIBLE_DEVICES."
+    # No other torch or driver would help a card that is too old, so that is said first.
+    capabilities = [tuple(map(int, re.findall(r"\d+", answer))) for answer in _query_driver("compute_cap")]
+    newest, name = max(zip(capabilities, _query_driver("name"), strict=False), default=((), ""))
+    if len(newest) == 2 and (problem := _age_problem(name, newest)):
+        return problem
     driver = _driver_cuda()
     if driver is None:
         return "An NVIDIA GPU is present but its driver does not load. Reinstall the driver, then check `nvidia-smi`."
@@ -129,6 +141,15 @@ def _torch_problem() -> str | None:
             f"Update the driver, or {install}."
         )
     return "An NVIDIA GPU is present but torch cannot start CUDA: check `nvidia-smi` and CUDA_VISIBLE_DEVICES."
+
+
+def _age_problem(name: str, capability: tuple[int, ...]) -> str | None:
+    if capability >= OLDEST:
+        return None
+    return (
+        f"{name} has compute capability {capability[0]}.{capability[1]}, and the kernels need "
+        f"{OLDEST[0]}.{OLDEST[1]} or later: a T4, an RTX 20 or anything newer."
+    )
 
 
 def _cupy_problem() -> str | None:

@@ -12,6 +12,7 @@ import torch
 
 from kernelproof._utils import torch_internals
 from kernelproof.gpu import driver
+from kernelproof.gpu.card import card_of
 from kernelproof.gpu.jit import Program, compile_error, load_kernel
 
 MAX_ARGUMENTS = 32
@@ -64,10 +65,12 @@ class Stream:
         self._cuda = cupy.cuda
         self._runtime = cupy.cuda.runtime
         self._stream = cupy.cuda.Stream.from_external(self)
-        card = torch.cuda.get_device_properties(device)
-        self.capability = (card.major, card.minor)
-        self.multiprocessors = card.multi_processor_count
-        self.shared_limit = card.shared_memory_per_block_optin  # type: ignore[attr-defined]  # bytes a block
+        card = card_of(device)
+        self.capability = card.capability
+        self.multiprocessors = card.multiprocessors
+        self.shared_limit = card.shared_limit
+        self.shared_per_multiprocessor = card.shared_per_multiprocessor
+        self.slow_float64 = card.slow_float64
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle

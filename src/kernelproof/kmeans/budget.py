@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from kernelproof.gpu.card import free_memory
 from kernelproof.gpu.jit import ceil_div
 from kernelproof.kmeans.chunked.dataset import Plan
 from kernelproof.kmeans.chunked.pipeline import STAGES
@@ -41,7 +42,7 @@ def plan(source: Source, device: torch.device, limit: int | None, work: Work) ->
     if not n or (limit is None and not could_stream):
         return whole
     needs = _MemoryEstimate(source, device, work)
-    free = free_bytes(device) if on_gpu and needs.for_rows(n, 1, ROW_BYTES) > SMALL_BYTES else math.inf
+    free = free_memory(device) if on_gpu and needs.for_rows(n, 1, ROW_BYTES) > SMALL_BYTES else math.inf
     budget = free if limit is None else min(limit, free)
     # The CPU reads a mapped file in place if it can. It must not convert a large one whole.
     converted = not on_gpu and source.mapped and not source.read_in_place and n * source.row_bytes > CHUNK_BYTES
@@ -68,17 +69,6 @@ def plan(source: Source, device: torch.device, limit: int | None, work: Work) ->
             'init="random" has none'
         )
     return Plan(False, rows)
-
-
-def free_bytes(device: torch.device) -> float:
-    """What torch could still allocate: the driver's free memory and its own cache, within this process's fraction."""
-    free, total = torch.cuda.mem_get_info(device)
-    try:
-        used = torch.cuda.memory_allocated(device)
-    except RuntimeError:  # a plugged-in allocator, such as RMM's, keeps no count, and the driver cannot see its pool
-        return math.inf
-    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
-    return min(free + torch.cuda.memory_reserved(device), allowed) - used
 
 
 class _MemoryEstimate:

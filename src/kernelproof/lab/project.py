@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from kernelproof.gpu.card import card_of
 from kernelproof.lab.claims.register import Register, load_register
 from kernelproof.lab.names import suggestion
 
@@ -181,13 +182,17 @@ def resolve_label(label: str | None, profile: str, device: torch.device) -> str:
     """The label that a run writes under."""
     if label in RECORDED and Project.find().uses_bundle:
         raise ValueError(f"label: {label} is a recorded run, which only a checkout can replace; choose another")
+    card = card_of(device) if device.type == "cuda" else None
+    if label in RECORDED and card and card.emulated:
+        raise ValueError(f"label: {label} is a real card's record, and this is {card.name}; choose another")
     if label is not None:
         return check_name("label", label)
-    machine = card_nickname(torch.cuda.get_device_name(device)) if device.type == "cuda" else "cpu"
-    return f"{machine}-{profile}"
+    return f"{card_nickname(card.name) if card else 'cpu'}-{profile}"
 
 
 def card_nickname(name: str) -> str:
-    """'NVIDIA H100 80GB HBM3' is 'h100'; 'NVIDIA GeForce RTX 4070 Ti' is 'rtx4070ti'."""
-    model = re.search(r"\b([rg]tx )?[a-z]*\d\w*( ti\b)?( super\b)?", name.lower())
-    return model[0].replace(" ", "") if model else "gpu"
+    """'NVIDIA H100 80GB HBM3' is 'h100'; 'NVIDIA GeForce RTX 4070 Ti' is 'rtx4070ti'. An emulation is kept."""
+    real, emulating, lesser = name.lower().partition(" emulating ")
+    model = re.search(r"\b([rg]tx )?[a-z]*\d\w*( ti\b)?( super\b)?", real)
+    parts = model[0] if model else "gpu", emulating, *lesser.split(" with ")
+    return "-".join(re.sub("[ _]", "", part) for part in parts if part)

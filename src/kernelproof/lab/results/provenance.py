@@ -42,7 +42,7 @@ def describe(facts: dict[str, Any]) -> str:
 
 def card(facts: dict[str, Any]) -> str:
     """What a verdict ran on, in short."""
-    return re.sub(r"^NVIDIA | \d+GB HBM.*", "", facts["gpu"]["name"]) if facts["gpu"] else "a CPU"
+    return re.sub(r"^NVIDIA | \d+GB HBM\w*", "", facts["gpu"]["name"]) if facts["gpu"] else "a CPU"
 
 
 def version(package: str) -> str | None:
