@@ -15,10 +15,10 @@ properties = SimpleNamespace(name="NVIDIA H200", shared_memory_per_block_optin=c
 torch.cuda.get_device_properties, torch.Tensor.is_cuda = lambda _: properties, True
 
 
-def compile_assignments(function, *arguments, compile=card.compile, **options):
+def compile_assignments(function, *arguments, compile=card.compile, grid, **options):
     if "assign" in function.__name__:
         launches.append(options)
-        compile(function, *arguments, **options)
+        compile(function, *arguments, grid=grid, **options)
 
 
 card.compile = compile_assignments

@@ -15,6 +15,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
+from card_limits import CARDS
 
 from kernelproof.gpu.jit import HOPPER_ONLY
 from kernelproof.lab.tutorial import cuda
@@ -64,11 +65,13 @@ class HostStream:
     """Fresh memory is poisoned and lies between guards, which every launch must leave alone."""
 
     device = torch.device("cpu")
-    capability = (9, 0)
     multiprocessors = 2
-    shared_limit = 227 * 1024
 
-    def __init__(self):
+    def __init__(self, architecture=90):
+        limits = CARDS[architecture]
+        self.architecture, self.capability = architecture, divmod(architecture, 10)
+        self.shared_limit, self.shared_per_multiprocessor = limits.shared_per_block, limits.shared_per_multiprocessor
+        self.slow_float64 = limits.slow_float64
         self._guarded = weakref.WeakKeyDictionary()
         self._selected_by = []
 
@@ -88,6 +91,7 @@ class HostStream:
 
     def launch(self, program, name, blocks, threads, *arguments, shared_bytes=0):
         self._require_selected(name)
+        assert shared_bytes <= self.shared_limit, f"{name} asks for {shared_bytes:,} bytes of shared memory"
         cuda.launch_on_host(build(program), name, blocks, threads, arguments, shared_bytes)
         for storage in list(self._guarded):
             for start in (storage.data_ptr(), storage.data_ptr() + storage.nbytes() - GUARD_BYTES):
