@@ -9,7 +9,7 @@ export PYTHONPATH=$root/src${PYTHONPATH:+:$PYTHONPATH}
 
 usage() {
     cat <<'END'
-./run_all.sh [--profile quick|full] [--only PATTERN] [--label LABEL] [-p NAME VALUE] [--resume]
+./run_all.sh [--profile quick|lean|full] [--only PATTERN] [--label LABEL] [-p NAME VALUE] [--resume]
                            run the notebooks and print the verdicts
 ./run_all.sh lab [ARGS]    open working copies of the notebooks; ARGS go to JupyterLab
 ./run_all.sh sweep ...     run one notebook over a grid of parameters

@@ -123,9 +123,11 @@ def test_resume_skips_only_what_is_current(project, capsys, monkeypatch):
     source = write(project, PARITY, JUDGE)
     untouched = source.read_bytes()
     assert run("--resume") == 0
-    assert "skipped" not in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert "skipped" not in out and out.splitlines()[1].startswith("Expected time: about ")
     assert run("--resume") == 0
-    assert "from an earlier run" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert "from an earlier run" in out and "Expected time" not in out
 
     assert run("--resume", "-p", "mismatches", "2") == 0  # a claim that fails is not an error
     assert "fails" in capsys.readouterr().out

@@ -7,7 +7,11 @@ from kernelproof.commands import refuse, refuse_without_lab
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(after_interrupt="Finished notebooks are saved; --resume goes on from there.")
-    parser.add_argument("--profile", choices=["quick", "full"], help="default: full with a GPU, quick without")
+    parser.add_argument(
+        "--profile",
+        choices=["quick", "lean", "full"],
+        help="default: full on a fast GPU, lean on a slow one, else quick",
+    )
     parser.add_argument(
         "--only",
         action="append",

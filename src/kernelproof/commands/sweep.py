@@ -30,7 +30,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar=("NAME", "VALUE"),
         help="set a parameter at every point; repeatable",
     )
-    parser.add_argument("--profile", choices=["quick", "full"], help="default: full with a GPU, quick without")
+    parser.add_argument(
+        "--profile",
+        choices=["quick", "lean", "full"],
+        help="default: full on a fast GPU, lean on a slow one, else quick",
+    )
     parser.add_argument("--label", help="where results go; default: the machine and profile, such as h100-full")
     parser.add_argument("--name", help="of the sweep's folder; default: the notebook and the grid's parameters")
     parser.add_argument("--table", help="which of the notebook's tables to gather, or findings; default: its timings")

@@ -7,12 +7,23 @@ from typing import Any
 
 TENSOR_MAP_BYTES = 128
 BOX_COLUMNS = 64  # of a TMA box: one row of a WGMMA operand in shared memory
+_MEMORY_CLOCK_RATE, _MEMORY_BUS_WIDTH = 36, 37  # of CUdevice_attribute
 
 
 @cache
 def library() -> ctypes.CDLL:
     """For asking about a GPU where no CUDA package may be installed."""
     return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+
+
+@cache
+def memory_bandwidth(index: int) -> float:
+    """Bytes per second, from the memory clock and the bus width that the driver reports. Zero if it reports none."""
+    driver, card, kilohertz, bits = library(), ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    if not driver.cuInit(0) and not driver.cuDeviceGet(ctypes.byref(card), index):
+        driver.cuDeviceGetAttribute(ctypes.byref(kilohertz), _MEMORY_CLOCK_RATE, card)
+        driver.cuDeviceGetAttribute(ctypes.byref(bits), _MEMORY_BUS_WIDTH, card)
+    return 2e3 * kilohertz.value * bits.value / 8  # two transfers per cycle
 
 
 @cache

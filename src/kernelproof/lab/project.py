@@ -10,12 +10,14 @@ from pathlib import Path
 import torch
 
 from kernelproof.gpu.card import card_of
+from kernelproof.gpu.driver import memory_bandwidth
 from kernelproof.lab.claims.register import Register, load_register
 from kernelproof.lab.names import suggestion
 
 REFERENCE = "reference-h100"
 RECORDED = {REFERENCE: "H100", "reference-h200": "H200"}  # the labels that git tracks, with their cards
-PROFILES = ("quick", "full")
+PROFILES = ("quick", "lean", "full")
+FULL_BANDWIDTH = 1.5e12  # bytes per second from which a card gets the full profile: an A100's
 SCORECARD = "00_scorecard"
 # Only in a wheel, where setup.py puts the notebooks, claims, sweeps and recorded runs, laid out as in a checkout.
 BUNDLE = Path(__file__).resolve().parents[1] / "bundle"
@@ -171,10 +173,13 @@ def check_name(what: str, name: str) -> str:
 
 
 def resolve_profile(profile: str | None, device: torch.device) -> str:
+    """The default follows the card's reported speed, and not a measured one, so that every run of it gets one label."""
     if profile is None:
-        return "full" if device.type == "cuda" else "quick"
+        if device.type != "cuda":
+            return "quick"
+        return "full" if memory_bandwidth(device.index) >= FULL_BANDWIDTH else "lean"
     if profile not in PROFILES:
-        raise ValueError(f"profile: expected {' or '.join(PROFILES)}, got {profile!r}")
+        raise ValueError(f"profile: expected quick, lean or full, got {profile!r}")
     return profile
 
 

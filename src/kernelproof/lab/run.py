@@ -32,6 +32,7 @@ from kernelproof.lab.results.store import read_folder
 
 T = TypeVar("T")
 
+_LEAN = "the lean profile, with fewer cases and samples"
 _KEEPS_THE_RECORD = "{} is a recorded run, which only `kernelproof run` replaces. Choose another label"
 
 
@@ -43,7 +44,7 @@ class Run:
     notebook : str
         Names the folder of results, and chooses the claims and comparisons of claims.toml.
     profile, label, device : optional
-        "quick" or "full", where results go, and where to run. By default, all three follow the machine.
+        "quick", "lean" or "full", where results go, and where to run. By default, all three follow the machine.
     seed, **parameters
         Recorded in the manifest.
 
@@ -135,11 +136,16 @@ class Run:
     def __repr__(self) -> str:
         return f"{self.notebook}: {self.profile} profile, label {self.label}. {provenance.describe(self.machine)}."
 
-    def pick(self, *, quick: T, full: T, cpu: T | None = None) -> T:
-        """The value for this run's profile, or `cpu`, if that is given, on a machine without a GPU."""
+    def pick(self, *, quick: T, full: T, lean: T | None = None, cpu: T | None = None) -> T:
+        """The value for this run's profile, or `cpu`, if that is given, on a machine without a GPU.
+
+        The lean profile takes `quick`, unless it has a value of its own and a GPU.
+        """
         if cpu is not None and not self.on_gpu:
             return cpu
-        return quick if self.profile == "quick" else full
+        if lean is not None and self.on_gpu and self.profile == "lean":
+            return lean
+        return full if self.profile == "full" else quick
 
     def require_positive(self, *names: str) -> None:
         """For parameters that count something, and may be None or a list."""
@@ -446,7 +452,9 @@ class Run:
             self._corpora["corpus"].note if "corpus" in self._corpora else "",
             *self.departures,
         ]
-        return tuple(dict.fromkeys(filter(None, [*known, *([given] if isinstance(given, str) else given)])))
+        given = [given] if isinstance(given, str) else given
+        lean = _LEAN if self.profile == "lean" else ""
+        return tuple(dict.fromkeys(filter(None, [*known, *given, lean])))
 
 
 def _optional(measured: Estimate | float | None) -> Estimate | None:

@@ -32,7 +32,7 @@ def comparison_row(comparison: Comparison, results: Results | str) -> dict[str, 
     notes = [
         *results.manifest.get("departures", ()),
         "" if results.manifest["gpu"] else "run on a CPU, where ours is the reference code",
-        "the quick profile" if results.manifest.get("profile") == "quick" else "",
+        f"the {profile} profile" if (profile := results.manifest.get("profile", "full")) != "full" else "",
         f"only {len(peers)} of {len(cases)} cases have both ours and a peer" if 0 < len(peers) < len(cases) else "",
         *(f"run without {name}" for name in results.manifest.get("missing_peers", ())),
     ]

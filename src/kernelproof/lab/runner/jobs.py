@@ -44,10 +44,14 @@ class Job:
         status = load_status(self.project, self.label, self.name)
         return status if status and status.fingerprint == self.fingerprint else None
 
+    def is_current(self) -> bool:
+        """Whether `--resume` would skip it."""
+        return bool((results := self.results()) and self._is_current(results))
+
     def run(self, *, resume: bool = False, on_cell: Callable[[], None] = lambda: None) -> Outcome:
         """Call with the label locked. The notebook's failure is reported in the outcome, and the disk's is raised."""
         project, label, name, before = self.project, self.label, self.name, self.results()
-        if resume and before and name != SCORECARD and self._is_current(before):
+        if resume and before and self._is_current(before):
             return Outcome(skipped=True, notes=before.notes)
 
         executed, start = project.runs(label) / f"{name}.ipynb", time.perf_counter()
@@ -70,7 +74,7 @@ class Job:
         return Outcome(time.perf_counter() - start, error, notes=notes)
 
     def _is_current(self, results: Results) -> bool:
-        status = self.status()
+        status = self.status() if self.name != SCORECARD else None
         if not status or status.error or not status.applies_to(results) or status.revisions != self._revisions():
             return False
         wanted = (fallback["wanted"] for fallback in results.manifest.get("fallbacks", ()))

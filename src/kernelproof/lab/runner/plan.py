@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelproof.gpu.device import resolve_device
+from kernelproof.gpu.driver import memory_bandwidth
 from kernelproof.lab import names
 from kernelproof.lab.bench.releases import checked_folder
 from kernelproof.lab.claims.register import load_register
@@ -35,6 +36,7 @@ class Plan:
         self.profile = resolve_profile(profile, device)
         self.label = resolve_label(label, self.profile, device)
         self.machine = provenance.machine(device)
+        self.bandwidth = memory_bandwidth(device.index) if device.type == "cuda" else None
         self.jobs: list[Job] = []
         self.is_partial = False  # `--only` chose the jobs
         # Every package, since a notebook may import any, and one that was missing may be a peer.

@@ -15,7 +15,7 @@ from rich.table import Table
 from kernelproof.lab.claims import scorecard
 from kernelproof.lab.project import SCORECARD
 from kernelproof.lab.results import Results, saving
-from kernelproof.lab.runner import timings
+from kernelproof.lab.runner import estimate, timings
 from kernelproof.lab.runner.jobs import Job, Outcome
 from kernelproof.lab.runner.kernel import interrupt_on_termination
 from kernelproof.lab.runner.plan import Plan
@@ -25,6 +25,9 @@ def run_all(plan: Plan, *, resume: bool) -> int:
     """Returns the exit status: 1 if a notebook failed. A claim that fails is a result, not an error."""
     with command_console(plan) as console:
         console.print(str(plan))
+        waiting = [job.name for job in plan.jobs if not (resume and job.is_current())]
+        if expected := estimate.describe(waiting, plan.profile, plan.bandwidth, plan.machine["cpu"]["cores"]):
+            console.print(expected)
         outcomes = {
             job.name: follow(console, f"[{number}/{len(plan.jobs)}] {job.name}", job, resume=resume)
             for number, job in enumerate(plan.jobs, start=1)
