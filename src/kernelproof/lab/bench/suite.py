@@ -10,16 +10,19 @@ import pandas as pd
 import torch
 
 from kernelproof.lab import display, style
+from kernelproof.lab.bench import sizing
 from kernelproof.lab.bench.benchmark import Benchmark, Entry, Mismatch, Provider, Unavailable, W, Workload
 from kernelproof.lab.bench.remote import RemoteEntry
 from kernelproof.lab.bench.stats import Estimate
 from kernelproof.lab.bench.tidy import has, join, select, speedup_if_timed
 from kernelproof.lab.run import Run
 
+S = TypeVar("S")
 T = TypeVar("T")
 MakeBenchmark = Callable[[W, torch.device, int], Benchmark[Any]]
 
 INPUTS = "the data"  # stands for a provider's name when a whole workload is left out
+OUT_OF_MEMORY = "ran out of memory"
 
 
 class Measurements(NamedTuple):
@@ -57,6 +60,7 @@ class Suite:
         self.left_out: dict[tuple[str, str], str] = {}  # reasons by name and case; no case stands for all
         self._benchmark: object = None  # the one being run
         self._tried_by: dict[tuple[str, str], object] = {}  # so that only the same benchmark takes a reason back
+        self._needed: set[str] = set()  # those whose lack of memory makes `largest` step down
         if run.on_gpu:
             torch.cuda.set_device(run.device)  # the peers launch on the current GPU
         names = [provider.name for provider in providers]
@@ -132,6 +136,40 @@ class Suite:
         samples = join(part.samples[~part.samples["contender"].isin(self._wrong)] for part in parts)
         return Measurements(samples, join(part.checks for part in parts))
 
+    def largest(self, sizes: Sequence[S], action: Callable[[S], T], *, needs: Iterable[str]) -> tuple[S, T]:
+        """Measure at the first of `sizes` at which the data and the providers that a claim needs all fit in memory.
+
+        Parameters
+        ----------
+        sizes : list
+            Workloads, or whatever `action` makes them from, the largest first. At the last, whoever runs out of memory
+            is left out as usual, so a size that must not shrink is a list of one.
+        action : callable
+            Takes a size, as in `lambda case: suite.measure(Sort, [case])`. It is abandoned at the first that is too
+            large, and nothing that was left out there is remembered.
+        needs : list of str
+            The names of the design and its baselines.
+
+        Returns
+        -------
+        size, result
+        """
+        before, needed = (self.left_out, self._tried_by), {INPUTS, *needs}
+
+        def attempt(index: int) -> T:
+            self.left_out, self._tried_by = before[0].copy(), before[1].copy()
+            self._needed = needed if index < len(sizes) - 1 else set()
+            try:
+                return action(sizes[index])
+            finally:
+                self._needed = set()
+
+        index, result = sizing.largest(range(len(sizes)), attempt, self.run.device)
+        for (name, case), reason in self.left_out.items():
+            if name in needed and reason == OUT_OF_MEMORY and (name, case) not in before[0]:
+                display.error(f"{case} does not fit: {name} {reason}, and no smaller size may stand in for it.")
+        return sizes[index], result
+
     def attempt(self, name: str, case: object, action: Callable[..., T], *arguments: Any) -> T | None:
         """`action(*arguments)`, or None with the reason kept."""
         key = name, str(case)
@@ -140,19 +178,22 @@ class Suite:
             self._tried_by[key] = self._benchmark
         try:
             return action(*arguments)
-        except (torch.OutOfMemoryError, MemoryError):
-            reason, details = "ran out of memory", ""
         except Unavailable as error:
             reason, details = str(error), ""
         except Exception as error:  # a peer's compiler or bindings can raise anything
-            if name == INPUTS or name.startswith(style.OURS):
+            if sizing.is_out_of_memory(error) and name not in self._needed:
+                reason, details = OUT_OF_MEMORY, ""
+            elif sizing.is_out_of_memory(error) or name == INPUTS or name.startswith(style.OURS):
                 raise
-            reason, details = describe(error), "" if isinstance(error, Mismatch) else _own_traceback(error)
-            self._wrong |= {name} & set(self._added) if isinstance(error, Mismatch) else set()
+            else:
+                reason, details = describe(error), "" if isinstance(error, Mismatch) else _own_traceback(error)
+                self._wrong |= {name} & set(self._added) if isinstance(error, Mismatch) else set()
         if name in self._added and (name, reason) not in self._shown:
             self._shown.add((name, reason))
             display.error(f"Not timed{f' at {case}' if case else ''}: {name} {reason}.\n{details}".strip())
         self.leave_out(name, case, reason)
+        if reason == OUT_OF_MEMORY:
+            sizing.reclaim(self.run.device)
         self.release()
         return None
 
@@ -258,7 +299,8 @@ class Suite:
         def interleaved(entries: dict[str, Entry]) -> pd.DataFrame | None:
             try:
                 return time(entries, {})
-            except Exception:  # timing each alone shows whose it was
+            except Exception as error:  # timing each alone shows whose it was
+                traceback.clear_frames(error.__traceback__)  # or they would hold what the failed call had allocated
                 rest = {n: e for n, e in entries.items() if self.attempt(n, workload, time, {n: e}, {}) is not None}
                 if rest == entries:
                     raise

@@ -1,11 +1,11 @@
 """Gather whatever the workspace holds about a sweep's points into one `Results`."""
 
-import re
 from datetime import UTC, datetime
 from typing import Any
 
 import pandas as pd
 
+from kernelproof.lab.bench.sizing import NO_MEMORY
 from kernelproof.lab.claims.register import load_register
 from kernelproof.lab.results import Results, inputs, provenance
 from kernelproof.lab.results.status import INTERRUPTED
@@ -13,8 +13,6 @@ from kernelproof.lab.runner.notebooks import KERNEL_DIED
 from kernelproof.lab.sweep import measurements
 from kernelproof.lab.sweep.layout import FAILED, KILLED, NAME, NOT_RUN, OK, OUT_OF_MEMORY, as_text, column_of
 from kernelproof.lab.sweep.plan import Point, Sweep
-
-_NO_MEMORY = re.compile(r"MemoryError|out of memory|(can't|cannot|unable to) allocate|bad_alloc", re.IGNORECASE)
 
 
 def gather(sweep: Sweep) -> Results:
@@ -31,7 +29,7 @@ def gather(sweep: Sweep) -> Results:
     for number, point in points.items():
         left_out = _left_out(stored[number]) if number in stored else ""
         error = "" if number in stored else str(found[number])
-        if number not in with_rows and _NO_MEMORY.search(left_out):  # the notebook caught it, and went on
+        if number not in with_rows and NO_MEMORY.search(left_out):  # the notebook caught it, and went on
             error = left_out
         place = {column_of(name): _cell(value, sweep.grid[name]) for name, value in point.shown.items()}
         rows.append({"point": number, **place, "status": _status(error), "error": error, "left_out": left_out})
@@ -62,7 +60,7 @@ def _results_or_error(point: Point) -> Results | str:
 
 def _status(error: str) -> str:
     known = {"": OK, NOT_RUN: NOT_RUN, INTERRUPTED: NOT_RUN, KERNEL_DIED: KILLED}
-    return known.get(error) or (OUT_OF_MEMORY if _NO_MEMORY.search(error) else FAILED)
+    return known.get(error) or (OUT_OF_MEMORY if NO_MEMORY.search(error) else FAILED)
 
 
 def _absent(results: Results) -> list[list[str]]:
