@@ -27,6 +27,11 @@ GROUP_WARPS = gl.constexpr(4)
 # Per thread. The three warpgroups have 504 between them, and the first consumer gets what the other two leave.
 CONSUMER_REGISTERS, PRODUCER_REGISTERS = gl.constexpr(232), gl.constexpr(40)
 
+if hasattr(tma, "async_load"):  # from Triton 3.8; 3.9 refuses the older names
+    _async_load, _async_store = tma.async_load, tma.async_store
+else:
+    _async_load, _async_store = tma.async_copy_global_to_shared, tma.async_copy_shared_to_global
+
 
 class Sizes(NamedTuple):
     """What is compiled in."""
@@ -98,8 +103,8 @@ def _load_operands(
         mbarrier.wait(pipe.empty.index(stage), (step // STAGES + 1) & 1)  # the lap before; a new barrier lets 1 pass
         loaded = pipe.full.index(stage)
         mbarrier.expect(loaded, weights.block_type.nbytes + features.block_type.nbytes)
-        tma.async_copy_global_to_shared(weights, [row, k], loaded, pipe.weights.index(stage))
-        tma.async_copy_global_to_shared(features, [item, k, column], loaded, pipe.features.index(stage))
+        _async_load(weights, [row, k], loaded, pipe.weights.index(stage))
+        _async_load(features, [item, k, column], loaded, pipe.features.index(stage))
 
 
 @gluon.jit
@@ -211,7 +216,7 @@ def _consume(
                 staging.store(_rearrange(halves[side], shared[side], staging) + shared[side])
                 hopper.fence_async_shared()
                 tl.debug_barrier()  # one thread begins the store, once all have fenced their part
-                tma.async_copy_shared_to_global(out, [item, row, column + side * WIDTH], outgoing)
+                _async_store(out, [item, row, column + side * WIDTH], outgoing)
     tma.store_wait(0)
 
 
@@ -301,6 +306,6 @@ def launch(
             _in_blocks(w_cand, rows, depth), _in_blocks(cand, 1, depth, columns),
             _in_blocks(out, 1, rows, columns // 2), user_results, flags, cand_to_user, users, candidates,
             m, n, row_tiles, tiles, ceil_div(k_user, depth), ceil_div(k_cand, depth), stages,
-            num_warps=GROUP_WARPS.value, launch_cooperative_grid=True,
+            num_warps=GROUP_WARPS.value, launch_cooperative_grid=True, enable_fp_fusion=True,
         )  # fmt: skip
     return out
