@@ -39,13 +39,51 @@ find_python() {
     die "needs Python 3.11 or later. Put one on PATH, or name it in PYTHON."
 }
 
+# Names the cards on standard input, and fails unless each is known to be older than sm_75.
+all_too_old() {
+    local name capability names=
+    while IFS=, read -r _ _ name capability; do
+        [[ $capability =~ ([0-9]+)\.([0-9]) && ${BASH_REMATCH[1]}${BASH_REMATCH[2]} -lt 75 ]] || return
+        names+="${names:+ and }${name# } (compute capability${capability})"
+    done
+    echo "$names"
+}
+
+# The cards that CUDA_VISIBLE_DEVICES may mean. CUDA numbers them as nvidia-smi does only under PCI_BUS_ID.
+visible_cards() {
+    local wanted=${CUDA_VISIBLE_DEVICES-} entry index uuid rest
+    [[ $wanted == GPU-* || ($wanted && ${CUDA_DEVICE_ORDER-} == PCI_BUS_ID) ]] || { echo "$cards" && return; }
+    while IFS=', ' read -r index uuid rest; do
+        for entry in ${wanted//,/ }; do
+            [[ $entry != "$index" && $uuid != "$entry"* ]] || echo "$index, $uuid, $rest"
+        done
+    done <<<"$cards"
+}
+
+asks_for_cpu() {
+    [[ ${CUDA_VISIBLE_DEVICES-0} =~ ^\ *(-1)?\ *$ || " $* " == *" -p device cpu "* || " $* " == *"device=cpu "* ]]
+}
+
+refuse_old_cards() {
+    local names problem advice=
+    if [[ $cuda_major && $cuda_major -lt 12 ]]; then # such a driver may not know compute_cap
+        problem="the NVIDIA driver supports only CUDA $cuda_major. The kernels need driver 525 or later, and"
+    elif names=$(all_too_old <<<"$(visible_cards)"); then
+        problem="cannot use $names. The kernels need"
+        [[ -z ${KAGGLE_KERNEL_RUN_TYPE-} ]] || advice=" On Kaggle, choose the T4 accelerator."
+    else
+        return 0
+    fi
+    die "$problem compute capability 7.5 or later: a T4, an RTX 20 or anything newer.$advice" \
+        "To use the CPU instead, run: CUDA_VISIBLE_DEVICES= $invocation"
+}
+
 # Prints cpu, cuda12 or cuda13. Hiding the GPU does not change the answer, so it never forces a reinstall.
+# Both CUDA sets support sm_75 to sm_120.
 flavour() {
-    local major
-    major=$(nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9][0-9]*\).*/\1/p' | head -n 1) || true
-    if [[ -z $major || $major -lt 12 ]]; then
-        echo cpu # if there is a GPU after all, kernelproof says what is wrong with its driver
-    elif [[ $major -eq 12 ]]; then
+    if [[ -z $cuda_major || $cuda_major -lt 12 ]] || all_too_old <<<"$cards" >/dev/null; then
+        echo cpu # if a GPU is there but nvidia-smi fails, kernelproof says what is wrong with its driver
+    elif [[ $cuda_major -eq 12 ]]; then
         echo cuda12
     else
         echo cuda13
@@ -54,11 +92,11 @@ flavour() {
 
 # Prints what the active environment lacks for this mode, or nothing if it will do.
 shortfall() {
-    "$python" - "$mode" "$flavour" <<'END'
+    "$python" - "$mode" "$flavour" "$device" <<'END'
 import sys
 from importlib import metadata, util
 
-mode, flavour = sys.argv[1:]
+mode, flavour, device = sys.argv[1:]
 needed = "torch numpy tiktoken huggingface_hub transformers pandas pyarrow seaborn papermill ipykernel rich".split()
 needed += ["sklearn", "psutil", "jinja2", "yaml", "pydantic"]
 needed += {"test": ["pytest", "hypothesis", "cloudpickle", "setuptools"], "lab": ["jupyterlab"]}.get(mode, [])
@@ -69,7 +107,7 @@ for name, oldest in ("torch", (2, 10)), ("transformers", (5, 0)):
     if tuple(map(int, metadata.version(name).split(".")[:2])) < oldest:
         print(f"Its {name} is too old.")
         sys.exit()
-if flavour != "cpu" and mode not in ("doctor", "figures", "report", "docs"):
+if flavour != "cpu" and device == "gpu" and mode != "doctor":
     from kernelproof.gpu.device import GpuUnusableError, resolve_device
 
     try:
@@ -83,6 +121,7 @@ make_venv() {
     local wanted extras=dev,$flavour base
     wanted="$flavour $(cat "$root/pyproject.toml" "$root"/constraints/*.txt | cksum) $root"
     [[ -x $venv/bin/python && $(cat "$stamp" 2>/dev/null) == "$wanted" ]] && return
+    [[ $device == cpu ]] || refuse_old_cards
     [[ $flavour == cpu ]] && extras=dev,nvrtc,fbgemm-cpu
     if [[ -e $venv && ! -e $stamp ]]; then
         die ".venv was not made by this script. Move it away, or activate it and run: pip install -e '.[$extras]'"
@@ -113,12 +152,23 @@ install() (
 )
 
 mode=run
+printf -v invocation '%q ' "$0" "$@"
+invocation=${invocation% }
 case ${1-} in
 -h | --help) usage && exit ;;
 run | lab | sweep | figures | report | doctor | test | docs | setup) mode=$1 && shift ;;
 -* | '') ;;
 *) usage >&2 && die "unknown command: $1" ;;
 esac
+
+cuda_major=$(nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9][0-9]*\).*/\1/p' | head -n 1) || true
+cards=$(nvidia-smi --query-gpu=index,uuid,name,compute_cap --format=csv,noheader 2>/dev/null) || cards=
+device=gpu
+if [[ $mode =~ figures|report|docs || " $* " =~ \ (-h|--help)\  ]] || asks_for_cpu "$@"; then
+    device=cpu
+elif [[ $mode != doctor ]]; then # which has more to say, unless it must be installed first
+    refuse_old_cards
+fi
 
 python=$(find_python)
 flavour=$(flavour)

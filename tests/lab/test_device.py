@@ -1,9 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from kernelproof.cli import main
 from kernelproof.gpu import device
-from kernelproof.gpu.card import Card
+from kernelproof.gpu.card import Card, emulate
 from kernelproof.gpu.device import GpuUnusableError, gpu_facts, resolve_device
 from kernelproof.lab.project import card_nickname
 
@@ -48,7 +50,8 @@ def test_a_working_gpu_comes_back_with_its_index(machine, asked):
         ({"capability": (6, 0)}, r'capability 6\.0.*7\.5 or later.*device="cpu"'),
         ({"capability": (7, 0), "cupy": None}, r"capability 7\.0"),
         ({"capability": (6, 1), "starts": False, "torch_cuda": None}, r"capability 6\.1"),
-        ({"cupy": None}, "pip install .cupy-cuda13x"),
+        ({"capability": (12, 0), "torch_cuda": "12.6", "cupy": 12}, r"Blackwell needs CUDA 12\.8"),
+        ({"cupy": None}, "pip install cupy-cuda13x`"),
         ({"cupy": 12}, "Uninstall cupy-cuda12x"),
     ],
 )
@@ -59,6 +62,39 @@ def test_an_unusable_gpu_is_an_error_with_the_remedy(machine, software, remedy, 
     assert resolve_device("cpu") == torch.device("cpu")
     assert main(["doctor"]) == 1
     assert "UNUSABLE" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("starts", [True, False])
+def test_kaggles_p100_is_told_to_choose_the_t4(machine, monkeypatch, capsys, starts):
+    machine(capability=(6, 0), torch_cuda="12.8", cupy=12, starts=starts)
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
+    assert main(["doctor"]) == 1
+    said = capsys.readouterr().out
+    assert "On Kaggle, choose the T4" in said and "ready" not in said
+
+
+@pytest.mark.parametrize("setting", [None, "sm_75,15GB"])
+def test_doctor_shows_the_cards_limits_and_says_when_it_is_emulated(machine, monkeypatch, capsys, setting):
+    machine()
+    card = Card("NVIDIA H100", (9, 0), 132, 227 * 1024, 228 * 1024, 85 * 10**9)
+    card = emulate(card, setting) if setting else card
+    for module in "kernelproof.gpu.device", "kernelproof.gpu.card":
+        monkeypatch.setattr(f"{module}.card_of", lambda chosen: card)
+    monkeypatch.setattr("kernelproof.gpu.card.free_memory", lambda chosen: 14e9)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda chosen: SimpleNamespace(L2_cache_size=2**25))
+    assert main(["doctor"]) == 0
+    said = capsys.readouterr().out
+    limits = ["14.0 of 15.0 GB", "64 KB", "slow float64"] if setting else ["14.0 of 85.0 GB", "227 KB", "132 SMs"]
+    assert all(limit in said for limit in limits)
+    assert ("EMULATED" in said) == bool(setting)
+
+
+def test_doctor_names_a_wrong_emulation_setting(machine, monkeypatch, capsys):
+    machine()
+    real = device.card_of(None)
+    monkeypatch.setattr(device, "card_of", lambda chosen: emulate(real, "t4"))
+    assert main(["doctor"]) == 1
+    assert "KERNELPROOF_EMULATE: expected" in capsys.readouterr().out
 
 
 def test_hiding_the_gpu_chooses_the_cpu(machine, monkeypatch):

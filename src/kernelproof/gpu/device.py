@@ -40,7 +40,7 @@ def resolve_device(device: Device = None) -> torch.device:
         raise ValueError(f"device: there is no cuda:{index}; torch sees {torch.cuda.device_count()} GPU(s)")
     chosen = torch.device("cuda", index)
     card = card_of(chosen)
-    if problem := _age_problem(card.name, card.capability) or _cupy_problem():
+    if problem := _age_problem(card.name, card.capability) or _build_problem(card.capability) or _cupy_problem():
         raise GpuUnusableError(f"{problem} {_USE_THE_CPU}")
     return chosen
 
@@ -146,9 +146,21 @@ def _torch_problem() -> str | None:
 def _age_problem(name: str, capability: tuple[int, ...]) -> str | None:
     if capability >= OLDEST:
         return None
+    advice = " On Kaggle, choose the T4 accelerator." if "KAGGLE_KERNEL_RUN_TYPE" in os.environ else ""
     return (
         f"{name} has compute capability {capability[0]}.{capability[1]}, and the kernels need "
-        f"{OLDEST[0]}.{OLDEST[1]} or later: a T4, an RTX 20 or anything newer."
+        f"{OLDEST[0]}.{OLDEST[1]} or later: a T4, an RTX 20 or anything newer.{advice}"
+    )
+
+
+def _build_problem(capability: tuple[int, int]) -> str | None:
+    """torch starts on a card that is newer than its kernels, and fails at the first launch."""
+    built_for = tuple(map(int, re.findall(r"\d+", torch.version.cuda or "")))
+    if not built_for or built_for >= (12, 8) or capability < (10, 0):
+        return None
+    return (
+        f"Blackwell needs CUDA 12.8 or later, and this torch is built for {torch.version.cuda}. "
+        "Run `pip uninstall torch`, then install kernelproof again with its `cuda12` or `cuda13` extra."
     )
 
 
@@ -156,7 +168,7 @@ def _cupy_problem() -> str | None:
     if torch.version.cuda is None:
         return "This build of torch drives a GPU through something other than CUDA; the kernels need an NVIDIA GPU."
     needed = _major(torch.version.cuda)
-    install = f'`pip install "cupy-cuda{needed}x[ctk]"`'
+    install = f"`pip install cupy-cuda{needed}x`"
     try:
         found = _cupy_cuda_major()
     except (ImportError, RuntimeError) as error:
