@@ -56,30 +56,12 @@ def test_the_family_is_seeded_and_varied():
     assert len(workloads.SHARD.tables) == len(workloads.SHARD.bags) == 66
 
 
-@pytest.mark.parametrize(("memory", "unchanged"), [(80e9, True), (8e9, False)])
-def test_workloads_shrink_only_on_a_smaller_card(memory, unchanged):
-    run = Run("34_tbe_step", device="cpu")
-    run.on_gpu, run.profile, run.machine["gpu"] = True, "full", {"memory_bytes": int(memory)}
-    fitted = workloads.fit(run, workloads.everything())
-    assert (fitted == workloads.everything()) == unchanged
-    assert (fitted[0].name == workloads.UNIFORM.name) == unchanged
-    assert max(w.table_bytes for w in fitted) * 6 < memory
-
-
 def test_the_example_has_the_statistics_that_the_post_gives():
     example = workloads.EXAMPLE
     one_table = replace(example, rows=example.rows[:1], widths=(4,), bags=example.bags[:1])
     counts, tables = batches.generate(one_table, CPU).indices.unique(return_counts=True)[1], len(example.rows)
     found = [tables * example.batch, tables * int(counts.sum()), tables * len(counts), int(counts.max())]
     assert found == pytest.approx([4.2e6, 83e6, 3e6, 125e3], rel=0.03)
-
-
-def test_the_shards_have_the_examples_batch_and_fit_a_large_card():
-    run = Run("30_tbe_forward", device="cpu")
-    run.on_gpu, run.profile, run.machine["gpu"] = True, "full", {"memory_bytes": int(80e9)}
-    shards = workloads.shards(run)
-    assert len({shard.name for shard in shards}) == workloads.ALL_SHARDS
-    assert {shard.batch for shard in shards} == {131_072}
 
 
 def test_only_a_small_table_with_long_bags_takes_the_histogram():

@@ -16,7 +16,7 @@ from marks import thorough
 from torchrec_stand_in import write_release
 
 from kernelproof.lab import Run, Suite, style
-from kernelproof.lab.bench import benchmark
+from kernelproof.lab.bench import benchmark, sizing
 from kernelproof.lab.bench.suite import Measurements
 from kernelproof.lab.bench.tidy import select
 from kernelproof.lab.results import load_results, provenance
@@ -92,6 +92,7 @@ def made_up_gpu(monkeypatch):
         return replace(ours, module=module)
 
     monkeypatch.setattr(Design, "build", design)
+    monkeypatch.setattr(sizing, "room", lambda device: 79e9)
     monkeypatch.setattr("fbgemm_gpu.__variant__", "cuda")
     monkeypatch.setattr(Run, "__init__", start)
     monkeypatch.setattr(benchmark, "measure", clock)
@@ -295,6 +296,21 @@ class TestVerdicts:
         assert all(found["design"] is None and "needs the CUDA build" in found["reason"] for found in claims)
         assert EMBEDDING_BAG in set(results.tables["samples"]["contender"])
 
+    @pytest.mark.parametrize("profile", ["lean", thorough("full")])
+    @pytest.mark.parametrize("name", ["31_tbe_backward", *map(thorough, ["30_tbe_forward", "32_tbe_overheads"])])
+    def test_on_a_small_card_every_claim_is_judged_and_lists_its_cuts(
+        self, run_cells, name, profile, corpus, monkeypatch
+    ):
+        def tiny_step(step, workload, *arguments, real=passes.Step.__init__, **options):
+            real(step, workload.within(Limits(1 << 18, 1 << 15, tables=2)), *arguments, **options)
+
+        monkeypatch.setattr(passes.Step, "__init__", tiny_step)
+        monkeypatch.setattr(update_kernels, "kernel_seconds", lambda *_: [1e-3])
+        monkeypatch.setattr(sizing, "room", lambda device: 7e9)
+        findings = run_cells(name, profile=profile, corpus=corpus).manifest["findings"].values()
+        assert findings and all(found["design"] for found in findings)
+        assert all("the number of tables is" in "; ".join(found["departures"]) for found in findings)
+
     @pytest.mark.parametrize("name", ["30_tbe_forward", "31_tbe_backward", "32_tbe_overheads"])
     def test_the_recorded_samples_give_the_recorded_findings(self, run_cells, name, corpus, monkeypatch, tmp_path):
         recorded = load_results(RECORDED / name)
@@ -307,7 +323,6 @@ class TestVerdicts:
             return Measurements(rows, select(checks, case=cases))
 
         monkeypatch.setattr(Suite, "measure", replay)
-        monkeypatch.setattr(Bags, "scaled", lambda workload, _: workload)
         monkeypatch.setattr(workloads, "SEGMENT_LENGTHS", SEGMENT_LENGTHS)
         note = recorded.manifest["parameters"]["fbgemm_note"]
         given = {"corpus": corpus, "fbgemm_note": note, "authors_code": write_release(tmp_path / "authors")}

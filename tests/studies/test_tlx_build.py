@@ -2,6 +2,7 @@
 
 import copy
 from pathlib import Path
+from types import SimpleNamespace
 
 import notebook_cells
 import pytest
@@ -26,7 +27,7 @@ interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton compi
 
 
 def defined(old="", new=""):
-    names = {"torch": torch, "triton": triton, "tl": triton.language}
+    names = {"torch": torch, "triton": triton, "tl": triton.language, "run": SimpleNamespace(on_turing=False)}
     for cell in code_cells(PATH):
         if cell.id in ("joined", "decomposed", "padded", "kernel"):
             notebook_cells.execute(cell.source.replace(old, new), names)
@@ -62,7 +63,7 @@ def test_every_step_is_the_definition(kernel_device, sizes):
             assert torch.equal(names[step](*arguments).cpu(), exact.half()), step
 
 
-@pytest.mark.parametrize("architecture", [thorough(80), thorough(89), thorough(90)])
+@pytest.mark.parametrize("architecture", [75, *map(thorough, [80, 86, 89, 90, 100, 120])])
 def test_the_kernel_and_the_suggested_changes_compile(architecture):
     check_compile_script("compile_tlx_notebook.py", architecture)
 

@@ -6,6 +6,7 @@ import torch
 from marks import thorough
 from triton_scripts import check_compile_script
 
+from kernelproof.gpu.card import card_of
 from kernelproof.studies.tlx import design
 
 GPU = torch.device("cuda")
@@ -13,6 +14,8 @@ NAMES = "w_user", "w_cand", "user", "cand", "cand_to_user"
 # M, N, K of a user, K of a candidate
 PUBLISHED = 433, 256, 1184, 872
 RAGGED = 131, 136, 8, 72  # no side fills its last tile, and K is shorter than any pipeline
+
+ALL_FUSED_SETTINGS = *design.FUSED_SETTINGS, *design.NARROW_FUSED_SETTINGS, *design.TURING_FUSED_SETTINGS
 
 each_step = pytest.mark.parametrize("step", [design.fused, design.persistent], ids=["fused", "persistent"])
 
@@ -45,7 +48,9 @@ def assert_bad_input_stays_in_its_candidate(step, device):
     assert torch.equal(out[:3], clean[:3]) and out[3].isnan().all()
 
 
-def skip_unless_it_runs(step):
+def skip_unless_it_runs(step, settings=None):
+    if settings in ALL_FUSED_SETTINGS and settings not in design.fused_settings(card_of(GPU)):
+        pytest.skip("for another card")
     if step is design.persistent and (obstacle := design.persistent_obstacle(torch.empty(1, 8, 8, device=GPU))):
         pytest.skip(obstacle)
 
@@ -58,7 +63,7 @@ def interpreter():
     return torch.device("cpu")
 
 
-@pytest.mark.parametrize("settings", [design.FUSED_SETTINGS[0], design.FUSED_SETTINGS[-1]], ids=str)
+@pytest.mark.parametrize("settings", [design.FUSED_SETTINGS[0], *design.TURING_FUSED_SETTINGS], ids=str)
 @pytest.mark.parametrize(
     ("sizes", "users", "candidates"), [(RAGGED, 3, 4), ((1, 1, 8, 8), 1, 1), ((128, 13, 72, 128), 5, 5)]
 )
@@ -117,6 +122,11 @@ def test_both_steps_compile_once_and_cleanly(arguments):
     check_compile_script("compile_tlx_design.py", *arguments.split())
 
 
+@pytest.mark.parametrize("architecture", [*map(thorough, [75, 80, 86, 89, 90, 100, 120])])
+def test_step_3_fits_every_card(architecture):
+    check_compile_script("compile_tlx_cards.py", architecture)
+
+
 @pytest.mark.thorough
 def test_a_readers_settings_reach_the_compiled_kernels():
     settings = "bf16:64,256,32:4:2", "fp16:256,64,64:4:3", "fp16:64,16,16:4:8", "fp16:256,128,64:8:2"
@@ -128,6 +138,8 @@ def test_a_readers_settings_reach_the_compiled_kernels():
 @each_step
 def test_a_readers_tile_is_right_with_two_stages(step, tile):
     skip_unless_it_runs(step)
+    if card_of(GPU).architecture == 75:
+        pytest.skip("these tiles are for tensor cores")
     settings = design.FusedSettings(*tile, 2, 4) if step is design.fused else design.PersistentSettings(*tile, 2)
     inputs = draw(PUBLISHED, 15, 100, GPU)
     assert_right(step(*inputs, settings), *inputs)
@@ -136,11 +148,11 @@ def test_a_readers_tile_is_right_with_two_stages(step, tile):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("step", "settings"),
-    [pytest.param(design.fused, each, id=f"fused {each}") for each in design.FUSED_SETTINGS]
+    [pytest.param(design.fused, each, id=f"fused {each}") for each in ALL_FUSED_SETTINGS]
     + [pytest.param(design.persistent, each, id=f"persistent {each}") for each in design.PERSISTENT_SETTINGS],
 )
 def test_every_setting_is_right_at_the_published_sizes(step, settings):
-    skip_unless_it_runs(step)
+    skip_unless_it_runs(step, settings)
     for users, candidates in (1, 1), (15, 100), (70, 70):
         inputs = draw(PUBLISHED, users, candidates, GPU)
         assert_right(step(*inputs, settings), *inputs)

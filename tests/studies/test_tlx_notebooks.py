@@ -1,7 +1,8 @@
 """The linear compression notebooks' own cells at small sizes: as a CPU runs them, and with a made-up GPU."""
 
+import math
 import sys
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
 
 import ikbo_stand_in
@@ -9,6 +10,7 @@ import matplotlib.pyplot as plt
 import pandas as pd
 import pytest
 import torch
+from counted_memory import CountedMemory
 from lce_cells import YOURS, with_yours
 from marks import thorough
 
@@ -216,6 +218,58 @@ def test_a_card_that_is_too_small_gives_reasons(run_cells, made_up_gpu, monkeypa
     results = run_cells(name)
     assert "ran out of memory" in set(results.tables["left_out"]["reason"])
     assert all("ran out of memory" in found["reason"] for found in results.manifest["findings"].values())
+
+
+@pytest.fixture
+def with_memory(run_cells, made_up_gpu, monkeypatch):
+    """Runs a notebook on a card that holds so many times the candidates' features."""
+    monkeypatch.setattr(hardware, "ceilings", lambda run, real=hardware.ceilings: unlimited(real, run))
+    memory = CountedMemory()
+
+    def unlimited(action, *arguments):
+        limit, memory.limit = memory.limit, math.inf
+        found, memory.limit = action(*arguments), limit
+        return found
+
+    def run(name, times, **parameters):
+        memory.limit = times * 2 * SMALL.batch * SMALL.k_cand * SMALL.n
+        with memory:
+            return run_cells(name, **parameters)
+
+    return run
+
+
+@pytest.mark.parametrize(("times", "cut"), [thorough(19, False), (12, True)])
+def test_on_a_small_card_the_batch_is_cut_last_and_no_claim_is_lost(with_memory, times, cut):
+    results = with_memory(LADDER, times)
+    assert set(measured(results, "design")) == set(ladder.CLAIMS)
+    assert ladder.APART in departures(results, "tlx.total")
+    assert ("not 64, to fit" in departures(results, "tlx.total")) == cut == results.tables["published"].empty
+    assert "ran out of memory" not in reasons(results).values()
+    assert {p.JOINED, p.OURS_BF16} <= set(results.tables["samples"]["contender"])
+    assert any(case.startswith(other_work.BACKWARD) for case in results.tables["other_work"]["case"])
+
+
+@pytest.mark.thorough
+def test_a_readers_shape_is_never_cut(with_memory, shown):
+    results = with_memory(LADDER, 12, lce_shape=list(astuple(SMALL)))
+    assert not any("to fit" in note for note in results.manifest.get("departures", ()))
+    assert any(f"{SMALL} does not fit" in html for html in shown)
+
+
+@pytest.mark.thorough
+def test_on_a_small_card_every_model_is_served(with_memory):
+    results = with_memory(SERVICE, 25, profile="full")
+    assert results.tables["gains"]["case"].nunique() == len(service.SIZES)
+    assert "not 64, to fit" in results.manifest["departures"][0]
+
+
+def test_without_tensor_cores_in_triton_step_3_is_measured_and_not_judged(run_cells, not_hopper, monkeypatch):
+    monkeypatch.setattr(Run, "on_turing", True)
+    results = run_cells(LADDER, dtype="bf16")
+    assert set(measured(results, "design")) == {"tlx.decomposed", "tlx.padded"}
+    assert "no tensor cores on sm_75" in (reason := results.manifest["findings"]["tlx.fused"]["reason"])
+    assert "1.2× here" in reason and "no bf16 instructions" in departures(results, "tlx.padded")
 
 
 def test_where_a_request_is_the_sum_of_its_parts_the_prediction_is_exact(run_cells, made_up_gpu):

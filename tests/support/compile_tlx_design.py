@@ -54,7 +54,3 @@ for choice in choices:
     assert len(signals) >= 8 and all(events[place - 1] == "bar.sync" for place in signals), events
     polls = [place for place, event in enumerate(events) if event == "acquire"]
     assert len(polls) >= 2 and all(events[place + 1] == "bar.sync" for place in polls), events
-
-older = compile_only.pretend(89)  # step 3 does not need Hopper
-call(design.fused, design.FUSED_SETTINGS[0], 2, 3)
-assert len(older.compiled) == 1

@@ -4,6 +4,7 @@ import contextlib
 import io
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import compile_only
 import notebook_cells
@@ -18,11 +19,12 @@ card = compile_only.pretend(int(sys.argv[1]))
 triton.knobs.compilation.always_compile = True  # a cached kernel comes without the assembler's log
 triton.knobs.nvidia.dump_ptxas_log = True
 cells = {cell.id: cell.source for cell in code_cells(Path(__file__).parents[2] / "notebooks/05_build_lce.ipynb")}
+run = SimpleNamespace(on_turing=card.architecture == 75)
 inputs = generate(Shape(batch=1), torch.device("cpu"))  # the batch is not compiled in
 
 
 def compiled(changes, padded=True):
-    source, names = cells["kernel"], {"torch": torch, "triton": triton, "tl": tl}
+    source, names = cells["kernel"], {"torch": torch, "triton": triton, "tl": tl, "run": run}
     for old, new in changes.items():
         assert old in source, old
         source = source.replace(old, new)
@@ -36,7 +38,10 @@ def compiled(changes, padded=True):
 
 
 ptx, log = compiled({})
-assert ("wgmma.mma_async" if card.architecture == 90 else "mma.sync") in ptx
+if run.on_turing:  # it fits, which the launch has checked. The suggested changes are about tensor cores
+    assert "mma" not in ptx, "Triton now uses tensor cores here, so the notebook's smaller tile and its note can go"
+    sys.exit()
+assert {90: "wgmma.mma_async", 100: "tcgen05.mma"}.get(card.architecture, "mma.sync") in ptx
 assert "st.global.v4" in ptx and "cp.async.cg" in ptx and "cp.async.ca" not in ptx, "only 16 bytes at a time"
 assert " 0 bytes spill stores" in log, log
 assert " 0 bytes spill stores" in compiled({"128, 128, 64": "128, 256, 64", "num_warps=4": "num_warps=8"})[1]

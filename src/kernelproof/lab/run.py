@@ -147,6 +147,11 @@ class Run:
             return lean
         return full if self.profile == "full" else quick
 
+    @property
+    def on_turing(self) -> bool:
+        """Whether the card is sm_75, real or emulated. It has no bf16, and Triton uses no tensor cores there."""
+        return self.on_gpu and self.machine["gpu"].get("capability") == "7.5"
+
     def require_positive(self, *names: str) -> None:
         """For parameters that count something, and may be None or a list."""
         for name in names:

@@ -18,7 +18,7 @@ from kernelproof.studies.fbtriton.providers import (
     PUBLISHED,
     RELEASE,
 )
-from kernelproof.studies.fbtriton.workloads import ALL_SHARDS, BAND, SCALED, Bags
+from kernelproof.studies.fbtriton.workloads import ALL_SHARDS, BAND, SCALED, Bags, cut_notes, histogram_table
 
 OWN_SHAPE = "our own shape; the post names none"
 NO_BLACKWELL = "without the design's Blackwell-only parts"
@@ -57,12 +57,15 @@ def judge_forward(suite: Suite, shards: Sequence[Bags], samples: pd.DataFrame) -
     workloads = [
         "our own shards; the post's 307 are not public",
         f"only {compared} of our {ALL_SHARDS} shards were compared" if compared < ALL_SHARDS else "",
-        "the shards were scaled down" if any(shard.name.endswith(SCALED) for shard in shards) else "",
+        "the shards were scaled down" if any(w.name.endswith(SCALED) and not w.uncut for w in shards) else "",
+        *cut_notes(suite.run, shards),
     ]
+    has_histogram = any(histogram_table(shard.tables, shard.bags) is not None for shard in shards)
     notes = [
         *(["one workload says little about the post's median of 307"] if shards[0].own else workloads),
         f"against FBGEMM's defaults; against its fastest settings, {number(tuned.value)}×" if tuned else "",
         "on stock Triton, with its optional fused bounds check wherever that is faster" if name == RELEASE else "",
+        "its histogram gets no tensor cores from Triton on this card" if has_histogram and suite.run.on_turing else "",
     ]
     estimate = speedup_if_timed if shards[0].own else median_speedup
     design, ours = (estimate(samples, each, over) for each in (name, OURS))
@@ -88,7 +91,7 @@ def judge_best(
     best, span = table.loc[table["speedup"].idxmax(), "case"], (table["speedup"].min(), table["speedup"].max())
     chosen = f"the best of {len(table)} shapes{'' if cases[0].own else ' of our own'}: {best}"
     alone = cases[0].own and len(table) == 1
-    departures = ["" if alone else chosen, *notes, *caveats(suite, samples, name, over)]
+    departures = ["" if alone else chosen, *cut_notes(suite.run, cases), *notes, *caveats(suite, samples, name, over)]
     conditions = {"departures": departures, "span": None if alone else span}
     suite.judge_speedup(claim, samples, best, name, over=over, ours=OURS_LATE_SORT, **conditions)
     if cases[0].own:
@@ -108,7 +111,7 @@ def judge_short_runs(suite: Suite, sweep: Sequence[Bags], samples: pd.DataFrame)
     again = ", ".join(f"{run:g} ({number(gain)}×)" for run, gain in later.items())
     no_loss = "it does not lose on the shortest runs here" if design and not design.low else ""
     found = "; ".join(filter(None, [no_loss, f"it is behind at runs of {again}" if again else ""]))
-    notes = [found, "" if sweep[0].own else OWN_SHAPE, NO_BLACKWELL]
+    notes = [found, "" if sweep[0].own else OWN_SHAPE, *cut_notes(suite.run, sweep), NO_BLACKWELL]
     departures = [*notes, *caveats(suite, samples, name, FBGEMM)]
     suite.judge(claim, design, ours=ours, case=sweep[0], needs=(name, FBGEMM), departures=departures)
 
@@ -122,6 +125,7 @@ def judge_early_sort(suite: Suite, case: Bags, samples: pd.DataFrame, pairs: dic
     shape = "a shape like the post's example; the post's own is unnamed" + SCALED * case.name.endswith(SCALED)
     notes = [
         "" if case.own else shape,
+        *cut_notes(suite.run, [case]),
         "the switch moves the sort along one stream, and nothing else runs beside it here",
     ]
     departures = [*notes, *caveats(suite, rows, name, pairs[name])]

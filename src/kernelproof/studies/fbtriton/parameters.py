@@ -1,7 +1,7 @@
 """What the embedding notebooks' parameters ask for: a workload of the reader's own, and the departures."""
 
-import math
 import re
+from bisect import bisect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from kernelproof.lab import Run
-from kernelproof.lab.bench.host import host_bytes
 from kernelproof.lab.validation import DTYPES, one_of
-from kernelproof.studies.fbtriton import recorded, workloads
+from kernelproof.studies.fbtriton import footprint, recorded, workloads
 from kernelproof.studies.fbtriton.recorded import TableShape
 from kernelproof.studies.fbtriton.workloads import THRESHOLD, Bags
 from kernelproof.tbe.layout import MAX_ROWS, MAX_WIDTH
@@ -23,13 +22,14 @@ MOST_INTERPRETED = 512  # lookups, which take the interpreter a few minutes
 _MOST = {"tables": MOST_TABLES, "rows": MAX_ROWS, "width": MAX_WIDTH, "batch": 2**24, "bag": 2**16}
 _SHAPE = ("table_shapes", "rows", "tables", "width", "batch", "bag", "skew", "indices")
 _DECIDES = {"table_shapes": ("tables", "rows", "width"), "indices": ("bag", "skew")}
+_FIXED_BY = {"tables": ("table_shapes",), "rows": ("table_shapes",), "batch": ("indices",)}  # besides themselves
 _SPELLING = "ROWSxWIDTH for each table, as in 1000x64,50x8; 26x1000x64 for 26 alike; or COLUMN=1000x64"
 
 
 def own_workload(run: Run, usual: Bags) -> Bags | None:
     """Checks the parameters and lists their departures. Returns the workload that they describe, if they describe one.
 
-    What they leave open is as in `usual`, at the profile's size. What they give is never scaled.
+    What they leave open is as in `usual`, at the profile's size or cut to fit. What they give is never scaled.
     """
     given = _given(run)
     _validate(given)
@@ -40,7 +40,9 @@ def own_workload(run: Run, usual: Bags) -> Bags | None:
         if threshold not in (None, THRESHOLD)
         else "",
         f"on {'the lookups of ' * bool(own.recorded)}{own}" if own else "",
+        *workloads.cut_notes(run, [own] if own else []),
         f"{dtype} tables, not fp16" if dtype != "fp16" else "",
+        "this card has no bf16 instructions" if dtype == "bf16" and run.on_turing else "",
         f"our layer's run_threshold is {threshold:,}" if threshold else "",
     )
     return own
@@ -50,7 +52,8 @@ def tutorial_workload(run: Run) -> Bags:
     """`own_workload` for kernels in cells, which without a GPU must be small enough for Triton's interpreter."""
     usual = workloads.TUTORIAL if run.on_gpu else workloads.TUTORIAL_INTERPRETED
     workload = own_workload(run, usual) or _workload(run, usual, _given(run))
-    if not run.on_gpu and (lookups := workload.batch * sum(workload.bags)) > MOST_INTERPRETED:
+    run.depart(*workloads.cut_notes(run, [workload]))
+    if not run.on_gpu and (lookups := workload.lookups) > MOST_INTERPRETED:
         name = _blamed(_given(run), "batch", "bag", "tables")
         raise ValueError(f"{name}: without a GPU, tables × batch × bag may be {MOST_INTERPRETED}, not {lookups:,}")
     return workload
@@ -107,7 +110,7 @@ def _validate(given: Mapping[str, Any]) -> None:
 
 
 def _workload(run: Run, usual: Bags, given: Mapping[str, Any]) -> Bags:
-    (base,) = workloads.fit(run, [usual], for_torch=False)
+    base = workloads.for_profile(run, usual)
     if "table_shapes" in given:
         shapes = table_shapes(given["table_shapes"])
     else:
@@ -118,9 +121,10 @@ def _workload(run: Run, usual: Bags, given: Mapping[str, Any]) -> Bags:
     own = replace(own, batch=given.get("batch", base.batch))
     if "skew" in given:
         own = replace(own, skew=float(given["skew"]), segments=None)
-    own = _with_lookups(run, own, shapes, given) if "indices" in given else replace(own, name=_name(own))
-    _require_room(run, own, given)
-    return own
+    if "indices" in given:
+        return _largest(run, _with_lookups(run, own, shapes, given), given)
+    own = _largest(run, own, given)
+    return replace(own, name=_name(own))
 
 
 def _with_lookups(run: Run, tables: Bags, shapes: Sequence[TableShape], given: Mapping[str, Any]) -> Bags:
@@ -148,21 +152,24 @@ def _name(workload: Bags) -> str:
     return ", ".join(filter(None, [tables, f"batch {workload.batch:,}", f"bag {workload.bags[0]:,}", law]))
 
 
-def _require_room(run: Run, own: Bags, given: Mapping[str, Any]) -> None:
-    """A host that runs out of memory kills the kernel, so that is not left to be found out."""
-    memory = run.machine["gpu"]["memory_bytes"] if run.on_gpu else host_bytes()
-    room = workloads.room(memory, for_torch=not run.on_gpu)
-    if own.table_bytes > room.table_bytes:
+def _largest(run: Run, own: Bags, given: Mapping[str, Any]) -> Bags:
+    """Cuts only what the reader left open. A host that runs out of memory kills the kernel, so that is refused here."""
+    budget = workloads.budget_of(run, for_torch=not run.on_gpu)
+    cuts = list(own.cuts([size for size, others in _FIXED_BY.items() if given.keys() & {size, *others}]))
+    if fitting := next(filter(budget.holds, cuts), None):
+        return fitting
+    least, room = cuts[-1], f"{max(budget.memory, 0) / 1e9:.3g} GB can be used here"
+    one_sample = replace(least, batch=1)
+    if footprint.reference_pooling(least) > budget.memory / 2:
+        raise ValueError(
+            f"{_blamed(given, 'indices', 'bag')}: a bag of {own.longest_bag:,} is too long to check in this memory"
+        )
+    if not budget.holds(one_sample):
         raise ValueError(
             f"{_blamed(given, 'table_shapes', 'rows', 'tables', 'width', 'dtype')}: the tables take "
-            f"{own.table_bytes / 1e9:.3g} GB. With a copy for each provider, {room.table_bytes / 1e9:.3g} GB fit"
+            f"{least.table_bytes / 1e9:.3g} GB, and {budget.needed(one_sample) / 1e9:.3g} GB with a copy for each "
+            f"provider; {room}"
         )
-    longest = int(own.recorded[1].diff().max()) if own.recorded else max(own.bags)
-    if longest * sum(own.widths) > room.elements // 8:  # the reference pads every bag of a sample to the longest
-        raise ValueError(
-            f"{_blamed(given, 'indices', 'bag')}: a bag of {longest:,} is too long to check in this memory"
-        )
-    if own.elements > room.elements:
-        name = "batch" if own.recorded else _blamed(given, "batch", "bag", "table_shapes", "tables", "width")
-        fitting = math.floor(own.batch * room.elements / own.elements)
-        raise ValueError(f"{name}: a batch of {own.batch:,} such samples does not fit here, but {fitting:,} would")
+    name = "batch" if own.recorded else _blamed(given, "batch", "bag", "table_shapes", "tables", "width")
+    most = bisect(range(1, least.batch), budget.memory, key=lambda batch: budget.needed(replace(least, batch=batch)))
+    raise ValueError(f"{name}: a batch of {least.batch:,} such samples does not fit here, but {most:,} would")

@@ -10,10 +10,12 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from kernelproof.gpu.card import card_of
 from kernelproof.lab import Process, Provider, Run, Unavailable, style
-from kernelproof.lab.bench import releases
+from kernelproof.lab.bench import releases, sizing
 from kernelproof.lab.results import provenance
 from kernelproof.lab.style import EMBEDDING_BAG, FBGEMM, FBGEMM_CPU, OURS
+from kernelproof.studies.fbtriton import footprint
 from kernelproof.studies.fbtriton.batches import Batch
 from kernelproof.studies.fbtriton.reference import EPS, FIRST_STATE, FP16_SUMS, FP32_SUMS, LR
 from kernelproof.studies.fbtriton.torch_bags import SparseEmbeddingBags
@@ -75,18 +77,21 @@ class LayerCache:
         self._layers: dict[object, Layer] = {}
 
     def get(self, provider: "EmbeddingProvider", workload: Bags, device: torch.device) -> Layer:
-        self.keep_only(workload.tables, device, workload.dtype)
-        hints = provider.hints(workload)
-        if (key := (type(provider), *hints.items())) not in self._layers:
-            self._layers[key] = provider.build(workload.tables, device, **hints)
-        return self._layers[key]
+        """A provider that is timed alone gets the others' memory if it needs it, and its layer is then not kept."""
+        crowded = provider.timed_alone and not footprint.has_room_for_torch(workload, sizing.room(device))
+        self.keep_only(() if crowded else workload.tables, device, workload.dtype)
+        hints, layers = provider.hints(workload), {} if crowded else self._layers
+        if (key := (type(provider), *hints.items())) not in layers:
+            if device.type == "cuda":  # a layer that took part of a large free block would keep all of it reserved
+                torch.cuda.empty_cache()
+            layers[key] = provider.build(workload.tables, device, **hints)
+        return layers[key]
 
     def keep_only(self, tables: Tables, device: torch.device, dtype: torch.dtype = torch.float16) -> None:
         if (tables, device, dtype) != self._key:
             self._key, self._layers = (tables, device, dtype), {}
             # A layer in a reference cycle keeps its tables, but collecting after every workload would be slow.
-            card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
-            if card and torch.cuda.memory_allocated(device) > card.total_memory // 16:
+            if device.type == "cuda" and torch.cuda.memory_allocated(device) > card_of(device).memory_bytes // 32:
                 gc.collect()
 
 

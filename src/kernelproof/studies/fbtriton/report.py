@@ -1,6 +1,6 @@
 """The tables that the embedding notebooks show."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
@@ -10,7 +10,7 @@ from kernelproof.lab.style import OURS, YOURS
 from kernelproof.studies.fbtriton import batches
 from kernelproof.studies.fbtriton.findings import caveats, gains
 from kernelproof.studies.fbtriton.providers import DESIGN, PUBLISHED, RELEASE
-from kernelproof.studies.fbtriton.workloads import Bags
+from kernelproof.studies.fbtriton.workloads import Bags, cut_notes
 
 _ERRORS = ["output", "weights", "state", "allowed"]
 
@@ -28,6 +28,13 @@ def show_checks(suite: Suite, *parts: pd.DataFrame) -> None:
     timed = tidy.join(table for table in suite.run.results().tables.values() if {"work", "clock"} <= set(table))
     for caveat in caveats(suite, timed, *suite.providers):
         display.note(f"Note: {caveat}.")
+
+
+def show_cuts(run: Run, groups: dict[str, Sequence[Bags]]) -> None:
+    """For notebooks with claims, each of whose verdicts lists only the cuts to its own workloads."""
+    for name, group in groups.items():
+        if notes := cut_notes(run, group):
+            display.note(f"{name}: {'; '.join(notes)}.")
 
 
 def show_errors(checks: pd.DataFrame) -> None:

@@ -5,17 +5,21 @@ A segment is the run of equal indices that sorting makes of one row's lookups. S
 
 import math
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 
 from kernelproof.bpe import Tokenizer
-from kernelproof.lab import Run, Workload
+from kernelproof.gpu.jit import ceil_div
+from kernelproof.lab import Run, Suite, Workload
+from kernelproof.lab.bench import sizing
 from kernelproof.lab.validation import DTYPES, errors_of
+from kernelproof.studies.fbtriton.footprint import Budget
 
 SCALED = " (scaled)"
+MOST_HALVINGS = 8
 THRESHOLD = 256  # the segment length from which the design splits
 
 
@@ -42,6 +46,7 @@ class Bags(Workload):
     dtype: torch.dtype = torch.float16  # of the tables
     own: bool = False  # the reader's parameters chose it
     recorded: tuple[torch.Tensor, ...] = field(default=(), compare=False, repr=False)  # a batch, in place of a recipe
+    uncut: "Bags | None" = field(default=None, compare=False, repr=False)  # what it was, if it was cut to fit
 
     def __str__(self) -> str:
         return self.name
@@ -61,6 +66,14 @@ class Bags(Workload):
     @property
     def output_bytes(self) -> int:
         return 4 * self.batch * sum(self.widths)
+
+    @property
+    def lookups(self) -> int:
+        return self.batch * sum(self.bags)
+
+    @property
+    def longest_bag(self) -> int:
+        return int(self.recorded[1].diff().max()) if self.recorded else max(self.bags) * (1 + self.ragged)
 
     @property
     def elements(self) -> int:
@@ -83,6 +96,29 @@ class Bags(Workload):
         """`within`, under another name if anything changed, so that it is never taken for the full-size workload."""
         fitted = self.within(limits)
         return self if fitted == self else replace(fitted, name=self.name + SCALED)
+
+    def cuts(self, fixed: Collection[str] = ()) -> Iterator["Bags"]:
+        """Itself, then ever smaller ones. `fixed` may name "tables", "rows" and "batch".
+
+        Tables go first, since each one that stays keeps its batch, its segment lengths and its share of repeated rows.
+        Then the batch and the largest tables are halved together, which keeps the lookups per row.
+        """
+        yield (cut := self)
+        count, fewest = len(self.rows), max(2, len(set(self.widths)))
+        by_size = sorted(range(count), key=lambda table: (self.widths[table], self.bags[table], self.rows[table]))
+        for tables in range(count - 1, count if "tables" in fixed else fewest - 1, -1):
+            # Evenly spaced by size, to keep the mix. Tables of text alternate, so they stay in their order.
+            kept = (
+                range(tables) if self.text else sorted(by_size[n * (count - 1) // (tables - 1)] for n in range(tables))
+            )
+            rows, widths, bags = (tuple(sizes[n] for n in kept) for sizes in (self.rows, self.widths, self.bags))
+            yield (cut := replace(self, rows=rows, widths=widths, bags=bags, uncut=self))
+        for _ in range(MOST_HALVINGS):
+            most = max(cut.rows) if "rows" in fixed else ceil_div(max(cut.rows), 2)
+            batch = cut.batch if "batch" in fixed else ceil_div(cut.batch, 2)
+            cut = replace(cut, rows=tuple(min(rows, most) for rows in cut.rows), batch=batch, uncut=self)
+            if not cut._lacks_rows():
+                yield cut
 
     def _lacks_rows(self) -> bool:
         return self.segments is not None and self.batch * max(self.bags) > self.segments[0] * min(self.rows)
@@ -145,6 +181,9 @@ SEEDED, SEEDED_SHARDS = 64, 27
 ALL_SHARDS = SEEDED_SHARDS + 3  # with the example, the small table and the 66 tables
 QUICK_MEMBERS = 9  # one for each set of widths
 CPU_LIMITS, QUICK_LIMITS = Limits(2 << 20, 1 << 19, tables=4), Limits(256 << 20, 1 << 27)
+LEAN_MEMBERS, LEAN_SHARDS = 2, 5  # few, because each set of widths is compiled
+LEAN_LENGTHS = 1, 2, 4, 8, 16, 32, 64, 128, 256, 1024
+LEAN_ELEMENTS = 1 << 32  # a step of about a tenth of a second at 300 GB/s
 _MEMBER_LIMITS = Limits(table_bytes=2 << 30, elements=1 << 29)
 _SHARD_ELEMENTS = 1 << 33  # about half the example's
 _WIDEST_OUTPUT = 16_384
@@ -157,34 +196,59 @@ _ROWS = ((10, 1e3), (1e3, 1e5), (1e5, 1e7), (1e5, 1e7), (10, 1e7))
 _BAGS = ((1,), (2,), (5,), (10,), (20,), (50,), (100,), (1, 1, 3, 10, 40, 120))
 
 
-def fit(run: Run, workloads: Iterable[Bags], *, for_torch: bool = True) -> list[Bags]:
-    """In the run's `dtype`, and scaled for its profile and its card."""
-    memory = run.machine["gpu"]["memory_bytes"] if run.on_gpu else 0
-    limits = run.pick(cpu=CPU_LIMITS, quick=QUICK_LIMITS, full=room(memory, for_torch=for_torch))
-    dtype = DTYPES[run.parameters.get("dtype") or "fp16"]
-    return [replace(workload, dtype=dtype).scaled(limits) for workload in workloads]
+def fit(run: Run, workloads: Iterable[Bags], *, for_torch: bool = True, suite: Suite | None = None) -> list[Bags]:
+    """Each at the largest size that the profile and the free memory allow, for `suite` or else for every provider."""
+    wanted = [for_profile(run, workload) for workload in workloads]
+    if not run.on_gpu:
+        return wanted
+    budget, fitted = budget_of(run, for_torch=for_torch, suite=suite), []
+    for workload in wanted:
+        for cut in workload.cuts():
+            if budget.holds(cut) and (run.profile != "lean" or cut.elements <= LEAN_ELEMENTS):
+                break
+        fitted.append(replace(cut, name=cut.name.removesuffix(SCALED) + SCALED) if cut.uncut else cut)
+    return fitted
 
 
-def room(memory: int, *, for_torch: bool) -> Limits:
-    """So that six copies of the tables, and torch's gradient per lookup, fit in this many bytes."""
-    return Limits(memory // 9, memory // (32 if for_torch else 3))
+def for_profile(run: Run, workload: Bags) -> Bags:
+    """In the run's `dtype`, and small on a CPU or in the quick profile."""
+    workload = replace(workload, dtype=DTYPES[run.parameters.get("dtype") or "fp16"])
+    if run.on_gpu and run.profile != "quick":
+        return workload
+    return workload.scaled(QUICK_LIMITS if run.on_gpu else CPU_LIMITS)
+
+
+def budget_of(run: Run, *, for_torch: bool, suite: Suite | None = None) -> Budget:
+    return Budget.of(run, run.parameters.get("run_threshold") or THRESHOLD, for_torch=for_torch, suite=suite)
+
+
+def cut_notes(run: Run, workloads: Sequence[Bags]) -> list[str]:
+    """What was cut to fit, and from what to what."""
+    notes, pairs = [], [(_sizes(w), _sizes(w.uncut)) for w in workloads if w.uncut]
+    for what in pairs[0][0] if pairs else ():
+        if changed := [(new[what], old[what]) for new, old in pairs if new[what] != old[what]]:
+            where = f"in {len(changed)} of {len(workloads)} workloads, " * (len(changed) < len(workloads))
+            note = sizing.departure(where + what, *map(_span, zip(*changed, strict=True)), run.device)
+            notes.append(note + " and the lean profile" * (run.profile == "lean" and not workloads[0].own))
+    return notes
 
 
 def family(run: Run) -> list[Bags]:
     """Many shapes at modest batch sizes, fitted to this run."""
-    members = run.pick(cpu=QUICK_MEMBERS, quick=QUICK_MEMBERS, full=SEEDED)
+    members = run.pick(cpu=QUICK_MEMBERS, quick=QUICK_MEMBERS, lean=LEAN_MEMBERS, full=SEEDED)
     return fit(run, [*seeded(run.seed)[:members], SHARD, *TEXTS])
 
 
-def shards(run: Run) -> list[Bags]:
+def shards(run: Run, suite: Suite | None = None) -> list[Bags]:
     """What stands in for the post's 307 production shards, fitted to this run. They decide verdicts only on a GPU."""
-    members = run.pick(cpu=1, quick=QUICK_MEMBERS, full=SEEDED_SHARDS)
-    return fit(run, _shards(run.seed, members), for_torch=False)
+    members = run.pick(cpu=1, quick=QUICK_MEMBERS, lean=LEAN_SHARDS, full=SEEDED_SHARDS)
+    return fit(run, _shards(run.seed, members), for_torch=False, suite=suite)
 
 
-def segment_sweep(run: Run) -> list[Bags]:
+def segment_sweep(run: Run, suite: Suite | None = None) -> list[Bags]:
     """Fitted to this run, without the segments that are longer than a scaled table's lookups."""
-    return [w for w in fit(run, SEGMENT_LENGTHS) if w.segments and w.segments[0] <= w.batch * w.bags[0]]
+    lengths = run.pick(quick=SEGMENT_LENGTHS, lean=runs_of(LEAN_LENGTHS), full=SEGMENT_LENGTHS)
+    return [w for w in fit(run, lengths, suite=suite) if w.segments and w.segments[0] <= w.batch * w.bags[0]]
 
 
 def with_segments(shape: Bags, patterns: Iterable[Bags]) -> list[Bags]:
@@ -193,10 +257,10 @@ def with_segments(shape: Bags, patterns: Iterable[Bags]) -> list[Bags]:
     return [w for w in found if w.segments and w.segments[0] <= w.batch * w.bags[0] and not w._lacks_rows()]
 
 
-def backward_cases(run: Run, own: Bags | None) -> tuple[list[Bags], list[Bags]]:
+def backward_cases(run: Run, own: Bags | None, suite: Suite | None = None) -> tuple[list[Bags], list[Bags]]:
     """The segment lengths, and the mixed ones. A workload whose own lookups decide its segments stands alone."""
     if own is None:
-        return segment_sweep(run), fit(run, [MIDDLE_SEGMENTS])
+        return segment_sweep(run, suite), fit(run, [MIDDLE_SEGMENTS], suite=suite)
     if own.segments and (sweep := with_segments(own, SEGMENT_LENGTHS)):
         return sweep, with_segments(own, [MIDDLE_SEGMENTS])
     return [replace(own, segments=None)], []
@@ -229,6 +293,18 @@ def seeded(seed: int) -> list[Bags]:
 def everything(seed: int = 0) -> list[Bags]:
     """All that the full profile times, but for the shards."""
     return [*BASELINES, *seeded(seed), SHARD, *TEXTS, *SEGMENT_LENGTHS, MIDDLE_SEGMENTS, TRAINING]
+
+
+def _sizes(workload: Bags) -> dict[str, int]:
+    return {
+        "the number of tables": len(workload.rows),
+        "the batch": workload.batch,
+        "the largest table's number of rows": max(workload.rows),
+    }
+
+
+def _span(sizes: Sequence[int]) -> str:
+    return " to ".join(f"{size:,}" for size in sorted({min(sizes), max(sizes)}))
 
 
 def _shards(seed: int, members: int) -> list[Bags]:

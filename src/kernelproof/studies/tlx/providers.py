@@ -13,12 +13,13 @@ from torch import Tensor
 from kernelproof import linear_compress
 from kernelproof._utils import torch_internals
 from kernelproof.gpu import streams
+from kernelproof.gpu.card import card_of
 from kernelproof.lab import Provider, Unavailable
 from kernelproof.lab.bench.releases import REBUILD
 from kernelproof.lab.style import AUTHORS, BASELINE, DESIGN, OURS, TORCH, TORCH_COMPILE
 from kernelproof.studies.tlx import design
 from kernelproof.studies.tlx.tuning import TUNED
-from kernelproof.studies.tlx.workloads import Case, Inputs
+from kernelproof.studies.tlx.workloads import ALIGNMENT, Case, Inputs
 
 Call = Callable[[], Tensor]
 
@@ -137,6 +138,16 @@ class RebuiltKernel(Compressor):
 class Fused(RebuiltKernel):
     name, settings = FUSED, design.FUSED_SETTINGS
 
+    def load(self, device: torch.device) -> None:
+        """The usual settings give way to the card's. Any others are left as they are."""
+        if device.type == "cuda" and self.settings is design.FUSED_SETTINGS:
+            self.settings = design.fused_settings(card_of(device))
+        elif device.type == "cuda" and self.settings is design.WIDE_FUSED_SETTINGS:
+            self.settings = design.wide_fused_settings(card_of(device))
+        if not self.settings:
+            raise Unavailable(f"needs tensor cores for so wide a tile, and {design.NO_TENSOR_CORES}")
+        super().load(device)
+
     def compress(self, inputs: Inputs) -> Call:
         self.require_16_bits(inputs)
         return partial(design.fused, *inputs, self.settings[0])
@@ -144,6 +155,11 @@ class Fused(RebuiltKernel):
 
 class Persistent(RebuiltKernel):
     name, settings = PERSISTENT, design.PERSISTENT_SETTINGS
+
+    def load(self, device: torch.device) -> None:
+        if obstacle := design.persistent_obstacle(torch.empty(0, ALIGNMENT, device=device)):  # the card's, whatever N
+            raise Unavailable(obstacle)
+        super().load(device)
 
     def compress(self, inputs: Inputs) -> Call:
         self.require_16_bits(inputs)
@@ -166,6 +182,11 @@ class Compiled(Compressor):
     """Step 2 for any number of users and candidates. torch compiles again only where one of them is 1."""
 
     name, needs_gpu = TORCH_COMPILE, True  # on a CPU, the C++ compiler would take longer than the whole notebook
+    enabled = True
+
+    def load(self, device: torch.device) -> None:
+        if not self.enabled:
+            raise Unavailable("takes too long to compile for the lean profile")
 
     def compress(self, inputs: Inputs) -> Call:
         aliases = [tensor.detach() for tensor in inputs]  # a mark stays on its tensor, and would reach `Autotuned`
@@ -199,6 +220,10 @@ class Ours(Compressor):
     """With `synchronizes`, it checks the indices, as it does by default."""
 
     name = OURS
+
+    def load(self, device: torch.device) -> None:
+        if self.inputs.get("dtype") == torch.bfloat16 and device.type == "cuda" and card_of(device).architecture == 75:
+            raise Unavailable("needs bf16 instructions, which sm_75 lacks")
 
     def compress(self, inputs: Inputs) -> Call:
         return partial(linear_compress, *inputs, check_indices=self.synchronizes)

@@ -13,12 +13,13 @@ from typing import Any
 
 import torch
 
+from kernelproof.gpu.card import card_of
 from kernelproof.lab import Contender, Process, Unavailable, measure
 from kernelproof.lab.bench.host import usable_cores
 from kernelproof.lab.bench.releases import authors, locate
 from kernelproof.lab.results import provenance
 from kernelproof.studies.tlx import providers as p
-from kernelproof.studies.tlx.design import FusedSettings, PersistentSettings
+from kernelproof.studies.tlx.design import NO_TENSOR_CORES, FusedSettings, PersistentSettings
 from kernelproof.studies.tlx.tuning import TUNED, Tuning
 from kernelproof.studies.tlx.workloads import Inputs
 
@@ -66,6 +67,10 @@ class ReleasedKernel(Released):
     compiler, tuning, dtype = "fbtriton", TUNED, torch.float16
 
     def load(self, device: torch.device) -> None:
+        if (
+            device.type == "cuda" and card_of(device).architecture == 75
+        ):  # where one tile takes half a minute to compile
+            raise Unavailable(f"is tuned over tiles for tensor cores, and {NO_TENSOR_CORES}")
         super().load(device)
         if reason := self.refusal():
             raise Unavailable(reason)
@@ -123,8 +128,8 @@ class ReleasedPersistent(ReleasedKernel):
     module = function = "tlx_ikbo_lce"
 
     def load(self, device: torch.device) -> None:
-        if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] != 9:
-            raise Unavailable(f"needs a GPU of the Hopper generation, not {torch.cuda.get_device_name(device)}")
+        if device.type == "cuda" and (card := card_of(device)).capability[0] != 9:
+            raise Unavailable(f"needs a GPU of the Hopper generation, not {card.name}")
         super().load(device)
 
     def refusal(self) -> str | None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from kernelproof._utils.validation import check_integer
 from kernelproof.gpu.jit import ceil_div
 from kernelproof.lab import Run, Workload
+from kernelproof.lab.bench import sizing
 from kernelproof.lab.validation import DTYPES, one_of
 
 ALIGNMENT = 8  # elements of fp16 in 16 bytes, which vectorized loads and TMA need a row of weights to start on
@@ -80,8 +81,20 @@ def main_case(
     run.depart(
         "" if shape == META or (lce_shape is None and user_share is None) else f"not Meta's shape but {shape}",
         "" if dtype in (None, "fp16") else f"{dtype}, not Meta's fp16",
+        "this card has no bf16 instructions" if dtype == "bf16" and run.on_turing else "",
     )
     return Case(shape, DTYPES[dtype or ("fp16" if run.on_gpu else "fp32")])
+
+
+def cuts(run: Run, case: Case) -> list[Case]:
+    """`case`, then with ever fewer candidates, which leaves each product as it is. A reader's shape is never cut."""
+    batch = case.shape.batch
+    batches = sizing.ladder(batch, least=ceil_div(batch, 8)) if run.parameters.get("lce_shape") is None else [batch]
+    return [replace(case, shape=replace(case.shape, batch=each)) for each in batches]
+
+
+def cut_note(run: Run, used: Case, wanted: Case) -> str:
+    return sizing.departure("B", used.shape.batch, wanted.shape.batch, run.device)
 
 
 def _checked_shape(sizes: Sequence[int]) -> Shape:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kernelproof.gpu.card import Card, card_of
 from kernelproof.studies.tlx.workloads import ALIGNMENT
 
 
@@ -25,6 +26,11 @@ class FusedSettings(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.rows}×{self.columns}×{self.depth}, {self.stages} stages, {self.warps} warps"
+
+    def fits(self, card: Card) -> bool:
+        """With mma.sync, Triton keeps one of the stages in registers."""
+        buffers = self.stages - (card.capability[0] not in (9, 10))
+        return 2 * (self.rows + self.columns) * self.depth * buffers <= card.shared_limit
 
 
 class PersistentSettings(NamedTuple):
@@ -47,6 +53,11 @@ FUSED_SETTINGS = (
     FusedSettings(128, 128, 64, 5, 8),
     FusedSettings(128, 128, 64, 4, 4),
 )
+# Also the release's, for the place of those that a card's shared memory does not hold.
+NARROW_FUSED_SETTINGS = (FusedSettings(64, 128, 64, 3, 4), FusedSettings(128, 64, 64, 3, 4))
+# On sm_75 Triton multiplies with FMAs, for which any larger tile spills registers.
+TURING_FUSED_SETTINGS = (FusedSettings(64, 64, 16, 2, 4),)
+NO_TENSOR_CORES = "Triton uses no tensor cores on sm_75"
 PERSISTENT_SETTINGS = (
     PersistentSettings(128, 128, 64, 3),
     PersistentSettings(128, 128, 64, 4),
@@ -74,18 +85,29 @@ DEPARTURES: tuple[str, ...] = (
 )
 
 
+def fused_settings(card: Card) -> list[FusedSettings]:
+    if card.architecture == 75:
+        return list(TURING_FUSED_SETTINGS)
+    return [s for s in (*FUSED_SETTINGS, *NARROW_FUSED_SETTINGS) if s.fits(card)][: len(FUSED_SETTINGS)]
+
+
+def wide_fused_settings(card: Card) -> list[FusedSettings]:
+    return [s for s in WIDE_FUSED_SETTINGS if s.fits(card) and card.architecture != 75]
+
+
 def fused(
     w_user: Tensor,
     w_cand: Tensor,
     user: Tensor,
     cand: Tensor,
     cand_to_user: Tensor,
-    settings: FusedSettings = FUSED_SETTINGS[0],
+    settings: FusedSettings | None = None,
 ) -> Tensor:
     """Step 3: torch's user product, then a Triton candidate product that adds it in its epilogue."""
     _check(w_user, w_cand, user, cand, cand_to_user)
     from kernelproof.studies.tlx.design import fused_kernel
 
+    settings = settings or (fused_settings(card_of(cand.device)) if cand.is_cuda else FUSED_SETTINGS)[0]
     return fused_kernel.launch(w_cand, cand, w_user @ user, cand_to_user, *settings)
 
 
@@ -112,8 +134,8 @@ def persistent_obstacle(cand: Tensor) -> str | None:
         return f"needs N to be a multiple of {ALIGNMENT}, not {cand.shape[-1]}"
     if not cand.is_cuda:
         return "needs a GPU of the Hopper generation"
-    if torch.cuda.get_device_capability(cand.device)[0] != 9:
-        return f"needs a GPU of the Hopper generation, not {torch.cuda.get_device_name(cand.device)}"
+    if (card := card_of(cand.device)).capability[0] != 9:
+        return f"needs a GPU of the Hopper generation, not {card.name}"
     if not all(find_spec(name) for name in ("triton", "triton.experimental", "triton.experimental.gluon")):
         return "needs a Triton that has Gluon"
     return None

@@ -75,6 +75,11 @@ def tune(suite: Suite, case: Case, names: Iterable[str] | None = None) -> pd.Dat
     return join(parts)
 
 
+def all_but_yours(suite: Suite) -> list[str]:
+    """Those for whom a workload is cut to fit. A reader's function may need any amount of memory."""
+    return [name for name in suite.providers if not style.is_yours(name)]
+
+
 def show_checks(checks: pd.DataFrame) -> None:
     """Each provider's worst error."""
     if not checks.empty:

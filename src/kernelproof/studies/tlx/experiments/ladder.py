@@ -12,18 +12,21 @@ import torch
 from kernelproof.lab import Entries, Row, Run, Suite, milliseconds
 from kernelproof.lab.bench import tidy
 from kernelproof.lab.bench.memory import with_peak_memory
+from kernelproof.lab.bench.suite import Measurements
 from kernelproof.lab.bench.tidy import has, median_seconds, speedup_if_timed
 from kernelproof.lab.style import BASELINE, OURS
 from kernelproof.studies.tlx import providers as p
-from kernelproof.studies.tlx.experiments.compress import Compress
+from kernelproof.studies.tlx.design import NO_TENSOR_CORES
+from kernelproof.studies.tlx.experiments.compress import Compress, all_but_yours
 from kernelproof.studies.tlx.providers import REBUILD_OF, Call, Compressor
-from kernelproof.studies.tlx.workloads import META, Case
+from kernelproof.studies.tlx.workloads import META, Case, cut_note, cuts
 
 TOTAL = "tlx.total"
 STEPS = dict(zip(("tlx.decomposed", "tlx.padded", "tlx.fused", "tlx.persistent"), pairwise(p.RUNGS), strict=True))
 CLAIMS = {**STEPS, TOTAL: (BASELINE, p.PERSISTENT)}  # the rung before, and the rung after
 THEIR_CARD = "Meta's H100 has HBM2e of 2 TB/s, and its README locks the clocks"
 THEIR_CARD_IN_STEP_3 = "this step saves memory traffic, and Meta's H100 has only 2 TB/s"
+APART = "only the rungs and our kernel are interleaved, since all the providers do not fit in memory together"
 
 
 class Ladder(Compress):
@@ -54,6 +57,21 @@ class Ladder(Compress):
         from triton.testing import do_bench
 
         return float(do_bench(call))
+
+
+def measure(suite: Suite, main: Case, **options: Any) -> tuple[Case, Measurements]:
+    """Where memory is short, those who decide no verdict are timed alone, from here on. Only then is the batch cut."""
+
+    def at(size: tuple[Case, bool]) -> Measurements:
+        case, apart = size
+        for name, provider in suite.providers.items():
+            provider.timed_alone = apart and name not in (*p.RUNGS, *REBUILD_OF, OURS)
+        return suite.measure(Ladder, [case], **options)
+
+    sizes = [(main, False), *((case, True) for case in cuts(suite.run, main))]
+    (case, apart), measured = suite.largest(sizes, at, needs=all_but_yours(suite))
+    suite.run.depart(cut_note(suite.run, case, main), APART if apart else "")
+    return case, measured
 
 
 def memory(samples: pd.DataFrame) -> pd.DataFrame:
@@ -149,6 +167,12 @@ def judge(suite: Suite, samples: pd.DataFrame, case: Case) -> None:
         before, after = deciding(samples, *rungs)
         ours = speedup_if_timed(samples, OURS, before) if claim == TOTAL else None
         gain, notes = speedup_if_timed(samples, after, before), _departures(samples, before, after)
+        if gain and suite.run.on_turing and p.FUSED in rungs:
+            unequal = (
+                f"{NO_TENSOR_CORES}, where step 2's cuBLAS does, so the {gain.value:.2g}× here says nothing of fusing"
+            )
+            suite.run.not_tested(claim, unequal)
+            continue
         if after in p.RUNGS and has(samples, p.META_BASELINE) and suite.run.departures:
             # Meta's code is here, so the parameters may be why it does not decide.
             notes.insert(0, suite.reason(case, *(name for name, rung in REBUILD_OF.items() if rung in rungs)))

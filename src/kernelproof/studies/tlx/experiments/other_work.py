@@ -3,15 +3,19 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernelproof.gpu.jit import ceil_div
-from kernelproof.lab import Benchmark, Mismatch, Row
+from kernelproof.lab import Benchmark, Mismatch, Row, Suite
+from kernelproof.lab.bench.suite import Measurements
+from kernelproof.lab.bench.tidy import join
+from kernelproof.studies.tlx.experiments.compress import all_but_yours
 from kernelproof.studies.tlx.providers import Compressor, Decomposed
 from kernelproof.studies.tlx.reference import ALLOWED
-from kernelproof.studies.tlx.workloads import Case, Inputs, generate, round_up
+from kernelproof.studies.tlx.workloads import Case, Inputs, cuts, generate, round_up
 
 BACKWARD = "backward pass"
 
@@ -24,6 +28,21 @@ def forward_cases(main: Case) -> list[Case]:
     changes = dict.fromkeys([("m", ceil_div(m, 4)), ("m", round_up(m, 256)), ("n", ceil_div(n, 16)), ("n", n | 1)])
     cases = [Case(replace(main.shape, **{size: to}), main.dtype, f"{size.upper()}={to}") for size, to in changes]
     return [*cases, Case(main.shape, torch.float32, "fp32")]
+
+
+def measure(
+    suite: Suite, benchmark: type[Benchmark[Case]], cases: Sequence[Case], names: Sequence[str], **options: Any
+) -> Measurements:
+    """Each case at the largest batch that fits, which its name gives if that is not the main one."""
+
+    def at(case: Case) -> Measurements:
+        return suite.measure(benchmark, [case], names, **options)
+
+    parts = []
+    for case in cases:
+        smaller = [replace(cut, name=f"{case}, B={cut.shape.batch}") for cut in cuts(suite.run, case)[1:]]
+        parts.append(suite.largest([case, *smaller], at, needs=all_but_yours(suite))[1])
+    return Measurements(*map(join, zip(*parts, strict=True)))
 
 
 class Backward(Benchmark[Case]):

@@ -9,11 +9,13 @@ import pandas as pd
 
 from kernelproof.lab import Clock, Contender, Entries, Row, Run, Suite, speedup
 from kernelproof.lab.bench import tidy
+from kernelproof.lab.bench.suite import Measurements
 from kernelproof.lab.bench.tidy import has
 from kernelproof.lab.claims.register import number
 from kernelproof.lab.style import BASELINE, is_yours
+from kernelproof.studies.tlx.design import NO_TENSOR_CORES
 from kernelproof.studies.tlx.experiments import amdahl
-from kernelproof.studies.tlx.experiments.compress import Compress, tune
+from kernelproof.studies.tlx.experiments.compress import Compress, all_but_yours, tune
 from kernelproof.studies.tlx.experiments.ranking import Ranker, Size, check_scores
 from kernelproof.studies.tlx.providers import (
     BASELINE_COPYING,
@@ -25,7 +27,7 @@ from kernelproof.studies.tlx.providers import (
     Compressor,
     CopyingBaseline,
 )
-from kernelproof.studies.tlx.workloads import Case, Inputs, Shape
+from kernelproof.studies.tlx.workloads import Case, Inputs, Shape, cut_note, cuts
 
 PART, REQUEST, WITH_HOST = "part", "request", "request with host"
 EMBEDDINGS, MLP = "embedding bags", "MLP"
@@ -49,6 +51,7 @@ def tune_last_step(suite: Suite, main: Case) -> pd.DataFrame:
     """Keeps step 3 only where step 4 cannot run."""
     samples = tune(suite, main, [PERSISTENT])
     if samples.empty:
+        suite.run.depart(f"{NO_TENSOR_CORES}, which slows the paper's design" if suite.run.on_turing else "")
         return tune(suite, main, [FUSED])
     suite.providers.pop(FUSED, None)
     return samples
@@ -86,6 +89,16 @@ class Request(Compress):
             requests = {name: entry.contender(clock="wall", whole=True) for name, entry in served.items()}
             samples.append(self.measure(requests, flush_l2=True, samples=10, burst=10).assign(work=WITH_HOST))
         return tidy.join(samples)
+
+
+def measure(suite: Suite, main: Case, **options: Any) -> Measurements:
+    """Every size of model, at the largest batch at which all of them fit."""
+    run = suite.run
+    case, measured = suite.largest(
+        cuts(run, main), lambda case: suite.measure(Request, models(run, case), **options), needs=all_but_yours(suite)
+    )
+    run.depart(cut_note(run, case, main))
+    return measured
 
 
 def score_gaps(checks: pd.DataFrame) -> pd.DataFrame:

@@ -14,9 +14,10 @@ from kernelproof.lab import Run, Suite, display, milliseconds
 from kernelproof.lab.bench import tidy
 from kernelproof.studies import hardware
 from kernelproof.studies.tlx import providers as p
+from kernelproof.studies.tlx.design import NO_TENSOR_CORES
 from kernelproof.studies.tlx.experiments import costs
 from kernelproof.studies.tlx.experiments.compress import Compress, tune
-from kernelproof.studies.tlx.workloads import Case, Shape, generate
+from kernelproof.studies.tlx.workloads import Case, Shape, cut_note, cuts, generate
 
 # Few programs, for Triton's interpreter, but several tiles each way and none of the last ones full.
 CPU_SHAPE = Shape(batch=5, m=150, n=136, k_user=138, k_cand=74, per_user=2)
@@ -35,6 +36,8 @@ class Steps:
         self.run, self.case, self.suite = run, case, Suite(run, [p.Baseline()])
         self.roof = costs.Roof.of(hardware.ceilings(run), case.dtype)
         run.add_table("costs", costs.predict(shape, case.dtype, self.roof))
+        run.depart(f"{NO_TENSOR_CORES}, so step 3 is far slower than cuBLAS here" if run.on_turing else "")
+        self._cut = ""  # the departure of the latest samples
 
     def time(self, name: str, compress: Step, prepare: Callable[..., Sequence[Tensor]] = lambda *given: given) -> None:
         """`prepare` turns the five tensors into the arguments of `compress`, before the clock starts."""
@@ -66,7 +69,15 @@ class Steps:
             self.suite.attempt(provider.name, "", self.suite.load, provider)
 
     def _measure(self) -> None:
-        samples, checks = self.suite.measure(Compress, [self.case], samples=self.run.pick(cpu=3, quick=10, full=30))
+        """Each step has its own inputs, so a batch that fits the first steps may have to be cut for the later."""
+        run, suite, count = self.run, self.suite, self.run.pick(cpu=3, quick=10, full=30)
+        case, (samples, checks) = suite.largest(
+            cuts(run, self.case), lambda case: suite.measure(Compress, [case], samples=count), needs=suite.providers
+        )
+        run.departures = [note for note in run.departures if note != self._cut]
+        self._cut = cut_note(run, case, self.case)
+        run.depart(self._cut)
+        run.add_table("costs", costs.predict(case.shape, case.dtype, self.roof))
         self.run.add_table("samples", samples)
         self.run.add_table("checks", checks if len(checks) else tidy.join([]))
         if not samples.empty:

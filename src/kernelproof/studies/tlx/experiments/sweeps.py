@@ -1,16 +1,18 @@
 """The batch size and the candidates per user, varied against torch's best at each point."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
 
-from kernelproof.lab import Entries, Run, speedups
+from kernelproof.lab import Entries, Run, Suite, display, speedups
 from kernelproof.lab.bench import tidy
+from kernelproof.lab.bench.suite import INPUTS, Measurements
 from kernelproof.lab.style import BASELINE, TORCH
-from kernelproof.studies.tlx.experiments.compress import Compress
+from kernelproof.studies.tlx.experiments.compress import Compress, all_but_yours
 from kernelproof.studies.tlx.providers import TORCH_FORMS
-from kernelproof.studies.tlx.workloads import Case
+from kernelproof.studies.tlx.workloads import Case, cut_note, cuts
 
 BEST_TORCH = f"{TORCH}, best form"
 BATCH, PER_USER, WITH_HOST = "batch", "per_user", "batch, host included"
@@ -31,8 +33,9 @@ class Point(Case):
 
 
 def points(run: Run, main: Case) -> list[Point]:
-    batches = run.pick(cpu=BATCHES[:9:2], quick=BATCHES[:11:2], full=BATCHES)
-    per_users = [count for count in run.pick(quick=PER_USERS[::2], full=PER_USERS) if count <= main.shape.batch]
+    batches = run.pick(cpu=BATCHES[:9:2], quick=BATCHES[:11:2], lean=BATCHES[:9:4], full=BATCHES)
+    counts = run.pick(quick=PER_USERS[::2], lean=PER_USERS[:7:3], full=PER_USERS)
+    per_users = [count for count in counts if count <= main.shape.batch]
     return [
         *(Point(replace(main.shape, batch=n), main.dtype, "", run.on_gpu and n <= LARGEST_WITH_HOST) for n in batches),
         *(Point(replace(main.shape, per_user=n), main.dtype, sweep=PER_USER) for n in per_users),
@@ -51,6 +54,29 @@ class Sweep(Compress):
         if point.with_host:
             parts.append(super().time(entries, clock="wall", samples=30).assign(sweep=WITH_HOST))
         return tidy.join(parts).assign(size=getattr(point.shape, point.sweep))
+
+
+def measure(suite: Suite, main: Case, names: Sequence[str], **options: Any) -> Measurements:
+    """A point that lacked some providers would mislead, so batches end at the last that fits them all."""
+    run, needs = suite.run, all_but_yours(suite)
+
+    def at(chosen: list[Point]) -> Measurements:
+        return suite.measure(Sweep, chosen, names, **options)
+
+    def of(case: Case, sweep: str) -> list[Point]:
+        return [point for point in points(run, case) if point.sweep == sweep]
+
+    parts, fits = [], True
+    for point in of(main, BATCH):
+        if fits:
+            measured, part = suite.largest([[point], []], at, needs=needs)
+            parts.append(part)
+        if not (fits := fits and bool(measured)):
+            suite.leave_out(INPUTS, point, "does not fit in memory with the sweep's providers")
+    case, part = suite.largest(cuts(run, main), lambda case: at(of(case, PER_USER)), needs=needs)
+    if note := cut_note(run, case, main):
+        display.note(f"In the sweep of candidates per user, {note}.")
+    return Measurements(*map(tidy.join, zip(*parts, part, strict=True)))
 
 
 def with_best_torch(samples: pd.DataFrame, sweep: str) -> pd.DataFrame:
