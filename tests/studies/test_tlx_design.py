@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -110,6 +111,15 @@ def test_bad_arguments_are_named(step, name, spoil, error):
 def test_the_persistent_step_says_why_it_cannot_run(n, reason):
     with pytest.raises(ValueError, match=reason):
         design.persistent(*draw((4, n, 8, 8), 2, 3, "cpu"))
+
+
+def test_the_persistent_step_is_left_out_with_an_untested_triton(monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("triton"), "__version__", "3.6.0")
+    monkeypatch.setattr(design, "card_of", lambda device: SimpleNamespace(capability=(9, 0)))
+    cand = SimpleNamespace(shape=(1, 8, 8), is_cuda=True, device=None)
+    assert design.persistent_obstacle(cand) is None
+    monkeypatch.setattr("triton.__version__", "4.0.0")
+    assert "not 4.0.0: it is written in Gluon" in design.persistent_obstacle(cand)
 
 
 def test_the_launchers_import_without_triton():

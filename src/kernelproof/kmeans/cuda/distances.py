@@ -20,6 +20,7 @@ def squared_distances(
     rows, dims = addressing.tile(d, elements=2048, widest=128)
     with stream.selected():
         assigned_distances[(batch * ceil_div(n, rows),)](
-            *arguments, labels, centroids, out, n, centroids.shape[1], d, vector, rows, dims, points.cosine
-        )
+            *arguments, labels, centroids, out, n, centroids.shape[1], d, vector, rows, dims, points.cosine,
+            enable_fp_fusion=True,
+        )  # fmt: skip
     return out.view(batch, n)

@@ -17,6 +17,6 @@ def select_greedily(
     with torch.cuda.device_of(costs):
         select_centres[(batch,)](
             costs, pair_costs, draws, picks, counts, costs.shape[1], steps, trials, shrink, MAX_SUBSAMPLE, MAX_TRIALS,
-            num_warps=WARPS,
+            num_warps=WARPS, enable_fp_fusion=True,
         )  # fmt: skip
     return picks, counts

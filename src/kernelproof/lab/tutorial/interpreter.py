@@ -33,7 +33,9 @@ def import_triton(run: Run) -> tuple[Any, Any]:
     compiles = isinstance(tl.zeros, triton.JITFunction)
     if run.on_gpu and not compiles:
         raise ValueError("device: Triton is in its interpreter. Restart the kernel, without TRITON_INTERPRET")
-    if not run.on_gpu and compiles:
+    if run.on_gpu:
+        os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # the default, of whose change Triton 3.9 warns
+    elif compiles:
         os.environ["TRITON_INTERPRET"] = "1"
         for module in tl.standard, tl.random, tl:  # their own kernels, such as tl.sum, read it as they are defined
             reload(module)
@@ -43,7 +45,7 @@ def import_triton(run: Run) -> tuple[Any, Any]:
 
 
 def _mend_loop_bounds() -> None:
-    """Triton 3.6, which the pinned CUDA sets have, calls `int` on an array of one element. NumPy 2.4 refuses that."""
+    """Triton 3.6, which torch 2.10 and 2.11 bring, calls `int` on an array of one element. NumPy 2.4 refuses that."""
     from triton.runtime import interpreter
 
     patch = interpreter._patch_lang_tensor

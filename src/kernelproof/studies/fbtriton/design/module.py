@@ -150,7 +150,9 @@ class PublishedEmbeddingBag(torch.nn.Module):
             )  # fmt: skip
         else:
             bags = len(offsets) - 1
-            segment_kernels.count_bad_offsets[(ceil_div(bags, _TILE),)](offsets, self.bad_lookups, len(indices), bags)
+            segment_kernels.count_bad_offsets[(ceil_div(bags, _TILE),)](
+                offsets, self.bad_lookups, len(indices), bags, enable_fp_fusion=True
+            )
 
     def _pool(self, indices: Tensor, offsets: Tensor, scales: Tensor | None) -> Tensor:
         batch, tables, weighted = self._batch(offsets), len(self._lines), scales is not None
@@ -166,11 +168,13 @@ class PublishedEmbeddingBag(torch.nn.Module):
             row_kernels.pool_by_histogram[(ceil_div(batch, row_kernels.HISTOGRAM_BAGS.value),)](
                 self._weights, self._layout, indices, offsets, output, self.bad_lookups, *sizes, skipped,
                 BINS=max(triton.next_power_of_2(rows), 32), BLOCK=triton.next_power_of_2(dim), num_warps=1,
+                enable_fp_fusion=True,
             )  # fmt: skip
         tables_per_program = 1 if weighted else tables
         row_kernels.pool_bags[ceil_div(batch, bags), tables // tables_per_program](
             self._weights, self._layout, indices, offsets, scales, output, self.bad_lookups, *sizes, bags,
             tables_per_program, skipped, GATHER=8 if bags == 2 else 4, WEIGHTED=weighted, **self._row_settings,
+            enable_fp_fusion=True,
         )  # fmt: skip
         return output
 
@@ -183,7 +187,7 @@ class PublishedEmbeddingBag(torch.nn.Module):
         keys = torch.full((lookups,), self._all_rows, dtype=key_type, device=self._device)
         samples = self._empty(lookups)
         segment_kernels.write_keys[ceil_div(batch, segment_kernels.KEYED_BAGS.value), len(self._lines)](
-            self._layout, indices, offsets, keys, samples, lookups, batch
+            self._layout, indices, offsets, keys, samples, lookups, batch, enable_fp_fusion=True
         )
         keys, order = torch.sort(keys, stable=True)
 
@@ -191,11 +195,12 @@ class PublishedEmbeddingBag(torch.nn.Module):
         sorted_samples, segments_in_tile = self._empty(lookups), self._empty(tiles)
         sorted_scales = None if scales is None else torch.empty_like(scales)
         segment_kernels.gather_and_count_segments[(tiles,)](
-            keys, order, samples, scales, sorted_samples, sorted_scales, segments_in_tile, lookups, scales is not None
-        )
+            keys, order, samples, scales, sorted_samples, sorted_scales, segments_in_tile, lookups, scales is not None,
+            enable_fp_fusion=True,
+        )  # fmt: skip
         segments_so_far = segments_in_tile.cumsum(0, dtype=torch.int32)
         starts = self._empty(min(lookups, self._all_rows + 1) + 1)
-        segment_kernels.write_segment_starts[(tiles,)](keys, segments_so_far, starts, lookups)
+        segment_kernels.write_segment_starts[(tiles,)](keys, segments_so_far, starts, lookups, enable_fp_fusion=True)
         return _Segments(keys, sorted_samples, sorted_scales, starts, segments_so_far[-1:])
 
     def _sort_with_fbgemm(self, indices: Tensor, offsets: Tensor, scales: Tensor | None) -> _Segments:
@@ -219,7 +224,7 @@ class PublishedEmbeddingBag(torch.nn.Module):
         segment_kernels.classify_segments[(ceil_div(len(segments.starts) - 1, _TILE),)](
             self._layout, self._bucket_rows, segments.keys, segments.starts, segments.total, short_segments, counts,
             long_segments, long_count, len(lists), tables, (tables - 1).bit_length(), self._all_rows, lookups,
-            threshold,
+            threshold, enable_fp_fusion=True,
         )  # fmt: skip
         if self.host_sync:
             *most_short, most_long, _ = counts.tolist()
@@ -230,22 +235,23 @@ class PublishedEmbeddingBag(torch.nn.Module):
             if most:
                 row_kernels.update_short_segments[(min(most, PROGRAMS),)](
                     self._weights, self._momentum, self._layout, gradient, segments.samples, segments.scales, bucket,
-                    count, self._output_width, lr, eps, BLOCK=block, num_warps=1, **gather,
+                    count, self._output_width, lr, eps, BLOCK=block, num_warps=1, **gather, enable_fp_fusion=True,
                 )  # fmt: skip
         if most_long:
             most_chunks = lookups // self.chunk + most_long
             chunks = self._empty(most_chunks, _SPAN)
             sums = self._empty(most_long, self._row_settings["BLOCK"], dtype=torch.float32)
             segment_kernels.split_long_segments[(min(most_long, PROGRAMS),)](
-                long_segments, long_count, chunks, chunk_count, sums, self.chunk, **self._row_settings
-            )
+                long_segments, long_count, chunks, chunk_count, sums, self.chunk, **self._row_settings,
+                enable_fp_fusion=True,
+            )  # fmt: skip
             row_kernels.sum_chunks[(min(most_chunks, PROGRAMS),)](
                 self._layout, gradient, segments.samples, segments.scales, chunks, chunk_count, sums,
-                self._output_width, **gather, **self._row_settings,
+                self._output_width, **gather, **self._row_settings, enable_fp_fusion=True,
             )  # fmt: skip
             row_kernels.update_long_segments[(min(most_long, PROGRAMS),)](
                 self._weights, self._momentum, self._layout, long_segments, long_count, sums, lr, eps,
-                **self._row_settings,
+                **self._row_settings, enable_fp_fusion=True,
             )  # fmt: skip
 
 

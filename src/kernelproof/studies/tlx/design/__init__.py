@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from kernelproof.gpu.card import Card, card_of
+from kernelproof.gpu.triton_launch import TESTED_TRITONS, untested_triton
 from kernelproof.studies.tlx.workloads import ALIGNMENT
 
 
@@ -136,8 +137,13 @@ def persistent_obstacle(cand: Tensor) -> str | None:
         return "needs a GPU of the Hopper generation"
     if (card := card_of(cand.device)).capability[0] != 9:
         return f"needs a GPU of the Hopper generation, not {card.name}"
-    if not all(find_spec(name) for name in ("triton", "triton.experimental", "triton.experimental.gluon")):
-        return "needs a Triton that has Gluon"
+    if not find_spec("triton"):
+        return "needs Triton"
+    if version := untested_triton():
+        return (
+            f"needs one of Triton {', '.join(TESTED_TRITONS)}, not {version}: "
+            "it is written in Gluon, which is experimental and changes between releases"
+        )
     return None
 
 

@@ -63,6 +63,6 @@ def launch(
     with torch.cuda.device_of(cand):
         multiply_and_add_user[(candidates * ceil_div(m, rows) * ceil_div(n, columns),)](
             w_cand, cand, user_results, cand_to_user, out, users, m, n, k, rows, columns, depth,
-            num_stages=stages, num_warps=warps,
+            num_stages=stages, num_warps=warps, enable_fp_fusion=True,
         )  # fmt: skip
     return out
