@@ -1,5 +1,6 @@
 """03_build_kmeans: its own kernels against NumPy, and what its checks say to an edit."""
 
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -138,7 +139,8 @@ def test_what_the_interpreter_cannot_do_is_refused(project, shown, parameter, va
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp32"])
-@pytest.mark.parametrize("architecture", [80, 89, 90])
+@pytest.mark.parametrize(
+    ("architecture", "dtype"), [(75, "fp16"), (75, "fp32"), *product([80, 89, 90], ["fp16", "bf16", "fp32"])]
+)
 def test_the_kernels_compile(architecture, dtype):
     check_compile_script("compile_build_kmeans.py", architecture, dtype, "all")

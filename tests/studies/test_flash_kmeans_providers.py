@@ -5,13 +5,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from triton_scripts import check_compile_script
 
+from kernelproof.gpu import card
 from kernelproof.lab import Process, Unavailable
 from kernelproof.studies.flash_kmeans import cold_start, reference
-from kernelproof.studies.flash_kmeans.providers import Autotuned, CuVS, FlashlibCute
+from kernelproof.studies.flash_kmeans.providers import Autotuned, CuVS, FlashKMeans, FlashlibCute
 from kernelproof.studies.flash_kmeans.workloads import Case, Shape
 
 CPU = torch.device("cpu")
+H100 = card.Card("NVIDIA H100", (9, 0), 132, 227 << 10, 228 << 10, 85 * 10**9)
 CASE = Case(Shape(64, 4, 32))
 
 
@@ -42,10 +45,11 @@ def test_cuvs_gets_fp32_and_a_copy_of_the_start(modules):
 
 
 @pytest.fixture
-def cute(modules):
+def cute(modules, monkeypatch):
     def assign(x, c, **_):
         return module.euclid_assign_triton(x, c) if module.broken else module._dlpack_cache.setdefault("x", x)
 
+    monkeypatch.setattr(card, "card_of", lambda _: H100)
     modules("flashlib._optional", has_cutedsl_sm90=lambda: True)
     modules("flashlib.primitives.kmeans")
     caches = {"_autotune_cache": {}, "_dlpack_cache": {}, "_pick_tile": lambda *_: (128, 64), "broken": False}
@@ -67,6 +71,30 @@ def test_triton_is_not_timed_as_cute(cute):
         provider.assign(*CASE.generate(CPU, seed=0))
     assert cute.euclid_assign_triton is max
     assert not provider.supports(Case(CASE.shape._replace(batch=2)))
+
+
+@pytest.mark.parametrize("architecture", [75, 89, 100])
+def test_cute_is_left_out_without_hopper_whatever_flashlib_sees(cute, monkeypatch, architecture):
+    monkeypatch.setattr(card, "card_of", lambda _: card.emulate(H100, f"sm_{architecture}"))
+    with pytest.raises(Unavailable, match=f"needs a Hopper card, sm_90, not sm_{architecture}"):
+        FlashlibCute().load(CPU)
+
+
+@pytest.mark.parametrize(("name", "untuned"), [("NVIDIA H100 80GB HBM3", False), ("NVIDIA L4", True)])
+def test_a_card_that_the_release_does_not_know_is_a_departure(monkeypatch, name, untuned):
+    pytest.importorskip("flash_kmeans")
+    properties = SimpleNamespace(name=name, shared_memory_per_block_optin=H100.shared_limit)
+    monkeypatch.setattr(card, "card_of", lambda _: H100)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+    (release := FlashKMeans()).load(CPU)
+    assert ["untuned" in note for note in release.departures] == [True] * untuned
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("architecture", [75, 89])
+def test_the_peers_tiles_fit_an_emulated_card(architecture):
+    pytest.importorskip("flash_kmeans"), pytest.importorskip("flashlib")
+    check_compile_script("compile_flash_kmeans_emulated.py", architecture)
 
 
 @pytest.mark.parametrize(("stages", "same"), [(2, 1), (4, 0)])

@@ -37,10 +37,10 @@ def timed(case, times):
 def judged(project, verdict_cell):
     """Runs a notebook's verdict cell, and gives each claim's finding with its verdict."""
 
-    def judge(notebook, *providers, **names):
+    def judge(notebook, *providers, profile="full", **names):
         release = KMeansProvider(DESIGN)
         release.code = CODE
-        suite = Suite(run := Run(notebook, device="cpu", profile="full"), [release, *providers])
+        suite = Suite(run := Run(notebook, device="cpu", profile=profile), [release, *providers])
         verdict_cell(run, suite=suite, **names)
         run.save()
         verdicts, found = scorecard.claims(project, run.label).set_index("id")["verdict"], run.results().manifest
@@ -126,6 +126,13 @@ def test_a_heuristic_that_is_faster_or_the_same_loses_nothing(judged, heuristic,
     steady = timed(case := Case(SMALL), {DESIGN: heuristic, Autotuned.name: 1.0})
     found = judged("24_kmeans_first_result", steady=steady, **first_calls(case, same_config))
     assert found["heuristic_loss"]["design"]["value"] == pytest.approx(loss)
+
+
+@pytest.mark.parametrize(("heuristic", "verdict"), [(1.5, "fails"), (1.0, "not tested")])
+def test_a_short_search_can_show_a_loss_but_not_that_there_is_none(judged, heuristic, verdict):
+    steady = timed(case := Case(first_result.PAPER), {DESIGN: heuristic, Autotuned.name: 1.0})
+    found = judged("24_kmeans_first_result", profile="lean", steady=steady, **first_calls(case, 0))
+    assert [finding["verdict"] for finding in found.values()] == ["not tested", verdict]
 
 
 def test_out_of_core_gets_the_better_way_of_timing(judged):

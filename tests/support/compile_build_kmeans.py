@@ -11,11 +11,11 @@ import triton.language as tl
 
 from kernelproof.lab.explore.notebook_parameters import code_cells
 from kernelproof.lab.validation import DTYPES
-from kernelproof.studies.flash_kmeans.experiments.tutorial import AWKWARD
+from kernelproof.studies.flash_kmeans.experiments.tutorial import AWKWARD, given_tile
 from kernelproof.studies.flash_kmeans.workloads import ASSIGN
 
 card = compile_only.pretend(int(sys.argv[1]))
-cells = {"torch": torch, "triton": triton, "tl": tl, "given_tile": {}}
+cells = {"torch": torch, "triton": triton, "tl": tl, "given_tile": given_tile(None, torch.device("cuda"))}
 for cell in code_cells(Path(__file__).parents[2] / "notebooks/03_build_kmeans.ipynb"):
     if "@triton.jit" in cell.source:
         notebook_cells.execute(cell.source, cells)
@@ -24,11 +24,13 @@ dtype, others = DTYPES[sys.argv[2]], [*AWKWARD, ASSIGN._replace(d=3), ASSIGN._re
 for n, k, d, _ in [ASSIGN, *(others if "all" in sys.argv else [])]:
     x, centroids = torch.empty(n, d, dtype=dtype), torch.zeros(k, d, dtype=dtype)
     card.compiled.clear()
+    # It is written to be read, with one tile for all. The awkward shapes are only checked, and never timed.
+    card.allowed_spills["running_argmin_kernel"] = 2048 if (n, k, d, 1) in AWKWARD else 64
     cells["flash_assign"](x, centroids)
     for update in "atomic_update", "sorted_update":
         cells[update](x, torch.zeros(n, dtype=torch.int32), centroids)
     assignment, _, _ = card.compiled.values()
-    assert "mma" in assignment.asm["ptx"], "it does not use the tensor cores"
-    if d * dtype.itemsize <= 256:  # as the kernel's comment says
+    assert ("mma" in assignment.asm["ptx"]) == (card.architecture >= 80), "Triton has tensor cores from sm_80"
+    if d * dtype.itemsize <= 256 and card.architecture >= 80:  # as the kernel's comment says
         before_the_loop = assignment.asm["ttgir"].partition("scf.for")[0]
         assert "tt.load" in before_the_loop, "x is loaded again for every tile"

@@ -10,7 +10,9 @@ import torch
 from matplotlib.figure import Figure
 
 from kernelproof.lab import Contender, Results, Run, measure, style, summarize
+from kernelproof.lab.bench import sizing
 from kernelproof.lab.bench.tidy import join
+from kernelproof.lab.bench.timing import FLUSH_BYTES
 from kernelproof.lab.plotting import canvas
 from kernelproof.lab.results import load_results
 
@@ -35,6 +37,7 @@ _PANELS = {
 def memory(run: Run, mebibytes: int | None = None) -> pd.DataFrame:
     """Copying reads and writes each byte, so it counts twice; summing only reads."""
     size = _positive("mebibytes", mebibytes, run.pick(quick=256, full=1024)) * MEBIBYTE
+    _require_room(run, "mebibytes", mebibytes, 2 * size)
     source = _random(run, size // 4)
     copy = source.clone()
     contenders = {
@@ -48,7 +51,8 @@ def memory(run: Run, mebibytes: int | None = None) -> pd.DataFrame:
 
 def arithmetic(run: Run, side: int | None = None) -> pd.DataFrame:
     """Square products: fp16 on the tensor cores, and true fp32, which cannot use them."""
-    side = _positive("side", side, run.pick(quick=4096, full=8192) if run.on_gpu else 1024)
+    given, side = side, _positive("side", side, run.pick(quick=4096, full=8192) if run.on_gpu else 1024)
+    _require_room(run, "side", given, 3 * side**2 * (4 + 2 * run.on_gpu))
     a, b = _random(run, 2, side, side)
     contenders = {MATMUL_FP32: _product(a, b)}
     if run.on_gpu:  # most CPUs only emulate fp16
@@ -63,6 +67,7 @@ def transfer(run: Run, mebibytes: int | None = None) -> pd.DataFrame:
     if not run.on_gpu:
         return pd.DataFrame()
     size = _positive("mebibytes", mebibytes, run.pick(quick=64, full=256)) * MEBIBYTE
+    _require_room(run, "mebibytes", mebibytes, 2 * size, torch.device("cpu"))
     resident = _random(run, size // 4)
     pageable = resident.cpu()
     pinned = pageable.pin_memory()
@@ -145,6 +150,15 @@ def _positive(name: str, value: int | None, default: int) -> int:
     if value is not None and (not isinstance(value, int) or not 1 <= value <= _MOST):
         raise ValueError(f"{name}: expected a positive whole number up to {_MOST:,}, got {value!r}")
     return value or default
+
+
+def _require_room(run: Run, name: str, given: int | None, size: int, device: torch.device | None = None) -> None:
+    """For a size that the reader gave. The defaults take under 3 GB."""
+    device = device or run.device
+    needed, where = (size + FLUSH_BYTES, "card") if device.type == "cuda" else (size, "host")
+    if given and needed > (free := sizing.room(device)):
+        amounts = f"it needs {needed / 1e9:.3g} GB, and the {where} has {free / 1e9:.3g} GB free"
+        raise ValueError(f"{name}: {given:,} would run out of memory: {amounts}")
 
 
 @contextlib.contextmanager

@@ -29,6 +29,12 @@ def room(device: torch.device) -> float:
     return card.free_memory(device) if device.type == "cuda" else host.host_bytes()
 
 
+def require_host(size: float) -> None:
+    """A host that runs out of memory kills a process, so this raises beforehand what a card would."""
+    if size > (free := host.host_bytes()):
+        raise MemoryError(f"needs {size / 1e9:.3g} GB of host memory, and {free / 1e9:.3g} GB are free")
+
+
 def reclaim(device: torch.device) -> None:
     """Frees what a failed call held. Its traceback and its frames may keep each other alive."""
     gc.collect()

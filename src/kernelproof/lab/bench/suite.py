@@ -200,6 +200,10 @@ class Suite:
     def leave_out(self, name: str, case: object, reason: str) -> None:
         self.left_out[name, str(case)] = reason
 
+    def ran_out_of_memory(self, case: object, *names: str) -> bool:
+        """Whether the data did on this case, or any of these providers."""
+        return any(self.left_out.get((name, str(case))) == OUT_OF_MEMORY for name in (*names, INPUTS))
+
     def release(self) -> None:
         """Hand torch's cached blocks back, since FAISS, cuML and other processes cannot draw on them."""
         if self.run.on_gpu:

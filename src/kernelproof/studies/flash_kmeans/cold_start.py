@@ -38,13 +38,19 @@ def import_ours() -> Calls:
     )
 
 
-def import_flash_kmeans(autotune: bool = False, most_configs: int | None = None) -> Calls:
+def import_flash_kmeans(
+    autotune: bool = False, most_configs: int | None = None, adapt: Callable[[Any], None] | None = None
+) -> Calls:
+    """`adapt` gets its module for the assignment, before any call."""
     assignment = import_module("flash_kmeans.assign_euclid_triton")
+    if adapt:
+        adapt(assignment)
     fit = import_module("flash_kmeans.kmeans_triton_impl").batch_kmeans_Euclid
 
     def tuner(x: torch.Tensor) -> Any:
         found = getattr(assignment, f"_euclid_assign_kernel{_variant(assignment, x)}_autotuned")
-        found.configs = found.configs[-(most_configs or 0) :]
+        if most_configs:
+            found.configs = sorted(found.configs, key=_likeliest_first)[:most_configs]
         return found
 
     return Calls(
@@ -59,6 +65,13 @@ def heuristic_config(assignment: Any, x: torch.Tensor, c: torch.Tensor) -> dict[
     """What the release's module would launch."""
     heuristic = getattr(assignment, f"_heuristic_euclid_config{_variant(assignment, x)}")
     return heuristic(x.shape[1], *c.shape[1:], device=x.device, dtype=x.dtype)
+
+
+def _likeliest_first(config: Any) -> tuple[int, ...]:
+    """Large tiles that still fit every card, and compile in seconds without tensor cores."""
+    sides = config.kwargs
+    usual = config.num_stages == 2 and sides.get("BLOCK_K") == 64
+    return sides.get("BLOCK_D", 0), config.num_warps, not usual, -sides["BLOCK_N"]
 
 
 def _variant(assignment: Any, x: torch.Tensor) -> str:

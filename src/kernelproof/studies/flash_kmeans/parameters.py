@@ -1,5 +1,6 @@
 """From the notebooks' parameters to their workloads, and to the departures from the paper's set-up."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -7,9 +8,11 @@ import torch
 
 from kernelproof.kmeans.inputs.points import MAX_CLUSTERS, MAX_DIMENSIONS, MAX_ROWS
 from kernelproof.lab import Run, Unavailable
+from kernelproof.lab.bench import sizing
 from kernelproof.lab.bench.host import host_bytes
 from kernelproof.lab.validation import DTYPES, one_of
 from kernelproof.lab.vectors import vector_files
+from kernelproof.studies.flash_kmeans import cards
 from kernelproof.studies.flash_kmeans.vector_file import VectorFile
 from kernelproof.studies.flash_kmeans.workloads import (
     CLUSTERED,
@@ -22,6 +25,7 @@ from kernelproof.studies.flash_kmeans.workloads import (
     POINTS_PER_CLUSTER,
     Case,
     Shape,
+    short,
 )
 
 DATA = {"gaussian": GAUSSIAN, "offset": OFFSET, "clustered": CLUSTERED}
@@ -79,7 +83,7 @@ class Setup(Choices):
     Attributes
     ----------
     case : Case
-        The workload that is judged.
+        The workload that is judged, if it fits.
     """
 
     def __init__(
@@ -95,6 +99,8 @@ class Setup(Choices):
         if self.data and self.files:
             raise ValueError("data: it names generated points and `vectors` names a file, so give only one of them")
         wanted = self.shape or default
+        self._device, self._given_points = run.device, run.parameters.get("map_points")
+        self.room = sizing.room(run.device)  # now, since what a peer's pool holds later is given back on demand
         self._sets_k = "map_clusters" if run.parameters.get("map_clusters") else ""
         self.file = VectorFile.read(run, self.files[0], max(wanted.n, most_rows)) if self.files else None
         dtype, why = self._dtype(run)
@@ -108,6 +114,7 @@ class Setup(Choices):
             self._check(self.file, run.seed)
             notes = self._file_notes(self.file)
         notes.append(f"{dtype}, not {PAPERS_DTYPE}{why}" if dtype != PAPERS_DTYPE and (self.dtype or why) else "")
+        notes += ["this card has no bf16 arithmetic"] * (dtype == "bf16" and cards.lacks_tensor_cores(run.device))
         notes.append(self.tile_note if tile_decides else "")
         notes += self.case.departure_from(paper) if paper and self.has_own_shape else []
         run.depart(*notes)
@@ -134,6 +141,24 @@ class Setup(Choices):
             k = shape.k if n >= shape.n or self._sets_k else max(2, min(shape.k, n // POINTS_PER_CLUSTER))
             shape = Shape(min(n, shape.n), k, d)
         return self.at(shape)
+
+    def sizes(self, case: Case, footprint: Callable[[Case], float]) -> list[Case]:
+        """For `Suite.largest`: the case and ever smaller ones, from the first whose footprint in bytes has room.
+
+        A size that the reader gave stays as it is.
+        """
+        return [case] if self.gave(case) else sizing.fitting(self.ladder(case), footprint, self.room)
+
+    def gave(self, case: Case) -> bool:
+        return case.shape == self.shape or bool(self._given_points or (self.shape and self._sets_k))
+
+    def ladder(self, case: Case) -> list[Case]:
+        """Only the problems of a batch get fewer, or else the points: K and d decide the work for each byte."""
+        n, k, _, batch = case.shape
+        what, dimension, most, least = ("the batch", "batch", batch, 1) if batch > 1 else ("N", "n", n, 2 * k)
+        shapes = {size: case.shape._replace(**{dimension: size}) for size in sizing.ladder(most, least)}
+        notes = {size: sizing.departure(what, short(size), short(most), self._device) for size in shapes}
+        return [replace(case, shape=shape, wanted=case.shape, shrunk=notes[size]) for size, shape in shapes.items()]
 
     def require_rows(self, parameter: str, n: int) -> None:
         if self.file and n > len(self.file.rows):
@@ -178,8 +203,8 @@ def iteration_map(run: Run) -> tuple[Setup, list[Case]]:
     """The grid over N and K, from `map_points` and `map_clusters`. The set-up's `case` is on it."""
     points, clusters = (counts(name, run.parameters.get(name)) for name in ("map_points", "map_clusters"))
     own = parse_shape(run.parameters.get("shape"))
-    ns = run.pick(cpu=[2 * KI, 8 * KI], quick=[MI], full=[16 * KI, 128 * KI, MI, 8 * MI])
-    ks = run.pick(cpu=[128], quick=[8192], full=[1024, 8192])
+    ns = run.pick(cpu=[2 * KI, 8 * KI], quick=[MI], lean=[2 * MI], full=[16 * KI, 128 * KI, MI, 8 * MI])
+    ks = run.pick(cpu=[128], quick=[8192], lean=[END_TO_END.k], full=[1024, 8192])
     ns, ks = points or ([own.n] if own else ns), clusters or ([own.k] if own else ks)
     if own and not 2 <= own.k < own.n:
         raise ValueError(f"shape: expected a K of at least 2 and below N, got {list(own[:3])}")

@@ -39,6 +39,8 @@ class Case(Workload):
     data: str = GAUSSIAN  # or the file's name
     purpose: str = ""  # tells two benchmarks of one case apart in the table of what was left out
     file: VectorFile | None = field(default=None, compare=False, repr=False)
+    wanted: Shape | None = field(default=None, compare=False, repr=False, kw_only=True)  # if that does not fit
+    shrunk: str = field(default="", compare=False, repr=False, kw_only=True)  # the departure that says so
 
     def __str__(self) -> str:
         return (self.purpose and f"{self.purpose}, ") + f"{self.shape}, {self.dtype} {self.data}"
@@ -47,11 +49,17 @@ class Case(Workload):
     def input_bytes(self) -> int:
         return self.shape.batch * self.shape.n * self.shape.d * DTYPES[self.dtype].itemsize
 
+    @property
+    def matrix_bytes(self) -> int:
+        """Of the N×K distances."""
+        return self.input_bytes // self.shape.d * self.shape.k
+
     def columns(self) -> dict[str, Any]:
         return {"case": str(replace(self, purpose="")), **self.shape._asdict(), "dtype": self.dtype, "data": self.data}
 
     def departure_from(self, paper: Shape) -> list[str]:
-        return [] if self.shape == paper else [f"N × K × d is {self.shape}, not {paper}"]
+        other = [] if paper in (self.shape, self.wanted) else [f"N × K × d is {self.shape}, not {paper}"]
+        return [self.shrunk, *other] if self.shrunk else other
 
     def generate(self, device: torch.device, seed: int, blobs_seed: int | None = None) -> tuple[Tensor, Tensor]:
         """Points [B, N, d] and a start [B, K, d]. Generated points are independent, so the first K are a fair draw.

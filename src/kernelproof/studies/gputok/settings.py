@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from kernelproof.lab import Run
+from kernelproof.lab.bench.host import host_bytes
 from kernelproof.lab.bench.releases import checked_folder
 from kernelproof.lab.datasets import inspect_corpus
 
@@ -23,6 +24,7 @@ _MOST = {
     "texts": 10**7,
     "windows": 1000,
 }
+_HOST_COPIES = 8  # of a bulk text, at least: its forms are timed in turn, and the lists are made anew for each call
 _DEPARTURES = {  # the paper's value, and the note for any other
     "characters": (None, "at most {:,} characters of each text"),
     "prompt_characters": (PROMPT_CHARACTERS, f"prompts of {{:,}} characters, not {PROMPT_CHARACTERS}"),
@@ -44,6 +46,9 @@ def check(run: Run) -> None:
             run.depart(_DEPARTURES[name][1].format(value))
         if name == "authors_code":
             checked_folder(value)
+        elif name == "megabytes" and "document_characters" in run.parameters:  # otherwise it is repeated on the card
+            if value > (most := host_bytes() / _HOST_COPIES / 1e6):
+                raise ValueError(f"megabytes: {value:,g} would run out of memory: this host has room for {most:,.0f}")
         elif name == "multilingual":
             inspect_corpus(value, name)
         elif name == "rank_files" and not Path(value).expanduser().is_dir():

@@ -9,6 +9,7 @@ import torch
 from kernelproof.lab import Clock, Contender, Entries, Estimate, Mismatch, Row, Suite, ratio
 from kernelproof.lab.bench.memory import with_peak_memory
 from kernelproof.lab.bench.tidy import select
+from kernelproof.lab.bench.timing import FLUSH_BYTES
 from kernelproof.studies import hardware
 from kernelproof.studies.flash_kmeans.experiments.common import OnDevice, require_nearest
 from kernelproof.studies.flash_kmeans.providers import Call, FlashKMeans, KMeansProvider, Ours, Yours
@@ -54,6 +55,15 @@ class Traffic(Assign):
     def time(self, entries: Entries, **options: Any) -> pd.DataFrame:
         product = Contender(lambda: torch.bmm(self.x, self.start.mT), self.clock)
         return self.measure({PRODUCT: product} | {name: each.contender() for name, each in entries.items()}, **options)
+
+
+def least_bytes(case: Case) -> int:
+    """The textbook formula holds three matrices: the norms' sum, the doubled product, and the difference."""
+    return case.input_bytes + 3 * case.matrix_bytes + FLUSH_BYTES
+
+
+def least_traffic_bytes(case: Case) -> int:
+    return case.input_bytes + case.matrix_bytes + FLUSH_BYTES
 
 
 def traffic_share(samples: pd.DataFrame) -> Estimate | None:

@@ -1,15 +1,17 @@
 """One whole iteration of Lloyd's algorithm: its time, the map of speed-ups, and where FAISS's time goes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import pandas as pd
 import torch
 
-from kernelproof.lab import Contender, Entries, Mismatch, Row, Run, Suite, speedups, style
+from kernelproof.lab import Contender, Entries, Mismatch, Row, Run, Suite, display, speedups, style
+from kernelproof.lab.bench import sizing
 from kernelproof.lab.bench.memory import with_peak_memory
-from kernelproof.lab.bench.tidy import has, select, speedup_if_timed, yours
+from kernelproof.lab.bench.suite import Measurements
+from kernelproof.lab.bench.tidy import has, join, select, speedup_if_timed, yours
 from kernelproof.lab.bench.timing import FEW_SAMPLES, MIN_SAMPLES
 from kernelproof.studies.flash_kmeans.experiments.assignment import Assign
 from kernelproof.studies.flash_kmeans.experiments.common import (
@@ -20,8 +22,9 @@ from kernelproof.studies.flash_kmeans.experiments.common import (
     require_exact,
     slopes,
 )
+from kernelproof.studies.flash_kmeans.parameters import Setup
 from kernelproof.studies.flash_kmeans.providers import Call, CuVS, FlashKMeans, KMeansProvider, Lloyd
-from kernelproof.studies.flash_kmeans.workloads import END_TO_END, KI, Case
+from kernelproof.studies.flash_kmeans.workloads import END_TO_END, KI, Case, short
 
 CLAIMS = {  # by the baseline that each is about
     style.FAST_PYTORCH: "flash_kmeans.speedup_baseline",
@@ -32,9 +35,9 @@ LARGEST_FOR_A_CPU, LARGEST_FOR_LONG_RUNS = 4e10, 1e13  # operations in one assig
 TRANSFER = "transfer beyond the search"  # FAISS overlaps the two
 
 
-def fit_lengths(case: Case, on_gpu: bool) -> tuple[int, int]:
+def fit_lengths(case: Case, on_gpu: bool, lean: bool = False) -> tuple[int, int]:
     """Far enough apart for the slope to stand clear of the noise in a fit's fixed cost, and no further."""
-    if not on_gpu or case.shape.operations > LARGEST_FOR_LONG_RUNS:
+    if not on_gpu or case.shape.operations > (LARGEST_FOR_A_CPU if lean else LARGEST_FOR_LONG_RUNS):
         return 1, 4
     return (2, 42) if case.shape.operations <= LARGEST_FOR_A_CPU else (2, 12)
 
@@ -44,9 +47,9 @@ class Iteration(OnDevice):
 
     operation = "fit"
 
-    def __init__(self, workload: Case, device: torch.device, seed: int) -> None:
+    def __init__(self, workload: Case, device: torch.device, seed: int, lean: bool = False) -> None:
         super().__init__(workload, device, seed)
-        self.expected, self.lengths = FitCheck(self.x, self.start), fit_lengths(workload, self.on_gpu)
+        self.expected, self.lengths = FitCheck(self.x, self.start), fit_lengths(workload, self.on_gpu, lean)
 
     def prepare(self, provider: KMeansProvider) -> Lloyd:
         return provider.lloyd(self.x, self.start)
@@ -101,6 +104,42 @@ class ResidentSearch(Assign):
         return {"wrong": wrong}
 
 
+def least_bytes(baseline: str, case: Case) -> int:
+    """On the card. fast_pytorch_kmeans makes an N×K mask of bools, and converts it while it still holds the last."""
+    n, k, d, _ = case.shape
+    own = {style.FAST_PYTORCH: n * k + 2 * case.matrix_bytes, CuVS.name: 4 * n * d * (case.dtype != "fp32")}
+    return case.input_bytes + own.get(baseline, 0)
+
+
+def with_largest_that_fit(
+    suite: Suite, setup: Setup, grid: Sequence[Case], measure: Callable[..., Measurements], measured: Measurements
+) -> tuple[list[Case], Measurements]:
+    """Where a claim's largest N ran out of memory, the map gains the largest at which the claim's two sides fit.
+
+    `measure` takes workloads and names, as `Suite.measure` does, and `measured` is what it gave on the map.
+    """
+    cells = list(grid)
+
+    def complete(baseline: str, case: Case) -> Measurements:
+        timed = set(select(measured.samples, case=case)["contender"])
+        return measure([case], {style.OURS, FlashKMeans.name, baseline} - timed)
+
+    for baseline in CLAIMS if FlashKMeans.name in suite.providers else ():
+        needs = [FlashKMeans.name, baseline]
+        for top in _largest_of_each_k(_cases_of(baseline, grid, setup.case)) if baseline in suite.providers else ():
+            if not suite.ran_out_of_memory(top, *needs):
+                continue
+            if setup.gave(top):
+                display.error(f"{suite.reason(top, *needs)}. A size that you give is never shrunk.")
+            elif sizes := [case for case in setup.ladder(top) if not suite.ran_out_of_memory(case, *needs)]:
+                sizes = sizing.fitting(sizes, partial(least_bytes, baseline), setup.room)
+                case, more = suite.largest(sizes, partial(complete, baseline), needs=needs)
+                measured = Measurements(*map(join, zip(measured, more, strict=True)))
+                cells.append(case)
+    checks = measured.checks.drop_duplicates(["case", "contender"], keep="last")  # a reader's function joins each time
+    return list(dict.fromkeys(cells)), measured._replace(checks=checks)
+
+
 def faiss_parts(samples: pd.DataFrame, resident: pd.DataFrame | None) -> pd.DataFrame:
     """Median ms of an iteration's parts. On a GPU, transfer is what its search takes beyond the `resident` one."""
     rows = []
@@ -133,15 +172,36 @@ def judge(suite: Suite, samples: pd.DataFrame, grid: Sequence[Case], headline: C
     }
 
     def departures(case: Case, over: str) -> list[str]:
+        shrunk = _shrunk(suite, samples, _cases_of(over, grid, headline), over)
         if over != style.FAST_PYTORCH:
             main, *others = differences[over]
-            return [f"{main}; the paper's grid is wider than ours", *others, f"the best case is {case.shape}"]
+            return [*shrunk, f"{main}; the paper's grid is wider than ours", *others, f"the best case is {case.shape}"]
         cuvs = speedup_if_timed(select(samples, case=case), CuVS.name, over)
         stronger = [f"cuVS is a stronger baseline here, {cuvs.value:.2g}× as fast"] if cuvs and cuvs.value > 1 else []
         only = "only at the paper's K" if k == END_TO_END.k else f"only at K = {k:,}"
         others = [f"{only}, and the map has others"] if any(each.shape.k != k for each in grid) else []
-        return [*others, *stronger, *case.departure_from(END_TO_END)]
+        return [*shrunk, *others, *stronger, *Case(case.shape).departure_from(END_TO_END)]
 
     for baseline, claim in CLAIMS.items():
-        cases = [case for case in grid if baseline != style.FAST_PYTORCH or case.shape.k == k]
-        judge_best_speedup(suite, claim, samples, cases, [baseline], departures)
+        judge_best_speedup(suite, claim, samples, _cases_of(baseline, grid, headline), [baseline], departures)
+
+
+def _cases_of(baseline: str, grid: Sequence[Case], headline: Case) -> list[Case]:
+    return [case for case in grid if baseline != style.FAST_PYTORCH or case.shape.k == headline.shape.k]
+
+
+def _largest_of_each_k(cases: Sequence[Case]) -> list[Case]:
+    return list({case.shape.k: case for case in sorted(cases)}.values())
+
+
+def _shrunk(suite: Suite, samples: pd.DataFrame, cases: Sequence[Case], baseline: str) -> list[str]:
+    """A departure for each K whose largest N did not fit. FAISS keeps its points on the host."""
+    needs, notes = (FlashKMeans.name, baseline), []
+    timed = _largest_of_each_k([case for case in cases if has(select(samples, case=case), *needs)])
+    tops = {top.shape.k: top for top in _largest_of_each_k(cases)}
+    for case in timed:
+        if suite.ran_out_of_memory(top := tops[case.shape.k], *needs):
+            on_host = baseline == style.FAISS_GPU and has(select(samples, case=top), FlashKMeans.name)
+            what, where = f"the largest N at K = {top.shape.k:,}", torch.device("cpu") if on_host else suite.run.device
+            notes.append(sizing.departure(what, short(case.shape.n), short(top.shape.n), where))
+    return notes

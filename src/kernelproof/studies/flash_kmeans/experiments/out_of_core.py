@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kernelproof.lab import Benchmark, Contender, Entries, Row, Run, Suite, measure, ratio, style
+from kernelproof.lab.bench import sizing
 from kernelproof.lab.bench.host import host_bytes
 from kernelproof.lab.bench.tidy import fastest, join, median_seconds, select
 from kernelproof.lab.validation import DTYPES
@@ -39,6 +40,7 @@ LENGTHS, SAMPLES = (1, 3), 3
 OVERLAP_LENGTHS = 1, 7  # far enough apart that the noise in registering an array does not show
 MOST_PILOTS = 8  # times the pilot's rows are read from a file, unless `shape` says how many
 RELEASES_CHUNK = MI  # rows
+HOST_COPIES = 8  # of the points: there are two more, and torch rounds pinned memory up to a power of two and keeps it
 
 
 class Sizes(NamedTuple):
@@ -48,6 +50,8 @@ class Sizes(NamedTuple):
 
 
 ON_A_GPU = Sizes(4 * MI, [shape.k for shape in CLAIMS.values()], [1024, 32_768])
+# A slow card loses more of its arithmetic than of its link, so a smaller K keeps the paper's balance of the two.
+LEAN = Sizes(2 * MI, [4096], [4096])
 ON_A_CPU = Sizes(32 * KI, [128], [16, 128])
 
 
@@ -60,13 +64,13 @@ class Budget:
     def __init__(self, run: Run, seconds: float | None) -> None:
         if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < float("inf")):
             raise ValueError(f"seconds: expected a positive number, got {seconds!r}")
-        self._seconds, sizes = seconds or run.pick(cpu=2, quick=8, full=16), ON_A_GPU if run.on_gpu else ON_A_CPU
+        self._seconds = seconds or run.pick(cpu=2, quick=8, full=16)
+        sizes = run.pick(cpu=ON_A_CPU, quick=ON_A_GPU, lean=LEAN, full=ON_A_GPU)
         pilot = Shape(sizes.pilot, max(sizes.race_clusters), D)
         most_rows = 0 if run.parameters.get("shape") else MOST_PILOTS * sizes.pilot
         self.setup = setup = Setup(run, pilot, most_rows=most_rows)
-        self.pilot_rows = min(sizes.pilot, setup.case.shape.n)
-        # There are two more copies, and torch rounds pinned memory up to a power of two and keeps it when freed.
-        self._most_rows = host_bytes() // (8 * self.case(1, 1).input_bytes)
+        self._most_rows = host_bytes() // (HOST_COPIES * self.case(1, 1).input_bytes)
+        self.pilot_rows = self._pilot_rows(run, min(sizes.pilot, setup.case.shape.n))
         if setup.file:
             self._most_rows = min(self._most_rows, len(setup.file.rows))
         most_k = self.pilot_rows // POINTS_PER_CLUSTER  # or a memory limit that holds the centres holds the data too
@@ -77,6 +81,20 @@ class Budget:
             list(dict.fromkeys((setup.shape or setup.near(pilot._replace(k=k)).shape).k for k in ks))
             for ks in (sizes.race_clusters, sizes.overlap_clusters)
         )
+
+    def _pilot_rows(self, run: Run, wanted: int) -> int:
+        """The check holds them on the card, in fp32 for a whole call, beside a few of the release's chunks."""
+        _, k, d, _ = self.setup.case.shape
+        sizes = sizing.ladder(wanted, least=POINTS_PER_CLUSTER * k)
+        on_host = on_card = sizing.fitting(sizes, lambda n: n, self._most_rows)[0]
+        if run.on_gpu:
+            on_card = sizing.fitting(sizes, lambda n: 4 * d * (n + 4 * min(n, RELEASES_CHUNK)), self.setup.room - 1e9)[
+                0
+            ]
+        rows, where = (on_card, run.device) if on_card < on_host else (on_host, torch.device("cpu"))
+        if not self.setup.shape:  # which gives N to all that is judged
+            run.depart(sizing.departure("a whole call's N", short(rows), short(wanted), where))
+        return rows
 
     def case(self, n: int, k: int) -> Case:
         return self.setup.at(Shape(n, k, self.setup.case.shape.d))
@@ -228,12 +246,15 @@ def _drawn_start(x: Tensor, k: int, device: torch.device, seed: int) -> Tensor:
 
 
 def _compute(run: Run, budget: Budget, x: Tensor, k: int) -> pd.DataFrame:
-    """The fit in memory, on at most four times the pilot's rows, scaled to all of them."""
-    rows = x[: 4 * budget.pilot_rows]
-    fit = Ours().lloyd(rows[None].to(run.device), _drawn_start(rows, k, run.device, run.seed)[None])
-    lengths = fit_lengths(budget.case(len(rows), k), run.on_gpu)
-    samples = slopes({COMPUTE: partial(fit_of_length, fit)}, lengths, run.device, samples=SAMPLES, warmup=1)
-    return samples.assign(seconds=samples["seconds"] * len(x) / len(rows))
+    """The fit in memory, on as many rows as fit there, up to four times the pilot's, scaled to all of them."""
+
+    def timed(n: int) -> pd.DataFrame:
+        fit = Ours().lloyd(x[None, :n].to(run.device), _drawn_start(x[:n], k, run.device, run.seed)[None])
+        lengths = fit_lengths(budget.case(n, k), run.on_gpu, run.profile == "lean")
+        return slopes({COMPUTE: partial(fit_of_length, fit)}, lengths, run.device, samples=SAMPLES, warmup=1)
+
+    n, samples = sizing.largest(sizing.ladder(min(len(x), 4 * budget.pilot_rows), 2 * k), timed, run.device)
+    return samples.assign(seconds=samples["seconds"] * len(x) / n)
 
 
 def _copies(pinned: Tensor, mapped: Tensor, rows: int, device: torch.device) -> pd.DataFrame:

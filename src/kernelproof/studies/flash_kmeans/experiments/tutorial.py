@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kernelproof.lab import Mismatch, Row, Run, Suite, display, milliseconds
+from kernelproof.studies.flash_kmeans import cards
 from kernelproof.studies.flash_kmeans.experiments.assignment import Assign
 from kernelproof.studies.flash_kmeans.experiments.common import OnDevice
 from kernelproof.studies.flash_kmeans.experiments.update import EVEN, HALF, NEAREST, Labelled, Update
-from kernelproof.studies.flash_kmeans.parameters import Setup
+from kernelproof.studies.flash_kmeans.parameters import Setup, Tile
 from kernelproof.studies.flash_kmeans.providers import AtomicScatter, Call, FlashKMeans, KMeansProvider, Ours, Yours
 from kernelproof.studies.flash_kmeans.workloads import ASSIGN, KI, Case, Shape
 
@@ -20,6 +21,7 @@ from kernelproof.studies.flash_kmeans.workloads import ASSIGN, KI, Case, Shape
 AWKWARD = Shape(301, 277, 24), Shape(70, 3, 150)
 INTERPRETED = Shape(512, 128, 32)
 MOST_INTERPRETED = Shape(64 * KI, 256, 128)
+WITHOUT_TENSOR_CORES = {"BLOCK_D": 16, "num_warps": 8}  # a slice then goes through registers, as fp32
 GUARD = 2**17  # values on each side of a tensor: more than a tile can overhang
 
 
@@ -30,7 +32,14 @@ def set_up(run: Run) -> Setup:
     shape, most = setup.case.shape, MOST_INTERPRETED
     if not run.on_gpu and (shape.n > most.n or shape.operations > most.operations):
         raise ValueError(f"shape: Triton's interpreter is slow, so without a GPU the limit is {most}, got {shape}")
+    setup.case = setup.sizes(setup.case, _most_bytes)[0]
+    run.depart(setup.case.shrunk)
     return setup
+
+
+def given_tile(tile: Tile | None, device: torch.device) -> dict[str, int]:
+    """What replaces the notebook's own launch settings: those that the card needs, and then the reader's."""
+    return (WITHOUT_TENSOR_CORES if cards.lacks_tensor_cores(device) else {}) | (tile.config() if tile else {})
 
 
 def time_assignments(suite: Suite, case: Case) -> None:
@@ -112,6 +121,11 @@ def _check_awkward(
             small.check(provider, lambda result=result: result)
         except Mismatch as error:
             raise Mismatch(f"at {case.shape}, {error}") from None
+
+
+def _most_bytes(case: Case) -> int:
+    """The distance matrix, the points with each function's copy, and room for the check and the timer."""
+    return case.matrix_bytes + 4 * case.input_bytes + 2**30
 
 
 def _timer(run: Run) -> dict[str, Any]:

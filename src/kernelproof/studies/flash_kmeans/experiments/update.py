@@ -10,6 +10,7 @@ import torch
 from kernelproof import kmeans
 from kernelproof.lab import Entries, Mismatch, Row, Suite, median
 from kernelproof.lab.bench.tidy import select
+from kernelproof.lab.bench.timing import FLUSH_BYTES
 from kernelproof.studies.flash_kmeans import reference
 from kernelproof.studies.flash_kmeans.experiments.common import OnDevice, require_means
 from kernelproof.studies.flash_kmeans.providers import AtomicScatter, Call, KMeansProvider, Ours, Yours
@@ -28,10 +29,17 @@ class Labelled(Case):
 
     @classmethod
     def of(cls, case: Case, labels: str) -> "Labelled":
-        return cls(case.shape, case.dtype, case.data, file=case.file, labels=labels)
+        return cls(
+            case.shape, case.dtype, case.data, file=case.file, labels=labels, wanted=case.wanted, shrunk=case.shrunk
+        )
 
     def columns(self) -> dict[str, Any]:
         return super().columns() | {"labels": self.labels}
+
+
+def least_bytes(case: Case) -> int:
+    """Beside the points: their labels, and those sorted, with 64-bit row numbers."""
+    return case.input_bytes + 16 * case.shape.n + FLUSH_BYTES
 
 
 def make_labels(kind: str, x: torch.Tensor, centroids: torch.Tensor, seed: int) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """The k-means libraries, each at its best settings."""
 
-from kernelproof.studies.flash_kmeans.providers.base import Call, Fit, KMeansProvider, Lloyd, Ours
+from kernelproof.studies.flash_kmeans.providers.base import Call, Fit, KMeansProvider, Lloyd, Ours, depart_for_card
 from kernelproof.studies.flash_kmeans.providers.gpu_peers import (
     CuVS,
     FastKMeans,
@@ -42,4 +42,5 @@ __all__ = [
     "Ours",
     "ScikitLearn",
     "Yours",
+    "depart_for_card",
 ]

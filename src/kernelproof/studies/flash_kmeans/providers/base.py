@@ -11,7 +11,7 @@ from kernelproof import kmeans
 from kernelproof.kmeans import budget
 from kernelproof.kmeans.inputs.points import Points
 from kernelproof.kmeans.inputs.source import Source
-from kernelproof.lab import Provider, Unavailable, style
+from kernelproof.lab import Provider, Suite, Unavailable, style
 from kernelproof.lab.results import provenance
 from kernelproof.studies.flash_kmeans import cold_start
 
@@ -51,6 +51,7 @@ class KMeansProvider(Provider):
     own_clock = False  # whether its `Fit.log` times each iteration. That needs `timed_alone`
     close_to_ours = False  # in speed, so that the comparison needs more samples
     autotunes = False
+    departures: Sequence[str] = ()  # what holds its assignment back on this card, once it is loaded
 
     @staticmethod
     def from_functions(  # type: ignore[override]
@@ -136,6 +137,12 @@ class Ours(KMeansProvider):
             return Fit(model.cluster_centers_[None], model.labels_[None], model.n_iter_, final_labels=True)
 
         return fit
+
+
+def depart_for_card(suite: Suite) -> None:
+    """Lists with every verdict and comparison what holds the release or a peer back on this card."""
+    notes = (note for provider in suite.providers.values() for note in getattr(provider, "departures", ()))
+    suite.run.depart(*dict.fromkeys(notes))
 
 
 def installed(*packages: str) -> str:

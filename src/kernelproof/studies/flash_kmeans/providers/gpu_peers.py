@@ -9,10 +9,11 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+from kernelproof.gpu import card
 from kernelproof.lab import Unavailable, measure, style
 from kernelproof.lab.bench.suite import describe
 from kernelproof.lab.validation import DTYPES
-from kernelproof.studies.flash_kmeans import cold_start
+from kernelproof.studies.flash_kmeans import cards, cold_start
 from kernelproof.studies.flash_kmeans.providers.base import Call, Fit, KMeansProvider, Lloyd, installed
 from kernelproof.studies.flash_kmeans.workloads import KI, MI, Case, Shape
 
@@ -25,6 +26,10 @@ class Flashlib(KMeansProvider):
 
     def load(self, device: torch.device) -> None:
         self._peer = import_module("flashlib.primitives.kmeans")
+        cards.hold_to_card(assignment := import_module("flashlib.primitives.kmeans.triton.assign"), device)
+        self.departures = cards.departures(style.FLASHLIB, assignment, device)
+        if (found := card.card_of(device)).emulated and found.architecture != 90:
+            self.backend = "triton"  # it sees the real card, and would choose that one's CuTe kernel
 
     def assign(self, x: Tensor, c: Tensor) -> Call:
         c_norms = c.float().square().sum(2)
@@ -55,9 +60,11 @@ class FlashlibCute(Flashlib):
         self._tuned, self._judged = tuned, judged
 
     def load(self, device: torch.device) -> None:
+        if (architecture := card.card_of(device).architecture) != 90:
+            raise Unavailable(f"needs a Hopper card, sm_90, not sm_{architecture}")
         if not import_module("flashlib._optional").has_cutedsl_sm90():
             raise Unavailable("needs a Hopper card and `pip install 'flashlib[cutedsl]'`")
-        super().load(device)
+        self._peer = import_module("flashlib.primitives.kmeans")
         self._cute = import_module("flashlib.primitives.kmeans.cutedsl.assign")
 
     def supports(self, workload: Case) -> bool:

@@ -8,22 +8,31 @@ import torch
 from torch import Tensor
 
 from kernelproof.lab import Unavailable, style
+from kernelproof.lab.bench import sizing
 from kernelproof.studies.flash_kmeans import cold_start
 from kernelproof.studies.flash_kmeans.providers.base import Call, Fit, KMeansProvider, installed
+
+_BLOCK = 2**26  # values that are widened at once
 
 
 class HostProvider(KMeansProvider):
     """It works on one problem, in fp32 in host memory."""
 
     timed_alone, torch_memory = True, False
+    host_copies = 1.25  # of the points, that a fit holds
 
     def convert(self, values: Tensor) -> Any:
         (problem,) = values
-        return problem.float().cpu().numpy()
+        sizing.require_host(self.host_copies * 4 * problem.numel())
+        rows, step = torch.empty(problem.shape, dtype=torch.float32), max(1, _BLOCK // problem.shape[1])
+        for target, block in zip(rows.split(step), problem.split(step), strict=True):
+            target.copy_(block.float())  # all at once would take twice the points' room on the card
+        return rows.numpy()
 
 
 class ScikitLearn(HostProvider):
     name, requires = style.SCIKIT_LEARN, (("sklearn", "scikit-learn"),)
+    host_copies = 3.25  # it centres a copy, and takes its variance
 
     def load(self, device: torch.device) -> None:
         self._model = import_module("sklearn.cluster").KMeans

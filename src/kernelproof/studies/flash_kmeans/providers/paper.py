@@ -1,5 +1,6 @@
 """The authors' release, and the standard assignment and update that the paper sets beside it."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from importlib import import_module
@@ -10,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from kernelproof.gpu import card
 from kernelproof.lab import Unavailable, style
 from kernelproof.lab.bench import releases
 from kernelproof.lab.results import provenance
-from kernelproof.studies.flash_kmeans import cold_start
+from kernelproof.studies.flash_kmeans import cards, cold_start
 from kernelproof.studies.flash_kmeans.parameters import Tile
 from kernelproof.studies.flash_kmeans.providers.base import Call, Fit, KMeansProvider, Lloyd
 
@@ -26,7 +28,7 @@ class FlashKMeans(KMeansProvider):
     """
 
     name, requires, needs_gpu = f"{style.DESIGN} (flash-kmeans)", (("flash_kmeans", "flash-kmeans"),), True
-    cold_import = staticmethod(cold_start.import_flash_kmeans)
+    cold_import: Callable[..., cold_start.Calls] = staticmethod(cold_start.import_flash_kmeans)
     config: dict[str, int] | None = None  # in place of the heuristic's tile sizes in the assignment
 
     def __init__(self, name: str | None = None, *, tile: Tile | None = None, widest: int = 512, **options: Any) -> None:
@@ -39,6 +41,10 @@ class FlashKMeans(KMeansProvider):
         self._assign = self._assignment.euclid_assign_triton
         self._updates = import_module("flash_kmeans.centroid_update_triton")
         self._loop = import_module("flash_kmeans.kmeans_triton_impl")
+        cards.hold_to_card(self._assignment, device)
+        self.departures = cards.departures("the release", self._assignment, device)
+        if card.card_of(device).emulated:
+            self.cold_import = partial(self.cold_import, adapt=partial(cards.hold_to_card, device=device))
 
     def assign(self, x: Tensor, c: Tensor) -> Call:
         x_norms, c_norms = x.square().sum(2), c.float().square().sum(2)  # in the dtypes that its own loop uses

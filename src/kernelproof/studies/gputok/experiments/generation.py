@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from kernelproof._utils.io import atomic_write
 from kernelproof.bpe import Tokenizer
 from kernelproof.lab import Estimate, Row, Run, Unavailable, style
+from kernelproof.lab.bench import sizing
 from kernelproof.lab.bench.stats import mean
 from kernelproof.lab.datasets import GPT2_ON_HUB
 from kernelproof.studies.gputok.design.released import SEQUENCE_BYTES
@@ -25,7 +26,7 @@ CONTINUATION_CHARACTERS = 512
 _SHORTEST_CONTINUATION = 21  # the authors take any line that leaves over 20 characters to continue
 FEWEST_PROMPTS = 100  # for a verdict: with fewer, one changed continuation can move a mean by the claimed limit
 SCORES = ["word overlap", "character overlap", "sequence similarity"]
-_BATCH = 64
+_BATCH = 64  # or fewer, where the keys and values of long prompts do not fit the card
 
 Ids = tuple[int, ...]
 
@@ -109,10 +110,15 @@ def passages(text: str, count: int, characters: int = PROMPT_CHARACTERS) -> list
 
 def generate(model: Any, ids: Mapping[str, list[Ids]], new_tokens: int) -> dict[Ids, list[int]]:
     """Greedy continuations. The same ids can only give the same one, so each distinct prompt is run once."""
+    in_batches = partial(_generate, model, ids, new_tokens)
+    return sizing.largest(sizing.ladder(_BATCH), in_batches, torch.device(model.device))[1]
+
+
+def _generate(model: Any, ids: Mapping[str, list[Ids]], new_tokens: int, size: int) -> dict[Ids, list[int]]:
     end = model.config.eos_token_id
     room = model.config.n_positions - new_tokens
     written: dict[Ids, list[int]] = {}
-    for batch in _batches(ids):
+    for batch in _batches(ids, size):
         width = min(len(batch[-1]), room)
         padded = torch.tensor([[-1] * (width - len(p)) + list(p[-width:]) for p in batch], device=model.device)
         output = model.generate(
@@ -128,12 +134,12 @@ def generate(model: Any, ids: Mapping[str, list[Ids]], new_tokens: int) -> dict[
     return written
 
 
-def _batches(ids: Mapping[str, list[Ids]]) -> Iterator[list[Ids]]:
+def _batches(ids: Mapping[str, list[Ids]], size: int) -> Iterator[list[Ids]]:
     """A batch's shape changes its rounding, so the reader's prompts join none that a verdict rests on."""
     judged = {prompt for name, prompts in ids.items() if not style.is_yours(name) for prompt in prompts}
     for group in judged, {prompt for prompts in ids.values() for prompt in prompts} - judged:
         distinct = sorted(group, key=lambda prompt: (len(prompt), prompt))
-        yield from (distinct[first : first + _BATCH] for first in range(0, len(distinct), _BATCH))
+        yield from (distinct[first : first + size] for first in range(0, len(distinct), size))
 
 
 def similarity(written: str, truth: str) -> tuple[float, float, float]:

@@ -17,13 +17,15 @@ import torch
 
 from kernelproof.bpe.corpus import Shards, plan
 from kernelproof.bpe.pretokenize.cut_points import Cuts
-from kernelproof.lab import Benchmark, Entries, Row, display, style
+from kernelproof.lab import Benchmark, Entries, Row, Run, display, style
+from kernelproof.lab.bench import sizing
+from kernelproof.lab.bench.host import host_bytes
 from kernelproof.lab.bench.scratch import MEMORY_BACKED, has_room
 from kernelproof.lab.bench.worker import Worker
 from kernelproof.readers.lines import TextReader
 from kernelproof.readers.sources import inspect_all
 from kernelproof.studies.gputok.experiments import streaming_process
-from kernelproof.studies.gputok.providers import ShardWriter
+from kernelproof.studies.gputok.providers import GigatokenWholeFile, ShardWriter
 from kernelproof.studies.gputok.reference import require
 from kernelproof.studies.gputok.vocabularies import Source
 from kernelproof.studies.gputok.workloads import PARQUET, PLAIN, File
@@ -31,6 +33,7 @@ from kernelproof.studies.gputok.workloads import PARQUET, PLAIN, File
 _ROW_GROUP_BYTES = 32 << 20
 _CHECKED_AT_ONCE = 8  # shards
 _ROOM = 3  # times the file's size: itself, and at worst two bytes of ids for each of its own
+_PROCESS_BYTES = 1e9  # of host memory, for a provider that streams
 
 
 class ToShards(Benchmark[File]):
@@ -42,6 +45,7 @@ class ToShards(Benchmark[File]):
         self.edges = _safe_edges(workload.source, self.file) if workload.kind == PLAIN else None
 
     def prepare(self, provider: ShardWriter) -> list[Row]:
+        sizing.require_host(provider.host_copies * self.workload.size)
         return []  # gets a row for each sample
 
     def sample(self, provider: ShardWriter, taken: list[Row], number: int) -> Row:
@@ -76,16 +80,25 @@ class ToShards(Benchmark[File]):
         )
 
 
+def file_size(run: Run, megabytes: float | None, folder: str | None) -> float:
+    """The reader's, or the largest up to the profile's for which a folder and the hungriest peer have room."""
+    if megabytes is not None:
+        return 1e6 * megabytes
+    sizes = [1e3 * size for size in sizing.ladder(run.pick(cpu=500, quick=256_000, full=4_000_000), least=500)]
+    size = next((size for size in sizes if _with_room(folder, size) and _host_need(size) <= host_bytes()), sizes[-1])
+    if size < sizes[0]:
+        run.depart(f"the file has {size / 1e6:,.0f} MB, not {sizes[0] / 1e6:,.0f}, to fit the host's memory and disk")
+    return size
+
+
 def scratch_folder(folder: str | None, size: float) -> Path:
     """Where the file and its shards go: by default, memory-backed storage if that has room."""
     if not size >= 1000:
         raise ValueError(f"file_megabytes: expected at least 0.001, got {size / 1e6:g}")
-    candidates = [MEMORY_BACKED, Path(tempfile.gettempdir())] if folder is None else [Path(folder).expanduser()]
-    for path in candidates:
-        if has_room(path, _ROOM * size):
-            if not path.is_relative_to(MEMORY_BACKED):
-                display.note("Note: the shards may be written to a disk.")
-            return path
+    if path := _with_room(folder, size):
+        if not path.is_relative_to(MEMORY_BACKED):
+            display.note("Note: the shards may be written to a disk.")
+        return path
     needed = f"needs {_ROOM * size / 1e9:.3g} GB free"
     if folder is None:
         raise ValueError(f"file_megabytes: {needed}; lower it, or name a folder with room")
@@ -116,6 +129,18 @@ def table(samples: pd.DataFrame) -> pd.DataFrame:
         "peak memory, GB": samples["peak_bytes"] / 1e9,
     }
     return pd.DataFrame(shown).groupby(["file", "text, GB", "contender"], sort=False).median().reset_index()
+
+
+def _host_need(size: float) -> float:
+    return GigatokenWholeFile.host_copies * size + _PROCESS_BYTES
+
+
+def _with_room(folder: str | None, size: float) -> Path | None:
+    """Memory-backed storage reports a limit of its own, but draws on the memory that the providers need."""
+    candidates = [MEMORY_BACKED, Path(tempfile.gettempdir())] if folder is None else [Path(folder).expanduser()]
+    spare = host_bytes() - _host_need(size)
+    usable = (path for path in candidates if _ROOM * size <= spare or not path.is_relative_to(MEMORY_BACKED))
+    return next((path for path in usable if has_room(path, _ROOM * size)), None)
 
 
 def _saved(bulk: File, folder: Path) -> Path:

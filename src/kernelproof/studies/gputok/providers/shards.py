@@ -11,6 +11,7 @@ class ShardWriter(Provider):
     """Turns a file into shards. `program` runs in a fresh interpreter, so its module should import little."""
 
     program: Callable[..., Callable[[], object]]
+    host_copies = 0  # the memory that it takes beyond a fixed amount, in multiples of the file's size
 
 
 class OursToShards(ShardWriter):
@@ -20,6 +21,7 @@ class OursToShards(ShardWriter):
 class GigatokenWholeFile(ShardWriter):
     name, requires = f"{style.GIGATOKEN}, whole file", ("gigatoken",)
     program = staticmethod(streaming_process.gigatoken_whole)
+    host_copies = 3  # the text, and its ids in parts and joined
 
 
 class GigatokenInParts(ShardWriter):
