@@ -11,6 +11,7 @@ import torch
 from samples import MANUAL
 from torch.utils.data import DataLoader
 
+from kernelproof.gpu.card import free_memory
 from kernelproof.gpu.device import GpuUnusableError
 
 pytestmark = pytest.mark.gpu
@@ -78,7 +79,7 @@ def test_large_uploads(gpu, oracle):
 
 
 def test_offsets_past_31_bits(gpu, oracle):
-    if torch.cuda.mem_get_info()[0] < 20 << 30:
+    if free_memory(gpu.device) < 20 << 30:
         pytest.skip("needs 20 GiB of GPU memory")
     unit = PARAGRAPH + "z" * 5000 + "\n"
     copies = 2**31 // len(unit) + 100

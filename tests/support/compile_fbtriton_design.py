@@ -5,12 +5,13 @@ import sys
 import compile_only
 import torch
 
-from kernelproof.studies.fbtriton.design.module import PublishedEmbeddingBag
+from kernelproof.studies.fbtriton.design.module import LARGE_BATCH, MOST_TABLES, PublishedEmbeddingBag
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}  # any further arguments
 
 architecture, dim, weighted = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3] == "weighted"
 card = compile_only.pretend(architecture)
+card.allowed_spills["pool_by_histogram"] = 768  # as in the release, one warp holds the whole table
 
 
 def kernels_after(tables, batch, lookups, skipped=0, **options):
@@ -27,7 +28,11 @@ assert kernels_after([(16, dim)] * 16, 16, 16_384, threshold=32, sort_in_forward
 assert kernels_after([(9, dim - 4)] * 3, 40_000, 3000, skipped=1) == first
 
 histograms = [kernel for kernel in card.compiled.values() if kernel.name == "pool_by_histogram"]
-assert [("mma" in kernel.asm["ptx"]) for kernel in histograms] == ([] if weighted else [True])
+has_histogram = not weighted and 64 <= dim <= 128
+assert [("mma" in kernel.asm["ptx"]) for kernel in histograms] == [architecture >= 80] * has_histogram
+
+for tables, batch in ([(1, dim)] * MOST_TABLES, 1), ([(1, dim)], LARGE_BATCH):
+    kernels_after(tables, batch, 3)
 
 for dtype in map(DTYPES.get, sys.argv[4:]):
     assert len(card.compiled) < kernels_after([(50, dim)], 5, 999, bags=[64], dtype=dtype, threshold=3, chunk=3)

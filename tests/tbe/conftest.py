@@ -1,7 +1,9 @@
 import pytest
 import torch
+from host_stream import HostStream
 from tbe_oracles import Oracle, count_rows
 
+from kernelproof.gpu import streams
 from kernelproof.tbe import TableBatchedEmbeddingBag
 
 
@@ -14,6 +16,17 @@ def host_kernels(host_stream, monkeypatch):
     monkeypatch.setattr("kernelproof.tbe.engine.has_kernels", lambda device: True)
     monkeypatch.setattr("kernelproof.tbe.cuda.update.FEWEST_PROGRAMS", 1)  # the interpreter is slow per program
     monkeypatch.setattr("kernelproof.tbe.cuda.update.FEWEST_SHARES", 2)
+
+
+@pytest.fixture
+def act_as_turing(monkeypatch):
+    """Gives a device's stream sm_75's limits, which every supported card can keep to."""
+
+    def act_as_turing(device):
+        for name in "capability", "shared_limit", "shared_per_multiprocessor", "slow_float64":
+            monkeypatch.setattr(streams.current_stream(device), name, getattr(HostStream(75), name))
+
+    return act_as_turing
 
 
 @pytest.fixture(params=["torch", "host", pytest.param("gpu", marks=pytest.mark.gpu)])

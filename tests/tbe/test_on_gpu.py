@@ -9,6 +9,7 @@ import torch
 from tbe_oracles import Bags, assert_same, bags_of, check_step, gaussian, random_bags, snapshot
 
 from kernelproof import EmbeddingOptimizer
+from kernelproof.gpu.card import free_memory
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("path", ["gpu"])]
 
@@ -45,8 +46,8 @@ def never_waiting():
 
 
 @pytest.mark.parametrize(("pooling", "optimizer"), [("sum", "rowwise_adagrad"), ("none", None)])
-def test_a_table_of_more_than_two_to_the_31_elements(make, pooling, optimizer):
-    if torch.cuda.mem_get_info()[0] < 8 * 2**30:
+def test_a_table_of_more_than_two_to_the_31_elements(make, device, pooling, optimizer):
+    if free_memory(device) < 8 * 2**30:
         pytest.skip("needs 8 GiB of free GPU memory")
     last = 2**24
     module = make([(last + 1, 128)], dtype=torch.float16, lr=0.5, eps=0, pooling=pooling, optimizer=optimizer)
@@ -74,8 +75,8 @@ def test_a_table_of_more_than_two_to_the_31_elements(make, pooling, optimizer):
     torch.cuda.empty_cache()
 
 
-def test_an_output_of_more_than_two_to_the_31_elements(make):
-    if torch.cuda.mem_get_info()[0] < 8 * 2**30:
+def test_an_output_of_more_than_two_to_the_31_elements(make, device):
+    if free_memory(device) < 8 * 2**30:
         pytest.skip("needs 8 GiB of free GPU memory")
     module, size = make([(2, 128)], output_dtype=torch.float16, optimizer="sgd", lr=0.25), 2**24 + 1
     module.tables()[0].fill_(1)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from tbe_oracles import Bags, assert_near, assert_same, bags_of, check_step, gaussian, offsets_of, random_bags, snapshot
 
 HALF, BRAIN = torch.float16, torch.bfloat16
+KERNEL_PATHS = ["host", pytest.param("gpu", marks=pytest.mark.gpu)]
 ROWS = [9, 5]  # of the default tables
 
 
@@ -137,9 +138,34 @@ def test_runs_on_either_side_of_the_threshold_and_of_a_chunk_s_end(pair, weighte
 
 
 def test_a_run_that_crosses_tiles_takes_one_step(pair):
-    tile = pytest.importorskip("kernelproof.tbe.cuda.sort").TILE
-    indices = torch.repeat_interleave(torch.tensor([3, tile + 100, 5]))
+    sort = pytest.importorskip("kernelproof.tbe.cuda.sort")
+    indices = torch.repeat_interleave(torch.tensor([3, sort.ITEMS * sort.MOST_THREADS + 100, 5]))
     check_step(*pair([(4, 4)], pooling="none"), Bags(indices.flip(0), torch.tensor([0, len(indices)])))
+
+
+@pytest.mark.parametrize("path", KERNEL_PATHS, indirect=True)
+def test_turing_s_smaller_tile_gives_the_same_bits(pair, device, act_as_turing):
+    rows, results = torch.repeat_interleave(torch.tensor([3, 5900, 31, 230, 20, 2200, 5])), []
+    bags = Bags(rows[gaussian(len(rows)).argsort()], torch.tensor([0, len(rows)]))
+    for _ in range(2):
+        module, oracle = pair([(3000, 4)], pooling="none")
+        check_step(module, oracle, bags)
+        results.append(snapshot(module))
+        act_as_turing(device)
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("path", KERNEL_PATHS, indirect=True)
+@pytest.mark.parametrize("steps", [1, 2, 7, 1000, 65_535, 2**40 + 1])
+@pytest.mark.parametrize("betas", [(0.9, 0.999), (0.0, 0.999_99)])
+def test_adam_s_bias_correction_on_turing_needs_no_float64(make, device, act_as_turing, betas, steps):
+    act_as_turing(device)
+    module = make([(1, 4)], optimizer="adam", betas=betas, lr=1, eps=0)
+    module.tables()[0].zero_()
+    module.state.steps.fill_(steps - 1)
+    module([0], [0, 1]).sum().backward()
+    mean, square = ((1 - beta) / (1 - beta**steps) for beta in betas)
+    assert module.tables()[0].flatten().tolist() == pytest.approx([-mean / square**0.5] * 4, rel=1e-6)
 
 
 def test_when_and_how_lookups_are_sorted_does_not_change_the_step(pair):

@@ -56,8 +56,8 @@ class GpuEncoder:
         self._known_rules: dict[tuple[frozenset[str], frozenset[str]], _Rules] = {}
         variant = Variant.of(vocabulary)
         built = disk_cache.cached([b"tables", vocabulary.digest], lambda: {"tables": tables.build(vocabulary)})
-        kernels = program.kernels_for(variant)
         stream = streams.current_stream(device)
+        kernels = program.kernels_for(variant, stream.shared_per_multiprocessor)
         with stream.selected():
             self._tables = torch.from_numpy(built["tables"]).to(stream.device)
             self._summary = PinnedSummary(stream)

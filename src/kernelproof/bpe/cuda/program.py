@@ -47,7 +47,7 @@ def tile_bytes(variant: Variant) -> int:
 
 
 @cache
-def kernels_for(variant: Variant) -> Program:
+def kernels_for(variant: Variant, shared_per_multiprocessor: int) -> Program:
     return Program(
         Path(__file__).parents[1] / "kernels" / "bpe.cu",
         {
@@ -61,13 +61,12 @@ def kernels_for(variant: Variant) -> Program:
             "SUM_THREADS": SUM_THREADS,
             "TRANSCODE_CHARACTERS": TRANSCODE_CHARACTERS,
             "ROW_BYTES": ROW_BYTES,
+            "SHARED_PER_SM": shared_per_multiprocessor,
         },
     )
 
 
-# GPT-2's.
-KERNELS = kernels_for(Variant())
-TILE = tile_bytes(Variant())
+TILE = tile_bytes(Variant())  # GPT-2's
 
 
 class Summary(NamedTuple):

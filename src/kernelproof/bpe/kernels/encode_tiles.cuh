@@ -1,7 +1,7 @@
 // The main kernel: pre-tokenizes a tile, looks up each segment whole, and merges the few that are not one token.
 //
 // Grid           One block per tile.
-// Block          TILE_THREADS (256) threads, with __launch_bounds__ for 4 to 7 blocks per SM.
+// Block          TILE_THREADS (256) threads, with __launch_bounds__ for as many blocks per SM as fit, up to 7.
 // Shared memory  TileMemory: the window, its slots, and two work lists.
 // Phases         Separated by __syncthreads:
 //                1. Load and split, one span per thread. Warp-aggregated atomics append the segments to a list.
@@ -11,8 +11,6 @@
 #pragma once
 #include "split_dfa.cuh"
 #include "merge_short.cuh"
-
-constexpr int RESIDENT_BLOCKS = WIDE_CODES ? 4 : SPLIT_BY_AUTOMATON ? 6 : 7;  // per SM
 
 // A segment that needs merging has three bytes or more, so the rows from `start / 3` on are its own.
 constexpr int MOST_MISSES = WINDOW / 3;
@@ -45,6 +43,11 @@ struct TileMemory {
     return later_starts ? __ffs(later_starts) : LONG_SEGMENT;
   }
 };
+
+// Per SM. Asking for more than its shared memory holds would only cost registers. The system takes 1 KB per block.
+constexpr int WANTED_BLOCKS = WIDE_CODES ? 4 : SPLIT_BY_AUTOMATON ? 6 : 7;
+constexpr int FITTING_BLOCKS = SHARED_PER_SM / (sizeof(TileMemory) + 1024);
+constexpr int RESIDENT_BLOCKS = FITTING_BLOCKS < WANTED_BLOCKS ? FITTING_BLOCKS : WANTED_BLOCKS;
 
 // The positions where no token has these two bytes side by side. They cut most other scripts into single characters.
 __device__ inline u32 free_cuts(const Tables& tables, const Window& window) {

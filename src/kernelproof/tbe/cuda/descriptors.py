@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
+from kernelproof.gpu.streams import Stream
 from kernelproof.tbe.kernels.structs import Block
 from kernelproof.tbe.layout import MAX_WIDTH, Layout
 
@@ -22,10 +23,13 @@ class Shape(NamedTuple):
     at_once: int
     warps: int = 1
     registers: int | None = None  # without a figure, ptxas may save registers by making loads wait
+    spill_free_registers: int | None = None  # where weights or Adam need more than that
 
-    @property
-    def options(self) -> dict[str, int | None]:
-        return {"num_warps": self.warps, "maxnreg": self.registers}
+    def options(self, stream: Stream) -> dict[str, int | None]:
+        """Only SMs that are fed by HBM3 need resident warps enough to pay for them with spills."""
+        has_hbm3 = stream.capability[0] in (9, 10)
+        registers = self.registers if has_hbm3 else self.spill_free_registers or self.registers
+        return {"num_warps": self.warps, "maxnreg": registers}
 
 
 def width_class(width: int) -> int:

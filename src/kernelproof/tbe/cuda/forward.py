@@ -29,7 +29,7 @@ WIDEST = 256  # a wider row is shared among programs
 POOLING = {
     28: Shape(per_thread=8, at_once=8, registers=96),
     6: Shape(per_thread=8, at_once=4, registers=64),
-    0: Shape(per_thread=16, at_once=2, registers=80),
+    0: Shape(per_thread=16, at_once=2, registers=80, spill_free_registers=96),
 }
 COPYING = Shape(per_thread=32, at_once=1, warps=4)
 WEIGHING = Shape(per_thread=16, at_once=1)
@@ -43,7 +43,7 @@ class _Pooling(NamedTuple):
 
 
 class ForwardLauncher:
-    def __init__(self, layout: Layout, weights: Sequence[torch.Tensor]) -> None:
+    def __init__(self, layout: Layout, weights: Sequence[torch.Tensor], stream: Stream) -> None:
         self._layout, self._dtype, self._vector = layout, weights[0].dtype, out_vector(layout)
         features, device = range(len(layout.feature_tables)), weights[0].device
         self._features = upload([slot_struct(layout, weights, feature) for feature in features], device)
@@ -52,12 +52,12 @@ class ForwardLauncher:
         if layout.pooled:
             for least_length, shape in POOLING.items():
                 blocks = blocks_for(layout.widths, self._dtype, shape, WIDEST)
-                launch = Launcher(pool_bags, blocks, dtype, self._vector, mean, **shape.options)
+                launch = Launcher(pool_bags, blocks, dtype, self._vector, mean, **shape.options(stream))
                 slots = upload(list(_slots(layout, weights, blocks)), device)
                 self._poolings.append(_Pooling(least_length, launch, slots, blocks[0].rows))
         else:
             (self._block,) = blocks_for(layout.widths, self._dtype, COPYING)
-            self._copy = Launcher(copy_rows, self._block, dtype, **COPYING.options)
+            self._copy = Launcher(copy_rows, self._block, dtype, **COPYING.options(stream))
 
     def forward(
         self, stream: Stream, batch: Batch, out: torch.Tensor, errors: tuple[torch.Tensor, torch.Tensor]
@@ -76,13 +76,14 @@ class ForwardLauncher:
             programs = max(ceil_div(n, self._block.rows), 1)
             self._copy(variant, programs, stream, indices, offsets, out, self._features, *errors, n, size, features)
 
-    def weight_gradient(self, batch: Batch, grad: torch.Tensor) -> torch.Tensor:
+    def weight_gradient(self, stream: Stream, batch: Batch, grad: torch.Tensor) -> torch.Tensor:
         layout, n, bags = self._layout, batch.indices.numel(), batch.offsets.numel() - 1
         result, vector = torch.zeros_like(batch.indices, dtype=torch.float32), self._vector
         block = block_for(min(width_class(max(layout.widths)), 128), layout.widths, self._dtype, WEIGHING)
         weigh_lookups[(bags,)](
             batch.indices, batch.offsets, grad, self._features, result, n, batch.size, bags, layout.out_width // vector,
-            block, TRITON_TYPES[self._dtype], vector, layout.pooling == "mean", **WEIGHING.options,
+            block, TRITON_TYPES[self._dtype], vector, layout.pooling == "mean", **WEIGHING.options(stream),
+            enable_fp_fusion=True,
         )  # fmt: skip
         return result.masked_fill_(~offsets_are_monotonic(batch), 0)
 

@@ -4,6 +4,7 @@ torch.sort would take all 32 bits of the keys and carry a 64-bit permutation, an
 NVRTC. Lookups arrive grouped by table, so this one sorts only the bits of the row number.
 """
 
+from functools import cache
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,23 +16,44 @@ from kernelproof.gpu.jit import Program, ceil_div
 from kernelproof.tbe.batch import Batch
 from kernelproof.tbe.cuda.descriptors import features_by_table, width_class
 from kernelproof.tbe.kernels.structs import FIELDS, PLACE_BITS
-from kernelproof.tbe.layout import Layout
+from kernelproof.tbe.layout import MAX_WIDTH, Layout
 
-THREADS = 512
-TILE = 16 * THREADS  # lookups that a block sorts
+MOST_THREADS = 512
+ITEMS = 16  # lookups that a thread sorts
 MAX_BITS = 11  # in a pass
 MIN_CHUNK = 256
-KERNELS = Program(
-    Path(__file__).parents[1] / "kernels" / "sort.cu",
-    {
-        "SORT_THREADS": THREADS,
-        "TILE": TILE,
+_STATIC_AND_RESERVED = 2048  # bytes of shared memory that a block takes beyond those of its launch
+
+
+class Tiling(NamedTuple):
+    threads: int
+    tile: int  # lookups that a block sorts
+    kernels: Program
+
+
+@cache
+def tiling_for(shared_limit: int, shared_per_multiprocessor: int) -> Tiling:
+    """The largest block that fits, whose tile is whole chunks. Results do not depend on it."""
+    threads, needed = next(
+        (threads, needed)
+        for threads in range(MOST_THREADS, 0, -MAX_WIDTH // ITEMS)
+        if (needed := _scatter_bytes(threads, 2**MAX_BITS) + _STATIC_AND_RESERVED) <= shared_limit
+    )
+    constants = {
+        "SORT_THREADS": threads,
+        "TILE": ITEMS * threads,
+        "SCATTER_BLOCKS": min(shared_per_multiprocessor // needed, 2),  # per SM; one alone has twice the registers
         "MAX_BITS": MAX_BITS,
         "MAX_BINS": 2**MAX_BITS,
         "MIN_CHUNK": MIN_CHUNK,
         "PLACE_BITS": PLACE_BITS.value,
-    },
-)
+    }
+    return Tiling(threads, ITEMS * threads, Program(Path(__file__).parents[1] / "kernels" / "sort.cu", constants))
+
+
+def _scatter_bytes(threads: int, bins: int) -> int:
+    """Each bin's move, then either the tile's keys and values or each warp's counts."""
+    return 4 * bins + max(8 * ITEMS * threads, 2 * bins * threads // 32)
 
 
 class Segments(NamedTuple):
@@ -48,18 +70,14 @@ class Segments(NamedTuple):
     pieces_per_chunk: int
 
 
-def chunk_size(layout: Layout) -> int:
-    """Lookups in a chunk: enough that partial sums take at most 8 bytes for each."""
-    return max(MIN_CHUNK, width_class(max(layout.widths)))
-
-
 class Plan:
     """What is the same for every batch."""
 
-    def __init__(self, layout: Layout, tables: torch.Tensor) -> None:
+    def __init__(self, layout: Layout, tables: torch.Tensor, stream: streams.Stream) -> None:
         self.layout, self.tables, self.features = layout, tables, features_by_table(layout, tables.device)
+        self.tiling = tiling_for(stream.shared_limit, stream.shared_per_multiprocessor)
         self.digits = _digits(max(layout.rows))  # the largest key is the one that marks a bad index
-        self.chunk = chunk_size(layout)
+        self.chunk = max(MIN_CHUNK, width_class(max(layout.widths)))  # so that partial sums take 8 bytes per lookup
 
 
 class Sorter:
@@ -73,11 +91,12 @@ class Sorter:
 
     def __init__(self, stream: streams.Stream, plan: Plan, batch: Batch, threshold: int, copying: bool = False) -> None:
         self._home, self._plan, self._batch, self._threshold = stream, plan, batch, threshold
+        self._threads, tile, self._kernels = plan.tiling
         layout, chunk, bins = plan.layout, plan.chunk, plan.digits[0][1]
         n, table_count = batch.indices.numel(), len(layout.rows)
         scaled = batch.weights is not None or layout.pooling == "mean"
-        tile_count = n // TILE + min(table_count, n)
-        chunk_count, pieces = tile_count * TILE // chunk, chunk // (threshold + 1) + 2
+        tile_count = n // tile + min(table_count, n)
+        chunk_count, pieces = tile_count * tile // chunk, chunk // (threshold + 1) + 2
 
         sizes = _aligned(FIELDS.value * tile_count, n, n * scaled, 2 * n, 2 * chunk_count, 3 * chunk_count * pieces)
         sizes += (n, batch.offsets.numel(), 1) if copying else (1,)
@@ -134,15 +153,16 @@ class Sorter:
             self.segments.tile_count,
             indices.numel(),
         )
+        kernels, threads = self._kernels, self._threads
         bags = offsets.data_ptr(), offsets.dtype == torch.int64
         copies = [copy.data_ptr() for copy in self.copies] or (0, 0)
         features = plan.features.data_ptr(), len(layout.feature_tables), self._begins
         stream.launch(
-            KERNELS, "plan_tiles", 1, THREADS, *bags, n, size, tables, len(layout.rows), *features, self._first_tiles,
+            kernels, "plan_tiles", 1, threads, *bags, n, size, tables, len(layout.rows), *features, self._first_tiles,
             tiles, blocks, self._malformed, self._factor.data_ptr(),
         )  # fmt: skip
         stream.launch(
-            KERNELS, "gather_lookups", blocks, THREADS, *bags, indices.data_ptr(), indices.dtype == torch.int64,
+            kernels, "gather_lookups", blocks, threads, *bags, indices.data_ptr(), indices.dtype == torch.int64,
             0 if weights is None else weights.data_ptr(), n, size, layout.pooled, layout.pooling == "mean",
             layout.out_width // layout.unit, tables, *features, tiles, blocks, self._malformed, *self._sides[0],
             self._counts[0], plan.digits[0][1], error_flag.data_ptr(), *copies,
@@ -154,23 +174,23 @@ class Sorter:
             self.segments.tile_count,
             len(self._plan.layout.rows),
         )
-        counts, (source, target) = self._counts, self._sides
+        kernels, threads, counts, (source, target) = self._kernels, self._threads, self._counts, self._sides
         for shift, bins in self._plan.digits:
             if shift:
-                stream.launch(KERNELS, "count_digits", blocks, THREADS, tiles, source[0], shift, bins, counts[0])
-            stream.launch(KERNELS, "sum_counts", table_count * bins // 32, 256, self._first_tiles, bins, *counts)
+                stream.launch(kernels, "count_digits", blocks, threads, tiles, source[0], shift, bins, counts[0])
+            stream.launch(kernels, "sum_counts", table_count * bins // 32, 256, self._first_tiles, bins, *counts)
             stream.launch(
-                KERNELS, "scatter_lookups", blocks, THREADS, tiles, *counts, shift, bins, *source, *target,
-                shared_bytes=4 * bins + max(8 * TILE, 2 * bins * THREADS // 32),
+                kernels, "scatter_lookups", blocks, threads, tiles, *counts, shift, bins, *source, *target,
+                shared_bytes=_scatter_bytes(threads, bins),
             )  # fmt: skip
             source, target = target, source
 
     def encode(self, stream: streams.Stream) -> None:
         segments = self.segments
         stream.launch(
-            KERNELS, "encode_segments", segments.tile_count, THREADS, segments.tiles.data_ptr(), self._malformed,
-            self._keys, self._threshold, segments.chunk, segments.pieces_per_chunk, segments.short_segments.data_ptr(),
-            segments.chunks.data_ptr(), segments.long_segments.data_ptr(),
+            self._kernels, "encode_segments", segments.tile_count, self._threads, segments.tiles.data_ptr(),
+            self._malformed, self._keys, self._threshold, segments.chunk, segments.pieces_per_chunk,
+            segments.short_segments.data_ptr(), segments.chunks.data_ptr(), segments.long_segments.data_ptr(),
         )  # fmt: skip
 
 

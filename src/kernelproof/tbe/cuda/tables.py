@@ -32,15 +32,15 @@ class GpuTables:
     ) -> None:  # fmt: skip
         self._layout, self._device = layout, weights[0].device
         self._tensors = weights, states  # the structs hold only their addresses
-        self._plan = Plan(layout, table_structs(layout, weights, states))
-        self._forward = ForwardLauncher(layout, weights)
+        stream = streams.current_stream(self._device)
+        self._plan = Plan(layout, table_structs(layout, weights, states), stream)
+        self._forward = ForwardLauncher(layout, weights, stream)
         if optimizer.name is None:
-            self._updater = Updater(layout, torch.float32, _SUM)
+            self._updater = Updater(self._plan, stream, torch.float32, _SUM)
         else:
-            self._updater = Updater(layout, weights[0].dtype, optimizer)
+            self._updater = Updater(self._plan, stream, weights[0].dtype, optimizer)
         self._checker = FiniteChecker(layout, self._device)
         self._norms: dict[float, Updater] = {}  # by order
-        stream = streams.current_stream(self._device)
         self._unread_total = stream.empty(1, torch.int64)
         self._flag = _spare_flags.pop() if _spare_flags else stream.pinned(1, torch.int32)
         _on_host(self._flag).value = 0
@@ -87,8 +87,9 @@ class GpuTables:
         return out, sorter, bool(_on_host(errors[1]).value)
 
     def weight_gradient(self, batch: Batch, grad: torch.Tensor) -> torch.Tensor:
-        with streams.current_stream(self._device).selected():
-            return self._forward.weight_gradient(batch, grad)
+        stream = streams.current_stream(self._device)
+        with stream.selected():
+            return self._forward.weight_gradient(stream, batch, grad)
 
     def gradients(self, batch: Batch, grad: torch.Tensor, threshold: int) -> Iterator[RowGradients]:
         """One step of SGD with a rate of -1, on tables of zeros that have only the rows in use."""
@@ -135,7 +136,7 @@ class GpuTables:
     def norm(self, output_grad: OutputGrad, threshold: int, factor: torch.Tensor, order: float) -> torch.Tensor:
         stream, segments = streams.current_stream(self._device), output_grad.segments
         if order not in self._norms:
-            self._norms[order] = Updater(self._layout, torch.float32, _SUM, order)
+            self._norms[order] = Updater(self._plan, stream, torch.float32, _SUM, order)
         norms, grad = torch.zeros_like(segments.sources, dtype=torch.float32), _aligned(output_grad.grad)
         with stream.selected():
             self._norms[order].update(stream, self._plan.tables, segments, grad, (factor,) * 4, _SUM, norms)

@@ -126,7 +126,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
     // A team of threads fills each bag. Its size follows the mean length, so that most stores are neighbours.
     const u32 low = warp_search(0, batch, [&](u32 bag) { return offsets[first_bag + bag + 1] <= begin; });
     const u32 high = warp_search(low, batch, [&](u32 bag) { return offsets[first_bag + bag] < end; });
-    const u32 team = min(u32(THREADS), 1u << highest_bit((end - begin) / max(2 * (high - low), 1u) | 1));
+    constexpr u32 LARGEST_TEAM = THREADS & -THREADS;  // the greatest power of two that divides the block
+    const u32 team = min(LARGEST_TEAM, 1u << highest_bit((end - begin) / max(2 * (high - low), 1u) | 1));
 #pragma unroll 2
     for (u32 bag = low + threadIdx.x / team; bag < high; bag += THREADS / team) {
       const u32 bag_begin = offsets[first_bag + bag], bag_end = offsets[first_bag + bag + 1];

@@ -23,8 +23,8 @@ def prepare(
     correction1, correction2, key = 1.0, 1.0, 0
     if RULE.optimizer == "adam":
         correction1, correction2 = (
-            _bias_correction(one_minus_beta1, tl.load(steps_ptr) + 1),
-            _bias_correction(one_minus_beta2, tl.load(steps_ptr) + 1),
+            _bias_correction(one_minus_beta1, tl.load(steps_ptr) + 1, RULE),
+            _bias_correction(one_minus_beta2, tl.load(steps_ptr) + 1, RULE),
         )
     if RULE.stochastic:
         bits = tl.load(seed_ptr)
@@ -50,9 +50,18 @@ def prepare(
 
 
 @triton.jit
-def _bias_correction(one_minus_beta: tl.tensor, steps: tl.tensor) -> tl.tensor:
-    """1 - beta^steps, which cancels in fp32."""
-    return (1 - tl.exp(steps.to(tl.float64) * tl.log(1 - tl.cast(one_minus_beta, tl.float64)))).to(tl.float32)
+def _bias_correction(one_minus_beta: tl.tensor, steps: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
+    """1 - beta^steps, which cancels in fp32. Every program works it out."""
+    if RULE.slow_float64:  # by squaring, with each power of beta held as its distance from 1
+        correction, power = tl.zeros([], tl.float32), tl.cast(one_minus_beta, tl.float32)
+        while steps > 0:
+            correction += tl.where(steps % 2 == 1, power * (1 - correction), 0.0)
+            power *= 2 - power
+            steps >>= 1
+    else:
+        exponent = steps.to(tl.float64) * tl.log(1 - tl.cast(one_minus_beta, tl.float64))
+        correction = (1 - tl.exp(exponent)).to(tl.float32)
+    return correction
 
 
 @triton.jit

@@ -74,7 +74,7 @@ __device__ inline void place_bins(u32* pairs, u32 bins, const uint2* before, con
 }
 
 // The tile is sorted in shared memory first, so that the lookups of one bin are written together.
-extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, SCATTER_BLOCKS)
     scatter_lookups(const Tile* tiles, const u32* counts, const u32* totals, i64 shift, i64 bins, const u32* keys,
                     const u32* sources, const u32* scales, u32* new_keys, u32* new_sources, u32* new_scales) {
   const Tile tile = tiles[blockIdx.x];

@@ -38,3 +38,4 @@ class Rule:
     stochastic: bool
     dtype: tl.dtype
     order: float = 2.0  # of the norm, where that is recorded instead
+    slow_float64: bool = False

@@ -1,0 +1,31 @@
+"""The launchers that use Triton fit every card, and compile once for any size. That needs no driver."""
+
+import pytest
+from marks import on_every_card
+from triton_scripts import check_compile_script
+
+
+@pytest.mark.parametrize(
+    ("architecture", "case"),
+    on_every_card("96 bfloat16", "768 float64", "128 float16", in_ci=[(75, "128 float16"), (120, "768 float64")]),
+)
+def test_k_means(architecture, case):
+    check_compile_script("compile_kmeans.py", architecture, *case.split())
+
+
+@pytest.mark.parametrize(
+    ("architecture", "cases"),
+    on_every_card("usual", "narrow", "unpooled extremes mixed", in_ci=[(75, "narrow"), (120, "usual")]),
+)
+def test_embeddings(architecture, cases):
+    check_compile_script("compile_tbe.py", architecture, *cases.split())
+
+
+@pytest.mark.parametrize("architecture", [pytest.param(80, marks=pytest.mark.thorough), 89, 90])
+def test_linear_compression(architecture):
+    check_compile_script("compile_lce.py", architecture)
+
+
+@pytest.mark.parametrize(("architecture", "case"), on_every_card("128 unweighted bf16 fp32", "1024 weighted"))
+def test_fbtriton_s_design(architecture, case):
+    check_compile_script("compile_fbtriton_design.py", architecture, *case.split())
