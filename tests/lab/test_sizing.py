@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from kernelproof.gpu import card
 from kernelproof.lab import Benchmark, Provider, Run, Suite, Workload
 from kernelproof.lab.bench import sizing
 
@@ -124,6 +125,9 @@ def test_an_estimate_passes_over_what_cannot_fit_but_keeps_the_last_size():
     assert sizing.ladder(5, least=9) == [5]
 
 
-def test_the_departure_says_from_what_to_what_and_why():
+def test_the_departure_says_from_what_to_what_and_why(monkeypatch):
+    monkeypatch.setattr(card, "card_of", lambda _: card.Card("T4", (7, 5), 40, 65_536, 65_536, 15_100_000_000))
+    on_a_card = sizing.departure("N", "256K", "1M", torch.device("cuda"))
+    assert on_a_card == "N is 256K, not 1M, to fit the free part of the card's 15 GB"
     assert sizing.departure("B", 1024, 4096, CPU) == "B is 1,024, not 4,096, to fit the host's memory"
     assert not sizing.departure("B", 4096, 4096, CPU)

@@ -73,9 +73,11 @@ def largest(sizes: Sequence[S], action: Callable[[S], T], device: torch.device) 
 
 
 def departure(what: str, used: object, wanted: object, device: torch.device) -> str:
-    """As in "N is 256K, not 1M, to fit the card's 15 GB". Empty if nothing was shrunk."""
+    """As in "N is 256K, not 1M, to fit the free part of the card's 15 GB". Empty if nothing was shrunk."""
     if used == wanted:
         return ""
     used, wanted = (f"{size:,}" if isinstance(size, int) else size for size in (used, wanted))
-    where = f"card's {card.card_of(device).memory_bytes / 1e9:.0f} GB" if device.type == "cuda" else "host's memory"
+    where = "host's memory"
+    if device.type == "cuda":
+        where = f"free part of the card's {card.card_of(device).memory_bytes / 1e9:.0f} GB"
     return f"{what} is {used}, not {wanted}, to fit the {where}"
