@@ -8,8 +8,9 @@ import pytest
 import torch
 from torchrec_stand_in import write_release
 
-from kernelproof.lab import Run, Suite
-from kernelproof.studies.fbtriton import release
+from kernelproof.gpu.card import Card
+from kernelproof.lab import Run, Suite, Unavailable
+from kernelproof.studies.fbtriton import providers, release
 from kernelproof.studies.fbtriton.experiments.passes import Step
 from kernelproof.studies.fbtriton.providers import (
     BACKWARD,
@@ -34,8 +35,22 @@ pytestmark = pytest.mark.usefixtures("project", "shown")
 def suite_of(monkeypatch):
     monkeypatch.setattr(fbgemm, "__variant__", "cuda")
     monkeypatch.setattr(Release, "needs_gpu", False)
-    yield lambda *providers: Suite(Run("34_tbe_step", device="cpu"), providers)
+    yield lambda *chosen: Suite(Run("34_tbe_step", device="cpu"), chosen)
     LAYERS.keep_only((), CPU)
+
+
+def test_fbgemm_is_left_out_on_a_card_that_its_build_has_no_kernels_for(monkeypatch):
+    def launch(_):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+
+    gpu, ones = torch.device("cuda", 0), torch.ones
+    monkeypatch.setattr(fbgemm, "__variant__", "cuda")
+    monkeypatch.setattr(providers, "card_of", lambda device: Card("Tesla T4", (7, 5), 40, 2**16, 2**16, 2**34))
+    monkeypatch.setattr(torch, "ones", lambda size, dtype, device: ones(size, dtype=dtype))
+    providers.require_fbgemm_cuda(gpu)  # a build from source
+    monkeypatch.setattr(torch.ops.fbgemm, "asynchronous_complete_cumsum", launch)
+    with pytest.raises(Unavailable, match="kernels for sm_75"):
+        providers.require_fbgemm_cuda(gpu)
 
 
 def test_it_runs_without_the_rest_of_torchrec_and_its_stand_ins_do_not_leak(suite_of, tmp_path):

@@ -202,7 +202,7 @@ class Design(PublishedDesign):
     ) -> Layer:
         from kernelproof.studies.fbtriton.design.module import PublishedEmbeddingBag  # imports Triton
 
-        use_fbgemm = device.type == "cuda" and _fbgemm_cuda_is_loaded()
+        use_fbgemm = device.type == "cuda" and not _fbgemm_obstacle(device)
         module = PublishedEmbeddingBag(
             tables, lr=LR, eps=EPS, device=device, dtype=dtype, bags=bags, use_fbgemm=use_fbgemm
         )
@@ -260,7 +260,7 @@ class Fbgemm(FbgemmCpu):
     name, needs_gpu = FBGEMM, True
 
     def load(self, device: torch.device) -> None:
-        require_fbgemm_cuda()
+        require_fbgemm_cuda(device)
         self.code = f"{releases.AUTHORS} (FBGEMM {provenance.version('fbgemm-gpu')})"  # of the post's bounds check
 
     def candidates(self, workload: Bags, work: str) -> Mapping[str, Settings]:
@@ -302,10 +302,18 @@ def with_threshold(providers: Sequence[EmbeddingProvider], lookups: int | None) 
     return providers
 
 
-def require_fbgemm_cuda() -> None:
-    if not _fbgemm_cuda_is_loaded():
-        raise Unavailable("needs the CUDA build of fbgemm-gpu, and another is installed")
+def require_fbgemm_cuda(device: torch.device) -> None:
+    if obstacle := _fbgemm_obstacle(device):
+        raise Unavailable(obstacle)
 
 
-def _fbgemm_cuda_is_loaded() -> bool:
-    return getattr(sys.modules.get("fbgemm_gpu"), "__variant__", None) == "cuda"
+def _fbgemm_obstacle(device: torch.device) -> str | None:
+    if getattr(sys.modules.get("fbgemm_gpu"), "__variant__", None) != "cuda":
+        return "needs the CUDA build of fbgemm-gpu, and another is installed"
+    # PyPI's builds have kernels for sm_80, sm_90 and sm_100 only, and no PTX. One from source may have others.
+    if device.type == "cuda" and (card := card_of(device)).capability[0] not in (8, 9, 10):
+        try:
+            torch.ops.fbgemm.asynchronous_complete_cumsum(torch.ones(2, dtype=torch.int64, device=device))
+        except RuntimeError:
+            return f"needs a build of fbgemm-gpu with kernels for sm_{card.architecture}, which PyPI's lack"
+    return None

@@ -66,7 +66,7 @@ class Release(PublishedDesign):
     def load(self, device: torch.device) -> None:
         if self.folder is None:
             raise Unavailable("needs torchrec's folder triton_tbe, which is in no wheel: see authors_code")
-        require_fbgemm_cuda()
+        require_fbgemm_cuda(device)
         source = _import(self.folder)
         if self.change and not (source.stock_config and hasattr(source.stock_config(device), THRESHOLD_FIELD)):
             raise Unavailable(FIXED_THRESHOLD)
