@@ -28,7 +28,7 @@ WIDEST = 256  # a wider row is shared among programs
 # By the least mean bag length. With few lookups in a bag, the loads in flight must come from more bags.
 POOLING = {
     28: Shape(per_thread=8, at_once=8, registers=96),
-    6: Shape(per_thread=8, at_once=4, registers=64),
+    6: Shape(per_thread=8, at_once=4, registers=64, spill_free_registers=80),
     0: Shape(per_thread=16, at_once=2, registers=80, spill_free_registers=96),
 }
 COPYING = Shape(per_thread=32, at_once=1, warps=4)
