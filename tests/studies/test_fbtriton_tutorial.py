@@ -138,6 +138,8 @@ def test_the_interpreter_refuses_a_large_workload(run_cells):
         (90, workloads.TUTORIAL.widths[0], "fp16"),
         thorough(80, workloads.TUTORIAL.widths[0], "fp16"),
         thorough(89, workloads.TUTORIAL.widths[0], "fp16"),
+        *(thorough(architecture, workloads.TUTORIAL.widths[0], "fp16") for architecture in (75, 86, 100, 120)),
+        thorough(75, workloads.TUTORIAL.widths[0], "bf16"),
         thorough(80, 1, "bf16"),
         thorough(89, 1024, "fp32"),
     ],

@@ -63,7 +63,7 @@ def test_every_step_is_the_definition(kernel_device, sizes):
             assert torch.equal(names[step](*arguments).cpu(), exact.half()), step
 
 
-@pytest.mark.parametrize("architecture", [75, *map(thorough, [80, 86, 89, 90, 100, 120])])
+@pytest.mark.parametrize("architecture", [*map(thorough, [75, 80, 86, 89, 90, 100, 120])])
 def test_the_kernel_and_the_suggested_changes_compile(architecture):
     check_compile_script("compile_tlx_notebook.py", architecture)
 

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections import defaultdict
 from dataclasses import astuple, replace
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from kernelproof.studies import hardware
 from kernelproof.studies.tlx import design, plots, release, workloads
 from kernelproof.studies.tlx import providers as p
 from kernelproof.studies.tlx.experiments import compress, ladder, other_work, service, sweeps
+from kernelproof.studies.tlx.experiments.steps import Steps
 from kernelproof.studies.tlx.providers import (
     AUTOTUNED,
     BASELINE_COPYING,
@@ -257,9 +259,21 @@ def test_a_readers_shape_is_never_cut(with_memory, shown):
     assert any(f"{SMALL} does not fit" in html for html in shown)
 
 
+def test_the_tutorials_batch_is_cut_only_once_its_steps_need_it(project, shown, made_up_gpu, monkeypatch):
+    monkeypatch.setattr(hardware, "ceilings", lambda run: defaultdict(lambda: 1.0))
+    run, notes = Run("05_build_lce", device="cpu"), []
+    steps = Steps(run, Case(SMALL, torch.float16))
+    with CountedMemory(limit=19 * 2 * SMALL.batch * SMALL.k_cand * SMALL.n):
+        for step in range(12):
+            steps.time(str(step), lambda *inputs: p.Decomposed().compress(Inputs(*inputs))())
+            notes.append(list(run.departures))
+    assert notes[0] == [] and len(notes[-1]) == 1 and "not 64, to fit" in notes[-1][0]
+    assert run.results().tables["samples"]["contender"].nunique() == 13
+
+
 @pytest.mark.thorough
 def test_on_a_small_card_every_model_is_served(with_memory):
-    results = with_memory(SERVICE, 25, profile="full")
+    results = with_memory(SERVICE, 15, profile="full")
     assert results.tables["gains"]["case"].nunique() == len(service.SIZES)
     assert "not 64, to fit" in results.manifest["departures"][0]
 

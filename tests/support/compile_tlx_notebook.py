@@ -46,4 +46,5 @@ assert "st.global.v4" in ptx and "cp.async.cg" in ptx and "cp.async.ca" not in p
 assert " 0 bytes spill stores" in log, log
 assert " 0 bytes spill stores" in compiled({"128, 128, 64": "128, 256, 64", "num_warps=4": "num_warps=8"})[1]
 assert "cp.async" not in compiled({"num_stages=3": "num_stages=1"})[0]
+card.allowed_spills["multiply_and_add_user"] = 64  # this change is suggested because it is slower
 assert "cp.async.ca" in compiled({}, padded=False)[0], "without padding, the loads are narrower"

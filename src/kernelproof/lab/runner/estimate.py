@@ -16,7 +16,7 @@ class Seconds(NamedTuple):
     cpu_quick: int  # on two AMD EPYC cores
 
 
-# The full profile has no record of notebooks 02 to 05 and 50, which are taken as twice their time on the CPU.
+# No time is recorded for notebooks 02 to 05 and 50, which count twice their time on the CPU, or for the scorecard.
 _RECORDED = {
     "00_scorecard": Seconds(7, 0, 7),
     "01_hardware_limits": Seconds(12, 1, 7),
@@ -45,7 +45,7 @@ _RECORDED = {
     "34_tbe_step": Seconds(51, 12, 10),
     "40_lce_ladder": Seconds(52, 4, 8),
     "41_lce_warp_specialization": Seconds(9, 1, 5),
-    "42_lce_service": Seconds(9, 2, 7),
+    "42_lce_service": Seconds(6, 2, 7),
     "50_pipeline": Seconds(22, 0, 11),
 }
 
@@ -57,7 +57,7 @@ def seconds(notebook: str, profile: str, bandwidth: float | None, cores: int) ->
     if bandwidth is None:
         return None if profile == "full" else recorded.cpu_quick
     share = 1 if profile == "full" else _SHARE_OF_FULL
-    on_host = _START + share * (recorded.full - recorded.on_card - _START)
+    on_host = _START + share * max(0, recorded.full - recorded.on_card - _START)
     return on_host * max(1, _CORES / cores) ** _CORES_EXPONENT + share * recorded.on_card * _BANDWIDTH / bandwidth
 
 

@@ -228,7 +228,8 @@ def cut_notes(run: Run, workloads: Sequence[Bags]) -> list[str]:
     for what in pairs[0][0] if pairs else ():
         if changed := [(new[what], old[what]) for new, old in pairs if new[what] != old[what]]:
             where = f"in {len(changed)} of {len(workloads)} workloads, " * (len(changed) < len(workloads))
-            note = sizing.departure(where + what, *map(_span, zip(*changed, strict=True)), run.device)
+            used, wanted = map(_span, zip(*changed, strict=True))
+            note = sizing.departure(where + what, used, wanted, run.device)
             notes.append(note + " and the lean profile" * (run.profile == "lean" and not workloads[0].own))
     return notes
 

@@ -136,7 +136,8 @@ class RebuiltKernel(Compressor):
 
 
 class Fused(RebuiltKernel):
-    name, settings = FUSED, design.FUSED_SETTINGS
+    name = FUSED
+    settings: Sequence[design.FusedSettings] = design.FUSED_SETTINGS
 
     def load(self, device: torch.device) -> None:
         """The usual settings give way to the card's. Any others are left as they are."""
