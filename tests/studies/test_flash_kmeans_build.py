@@ -1,6 +1,5 @@
 """03_build_kmeans: its own kernels against NumPy, and what its checks say to an edit."""
 
-from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,6 +7,7 @@ import notebook_cells
 import numpy as np
 import pytest
 import torch
+from card_limits import CARDS
 from marks import thorough
 from triton_scripts import check_compile_script
 
@@ -139,8 +139,7 @@ def test_what_the_interpreter_cannot_do_is_refused(project, shown, parameter, va
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(
-    ("architecture", "dtype"), [(75, "fp16"), (75, "fp32"), *product([80, 89, 90], ["fp16", "bf16", "fp32"])]
-)
+@pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp32"])
+@pytest.mark.parametrize("architecture", CARDS)
 def test_the_kernels_compile(architecture, dtype):
     check_compile_script("compile_build_kmeans.py", architecture, dtype, "all")

@@ -31,6 +31,6 @@ for n, k, d, _ in [ASSIGN, *(others if "all" in sys.argv else [])]:
         cells[update](x, torch.zeros(n, dtype=torch.int32), centroids)
     assignment, _, _ = card.compiled.values()
     assert ("mma" in assignment.asm["ptx"]) == (card.architecture >= 80), "Triton has tensor cores from sm_80"
-    if d * dtype.itemsize <= 256 and card.architecture >= 80:  # as the kernel's comment says
+    if d * dtype.itemsize <= 256 and card.architecture not in (75, 100):  # on those, Triton leaves it in the loop
         before_the_loop = assignment.asm["ttgir"].partition("scf.for")[0]
         assert "tt.load" in before_the_loop, "x is loaded again for every tile"
