@@ -1,5 +1,6 @@
 """The project beside other releases of torch, Triton and CuPy. The thorough tests download them, several GB in all."""
 
+import json
 import os
 import re
 import shutil
@@ -27,7 +28,8 @@ OUTSIDE = {
     if not name.startswith(("PYTHONPATH", "KERNELPROOF_ROOT", "TRITON_", "PYTEST_"))
 }
 STRICT = {"PYTHONWARNINGS": "error:TRITON_DEFAULT_FP_FUSION"}  # Triton 3.9's, for a launch that leaves fusion open
-COMPILING = "(compile or fits_every_card) and not test_versions"
+# sm_75, sm_90 and sm_120 take every kernel between them.
+COMPILING = "(compile or _fit) and not (80 or 86 or 89 or 100)"
 
 # From googlecolab/backend-info: the image of May 2026, on which Kaggle's is built, and that of August.
 JUPYTER = "ipykernel==6.17.1 ipython==7.34.0 jupyter_client==7.4.9 pyzmq==26.2.1 traitlets==5.7.1 pip==24.1.2"
@@ -156,6 +158,20 @@ def test_the_cuda12_extra_brings_a_torch_for_cuda_12():
 
 
 @pytest.mark.thorough
+def test_the_cuda12_extra_keeps_a_newer_torch_for_cuda_12(scratch, clone):
+    """PyPI has none, so only the metadata of Colab's is installed."""
+    python, version = environment_with(scratch, "pip==24.1.2"), pins(COLAB_CUDA)["torch"]
+    (site,) = python.parents[1].glob("lib/*/site-packages")
+    (site / f"torch-{version}.dist-info").mkdir()
+    (site / f"torch-{version}.dist-info" / "METADATA").write_text(
+        f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\nRequires-Dist: cuda-bindings<13,>=12.9.4\n"
+    )
+    report = call(python, "-m", "pip", "install", "--quiet", "--dry-run", "--report", "-", f"{clone}[cuda12]")
+    added = {entry["metadata"]["name"] for entry in json.loads(report)["install"]}
+    assert "cupy-cuda12x" in added and "torch" not in added
+
+
+@pytest.mark.thorough
 def test_the_newest_set_compiles_every_kernel(scratch, clone):
     python = environment_with(scratch, "torch")
     before = installed(python)
@@ -164,7 +180,8 @@ def test_the_newest_set_compiles_every_kernel(scratch, clone):
     assert before["triton"] in TESTED_TRITONS, "add it there, and run this file again"
 
     call(python, SUPPORT / "compile_with_cupy.py", "75", "90", "120")
-    report = call(python, "-m", "pytest", "-x", "-m", "not gpu", "-k", COMPILING, cwd=clone, **STRICT)
+    chosen = "tests/gpu", "tests/studies", "-m", "not gpu", "-k", COMPILING
+    report = call(python, "-m", "pytest", *chosen, cwd=clone, **STRICT)
     assert "needs NVRTC" not in report
 
 
@@ -186,7 +203,7 @@ def test_the_documented_cell_runs_a_notebook_and_replaces_no_package(scratch, cl
         "import nbclient, nbformat; notebook = nbformat.read('cell.ipynb', 4)\n"
         "nbformat.write(nbclient.execute(notebook, kernel_name='python3', timeout=None), 'cell.ipynb')"
     )
-    call(python, "-c", script, cwd=work, PATH=os.pathsep.join([str(python.parent), os.environ["PATH"]]))
+    call(python, "-c", script, cwd=work, PATH=os.pathsep.join([str(python.parent), os.defpath]))
     outputs = nbformat.read(work / "cell.ipynb", 4).cells[0].outputs
     printed = "".join(output.get("text", "") for output in outputs)
     assert list(work.glob("data/results/*/00_scorecard/claims.csv")), printed

@@ -22,9 +22,14 @@ from kernelproof.lab.runner import kernel_process
 class _KernelManager(AsyncKernelManager):
     """Runs this interpreter. An installed kernelspec may be missing, or belong to another environment."""
 
-    def __init__(self) -> None:
+    def __init__(self, **launch_options: Any) -> None:
         super().__init__()
+        self._launch_options = launch_options
         self._clients: list[Any] = []
+
+    async def start_kernel(self, **_: Any) -> None:  # type: ignore[override]
+        """Left for papermill to call: Kaggle's nbclient 0.5 connects only to a kernel that it has started itself."""
+        await super().start_kernel(**self._launch_options)
 
     @property
     def kernel_spec(self) -> KernelSpec:
@@ -48,17 +53,16 @@ class _KernelManager(AsyncKernelManager):
 
 
 @contextmanager
-def start_kernel(root: Path, log: TextIO) -> Iterator[AsyncKernelManager]:
-    """In the caller's working directory, which relative paths in parameters refer to. Its output goes to `log`."""
-    manager = _KernelManager()
+def kernel_manager(root: Path, log: TextIO) -> Iterator[AsyncKernelManager]:
+    """Its kernel runs in the caller's working directory, which paths in parameters refer to, and writes to `log`."""
     # A parent of 1 turns off ipykernel's own watch, which would leave the kernel's children behind.
     environment = os.environ | {"KERNELPROOF_ROOT": str(root), "JPY_PARENT_PID": "1"}
-    streams = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
-    run_sync(manager.start_kernel)(env=environment, independent=True, **streams)
+    manager = _KernelManager(env=environment, independent=True, stdin=subprocess.PIPE, stdout=log, stderr=log)
     try:
         yield manager
     finally:
-        _stop(manager)
+        if manager.has_kernel:
+            _stop(manager)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from kernelproof._utils.io import atomic_write
 from kernelproof.lab.parameters import Parameter, declared
 from kernelproof.lab.project import Project
 from kernelproof.lab.results.saving import SaveError
-from kernelproof.lab.runner.kernel import start_kernel
+from kernelproof.lab.runner.kernel import kernel_manager
 
 KERNEL_DIED = "the kernel died; it crashed, or was killed for lack of memory"
 
@@ -59,7 +59,7 @@ def execute(
 
     The kernel and its children have ended when this returns or raises.
     """
-    with executed.with_suffix(".log").open("w", encoding="utf-8") as log, start_kernel(project.root, log) as kernel:
+    with executed.with_suffix(".log").open("w", encoding="utf-8") as log, kernel_manager(project.root, log) as kernel:
         logger, handler = logging.getLogger("papermill"), _Log(log)
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)
