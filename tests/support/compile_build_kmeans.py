@@ -20,6 +20,7 @@ for cell in code_cells(Path(__file__).parents[2] / "notebooks/03_build_kmeans.ip
     if "@triton.jit" in cell.source:
         notebook_cells.execute(cell.source, cells)
 
+card.allowed_spills["atomic_sums_kernel"] = 8 * (card.architecture == 100)  # ptxas' own trade for a resident block
 dtype, others = DTYPES[sys.argv[2]], [*AWKWARD, ASSIGN._replace(d=3), ASSIGN._replace(d=768)]
 for n, k, d, _ in [ASSIGN, *(others if "all" in sys.argv else [])]:
     x, centroids = torch.empty(n, d, dtype=dtype), torch.zeros(k, d, dtype=dtype)

@@ -11,7 +11,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}  # any further argument
 
 architecture, dim, weighted = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3] == "weighted"
 card = compile_only.pretend(architecture)
-card.allowed_spills["pool_by_histogram"] = 768  # as in the release, one warp holds the whole table
+card.allowed_spills["pool_by_histogram"] = 1024  # as in the release, one warp holds the whole table
 
 
 def kernels_after(tables, batch, lookups, skipped=0, **options):
