@@ -7,7 +7,13 @@ from triton_scripts import check_compile_script
 
 @pytest.mark.parametrize(
     ("architecture", "case"),
-    on_every_card("96 bfloat16", "768 float64", "128 float16", in_ci=[(75, "128 float16"), (120, "768 float64")]),
+    on_every_card(
+        "128,float16",
+        "768,float16",
+        "3,float32,cosine 96,bfloat16 127,float64 128,float32,cosine",
+        "129,uint8 450,bfloat16,cosine 768,float64 4096,float32",
+        in_ci=[(75, "128,float16"), (120, "768,float16")],
+    ),
 )
 def test_k_means(architecture, case):
     check_compile_script("compile_kmeans.py", architecture, *case.split())
@@ -21,9 +27,12 @@ def test_embeddings(architecture, cases):
     check_compile_script("compile_tbe.py", architecture, *cases.split())
 
 
-@pytest.mark.parametrize("architecture", [pytest.param(80, marks=pytest.mark.thorough), 89, 90])
-def test_linear_compression(architecture):
-    check_compile_script("compile_lce.py", architecture)
+@pytest.mark.parametrize(
+    ("architecture", "case"),
+    on_every_card("usual", "odd", "fp32", "narrow", "tiles", in_ci=[(75, "usual"), (120, "odd")]),
+)
+def test_linear_compression(architecture, case):
+    check_compile_script("compile_lce.py", architecture, case)
 
 
 @pytest.mark.parametrize(("architecture", "case"), on_every_card("128 unweighted bf16 fp32", "1024 weighted"))

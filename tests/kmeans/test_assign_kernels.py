@@ -1,26 +1,25 @@
-"""Both ranking kernels and the refinement, against direct float64 differences."""
+"""The three ranking kernels and the refinement, against direct float64 differences."""
 
 from functools import partial
 
 import kmeans_oracles as oracles
 import pytest
 import torch
+from kmeans_paths import ARCHITECTURES, act_as
 from marks import thorough
 
 pytest.importorskip("triton")
 
 from kernelproof.gpu import streams
-from kernelproof.kmeans.cuda import hopper
 from kernelproof.kmeans.cuda.assignment import Assigner, rechecked_share
 from kernelproof.kmeans.inputs.points import Points
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy reports overflows
 
 
-@pytest.fixture(params=["hopper", "portable"])
+@pytest.fixture(params=ARCHITECTURES)
 def device(request, kernel_device, monkeypatch):
-    if request.param == "portable":
-        monkeypatch.setattr(hopper, "MAX_DIMENSIONS", 0)
+    act_as(request.param, kernel_device, monkeypatch)
     return kernel_device
 
 
@@ -51,6 +50,7 @@ def near_ties(n, k, d, gap):
         (1, 70, 300, 128, torch.float16),
         (2, 33, 65, 3, torch.bfloat16),
         (1, 40, 129, 450, torch.float16),
+        (2, 20, 300, 200, torch.float16),
         (1, 50, 20, 40, torch.float64),
         thorough(1, 30, 20, 200, torch.float64),
         (1, 50, 20, 24, torch.uint8),
@@ -79,6 +79,22 @@ def test_half_precision_points_tell_centroids_apart_that_only_float32_does(devic
     assert torch.equal(labels_of(x, centroids, device), nearest(x, centroids))
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32], ids=str)
+def test_integer_points_tell_centroids_apart_that_only_float64_does(device, dtype):
+    offset = 200 if dtype == torch.uint8 else 2**30
+    x = (gaussian(1, 24, 40, seed=2) * 5 + offset).to(dtype)
+    centroids = gaussian(1, 4, 40).repeat(1, 3, 1) * 5 + offset * (1 + 4e-8 * gaussian(1, 12, 40, seed=1))
+    assert not torch.equal(nearest(x.float(), centroids.float()), nearest(x, centroids))
+    assert torch.equal(labels_of(x, centroids, device), nearest(x, centroids))
+
+
+def test_ties_nearer_than_float32_can_tell(device):
+    x, centroids = (part.float() for part in near_ties(60, 9, 40, 0))
+    in_float32 = (x[:, :, None] - centroids[:, None]).square().sum(3).argmin(2).int()
+    assert not torch.equal(in_float32, nearest(x, centroids))
+    assert torch.equal(labels_of(x, centroids, device), nearest(x, centroids))
+
+
 def test_without_the_bound_near_ties_go_wrong(device):
     x, centroids = (part.float() for part in near_ties(48, 150, 40, 1e-5))
     assert not torch.equal(labels_of(x, centroids, device, exact=False), nearest(x, centroids))
@@ -93,6 +109,17 @@ def test_candidates_whose_groups_share_a_bit(device):
         centroids[0, second] = centroids[0, first] * (1 + 1e-6)
     x = centroids[:, [member for pair in twins for member in pair]]
     assert labels_of(x, centroids, device).tolist() == [[member for pair in twins for member in pair]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, thorough(torch.float32)], ids=str)
+def test_wide_near_ties_within_and_across_warps(device, dtype):
+    centroids = gaussian(1, 520, 136).float()
+    twins = [(3, 40), (5, 69), (70, 70 + 256), (200, 519), (255, 256)]
+    for first, second in twins:
+        centroids[0, second] = centroids[0, first] + 1e-4 * gaussian(136, seed=first)
+    x = (centroids[:, [first for first, _ in twins] * 4] + 0.1 * gaussian(1, 20, 136, seed=1)).to(dtype)
+    assert len(nearest(x, centroids).unique()) > len(twins)
+    assert torch.equal(labels_of(x, centroids, device), nearest(x, centroids))
 
 
 def test_ties_go_to_the_lowest_index(device):
@@ -152,9 +179,8 @@ def test_few_rows_need_float64(device, scale, offset):
 
 
 def test_a_compiler_without_hopper_falls_back_and_says_so(kernel_device, monkeypatch):
-    stream = streams.current_stream(kernel_device)
-    monkeypatch.setattr(stream, "capability", (9, 0))
-    monkeypatch.setattr(stream, "compile_error", lambda program: "no such target")
+    act_as("sm_90", kernel_device, monkeypatch)
+    monkeypatch.setattr(streams.current_stream(kernel_device), "compile_error", lambda program: "no such target")
     x, centroids = gaussian(1, 20, 40).float(), gaussian(1, 6, 40, seed=1).float()
     with pytest.warns(UserWarning, match="portable kernel.*no such target"):
         assert torch.equal(labels_of(x, centroids, kernel_device), nearest(x, centroids))

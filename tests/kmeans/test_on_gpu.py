@@ -4,30 +4,32 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from kmeans_paths import ARCHITECTURES, act_as
 
 pytest.importorskip("triton")
 
 import triton
 import triton.language as tl
 
+from kernelproof.gpu.card import free_memory
+from kernelproof.gpu.device import resolve_device
 from kernelproof.kmeans import KMeans, assign, update
-from kernelproof.kmeans.cuda import hopper
+from kernelproof.kmeans.cuda import rank_programs
 from kernelproof.studies.flash_kmeans.reference import nearest
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(params=["fastest", "portable"])
-def any_ranking(request, monkeypatch):
-    if request.param == "portable":
-        monkeypatch.setattr(hopper, "MAX_DIMENSIONS", 0)
+@pytest.fixture(params=ARCHITECTURES)
+def any_architecture(request, monkeypatch):
+    act_as(request.param, resolve_device(), monkeypatch)
 
 
 def gaussian(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator("cuda").manual_seed(seed), device="cuda")
 
 
-@pytest.mark.usefixtures("any_ranking")
+@pytest.mark.usefixtures("any_architecture")
 @pytest.mark.parametrize(
     ("n", "k", "d", "dtype"),
     [
@@ -56,7 +58,7 @@ def test_every_label_of_many_blocks(n, k, d, dtype):
         assert (found != least[differ]).all() or dtype == torch.float32  # narrow data ties exactly in any order
 
 
-@pytest.mark.usefixtures("any_ranking")
+@pytest.mark.usefixtures("any_architecture")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("offset", [0, 100])
 def test_a_half_precision_fit_of_many_blocks_is_float32_s(dtype, offset):
@@ -67,16 +69,16 @@ def test_a_half_precision_fit_of_many_blocks_is_float32_s(dtype, offset):
     assert torch.equal(half.labels_.long(), nearest(x, half.cluster_centers_)[1])
 
 
-@pytest.mark.usefixtures("any_ranking")
+@pytest.mark.usefixtures("any_architecture")
 @pytest.mark.parametrize("d", [129, 450])
-@pytest.mark.parametrize("dtype", hopper.DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", rank_programs.DTYPES, ids=str)
 def test_every_dtype_on_rows_that_are_read_in_parts(dtype, d):
     x = (gaussian(1000, d).abs() * 20).to(dtype)
     assert torch.equal(assign(x, x[:200]).long(), nearest(x, x[:200])[1])
 
 
 def test_more_than_two_to_the_31_elements():
-    if torch.cuda.mem_get_info()[0] < 6 * 2**30:
+    if free_memory(resolve_device()) < 6 * 2**30:
         pytest.skip("needs 6 GiB of free GPU memory")
     x = torch.zeros(2**24 + 1, 128, dtype=torch.float16, device="cuda")
     x[-1] = 1
@@ -89,6 +91,7 @@ def test_more_than_two_to_the_31_elements():
     assert torch.equal(model.cluster_centers_[model.labels_[[0, -1]]], x[[0, -1]].float())
 
 
+@pytest.mark.usefixtures("any_architecture")
 @pytest.mark.parametrize("k", [2, 4096, 70_000])
 def test_means_of_many_splits_are_right_and_repeat(k):
     x = gaussian(3_000_001, 24) + 100

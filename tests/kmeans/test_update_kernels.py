@@ -1,7 +1,10 @@
 """The sort, the sums and the graphed steps, against torch in float64."""
 
+from fractions import Fraction
+
 import pytest
 import torch
+from kmeans_paths import act_as
 from marks import thorough
 
 pytest.importorskip("triton")
@@ -19,6 +22,13 @@ def seeded(seed=0):
     return torch.Generator().manual_seed(seed)
 
 
+@pytest.fixture(params=["sm_90", "sm_75"])
+def device(request, kernel_device, monkeypatch):
+    """With float64 sums and room for any sort, or with compensated sums and 64 KB."""
+    act_as(request.param, kernel_device, monkeypatch)
+    return kernel_device
+
+
 def skewed_labels(batch, n, k):
     """From -1 to k - 1, most of them low."""
     labels = (torch.rand(batch, n, generator=seeded()) ** 4 * k).int()
@@ -28,12 +38,15 @@ def skewed_labels(batch, n, k):
 
 @pytest.mark.parametrize(
     ("batch", "n", "k"),
-    [(1, 1, 1), (3, 300, 7), (1, 40_000, 1000), (1, 9000, 8192), (2, 4097, 8193), (1, 5000, 20_001), (1, 140_000, 2)],
+    [
+        *[(1, 1, 1), (3, 300, 7), (1, 40_000, 1000), (1, 140_000, 2), (1, 5000, 20_001)],
+        *[(1, 4000, 6143), (1, 4000, 6144), (1, 9000, 8192), (2, 4097, 8193)],  # around the most that one pass takes
+    ],
 )
-def test_the_sort_is_stable(kernel_device, batch, n, k):
+def test_the_sort_is_stable(device, batch, n, k):
     labels = skewed_labels(batch, n, k)
-    sorter = Sorter(labels.to(kernel_device), k)
-    with streams.current_stream(kernel_device).selected():
+    sorter = Sorter(labels.to(device), k)
+    with streams.current_stream(device).selected():
         sorter.run()
     keys, order = labels.where(labels >= 0, k).sort(stable=True)
     assert torch.equal(sorter.order.cpu().view(batch, n).long(), order)
@@ -51,10 +64,10 @@ def test_the_sort_is_stable(kernel_device, batch, n, k):
         (1, 200, 9, 24, torch.bfloat16, False, True),
     ],
 )
-def test_means(kernel_device, batch, n, k, d, dtype, weighted, cosine):
-    x = (torch.randn(batch, n, d + 8, generator=seeded(1)) * 10 + 100).to(dtype).to(kernel_device)[..., :d]
-    labels = skewed_labels(batch, n, k - 1).to(kernel_device)  # the last cluster is empty
-    weights = torch.rand(batch, n, generator=seeded(2), dtype=torch.float64).to(kernel_device) if weighted else None
+def test_means(device, batch, n, k, d, dtype, weighted, cosine):
+    x = (torch.randn(batch, n, d + 8, generator=seeded(1)) * 10 + 100).to(dtype).to(device)[..., :d]
+    labels = skewed_labels(batch, n, k - 1).to(device)  # the last cluster is empty
+    weights = torch.rand(batch, n, generator=seeded(2), dtype=torch.float64).to(device) if weighted else None
     inverse_norms = 1 / x.double().norm(dim=2) if cosine else None
     points = Points(x, weights, inverse_norms)
     centroids = torch.full((batch, k, d), 7, dtype=torch.float64 if cosine else points.centre_dtype, device=x.device)
@@ -72,6 +85,32 @@ def test_means(kernel_device, batch, n, k, d, dtype, weighted, cosine):
     expected = (rows - own).square().sum(2).where(labels >= 0, torch.nan)
     found = distances.squared_distances(points, labels, means)
     torch.testing.assert_close(found, expected, rtol=1e-12, atol=0, equal_nan=True)
+
+
+def one_mean(x, device, weights=None):
+    points = Points(x.to(device)[None], None if weights is None else weights.to(device)[None])
+    labels = torch.zeros(1, len(x), dtype=torch.int32, device=device)
+    start = torch.zeros(1, 1, x.shape[1], dtype=torch.float64, device=device)
+    return centroid_update.means(points, labels, start)[0].flatten().tolist()
+
+
+@pytest.mark.parametrize("weight", [None, 3])
+def test_a_sum_that_fits_float64_is_exact(device, weight):
+    sizes = 2.0 ** torch.randint(-24, 14, (256, 128), generator=seeded(4))
+    x = (torch.randn(256, 128, generator=seeded(5)) * sizes).clamp(-6e4, 6e4).half()
+    weights = weight and torch.full((256,), weight, dtype=torch.float64)
+    assert one_mean(x, device, weights) == [sum(map(Fraction, column)) / 256 for column in x.T.tolist()]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy reports overflows
+@pytest.mark.parametrize(
+    ("size", "weight"), [(1e38, None), (1e-42, None), (1e-30, 1e-12), (1e30, 1e12), (1, 1e-200), (1, 1e200), (1, 1e-21)]
+)
+def test_sums_beyond_the_range_of_float32(device, size, weight):
+    x = ((torch.rand(40, 128, generator=seeded(6), dtype=torch.float64) + 1) * size).float()
+    shares = torch.rand(40, generator=seeded(7), dtype=torch.float64).where(torch.arange(40) != 3, 0)
+    expected = shares @ x.double() / shares.sum() if weight else x.double().mean(0)
+    assert one_mean(x, device, weight and shares * weight) == pytest.approx(expected.tolist(), rel=1e-13, abs=0)
 
 
 @pytest.mark.parametrize("label", [-2, 3, 2**31 - 1])

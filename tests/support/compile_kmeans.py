@@ -1,21 +1,27 @@
-"""Compiles k-means for the card named in the arguments, and fails if another N or K needs another kernel."""
+"""Compiles k-means for the card named in the arguments, and fails if another N or K needs another kernel.
+
+Each further argument is a case: "128,float16", with ",cosine" for weighted points under that metric.
+"""
 
 import sys
 
 import compile_only
 import torch
+from compile_only import untouched
 
 from kernelproof.kmeans.cuda import selection
 from kernelproof.kmeans.cuda.graphs import GraphedSteps
 from kernelproof.kmeans.inputs.points import Points
 
-architecture, d, dtype = int(sys.argv[1]), int(sys.argv[2]), getattr(torch, sys.argv[3])
-card = compile_only.pretend(architecture)
+card = compile_only.pretend(int(sys.argv[1]))
+if card.architecture == 100:  # 256 scores a row leave tensor memory at once, after the loop of products
+    card.allowed_spills["rank"] = 512
 
 
-def kernels_after(batch, n, k):
-    x = torch.empty(batch, n, d, dtype=dtype)
-    steps = GraphedSteps(Points(x), x[:, :k].to(Points(x).centre_dtype), exact=True)
+def kernels_after(batch, n, k, d, dtype, *cosine):
+    per_row = untouched((batch, n), torch.float64) if cosine else None
+    points = Points(untouched((batch, n, int(d)), getattr(torch, dtype)), per_row, per_row)
+    steps = GraphedSteps(points, untouched((batch, k, int(d)), points.centre_dtype), exact=True)
     steps.assign()
     steps.update()
     steps.squared_distances()
@@ -25,7 +31,9 @@ def kernels_after(batch, n, k):
     return len(card.compiled), len(card.programs)
 
 
-first = kernels_after(1, 1000, 10)
-assert min(first) > 0
-for sizes in [(1, 1, 1), (1, 1024, 16), (3, 999, 129), (1, 100_001, 70_000)]:
-    assert kernels_after(*sizes) == first, sizes
+for case in sys.argv[2:]:
+    first = kernels_after(1, 1000, 10, *case.split(","))
+    assert min(first) > 0
+    around_one_sorting_pass = [(1, 100_001, k) for k in (6143, 6144, 8192, 8193)]
+    for sizes in [(1, 1, 1), (1, 1024, 16), (3, 999, 129), (1, 3_000_001, 2), *around_one_sorting_pass]:
+        assert kernels_after(*sizes, *case.split(",")) == first, sizes

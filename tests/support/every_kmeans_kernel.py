@@ -2,8 +2,8 @@
 
 import torch
 
+from kernelproof.gpu.streams import current_stream
 from kernelproof.kmeans import KMeans, assign, update
-from kernelproof.kmeans.cuda import hopper
 
 torch.manual_seed(0)
 for batch, n, k, d in [(2, 333, 130, 37), (1, 8300, 8201, 37), (1, 70, 3, 450)]:
@@ -13,6 +13,12 @@ for batch, n, k, d in [(2, 333, 130, 37), (1, 8300, 8201, 37), (1, 70, 3, 450)]:
     labels = model.labels_.clone()
     labels[:, -1] = -1
     assert update(x, labels, model.cluster_centers_).isfinite().all()
-hopper.MAX_DIMENSIONS = 0
-assert torch.equal(assign(x, model.cluster_centers_), model.labels_)
+stream, narrow = current_stream(x.device), x[..., :37]
+expected, stream.slow_float64 = assign(narrow, narrow[:, :9]), True
+for capability in sorted(
+    {(7, 5), min(stream.capability, (8, 9)), (10, 0) if stream.shared_limit > 200_000 else (7, 5)}
+):
+    stream.capability = capability
+    assert torch.equal(assign(x, model.cluster_centers_), model.labels_)
+    assert torch.equal(assign(narrow, narrow[:, :9]), expected)
 KMeans(5, max_iter=1).fit(x, sample_weight=torch.rand(n, device="cuda"))

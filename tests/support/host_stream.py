@@ -34,7 +34,7 @@ def kernel_names(program):
 
 @functools.cache
 def build(program):
-    includes = [cuda.HOST_HEADER.name, *(["hopper_on_host.h"] if HOPPER_ONLY in program.options else [])]
+    includes = [cuda.HOST_HEADER.name, "hopper_on_host.h" if HOPPER_ONLY in program.options else "mma_on_host.h"]
     # Parsing the standard library would take up to half of each build.
     header = compiled("".join(f'#include "{name}"\n' for name in includes), ".h.gch", "-xc++-header")
     source = cuda.with_entry_points(program.source(), kernel_names(program))

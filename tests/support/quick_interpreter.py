@@ -1,4 +1,4 @@
-"""Spares Triton's interpreter work that changes no result and would take most of its time."""
+"""Spares Triton's interpreter work that changes no result and would take most of its time, and fuses its `fma`."""
 
 import dataclasses
 import functools
@@ -10,9 +10,15 @@ from triton.runtime import interpreter
 def install():
     _patch_the_language_once_a_launch()
     _remember_numpy_types()
+    interpreter.InterpreterBuilder.create_fma = _fma
     builder = interpreter.interpreter_builder
     if not builder.options.debug:  # it would work out whether each integer operation overflows, and drop the answer
         builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
+def _fma(builder, x, y, z):
+    """Its own rounds the product, which a GPU does not."""
+    return interpreter.TensorHandle((x.data.astype("float64") * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
 
 
 def _patch_the_language_once_a_launch():

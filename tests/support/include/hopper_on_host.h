@@ -1,8 +1,9 @@
 // Stand-ins for gpu/include/hopper.cuh, written from the PTX manual's descriptions. TMA loads and WGMMAs finish at once,
 // except those in tma_on_host.h.
 #pragma once
-#include <cassert>
 #include <map>
+
+#include "mma_on_host.h"
 
 namespace host {
 
@@ -17,12 +18,6 @@ struct Mbarrier {
 static std::map<const void*, Mbarrier> mbarriers;
 static Barrier warpgroup_barriers[MAX_THREADS / 128], named_barriers[7];
 
-inline float half_at(uint16_t bits) {
-  _Float16 half;
-  memcpy(&half, &bits, 2);
-  return half;
-}
-
 // The swizzle exclusive-ors bits 7 to 9 of the address into bits 4 to 6.
 inline uint16_t& operand_bits(const void* first, int row, int column) {
   const uintptr_t address = uintptr_t(first) + 128 * row + 2 * column;
@@ -30,19 +25,10 @@ inline uint16_t& operand_bits(const void* first, int row, int column) {
 }
 inline float operand(const void* first, int row, int column) { return half_at(operand_bits(first, row, column)); }
 
-// Each product is cut off, not rounded, as it joins the sum: the worst that the error bound allows a tensor core.
 inline void accumulate(float (&sums)[64], const float (&a)[2][16], const void* b) {
   for (int i = 0; i < 64; ++i)
-    for (int k = 0; k < 16; ++k) {
-      if (a[i / 2 % 2][k] == 0) continue;
-      const double exact = sums[i] + double(a[i / 2 % 2][k]) * operand(b, i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, k);
-      uint64_t bits;
-      memcpy(&bits, &exact, 8);
-      bits &= ~0ull << 29;
-      double cut;
-      memcpy(&cut, &bits, 8);
-      sums[i] = cut;
-    }
+    for (int k = 0; k < 16; ++k)
+      add_product(sums[i], a[i / 2 % 2][k], operand(b, i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, k));
 }
 
 }  // namespace host
@@ -88,23 +74,6 @@ inline unsigned sm_clock() {
 }
 template <int COUNT> void setmaxnreg_dec() {}
 template <int COUNT> void setmaxnreg_inc() {}
-
-inline float half_to_float(uint16_t bits) { return host::half_at(bits); }
-inline unsigned pack_halves(float low, float high) {
-  const _Float16 halves[2] = {_Float16(low), _Float16(high)};
-  unsigned pair;
-  memcpy(&pair, halves, 4);
-  return pair;
-}
-
-template <bool IN_BFLOAT>
-unsigned round_pair(float low, float high) {
-  const auto round = [](float value) {
-    const unsigned bits = __float_as_int(value);
-    return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-  };
-  return IN_BFLOAT ? round(high) << 16 | round(low) : pack_halves(low, high);
-}
 
 inline void stmatrix_transposed(void* target, const unsigned (&pairs)[4]) {
   const uint64_t* targets = host::exchange(uintptr_t(target));

@@ -16,6 +16,8 @@ __device__ inline void* dynamic_shared() {
   return memory;
 }
 
+__device__ inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
 // A named barrier for two warps, which then see each other's writes. There are 15, beside __syncthreads' own.
 __device__ inline void sync_warp_pair(u32 pair) { asm volatile("bar.sync %0, 64;" ::"r"(1 + pair) : "memory"); }
 #endif

@@ -1,7 +1,7 @@
 // Hopper's PTX, one function per instruction: PDL, mbarriers, bulk TMA, named barriers, setmaxnreg, stmatrix and WGMMA.
 // A program that includes this needs the sm_90a target.
 #pragma once
-#include "block.cuh"
+#include "halves.cuh"
 
 constexpr int WARPGROUP = 128;  // threads that issue one WGMMA together
 
@@ -11,8 +11,6 @@ constexpr int OPERAND_ROW_BYTES = 128;
 __device__ inline int swizzled(int row, int piece) { return row * OPERAND_ROW_BYTES + (piece ^ row % 8) * 16; }
 
 #ifdef __CUDA_ARCH__  // the tests' host build brings stand-ins
-
-__device__ inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // dynamic_shared(), with its address hidden from the compiler, which would work it out anew in every loop.
 __device__ inline void* uniform_shared() {
@@ -75,32 +73,12 @@ __device__ inline void setmaxnreg_dec() { asm volatile("setmaxnreg.dec.sync.alig
 template <int COUNT>
 __device__ inline void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
-__device__ inline u32 pack_halves(float low, float high) {
-  u32 pair;
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-
-template <bool IN_BFLOAT>
-__device__ inline u32 round_pair(float low, float high) {
-  if (!IN_BFLOAT) return pack_halves(low, high);
-  u32 pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-
 // A warp stores four 8 × 8 matrices of halves. In pairs[i], a lane holds row lane / 4 of matrix i, at columns
 // 2 · (lane % 4) and the next. Column j of that matrix goes to the 16 bytes that lane 8i + j names.
 __device__ inline void stmatrix_transposed(void* target, const u32 (&pairs)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(target)),
                "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                : "memory");
-}
-
-__device__ inline float half_to_float(u16 bits) {
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-  return value;
 }
 
 __device__ inline u64 wgmma_descriptor(const void* first) {

@@ -7,6 +7,7 @@ import torch
 from kernelproof.gpu import streams
 from kernelproof.gpu.jit import ceil_div
 from kernelproof.kmeans.cuda import addressing
+from kernelproof.kmeans.cuda.rank_programs import work_dtype
 from kernelproof.kmeans.cuda.sort import Sorter
 from kernelproof.kmeans.inputs.points import Points
 from kernelproof.kmeans.kernels.sums import (
@@ -67,7 +68,9 @@ class Reducer:
         rows, dims = addressing.tile(d, elements=32 * vector, widest=WIDEST_PART)  # one load by one warp
         self._parts = ceil_div(d, dims)
         self._common = {"D": d, "BLOCK_D": dims, "WEIGHTED": points.weights is not None}
-        self._reading = {"VECTOR": vector, "BLOCK_N": rows, "COSINE": points.cosine, "num_warps": 1}
+        compensated = stream.slow_float64 and work_dtype(points.values.dtype) == torch.float32
+        self._reading = {"VECTOR": vector, "BLOCK_N": rows, "COSINE": points.cosine, "COMPENSATED": compensated}
+        self._reading |= {"num_warps": 1, "enable_fp_fusion": not compensated}
         # Short splits spread a small problem over the SMs. With d rows or more, their sums take 8 bytes per point.
         split_rows = max(min(n // WANTED_SPLITS, MAX_SPLIT_ROWS), MIN_SPLIT_ROWS, d, rows * UNROLL.value)
         self._split_rows = 1 << (split_rows - 1).bit_length()
@@ -86,11 +89,13 @@ class Reducer:
             *self._rows, self._weights, self._labels, *sums, *sizes, **self._common, **self._reading
         )
         sum_split_groups[(batch * ceil_div(self._splits, SPLIT_GROUP.value) * self._parts,)](
-            self._labels, *sums, *sizes, BLOCK_N=16, **self._common
+            self._labels, *sums, *sizes, BLOCK_N=16, **self._common, enable_fp_fusion=True
         )
         finish_means[(batch * k * self._parts,)](
             *self._rows, self._weights, *sums, frozen, self._centroids, previous, self._means, self.totals,
             self._shifts, *sizes, ITERATING=report is not None, **self._common, **self._reading,
         )  # fmt: skip
         if report is not None:
-            report_iteration[(batch,)](self._shifts, self.totals, report, k, self._parts, 2048, num_warps=16)
+            report_iteration[(batch,)](
+                self._shifts, self.totals, report, k, self._parts, 2048, num_warps=16, enable_fp_fusion=True
+            )

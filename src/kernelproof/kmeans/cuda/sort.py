@@ -10,7 +10,7 @@ from kernelproof.gpu.jit import Program, ceil_div
 
 THREADS = 15 * 32
 ROUND = 8 * THREADS  # rows that a block ranks at a time
-MAX_BINS = 2**13 + 1  # with a chunk as long, this fills the 99 KiB of the smallest supported card
+MAX_BINS = 2**13 + 1  # with a chunk as long, this fills 99 KiB
 MAX_CHUNK = 4 * ROUND  # two blocks then share an SM, and one works while the other waits
 KERNELS = Program(Path(__file__).parents[1] / "kernels" / "sort.cu", {"SORT_THREADS": THREADS, "ROUND": ROUND})
 
@@ -32,12 +32,12 @@ class Sorter:
     ) -> None:
         stream = streams.current_stream(labels.device)
         batch, n = labels.shape
-        self.labels, self._k, self._digits = labels, k, _digits(k)
+        words = (stream.shared_limit - 1024) // 4 - 32  # two for each bin, and one for each row of a chunk
+        self.labels, self._k, self._digits = labels, k, _digits(k, min(MAX_BINS, (words - ROUND) // 2))
         bins = max(digit.bins for digit in self._digits)
         # A chunk about as long as its row of counts keeps those to 4 bytes per point.
         wanted = max(min(batch * n // (2 * stream.multiprocessors), MAX_CHUNK), bins - 1)
-        room = (stream.shared_limit - 1024 - 8 * bins) // 4
-        self._chunk = ROUND * min(ceil_div(wanted, ROUND), room // ROUND)
+        self._chunk = ROUND * min(ceil_div(wanted, ROUND), (words - 2 * bins) // ROUND)
         self._chunks = ceil_div(n, self._chunk)
 
         self.order = stream.empty(batch * n, torch.int32) if order is None else order
@@ -72,9 +72,9 @@ class Sorter:
             )
 
 
-def _digits(k: int) -> list[Digit]:
+def _digits(k: int, max_bins: int) -> list[Digit]:
     """Keys run from 0 to k, which stands for no cluster."""
-    if k < MAX_BINS:
+    if k < max_bins:
         return [Digit(0, -1, k + 1)]
     low_bits = k.bit_length() // 2
     return [Digit(0, 2**low_bits - 1, 2**low_bits), Digit(low_bits, -1, (k >> low_bits) + 1)]

@@ -41,6 +41,11 @@ def load_float64(x_ptrs: tl.tensor, mask: tl.tensor, inverse_norms: tl.tensor, C
 
 
 @triton.jit
+def load_float32(x_ptrs: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(x_ptrs, mask=mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
 def load_per_row(array_ptr: tl.tensor, index: tl.tensor, mask: tl.tensor, GIVEN: tl.constexpr) -> tl.tensor:
     """Weights or inverse norms, which are 1 unless given, and zero where masked."""
     return tl.load(array_ptr + index, mask=mask, other=0.0) if GIVEN else mask.to(tl.float64)
@@ -56,3 +61,8 @@ def to_float64(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def is_finite(x: tl.tensor) -> tl.tensor:
     return tl.abs(x) < INFINITY
+
+
+@triton.jit
+def lowest_bit(bits: tl.tensor) -> tl.tensor:
+    return ((bits & -bits).to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 0xFF) - 127

@@ -3,8 +3,8 @@
 An affine map v · scale - shift keeps the order of distances, and brings the data to where fp16 is precise. Any such map
 gives exact labels; a poor one only sends more rows to float64.
 
-Grids: `choose_affine` has one program per problem, and `pack_centroids` one per BLOCK_K padded centroids. For Hopper,
-the packed copy has the 128-byte swizzle that WGMMA reads from shared memory, so a plain TMA bulk copy can load it.
+Grids: `choose_affine` has one program per problem, and `pack_centroids` one per BLOCK_K padded centroids. The packed
+copy is laid out as its ranking kernel reads shared memory, swizzle included, so a plain bulk copy can load it.
 """
 
 import triton
@@ -112,13 +112,13 @@ def _atomic_max(bound_ptr: tl.tensor, lengths: tl.tensor) -> None:
 def pack_centroids(
     centroids_ptr: tl.tensor, k: tl.int64, affine_ptr: tl.tensor, bounds_ptr: tl.tensor, packed_ptr: tl.tensor,
     half_norms_ptr: tl.tensor,
-    D: tl.constexpr, PADDED_D: tl.constexpr, BLOCK_K: tl.constexpr, FOR_HOPPER: tl.constexpr,
+    D: tl.constexpr, PADDED_D: tl.constexpr, BLOCK_K: tl.constexpr, LAYOUT: tl.constexpr,
 ) -> None:  # fmt: skip
     """For w = centroids[b, j] · scale - shift: packed gets -w in fp16, and half_norms gets ‖w‖²/2 in float32.
 
-    centroids is [B, K, D], packed [B, tiles, chunks, TILE, CHUNK], and half_norms [B, tiles · TILE]. Padding, and a
-    centroid that is not finite in fp16, gets an infinite norm. bounds [B, 4] gathers what the error bound needs: the
-    longest and shortest w, and the largest rounding relative to its length.
+    centroids is [B, K, D], and half_norms [B, tiles · TILE]. packed is [B, tiles, chunks, TILE, CHUNK], or for Triton
+    [B, tiles · TILE, PADDED_D]. Padding, and a centroid that is not finite in fp16, gets an infinite norm.
+    bounds [B, 4] gathers what the error bound needs: the longest and shortest w, and the largest relative rounding.
     """
     padded_k = tl.cdiv(k, TILE) * TILE
     first_slot = tl.program_id(0).to(tl.int64) * BLOCK_K
@@ -127,18 +127,22 @@ def pack_centroids(
     members = slots
     columns = tl.arange(0, CHUNK)[None, :] + tl.zeros([BLOCK_K, 1], tl.int32)
     sources = columns
-    if FOR_HOPPER:  # undo, in turn: WGMMA's accumulator layout, the swizzle, and the A fragment's layout
+    if LAYOUT != "triton":  # undo the accumulators' layout
         members = slots // GROUP * GROUP + slots % GROUP // 16 * 16 + slots % 8 // 2 * 4 + slots // 8 % 2 * 2
         members += slots % 2
+    if LAYOUT == "mma":  # undo the swizzle
+        sources = columns ^ (slots[:, None] // 2 % 4 * 8)
+    if LAYOUT == "wgmma":  # undo the 128-byte swizzle, then the A fragment's layout
         sources = columns ^ (slots[:, None] % 8 * 8)
         sources = sources // 32 * 32 + sources % 8 // 2 * 8 + sources % 32 // 8 * 2 + sources % 2
 
     affine_ptr += problem * (PADDED_D + AFFINE_TAIL)
     scale = tl.load(affine_ptr + PADDED_D).to(tl.float64)
     centroids_ptr += (problem * k + members[:, None]) * D
-    packed_ptr += (
-        (problem * padded_k + slots[:, None] // TILE * TILE) * PADDED_D + slots[:, None] % TILE * CHUNK + columns
-    )
+    together: tl.constexpr = 1 if LAYOUT == "triton" else TILE  # centroids whose parts lie side by side
+    part: tl.constexpr = CHUNK // 2 if LAYOUT == "mma" else CHUNK
+    packed_ptr += (problem * padded_k + slots[:, None] // together * together) * PADDED_D
+    packed_ptr += (columns // part * together + slots[:, None] % together) * part + columns % part
     squares = tl.zeros([BLOCK_K, CHUNK], tl.float64)
     roundings = tl.zeros([BLOCK_K, CHUNK], tl.float64)
     for first in range(0, PADDED_D, CHUNK):
@@ -148,7 +152,7 @@ def pack_centroids(
         fits = tl.abs(w) <= LARGEST_HALF
         w = tl.where(fits, w, 0.0)
         negated = (-w).to(tl.float32).to(tl.float16)
-        tl.store(packed_ptr + first * TILE, negated)
+        tl.store(packed_ptr + first * together, negated)
         rounding = w + negated.to(tl.float64)
         squares += tl.where(fits, w * w, INFINITY)
         roundings += rounding * rounding

@@ -1,4 +1,4 @@
-// Ranks every centroid for every point in fp16, on Hopper (sm_90a). rank.py does the same on other cards.
+// Ranks every centroid for every point in fp16, on Hopper (sm_90a). cuda/rank_programs.py chooses it.
 //
 // Grid: persistent, at most one block per SM, striding over row tiles of 64 × CONSUMERS points.
 // Warp roles, with registers moved to the consumers by setmaxnreg:
@@ -11,9 +11,7 @@
 #include "../../gpu/include/pipeline.cuh"
 #include "running_argmin.cuh"
 
-constexpr int TILE = 128;  // centroids
 constexpr int BLOCK_ROWS = 64 * CONSUMERS;
-constexpr int CHUNKS = (SLICES + 1) / 2;  // of 64 dimensions; a stage holds one chunk of one tile
 constexpr int STAGE_BYTES = TILE * OPERAND_ROW_BYTES, POINTS_CHUNK_BYTES = 64 * OPERAND_ROW_BYTES;
 constexpr int SHARED_CHUNKS = (SLICES - REGISTER_SLICES + 1) / 2;  // the dimensions that do not fit in registers
 constexpr int PRODUCER_REGISTERS = 24, CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : 240;
@@ -30,24 +28,6 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 using AFragments = u32[2 * REGISTER_SLICES][4];  // a warpgroup's points, as the A operand of each WGMMA
-
-struct Params {
-  const Stored* values;
-  i64 batch_stride, row_stride;
-  const double* inverse_norms;
-  const Work* affine_maps;
-  const Bounds* bounds;
-  const u8* packed;
-  const float* half_norms;
-  int* labels;
-  u32 *pending_counts, *pending_rows;
-  u64* pending_classes;
-  u32 n, tiles, row_tiles_per_problem, row_tiles, blocks;  // a row tile is BLOCK_ROWS rows
-
-  __device__ const Stored* row(u32 problem, u32 index) const {
-    return values + problem * batch_stride + min(index, n - 1) * row_stride;
-  }
-};
 
 __device__ inline void produce(const Params& params, Shared& shared) {
   Pipeline<STAGES>::State state;
@@ -78,7 +58,8 @@ __device__ inline void read_rows(RowReader (&readers)[2], const Work* affine, AF
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       u32 pairs[RUN / 2];
-      readers[half].read<AS_STORED>(slice * SLICE + threadIdx.x % 4 * RUN, (slice + 1) * SLICE > DIMS, affine, pairs);
+      const int first = slice * SLICE + threadIdx.x % 4 * RUN;
+      readers[half].convert<AS_STORED>(readers[half].load(first, (slice + 1) * SLICE > DIMS), affine + first, pairs);
 #pragma unroll
       for (int i = 0; i < RUN / 2; ++i) {
         if (slice < REGISTER_SLICES) {
@@ -93,14 +74,10 @@ __device__ inline void read_rows(RowReader (&readers)[2], const Work* affine, AF
 
 __device__ inline void load_points(const Params& params, u32 problem, u32 row, AFragments& fragments, u8* overflow,
                                    RunningArgmin (&argmins)[2]) {
-  const Work* affine = params.affine_maps + i64(problem) * AFFINE_LENGTH;
+  const Work* affine = params.affine(problem);
   const Work scale = affine[64 * CHUNKS], is_identity = affine[64 * CHUNKS + 1];
   const Bounds bounds = params.bounds[problem];
-  const auto reader = [&](u32 index) {
-    return RowReader(params.row(problem, index), scale,
-                     params.inverse_norms + i64(problem) * params.n + min(index, params.n - 1));
-  };
-  RowReader readers[2] = {reader(row), reader(row + 8)};
+  RowReader readers[2] = {params.reader(problem, row, scale), params.reader(problem, row + 8, scale)};
   if (SHARED_CHUNKS) sync_warpgroup();
   if (STORED_AS_HALVES && !COSINE && is_identity) read_rows<true>(readers, affine, fragments, overflow);
   else read_rows<false>(readers, affine, fragments, overflow);
@@ -141,32 +118,6 @@ __device__ inline void score_tile(Shared& shared, Pipeline<STAGES>::State& state
   shared.pipeline.consumer_release(previous_stage);
 }
 
-// An uncertain row joins the problem's pending list, and its label holds its groups until `refine` decides it.
-__device__ inline void store_result(const Params& params, u32 problem, u32 row, const RunningArgmin& argmin) {
-  const i64 base = i64(problem) * params.n;
-  const u32 lane = threadIdx.x % 32, close = argmin.close_classes() & (row < params.n ? ~0u : 0);
-  const u32 other_lanes = __ballot_sync(ALL_LANES, close) & 0xFu << lane / 4 * 4 & ~(1u << lane);
-  const bool ambiguous = close && (other_lanes || close & (close - 1) || argmin.close_groups & SEVERAL_GROUPS);
-  if (close && !ambiguous) {
-    const int t = highest_bit(close);
-    params.labels[base + row] = 64 * argmin.best_group + 16 * (t / 4) + 4 * (lane % 4) + t % 4;
-  }
-  const u32 ambiguous_lanes = __ballot_sync(ALL_LANES, ambiguous);
-  if (!ambiguous_lanes) return;
-  u64 all_classes = RunningArgmin::among_all(close);
-  u32 groups = argmin.unbounded() ? ALL_GROUPS : close ? argmin.close_groups & ALL_GROUPS : 0;
-#pragma unroll
-  for (int step = 1; step < 4; step *= 2) {
-    all_classes |= __shfl_xor_sync(ALL_LANES, all_classes, step);
-    groups |= __shfl_xor_sync(ALL_LANES, groups, step);
-  }
-  if (lane % 4 || !(ambiguous_lanes >> lane & 0xF)) return;
-  const i64 entry = base + atomicAdd(&params.pending_counts[problem], 1u);
-  params.labels[base + row] = groups;
-  params.pending_rows[entry] = row;
-  params.pending_classes[entry] = all_classes;
-}
-
 __device__ inline void consume(const Params& params, Shared& shared) {
   u8* overflow = shared.points(__shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0));
   Pipeline<STAGES>::State state;
@@ -185,18 +136,15 @@ __device__ inline void consume(const Params& params, Shared& shared) {
       bit = bit << 2 == SEVERAL_GROUPS ? 1 : bit << 2;
     }
 #pragma unroll
-    for (int half = 0; half < 2; ++half) store_result(params, problem, row + 8 * half, argmins[half]);
+    for (int half = 0; half < 2; ++half) {
+      const RunningArgmin& found = argmins[half];
+      store_result(params, problem, row + 8 * half, found.close_classes(), found.close_groups, found.best_group,
+                   found.margin);
+    }
   }
 }
 
-extern "C" __global__ void __launch_bounds__(WARPGROUP * (CONSUMERS + 1), 1)
-    rank(const Stored* values, i64 batch_stride, i64 row_stride, const double* inverse_norms, const Work* affine_maps,
-         const Bounds* bounds, const u8* packed, const float* half_norms, int* labels, u32* pending_counts,
-         u32* pending_rows, u64* pending_classes, i64 n, i64 tiles, i64 row_tiles_per_problem, i64 row_tiles,
-         i64 blocks) {
-  const Params params{values, batch_stride, row_stride, inverse_norms, affine_maps, bounds, packed, half_norms, labels,
-                      pending_counts, pending_rows, pending_classes, u32(n), u32(tiles), u32(row_tiles_per_problem),
-                      u32(row_tiles), u32(blocks)};
+extern "C" __global__ void __launch_bounds__(WARPGROUP * (CONSUMERS + 1), 1) rank(const Params params) {
   Shared& shared = *(Shared*)dynamic_shared();
   shared.pipeline.init(WARPGROUP * CONSUMERS);
   if (threadIdx.x / WARPGROUP == CONSUMERS) {

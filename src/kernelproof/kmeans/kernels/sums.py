@@ -10,15 +10,57 @@ belongs to the cluster of its first row. A part is BLOCK_D dimensions, and has i
 
 Cluster c is order[offsets[c] : offsets[c + 1]], with order int32 [B, N] and offsets int32 [B, K + 1]. labels is int32
 [B, N]. weights [B, N], and the splits' sums [B, splits, D] and totals [B, parts, splits], are float64.
+With COMPENSATED, a split's rows are added in float32 terms, and again in float64 only if they leave float32's range.
 """
 
 import triton
 import triton.language as tl
 
-from kernelproof.kmeans.kernels.common import load_float64, load_per_row, row_pointers, to_float64
+from kernelproof.kmeans.kernels import compensated
+from kernelproof.kmeans.kernels.common import (
+    is_finite,
+    load_float32,
+    load_float64,
+    load_per_row,
+    row_pointers,
+    to_float64,
+)
 
 SPLIT_GROUP = tl.constexpr(32)  # splits
 UNROLL = tl.constexpr(8)  # loads in flight together
+
+
+@triton.jit
+def _sum_rows_once(
+    x_ptr: tl.tensor, x_batch_stride: tl.tensor, x_row_stride: tl.tensor, inverse_norms_ptr: tl.tensor,
+    weights_ptr: tl.tensor, order_ptr: tl.tensor, n: tl.tensor, problem: tl.tensor, begin: tl.tensor, end: tl.tensor,
+    dims: tl.tensor,
+    D: tl.constexpr, VECTOR: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, COSINE: tl.constexpr,
+    WEIGHTED: tl.constexpr, COMPENSATED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    sums = tl.zeros([BLOCK_N, BLOCK_D], tl.float32 if COMPENSATED else tl.float64)
+    middle, low = sums, sums
+    totals = tl.zeros([BLOCK_N], tl.float64)
+    for first in tl.range(begin, end, UNROLL * BLOCK_N, num_stages=1):
+        for step in tl.static_range(UNROLL):
+            positions = first + step * BLOCK_N + tl.arange(0, BLOCK_N)
+            active = positions < end
+            rows = tl.load(order_ptr + problem * n + positions, mask=active, other=0)
+            x_ptrs = row_pointers(x_ptr, x_batch_stride, x_row_stride, problem, rows, VECTOR)[:, None] + dims[None, :]
+            mask = active[:, None] & (dims[None, :] < D)
+            norms = load_per_row(inverse_norms_ptr, problem * n + rows, active, COSINE)
+            x = load_float32(x_ptrs, mask) if COMPENSATED else load_float64(x_ptrs, mask, norms, COSINE)
+            weight = load_per_row(weights_ptr, problem * n + rows, active, WEIGHTED)
+            if WEIGHTED:
+                totals += weight
+            if not COMPENSATED:
+                sums += x * weight[:, None] if WEIGHTED else x
+            elif WEIGHTED or COSINE:
+                factors = (weight * norms if WEIGHTED else norms) if COSINE else weight
+                sums, middle, low = compensated.add_product(sums, middle, low, x, factors)
+            else:
+                sums, middle, low = compensated.add(sums, middle, low, x)
+    return compensated.total(sums, middle, low) if COMPENSATED else sums, totals
 
 
 @triton.jit
@@ -27,24 +69,19 @@ def _sum_rows(
     weights_ptr: tl.tensor, order_ptr: tl.tensor, n: tl.tensor, problem: tl.tensor, begin: tl.tensor, end: tl.tensor,
     dims: tl.tensor,
     D: tl.constexpr, VECTOR: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, COSINE: tl.constexpr,
-    WEIGHTED: tl.constexpr,
+    WEIGHTED: tl.constexpr, COMPENSATED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Partial sums [BLOCK_N, BLOCK_D] and weights [BLOCK_N] of the sorted rows from `begin` to `end`."""
-    sums = tl.zeros([BLOCK_N, BLOCK_D], tl.float64)
-    totals = tl.zeros([BLOCK_N], tl.float64)
-    for first in tl.range(begin, end, UNROLL * BLOCK_N, num_stages=1):
-        for step in tl.static_range(UNROLL):
-            positions = first + step * BLOCK_N + tl.arange(0, BLOCK_N)
-            active = positions < end
-            rows = tl.load(order_ptr + problem * n + positions, mask=active, other=0)
-            row_ptrs = row_pointers(x_ptr, x_batch_stride, x_row_stride, problem, rows, VECTOR)
-            norms = load_per_row(inverse_norms_ptr, problem * n + rows, active, COSINE)
-            x = load_float64(row_ptrs[:, None] + dims[None, :], active[:, None] & (dims[None, :] < D), norms, COSINE)
-            if WEIGHTED:
-                weight = tl.load(weights_ptr + problem * n + rows, mask=active, other=0.0)
-                x *= weight[:, None]
-                totals += weight
-            sums += x
+    sums, totals = _sum_rows_once(
+        x_ptr, x_batch_stride, x_row_stride, inverse_norms_ptr, weights_ptr, order_ptr, n, problem, begin, end, dims,
+        D, VECTOR, BLOCK_N, BLOCK_D, COSINE, WEIGHTED, COMPENSATED,
+    )  # fmt: skip
+    if COMPENSATED:  # noqa: SIM102
+        if tl.min(is_finite(sums).to(tl.int32)) == 0:
+            sums, totals = _sum_rows_once(
+                x_ptr, x_batch_stride, x_row_stride, inverse_norms_ptr, weights_ptr, order_ptr, n, problem, begin, end,
+                dims, D, VECTOR, BLOCK_N, BLOCK_D, COSINE, WEIGHTED, False,
+            )  # fmt: skip
     return sums, totals
 
 
@@ -89,7 +126,7 @@ def sum_splits(
     weights_ptr: tl.tensor, labels_ptr: tl.tensor, order_ptr: tl.tensor, offsets_ptr: tl.tensor, sums_ptr: tl.tensor,
     totals_ptr: tl.tensor, n: tl.int32, k: tl.int32, split_rows: tl.int32,
     D: tl.constexpr, VECTOR: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, COSINE: tl.constexpr,
-    WEIGHTED: tl.constexpr,
+    WEIGHTED: tl.constexpr, COMPENSATED: tl.constexpr,
 ) -> None:  # fmt: skip
     """sums[b, s] = Σ weight · x and totals[b, :, s] = Σ weight, over split s's rows of its cluster."""
     parts: tl.constexpr = (D + BLOCK_D - 1) // BLOCK_D
@@ -99,7 +136,7 @@ def sum_splits(
     dims = part * BLOCK_D + tl.arange(0, BLOCK_D)
     sums, totals = _sum_rows(
         x_ptr, x_batch_stride, x_row_stride, inverse_norms_ptr, weights_ptr, order_ptr, n, problem, begin, end, dims,
-        D, VECTOR, BLOCK_N, BLOCK_D, COSINE, WEIGHTED,
+        D, VECTOR, BLOCK_N, BLOCK_D, COSINE, WEIGHTED, COMPENSATED,
     )  # fmt: skip
     totals_ptr += (problem * (parts - 1) + part) * tl.cdiv(n, split_rows)
     _store_split(sums, totals, sums_ptr + number.to(tl.int64) * D, totals_ptr + number, dims, D, WEIGHTED)
@@ -134,7 +171,7 @@ def finish_means(
     frozen_ptr: tl.tensor, centroids_ptr: tl.tensor, previous_ptr: tl.tensor, means_ptr: tl.tensor,
     cluster_weights_ptr: tl.tensor, shifts_ptr: tl.tensor, n: tl.int32, k: tl.int32, split_rows: tl.int32,
     D: tl.constexpr, VECTOR: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, COSINE: tl.constexpr,
-    WEIGHTED: tl.constexpr, ITERATING: tl.constexpr,
+    WEIGHTED: tl.constexpr, COMPENSATED: tl.constexpr, ITERATING: tl.constexpr,
 ) -> None:  # fmt: skip
     """means[b, c] = Σ weight · x / Σ weight, or centroids[b, c] for a cluster without weight.
 
@@ -151,7 +188,7 @@ def finish_means(
     first, last = tl.cdiv(begin, split_rows), tl.cdiv(end, split_rows)
     sums, totals = _sum_rows(
         x_ptr, x_batch_stride, x_row_stride, inverse_norms_ptr, weights_ptr, order_ptr, n, problem,
-        begin, tl.minimum(end, first * split_rows), dims, D, VECTOR, BLOCK_N, BLOCK_D, COSINE, WEIGHTED,
+        begin, tl.minimum(end, first * split_rows), dims, D, VECTOR, BLOCK_N, BLOCK_D, COSINE, WEIGHTED, COMPENSATED,
     )  # fmt: skip
     sums_ptr += problem * tl.cdiv(n, split_rows) * D
     totals_ptr += (problem * parts + part) * tl.cdiv(n, split_rows)
