@@ -28,8 +28,6 @@ OUTSIDE = {
     if not name.startswith(("PYTHONPATH", "KERNELPROOF_ROOT", "TRITON_", "PYTEST_"))
 }
 STRICT = {"PYTHONWARNINGS": "error:TRITON_DEFAULT_FP_FUSION"}  # Triton 3.9's, for a launch that leaves fusion open
-# sm_75, sm_90 and sm_120 take every kernel between them.
-COMPILING = "(compile or _fit) and not (80 or 86 or 89 or 100)"
 
 # From googlecolab/backend-info: the image of May 2026, on which Kaggle's is built, and that of August.
 JUPYTER = "ipykernel==6.17.1 ipython==7.34.0 jupyter_client==7.4.9 pyzmq==26.2.1 traitlets==5.7.1 pip==24.1.2"
@@ -180,7 +178,7 @@ def test_the_newest_set_compiles_every_kernel(scratch, clone):
     assert before["triton"] in TESTED_TRITONS, "add it there, and run this file again"
 
     call(python, SUPPORT / "compile_with_cupy.py", "75", "90", "120")
-    chosen = "tests/gpu", "tests/studies", "-m", "not gpu", "-k", COMPILING
+    chosen = "tests/gpu", "tests/studies", "-m", "not gpu and not thorough", "-k", "compile or _fit"
     report = call(python, "-m", "pytest", *chosen, cwd=clone, **STRICT)
     assert "needs NVRTC" not in report
 
