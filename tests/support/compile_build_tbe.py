@@ -1,5 +1,6 @@
 """Compiles the kernels of 04_build_tbe for the card, width and dtype in the arguments. No other size shapes them."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from kernelproof.studies.fbtriton.functions import TableList
 
 architecture, width, dtype = int(sys.argv[1]), int(sys.argv[2]), DTYPES[sys.argv[3]]
 card = compile_only.pretend(architecture)
+os.environ["TRITON_DEFAULT_FP_FUSION"] = "1"  # as the notebook's import_triton does
 names = {"torch": torch, "triton": triton, "tl": tl, "pad": torch.nn.functional.pad, "run_threshold": 256}
 for cell in code_cells(Path(__file__).parents[2] / "notebooks" / "04_build_tbe.ipynb"):
     if "@triton.jit" in cell.source:
