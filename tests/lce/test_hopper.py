@@ -13,7 +13,8 @@ from marks import thorough
 from kernelproof import linear_compress
 from kernelproof.gpu import streams as cuda
 from kernelproof.gpu.device import resolve_device
-from kernelproof.lce.cuda import hopper, hopper_layout, hopper_tiles
+from kernelproof.lce.cuda import hopper, hopper_tiles
+from kernelproof.lce.cuda.divisor import divisor as as_multiplier
 from kernelproof.lce.cuda.hopper_tiles import Plan, Tile
 
 TILES = hopper_tiles.tiles_for(433)
@@ -32,7 +33,7 @@ def hopper_device(kernel_device):
 @pytest.fixture
 def card():
     device = resolve_device()
-    if torch.cuda.get_device_capability(device) != (9, 0):
+    if cuda.current_stream(device).capability != (9, 0):
         pytest.skip("needs Hopper")
     return device
 
@@ -160,7 +161,7 @@ def test_the_stride_of_an_axis_of_length_one_is_no_obstacle(hopper_device):
 @settings(derandomize=True, deadline=None)
 @given(st.integers(1, 2**30), st.integers(0, 2**31 - 1))
 def test_division_by_multiplication(divisor, number):
-    _, multiplier, shift = hopper_layout.divisor(divisor)
+    _, multiplier, shift = as_multiplier(divisor)
     assert multiplier < 2**32
     last_multiple = (2**31 - 1) // divisor * divisor
     assert all(n * multiplier >> shift == n // divisor for n in (number, last_multiple, last_multiple - 1))

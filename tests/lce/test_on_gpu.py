@@ -9,6 +9,7 @@ import torch
 from lce_oracles import Problem, check_both_passes, check_gradients, check_output, gaussian, random_problem
 
 from kernelproof import linear_compress
+from kernelproof.gpu.card import free_memory
 
 pytestmark = pytest.mark.gpu
 
@@ -42,6 +43,11 @@ def extra_bytes(work):
 @pytest.mark.parametrize(("u", "dtype"), [(3, HALF), (100, HALF), (3, torch.bfloat16), (3, torch.float32)], ids=str)
 def test_a_ranking_model_s_sizes(gpu, u, dtype):
     check_both_passes(linear_compress, random_problem(40, u, 433, 1178, 866, 256, dtype, gpu))
+
+
+@pytest.mark.filterwarnings("ignore:linear_compress uses its slower")
+def test_a_ranking_model_s_sizes_with_an_odd_n(gpu):
+    check_both_passes(linear_compress, random_problem(40, 3, 433, 1178, 866, 257, HALF, gpu))
 
 
 def test_both_passes_repeat_bit_for_bit(gpu):
@@ -223,7 +229,7 @@ def test_backward_s_memory_hardly_grows_with_the_batch():
 
 def test_more_than_two_to_the_31_elements(gpu):
     """Only the last candidates are not zero, so the oracle need see no others."""
-    if torch.cuda.mem_get_info()[0] < 20 * 2**30:
+    if free_memory(gpu) < 20 * 2**30:
         pytest.skip("needs 20 GiB of free GPU memory")
     tail, b = random_problem(8, 3, 128, 138, 128, 64, HALF, gpu), 2**18 + 8
     tail.user[0], tail.cand_to_user[-2:] = 0, torch.tensor([1, 2], device=gpu)

@@ -156,6 +156,16 @@ def test_weights_padded_to_cache_lines_for_a_large_batch(triton_device, monkeypa
     check_output(linear_compress(*problem), problem)
 
 
+@SHARED_AND_NOT
+@pytest.mark.parametrize(("dtype", "k"), [(torch.float32, 9), (torch.float32, 64), (torch.float32, 83), (HALF, 83)])
+def test_the_tiles_of_a_large_batch(triton_device, monkeypatch, dtype, k, u):
+    """In fp32 the end of K has a loop of its own, which may take all of it or none."""
+    monkeypatch.setattr("kernelproof.lce.cuda.fused.LEAST_ROUNDS", 0)
+    problem = random_problem(u=u, m=70, ku=k + 32, kc=k, n=24, dtype=dtype, device=triton_device)
+    problem.cand_to_user[2], problem.cand[4, 0] = -1, torch.nan
+    check_output(linear_compress(*problem, check_indices=False), problem)
+
+
 def test_a_bad_candidate_adds_no_gradient_where_each_step_lies_in_one_candidate(device):
     problem = random_problem(n=64, dtype=HALF, device=device)
     problem.cand_to_user[2], problem.cand[2] = -1, torch.nan

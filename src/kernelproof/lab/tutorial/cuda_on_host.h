@@ -210,6 +210,7 @@ using std::min;
 template <class T> T __ldg(const T* address) { return *address; }
 template <class T> T __ldcg(const T* address) { return *address; }
 template <class T> T __ldcs(const T* address) { return *address; }
+template <class T> void __stcs(T* address, T value) { *address = value; }
 template <class T, class V> T atomicAdd(T* target, V value) { return std::exchange(*target, *target + value); }
 template <class T> T atomicOr(T* target, T value) { return std::exchange(*target, *target | value); }
 template <class T> T atomicMin(T* target, T value) { return std::exchange(*target, min(*target, value)); }

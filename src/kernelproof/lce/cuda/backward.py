@@ -9,9 +9,20 @@ from kernelproof.gpu import streams
 from kernelproof.gpu.jit import ceil_div
 from kernelproof.gpu.streams import Stream
 from kernelproof.gpu.triton_launch import Launcher
-from kernelproof.lce.cuda.operands import as_indices, is_aligned, launcher, padded, tiling_for, vector_of
+from kernelproof.lce.cuda import mma, mma_backward
+from kernelproof.lce.cuda.operands import (
+    SHALLOW,
+    Tiling,
+    as_indices,
+    is_aligned,
+    launcher,
+    padded,
+    tiling_for,
+    vector_of,
+)
 from kernelproof.lce.groups import group_by_user
 from kernelproof.lce.kernels.gradients import feature_gradients, sum_groups, weight_gradients
+from kernelproof.lce.kernels.tiles import Vector
 
 SUMS_AT_ONCE = 1 << 24  # fp32 elements: with more users than fit, they take turns
 SUMMED_AT_ONCE = 4096  # elements: a few candidates' wide blocks, or many candidates' narrow ones
@@ -24,14 +35,19 @@ def cand_gradients(
     grad: Tensor, w_cand: Tensor, cand: Tensor, cand_to_user: Tensor, users: int, of_weights: bool, of_features: bool
 ) -> tuple[Tensor | None, Tensor | None]:
     stream, owners = streams.current_stream(cand.device), as_indices(cand_to_user)
-    total = w_cand.new_empty(w_cand.shape) if of_weights else None
-    each = cand.new_empty(cand.shape) if of_features else None
+    total, each = w_cand.new_empty(w_cand.shape) if of_weights else None, None
     if not cand.numel():
-        return total, each
+        return total, cand.new_empty(cand.shape) if of_features else None
     with stream.selected():
-        if total is not None:
+        if total is not None and mma_backward.suits(stream, grad, cand):
+            blocks = PROGRAMS_PER_SM * stream.multiprocessors
+            total.copy_(mma_backward.weight_gradient(grad, cand, owners, users, blocks, stream))
+        elif total is not None:
             total.copy_(_weight_gradient(grad, cand, owners, users, False, stream))
-        if each is not None:
+        if of_features and cand.shape[1] <= mma.MAX_COUNT and mma.suits(stream, grad):
+            each = mma.feature_gradients(grad, w_cand, owners, users, stream)
+        elif of_features:
+            each = cand.new_empty(cand.shape)
             _store_feature_gradients(each, padded(w_cand.T, stream), grad, owners, users, False, stream)
     return total, each
 
@@ -61,7 +77,8 @@ def user_gradients(
 
 @cache
 def _group_summer(block: int, width: int) -> Launcher:
-    return Launcher(sum_groups, SUMMED_AT_ONCE // block, block, width)
+    warps = 8 if width == 1 else 4  # single values need an address each, and so more registers
+    return Launcher(sum_groups, SUMMED_AT_ONCE // block, block, width, num_warps=warps)
 
 
 def _sum_groups(grad: Tensor, owners: Tensor, members: Tensor, starts: Tensor, users: int, stream: Stream) -> Tensor:
@@ -76,12 +93,19 @@ def _sum_groups(grad: Tensor, owners: Tensor, members: Tensor, starts: Tensor, u
     return sums
 
 
+def _tiling_for(rows: int, grad: Tensor, features: Tensor, stream: Stream, vectors: tuple[Vector, Vector]) -> Tiling:
+    """Products of fp32 sums with 16-bit values take the most registers, and more still without vector loads."""
+    if grad.dtype != features.dtype and (1, 1) in vectors:
+        return SHALLOW._replace(warps=8)
+    return tiling_for(rows, grad.itemsize, stream, *vectors)
+
+
 def _store_feature_gradients(
     out: Tensor, transposed: Tensor, grad: Tensor, owners: Tensor, users: int, of_users: bool, stream: Stream
 ) -> None:
     (items, m, n), k = grad.shape, out.shape[1]
     vectors = vector_of(grad), vector_of(out)
-    tiling = tiling_for(k, grad.itemsize, *vectors)
+    tiling = _tiling_for(k, grad, out, stream, vectors)
     launcher(feature_gradients, tiling, *vectors, of_users)(
         (stream.device, out.dtype, owners.dtype, is_aligned(grad)), tiling.programs(k, items * n), stream,
         transposed, transposed.stride(0), grad, *grad.stride(), owners, out, users, items, m, k, n,
@@ -94,15 +118,15 @@ def _weight_gradient(
     """fp32 [M, K]."""
     (items, m, n), k = grad.shape, features.shape[1]
     vectors = vector_of(grad), vector_of(features)
-    tiling = tiling_for(m, grad.itemsize, *vectors)
+    tiling = _tiling_for(m, grad, features, stream, vectors)
     if grad.itemsize == 2:
         tiling = tiling._replace(stages=WEIGHT_STAGES)
     tiles, all_steps = tiling.programs(m, k), ceil_div(items * n, tiling.tile.depth)
     steps = ceil_div(all_steps, max(PROGRAMS_PER_SM * stream.multiprocessors // tiles, 1))
-    partials = grad.new_empty((ceil_div(all_steps, steps), m, k), dtype=torch.float32)
+    partials = grad.new_empty((ceil_div(all_steps, steps), m, 4 * ceil_div(k, 4)), dtype=torch.float32)
     whole = n % tiling.tile.depth == 0 and all_steps < 1 << 31
     launcher(weight_gradients, tiling, *vectors, of_users, whole)(
         (stream.device, features.dtype, owners.dtype, is_aligned(grad), is_aligned(features)), len(partials) * tiles,
         stream, grad, *grad.stride(), features, *features.stride(), owners, partials, users, items, m, k, n, steps,
     )  # fmt: skip
-    return partials.sum(0)
+    return partials.sum(0)[:, :k]

@@ -8,7 +8,7 @@ from torch import Tensor
 from kernelproof.gpu import streams
 from kernelproof.lce import reference
 from kernelproof.lce.arguments import assert_range, check_range
-from kernelproof.lce.cuda import fused, hopper
+from kernelproof.lce.cuda import fused, hopper, mma
 from kernelproof.lce.cuda.indices import start_check
 from kernelproof.lce.cuda.operands import as_indices
 
@@ -35,6 +35,8 @@ def _product(
         return reference.compress(w_user, w_cand, user, cand, indices)
     if _suits_hopper(w_cand, user, cand, stream):
         return hopper.compress(w_user, w_cand, user, cand, indices, stream)
+    if w_cand.numel() and mma.suits(stream, user, cand):
+        return mma.compress(w_user, w_cand, user, cand, indices, stream)
     return fused.compress(w_user, w_cand, user, cand, indices, stream)
 
 
@@ -45,5 +47,6 @@ def _suits_hopper(w_cand: Tensor, user: Tensor, cand: Tensor, stream: streams.St
     obstacle = hopper.obstacle(user, cand, stream)
     if obstacle is not None and not _warned:
         _warned = True
-        warnings.warn(f"linear_compress uses its slower Triton kernel: {obstacle}", RuntimeWarning, stacklevel=1)
+        other = "mma.sync" if mma.suits(stream, user, cand) else "Triton"
+        warnings.warn(f"linear_compress uses its slower {other} kernel: {obstacle}", RuntimeWarning, stacklevel=1)
     return obstacle is None

@@ -3,30 +3,26 @@
 import struct
 from collections.abc import Callable
 from functools import lru_cache
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from kernelproof.gpu.driver import BOX_COLUMNS
-from kernelproof.gpu.jit import HOPPER_ONLY, Program
 from kernelproof.gpu.streams import Stream
 from kernelproof.lce.cuda import hopper_tiles
-from kernelproof.lce.cuda.hopper_layout import TILING_THREADS, Launch, lay_out
+from kernelproof.lce.cuda.hopper_layout import Launch, lay_out
 from kernelproof.lce.cuda.hopper_tiles import PART_ROWS, Plan
+from kernelproof.lce.cuda.weights import tile_weights, tiling_program
 
-TILING = Program(
-    Path(__file__).parents[1] / "kernels" / "tile_weights.cu", {"TILING_THREADS": TILING_THREADS}, (HOPPER_ONLY,)
-)
+TILING = tiling_program(pdl=True)
 MAX_COUNT = 1 << 30  # of column blocks, rows or columns, which are all counted in 32 bits
-_MATRICES = struct.Struct("4q24s4q24s")  # as in tile_weights.cu
 _POINTERS = struct.Struct("4q")  # of Params, in params.cuh
 
 Multiply = Callable[[Launch, bytes, torch.dtype, torch.dtype, Stream], None]
 
 
 def obstacle(user: Tensor, cand: Tensor, stream: Stream) -> str | None:
-    """Why these 16-bit features need the Triton kernel, if they do."""
+    """Why these 16-bit features need another kernel, if they do."""
     if cand.shape[2] % 8:
         return "N is not a multiple of 8"
     for name, features in ("user", user), ("cand", cand):
@@ -54,14 +50,9 @@ def compress(
     (users, k_user, n), (batch, k_cand, _), m = user.shape, cand.shape, w_cand.shape[0]
     layout = lay_out(users, batch, m, n, k_user, k_cand, stream.multiprocessors, plan)
     workspace, out = stream.empty(layout.workspace_bytes), stream.empty((batch, m, n), cand.dtype)
-    user_weights = workspace.data_ptr()
-    weights, user_sums = user_weights + layout.weights_at, user_weights + layout.user_sums_at
-
-    matrices = _MATRICES.pack(
-        w_user.data_ptr(), user_weights, *w_user.stride(), layout.user_matrix,
-        w_cand.data_ptr(), weights, *w_cand.stride(), layout.cand_matrix,
-    )  # fmt: skip
-    stream.launch_with_params(TILING, "tile_weights", layout.tiling_blocks, TILING_THREADS, matrices)
+    user_weights, weights, user_sums = tile_weights(
+        TILING, w_user, layout.user_weights, w_cand, layout.cand_weights, workspace, stream
+    )
 
     user_map, out_map = _map(user, layout.user_depth, stream), _map(out, PART_ROWS, stream)
     kinds, rest = (cand.dtype, cand_to_user.dtype), (user_weights, user_sums, cand_to_user.data_ptr())

@@ -15,35 +15,44 @@ from kernelproof.lce.kernels.tiles import Tile, Vector
 
 VECTOR_BYTES = 16
 PADDED_AT_ONCE = 512
+WITH_TCGEN05 = 10, 11  # major versions
 
 
 class Tiling(NamedTuple):
     tile: Tile
     warps: int
     stages: int
+    registers: int | None = None  # the most that a thread may have
 
     def programs(self, rows: int, columns: int) -> int:
         """Below 2^31 for any output that fits in memory, since a program writes at least `tile.columns` values."""
         return ceil_div(rows, self.tile.rows) * ceil_div(columns, self.tile.columns)
 
 
-# Each fits the 99 KB of shared memory that sm_86 and sm_89 give a block.
+# Each fits the least shared memory of any card that gets it.
 SQUARE = Tiling(Tile(128, 128, 32), warps=4, stages=4)
 FLAT = Tiling(Tile(64, 128, 32), warps=4, stages=4)
 SMALL = Tiling(Tile(64, 64, 32), warps=4, stages=3)  # fp32 values and unaligned loads each take more registers
+SHALLOW = Tiling(Tile(64, 64, 16), warps=4, stages=3)  # where even those tiles would spill
 
 _pad = Launcher(pad_rows, PADDED_AT_ONCE)
 
 
-def tiling_for(rows: int, itemsize: int, *vectors: Vector) -> Tiling:
+def tiling_for(rows: int, itemsize: int, stream: Stream, *vectors: Vector) -> Tiling:
+    if itemsize == 2 and stream.capability < (8, 0):  # without tensor cores, each value is widened in a register
+        return SHALLOW
     if itemsize > 2 or (1, 1) in vectors:
         return SMALL
-    return FLAT if rows <= FLAT.tile.rows else SQUARE
+    if rows <= FLAT.tile.rows:
+        return FLAT
+    # The sums leave tcgen05's tensor memory all at once, and four warps' registers cannot hold them.
+    return SQUARE._replace(warps=8) if stream.capability[0] in WITH_TCGEN05 else SQUARE
 
 
 @cache
 def launcher(kernel: Any, tiling: Tiling, *constants: object) -> Launcher:
-    return Launcher(kernel, tiling.tile, *constants, num_warps=tiling.warps, num_stages=tiling.stages)
+    tile, warps, stages, registers = tiling
+    return Launcher(kernel, tile, *constants, num_warps=warps, num_stages=stages, maxnreg=registers)
 
 
 def is_aligned(tensor: Tensor) -> bool:
@@ -59,6 +68,11 @@ def vector_of(features: Tensor) -> Vector:
     if column_stride == 1:
         return Vector(1, gcd(widest, n, row_stride))
     return Vector(gcd(widest, rows, column_stride) if row_stride == 1 else 1, 1)
+
+
+def has_whole_vectors(features: Tensor) -> bool:
+    """Whether each row consists of aligned runs of 16 bytes."""
+    return vector_of(features).columns * features.itemsize == VECTOR_BYTES
 
 
 def padded(weights: Tensor, stream: Stream, alignment: int = VECTOR_BYTES) -> Tensor:

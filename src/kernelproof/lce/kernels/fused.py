@@ -46,9 +46,11 @@ def compress_candidates(
     first_row, first_column = own_tile(m, TILE)
     item, place = locate(first_column, n, TILE.columns)
     inside = item < candidates
+    # In fp32's large tile every instruction counts, and with a single product there are registers for a second loop.
+    END_APART: tl.constexpr = cand_ptr.dtype.element_ty == tl.float32 and TILE.columns > 64 and per_user_ptr is not None
     sums = add_product(
         zeros(TILE.rows, TILE.columns), w_cand_ptr, w_cand_row_stride, m, kc, first_row,
-        cand_ptr, cand_item_stride, cand_row_stride, cand_col_stride, item, place, inside, TILE, CAND,
+        cand_ptr, cand_item_stride, cand_row_stride, cand_col_stride, item, place, inside, TILE, CAND, END_APART,
     )  # fmt: skip
     if per_user_ptr is None:
         owner, known = look_up(cand_to_user_ptr, item, inside, users)

@@ -74,8 +74,8 @@ def weight_gradients(
 ) -> None:  # fmt: skip
     """Split-K: partials[s] = grad @ x.T over the s-th run of `steps` steps along all the items' columns.
 
-    grad is [items, m, n], the features x are [items or users, k, n], and partials is [splits, m, k] in fp32.
-    WHOLE says that no step spans two items, which spares each column a 64-bit division.
+    grad is [items, m, n], the features x are [items or users, k, n], and partials is [splits, m, k] in fp32, with k
+    rounded up to a multiple of 4. WHOLE says that no step spans two items, which spares each column a 64-bit division.
     """
     program, down, across = tl.program_id(0).to(tl.int64), tl.cdiv(m, TILE.rows), tl.cdiv(k, TILE.columns)
     split, first_m, first_k = program // (down * across), program % down * TILE.rows, program // down % across
@@ -109,4 +109,5 @@ def weight_gradients(
             tl.load(grad_ptrs, mask=grad_mask, other=0.0), tl.trans(tl.load(x_ptrs, mask=x_mask, other=0.0)), sums
         )
     rows, columns = first_m + tl.arange(0, TILE.rows)[:, None], first_k + tl.arange(0, TILE.columns)[None, :]
-    tl.store(partials_ptr + (split * m + rows) * k + columns, sums, mask=(rows < m) & (columns < k))
+    width = tl.cdiv(k, 4) * 4  # whole vectors, since the addresses of single values would not fit the registers
+    tl.store(partials_ptr + (split * m + rows) * width + columns, sums, mask=(rows < m) & (columns < width))

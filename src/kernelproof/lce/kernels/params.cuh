@@ -7,6 +7,7 @@
 #pragma once
 #include "../../gpu/include/pipeline.cuh"
 #include "../../gpu/include/tma.cuh"
+#include "divisor.cuh"
 
 using Index = INDEX_TYPE;
 
@@ -19,14 +20,6 @@ enum Job {
   SUM_USERS,      // the items are users, and their float32 sums are kept
   ADD_USER_SUMS,  // the items are candidates, and those sums join theirs
   BOTH_PRODUCTS,  // the items are candidates, and each tile goes on through its user's K
-};
-
-// Divides numbers below 2³¹ by a multiplication. A real division would cost a consumer its turn.
-struct Divisor {
-  u32 value, multiplier, shift;
-
-  __device__ u32 quotient(u32 number) const { return u64(number) * multiplier >> shift; }
-  __device__ u32 remainder(u32 number) const { return number - quotient(number) * value; }
 };
 
 struct Params {

@@ -1,7 +1,10 @@
-// Pads both weight matrices with zeros and reorders them into WGMMA's unswizzled layout, so that a chunk of a tile is
-// one bulk TMA load: [row tile][step of 16 in K][8 rows][half of the step][row][8 in K].
-// A thread writes 16 bytes. The next kernel is launched with PDL, and may start at once.
+// Pads both weight matrices with zeros and reorders them into 8 × 8 blocks, which WGMMA and ldmatrix both read, so that
+// a chunk of a tile is contiguous: [row tile][step of 16 in K][8 rows][half of the step][row][8 in K].
+// A thread writes 16 bytes. With PDL, the next kernel may start at once.
+#include "../../gpu/include/block.cuh"
+#if PDL
 #include "../../gpu/include/hopper.cuh"
+#endif
 
 struct Matrix {
   const u16* source;
@@ -28,7 +31,9 @@ __device__ inline void tile_piece(const Matrix& matrix, u64 piece) {
 }
 
 extern "C" __global__ void __launch_bounds__(TILING_THREADS) tile_weights(const __grid_constant__ Matrices both) {
+#if PDL
   launch_dependent_grids();
+#endif
   const i64 piece = i64(blockIdx.x) * TILING_THREADS + threadIdx.x;
   if (piece < both.user.pieces) tile_piece(both.user, piece);
   else if (piece - both.user.pieces < both.cand.pieces) tile_piece(both.cand, piece - both.user.pieces);

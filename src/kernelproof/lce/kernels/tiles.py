@@ -78,16 +78,31 @@ def add_product(
     sums: tl.tensor, w_ptr: tl.tensor, w_row_stride: tl.tensor, m: tl.tensor, k: tl.tensor, first_row: tl.tensor,
     x_ptr: tl.tensor, x_item_stride: tl.tensor, x_row_stride: tl.tensor, x_col_stride: tl.tensor,
     item: tl.tensor, place: tl.tensor, live: tl.tensor, TILE: tl.constexpr, VECTOR: tl.constexpr,
+    END_APART: tl.constexpr = False,
 ) -> tl.tensor:  # fmt: skip
-    """sums + w[m, k] @ x[item, k, place]. The rows of w start on 16 bytes, and zeros fill their last 16."""
+    """sums + w[m, k] @ x[item, k, place]. The rows of w start on 16 bytes, and zeros fill their last 16.
+
+    With END_APART the end of k comes first, in small steps, so that the rest needs no mask along it.
+    """
     WIDTH: tl.constexpr = 128 // w_ptr.dtype.element_ty.primitive_bitwidth
-    rows, along = first_row + tl.arange(0, TILE.rows), tl.arange(0, TILE.depth)
+    STEP: tl.constexpr = 16 if END_APART else TILE.depth
+    whole = k // TILE.depth * TILE.depth if END_APART else 0
+    rows, along = first_row + tl.arange(0, TILE.rows), tl.arange(0, STEP)
     offsets = rows[:, None] * (w_row_stride // WIDTH * WIDTH) + along[None, :]
-    for first in range(0, k, TILE.depth):
-        remaining = tl.cdiv(tl.minimum(k - first, TILE.depth).to(tl.int32), WIDTH) * WIDTH
+    for first in tl.range(whole, k, STEP, num_stages=1 if END_APART else None):
+        remaining = tl.cdiv(tl.minimum(k - first, STEP).to(tl.int32), WIDTH) * WIDTH
         left = tl.load(w_ptr + first + offsets, mask=(rows < m)[:, None] & (along < remaining)[None, :], other=0.0)
         ptrs, mask = address(
-            x_ptr, x_item_stride, x_row_stride, x_col_stride, k, first, item, place, live, TILE.depth, VECTOR
+            x_ptr, x_item_stride, x_row_stride, x_col_stride, k, first, item, place, live, STEP, VECTOR
         )
         sums = multiply(left, tl.load(ptrs, mask=mask, other=0.0), sums)
+    if END_APART:
+        w_ptrs = w_ptr + tl.minimum(rows, m - 1)[:, None] * (w_row_stride // WIDTH * WIDTH)
+        w_ptrs += tl.arange(0, TILE.depth)[None, :]
+        x_ptrs, columns = address(
+            x_ptr, x_item_stride, x_row_stride, x_col_stride, TILE.depth, 0, item, place, live, TILE.depth, VECTOR
+        )
+        for first in range(0, whole, TILE.depth):
+            right = tl.load(x_ptrs + first * x_row_stride, mask=columns, other=0.0)
+            sums = multiply(tl.load(w_ptrs + first), right, sums)
     return sums
