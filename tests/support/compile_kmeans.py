@@ -7,6 +7,7 @@ import sys
 
 import compile_only
 import torch
+import triton
 from compile_only import untouched
 
 from kernelproof.kmeans.cuda import selection
@@ -14,8 +15,12 @@ from kernelproof.kmeans.cuda.graphs import GraphedSteps
 from kernelproof.kmeans.inputs.points import Points
 
 card = compile_only.pretend(int(sys.argv[1]))
+if triton.__version__.startswith("3.9."):  # it keeps two values on the stack, where earlier releases keep none
+    card.allowed_spills["select_centres"] = 8
 if card.architecture == 100:  # 256 scores a row leave tensor memory at once, after the loop of products
     card.allowed_spills["rank"] = 512
+if card.architecture >= 100:  # ptxas trades a few words for one more resident block
+    card.allowed_spills |= {"refine": 32, "assigned_distances": 32}
 
 
 def kernels_after(batch, n, k, d, dtype, *cosine):
