@@ -239,6 +239,7 @@ def test_only_data_that_does_not_fit_the_gpu_is_streamed(monkeypatch):
 
 
 def test_an_allocator_that_keeps_no_count_streams_only_under_a_limit(monkeypatch):
+    monkeypatch.setattr("kernelproof.gpu.card.card_of", lambda device: None)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (10**9, 80 * 10**9))  # its pool has the rest
     monkeypatch.setattr(torch.cuda, "memory_allocated", mock.Mock(side_effect=RuntimeError("no getDeviceStats")))
     source, gpu = Source(np.broadcast_to(np.zeros(128, "f2"), (10**8, 128))), torch.device("cuda", 0)

@@ -48,7 +48,7 @@ def card_of(device: torch.device) -> Card:
 
 def free_memory(device: torch.device) -> float:
     """What torch could still allocate: the driver's free memory and its own cache, within this process's fraction."""
-    card_of(device)
+    card_of(device)  # which sets an emulated card's fraction
     free, total = torch.cuda.mem_get_info(device)
     try:
         used = torch.cuda.memory_allocated(device)

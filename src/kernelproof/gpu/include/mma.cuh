@@ -58,12 +58,12 @@ __device__ inline void cp_async(uint4* target, const uint4* source) {
 #endif
 }
 
-// The source is read only if it is `present`.
+// The source is read only if it is `present`. L2 also fetches its neighbours, which a row's next copies will want.
 __device__ inline void cp_async_or_zero(uint4* target, const uint4* source, bool present) {
 #if TURING
   *target = present ? __ldcg(source) : uint4{};
 #else
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
                "r"(present ? 16 : 0)
                : "memory");
 #endif

@@ -51,13 +51,18 @@ def _update_groups(
     """`least` is [rows, groups]."""
     block_least = tl.min(least, 1)
     leads = block_least - best < -margin
+    comes_close = block_least - best <= margin
     best = tl.minimum(best, block_least)
-    near = least - best[:, None] <= margin[:, None]
-    bits = tl.sum(tl.where(near, (1 << groups % GROUP_BITS)[None, :], 0), 1)
-    close = tl.where(leads, bits, tl.where(bits != 0, close | bits | SEVERAL_GROUPS, close))
-    if groups.shape[0] > 1:
-        close |= tl.where(bits & bits - 1 != 0, SEVERAL_GROUPS, 0)
-    return best, tl.where(leads, tl.max(tl.where(near, groups[None, :], 0), 1), best_group), close
+    if groups.shape[0] == 1:
+        group = tl.max(groups)
+        bits = 1 << group % GROUP_BITS
+    else:
+        near = least - best[:, None] <= margin[:, None]
+        group = tl.max(tl.where(near, groups[None, :], 0), 1)
+        bits = tl.sum(tl.where(near, (1 << groups % GROUP_BITS)[None, :], 0), 1)
+        bits |= tl.where(bits & bits - 1 != 0, SEVERAL_GROUPS, 0)
+    close = tl.where(leads, bits, tl.where(comes_close, close | (bits | SEVERAL_GROUPS), close))
+    return best, tl.where(leads, group, best_group), close
 
 
 @triton.jit

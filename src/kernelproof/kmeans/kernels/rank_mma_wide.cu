@@ -4,8 +4,7 @@
 // A warp has half the points (the A operand) and one group of 64 centroids (the B operand).
 // Shared memory: a pipeline of STAGES stages, each one slice of both operands; and what each column of warps has found.
 // Aligned fp16 points that need no mapping come by cp.async. Others are loaded, and mapped and stored a slice later.
-// Barriers: one __syncthreads per slice. With cp.async it lies between the slice's two MMA steps, so that each step's
-// fragments are read during the one before.
+// Barriers: one __syncthreads per slice.
 #include "../../gpu/include/mma.cuh"
 #include "group_scores.cuh"
 
@@ -112,14 +111,14 @@ struct Loader {
     }
   }
 
-  // Until the oldest step under way has arrived for the whole block.
-  __device__ static void wait() {
+  // Waits until the whole block has the oldest step under way, and is done with the stage of the one before.
+  __device__ void arrive() {
+    finish();
     cp_async_wait<STAGES - 2>();
     __syncthreads();
   }
 
   __device__ void measure(const Step& arrived) {
-    if (!ASYNC_POINTS || arrived.pair) return;
 #pragma unroll
     for (int r = 0; r < OWN_ROWS; ++r) {
       u32 pairs[RUN / 2];
@@ -188,36 +187,53 @@ __device__ inline void update(Scores& scores, const float* half_norms, u32 group
   }
 }
 
+// A slice's second MMA step runs after the next slice's barrier, and so hides the first reads of that slice.
+template <bool MEASURE>
+__device__ inline void multiply_copied(Scores& scores, Loader<true>& loader, Step& step) {
+  Fragments first, second;
+  const auto take_slice = [&](bool follows_another) {
+    loader.arrive();
+    first.read(step.stage(), 0);
+    loader.start();
+    if (follows_another) second.multiply(scores);
+    second.read(step.stage(), 1);
+    if (MEASURE) loader.measure(step);
+    first.multiply(scores);
+    step.advance();
+  };
+  take_slice(false);
+#pragma unroll 1
+  for (u32 slice = 1; slice < SLICES; ++slice) take_slice(true);
+  second.multiply(scores);
+}
+
+// Here the loader needs the registers of the second fragments. The branch keeps its loads ahead of the MMAs.
+template <bool AS_STORED>
+__device__ inline void multiply_loaded(Scores& scores, Loader<AS_STORED>& loader, Step& step, bool group_exists) {
+#pragma unroll 1
+  for (u32 slice = 0; slice < SLICES; ++slice, step.advance()) {
+    Fragments fragments;
+#pragma unroll
+    for (int half = 0; half < 2 && group_exists; ++half) fragments.read(step.stage(), half), fragments.multiply(scores);
+    loader.arrive();
+    loader.start();
+  }
+}
+
 template <bool AS_STORED>
 __device__ inline void rank_rows(const Params& params, u32 problem, u32 first_row) {
   Loader<AS_STORED> loader(params, problem, first_row);
-  for (int i = 0; i < STAGES - 1; ++i) loader.start(), loader.finish();
-  Step step;
-  Fragments fragments[2];
-  constexpr bool READ_AHEAD = Loader<AS_STORED>::ASYNC_POINTS;  // otherwise the loader needs those registers
-  loader.wait();
   loader.start();
-  if (READ_AHEAD) fragments[0].read(step.stage(), 0);
+  for (int i = 2; i < STAGES; ++i) loader.finish(), loader.start();
+  if (!loader.ASYNC_POINTS) loader.arrive(), loader.start();
+  Step step;
 #pragma unroll 1
   for (u32 pair = 0; 2 * pair < params.tiles; ++pair) {
     const u32 group = COLUMNS * pair + own_column();
-    const bool exists = READ_AHEAD || group < 2 * params.tiles;  // reading ahead, a branch would cause spills
     Scores scores = {};
-#pragma unroll 1
-    for (u32 slice = 0; slice < SLICES; ++slice) {
-      loader.measure(step);
-      if (exists) {
-        fragments[READ_AHEAD].read(step.stage(), READ_AHEAD);
-        fragments[0].multiply(scores);
-        if (!READ_AHEAD) fragments[0].read(step.stage(), 1), fragments[0].multiply(scores);
-      }
-      step.advance();
-      loader.finish();
-      loader.wait();  // which also frees the stage that has just been read
-      if (READ_AHEAD) fragments[0].read(step.stage(), 0);
-      loader.start();
-      if (READ_AHEAD) fragments[1].multiply(scores);
-    }
+    if constexpr (!Loader<AS_STORED>::ASYNC_POINTS) multiply_loaded(scores, loader, step, group < 2 * params.tiles);
+    else if (pair == 0) multiply_copied<true>(scores, loader, step);
+    else multiply_copied<false>(scores, loader, step);
     if (pair == 0) loader.bound(params.bounds[problem]);
     const float* half_norms = params.half_norms + (i64(problem) * 2 * params.tiles + group) * 64;
     if (group < 2 * params.tiles) update(scores, half_norms, group);
