@@ -1,5 +1,7 @@
 from types import SimpleNamespace
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from kernelproof.cli import main
 from kernelproof.gpu import device
 from kernelproof.gpu.card import Card, emulate
 from kernelproof.gpu.device import GpuUnusableError, gpu_facts, resolve_device
+from kernelproof.kmeans.inputs.validation import working_device
 from kernelproof.lab.project import card_nickname
 
 
@@ -95,6 +98,12 @@ def test_doctor_names_a_wrong_emulation_setting(machine, monkeypatch, capsys):
     monkeypatch.setattr(device, "card_of", lambda chosen: emulate(real, "t4"))
     assert main(["doctor"]) == 1
     assert "KERNELPROOF_EMULATE: expected" in capsys.readouterr().out
+
+
+def test_k_means_refuses_data_that_is_already_on_an_old_card(machine):
+    machine(capability=(6, 0))
+    with pytest.raises(GpuUnusableError, match=r"capability 6\.0"):
+        working_device(None, SimpleNamespace(device=torch.device("cuda", 0)))
 
 
 def test_hiding_the_gpu_chooses_the_cpu(machine, monkeypatch):

@@ -49,7 +49,7 @@ def as_points(x: Array) -> torch.Tensor:
 
 
 def working_device(device: Device, kind: ArrayKind) -> torch.device:
-    return kind.device if device is None and kind.device.type == "cuda" else resolve_device(device)
+    return resolve_device(kind.device if device is None and kind.device.type == "cuda" else device)
 
 
 def check_shape(shape: Sequence[int]) -> None:
