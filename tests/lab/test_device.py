@@ -53,7 +53,8 @@ def test_a_working_gpu_comes_back_with_its_index(machine, asked):
         ({"capability": (6, 0)}, r'capability 6\.0.*7\.5 or later.*device="cpu"'),
         ({"capability": (7, 0), "cupy": None}, r"capability 7\.0"),
         ({"capability": (6, 1), "starts": False, "torch_cuda": None}, r"capability 6\.1"),
-        ({"capability": (12, 0), "torch_cuda": "12.6", "cupy": 12}, r"Blackwell needs CUDA 12\.8"),
+        ({"capability": (12, 0), "torch_cuda": "12.6", "cupy": 12}, r"needs CUDA 12\.8"),
+        ({"capability": (10, 3), "torch_cuda": "12.8", "cupy": 12}, r"needs CUDA 12\.9"),
         ({"cupy": None}, "pip install cupy-cuda13x`"),
         ({"cupy": 12}, "Uninstall cupy-cuda12x"),
     ],
@@ -104,6 +105,13 @@ def test_k_means_refuses_data_that_is_already_on_an_old_card(machine):
     machine(capability=(6, 0))
     with pytest.raises(GpuUnusableError, match=r"capability 6\.0"):
         working_device(None, SimpleNamespace(device=torch.device("cuda", 0)))
+
+
+def test_an_amd_card_is_refused_before_it_is_asked_for_cuda_s_limits(machine, monkeypatch):
+    machine(torch_cuda=None)
+    monkeypatch.setattr(device, "card_of", None)
+    with pytest.raises(GpuUnusableError, match="need an NVIDIA GPU"):
+        resolve_device()
 
 
 def test_hiding_the_gpu_chooses_the_cpu(machine, monkeypatch):

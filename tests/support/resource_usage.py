@@ -33,10 +33,12 @@ def nvrtc():
 def ptx_and_log(source, architecture, options=()):
     """Kept by content, so that parallel workers and later runs share the work."""
     if HOPPER_ONLY not in options:
-        options = (*options, f"-arch=sm_{architecture}")
+        options = (*options, f"-arch=sm_{architecture}", "-ftz=true")  # as CuPy adds them
     elif architecture != 90:
         raise DoesNotFit(f"a program for sm_90a cannot run on sm_{architecture}")
     options, major, minor = [*COMPILE_OPTIONS, *options, "-Xptxas=--verbose"], ctypes.c_int(), ctypes.c_int()
+    names = [option.lstrip("-").partition("=")[0] for option in options if not option.startswith(("-X", "-D", "-I"))]
+    assert len(set(names)) == len(names), f"NVRTC 12 refuses an option twice: {options}"
     nvrtc().nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
     headers = [path.read_text(encoding="utf-8") for path in sorted(INCLUDE.rglob("*.cuh"))]
     kept = BUILDS / hashlib.sha256(repr((major.value, minor.value, options, headers, source)).encode()).hexdigest()

@@ -118,7 +118,7 @@ def _gpu_is_present() -> bool:
 
 def _torch_problem() -> str | None:
     if torch.cuda.is_available():
-        return None
+        return None if torch.version.cuda else "This build of torch is not for CUDA; the kernels need an NVIDIA GPU."
     if not _gpu_is_present():
         return "No NVIDIA GPU is visible: check `nvidia-smi` and CUDA_VISIBLE_DEVICES."
     # No other torch or driver would help a card that is too old, so that is said first.
@@ -156,18 +156,17 @@ def _age_problem(name: str, capability: tuple[int, ...]) -> str | None:
 def _build_problem(capability: tuple[int, int]) -> str | None:
     """torch starts on a card that is newer than its kernels, and fails at the first launch."""
     built_for = tuple(map(int, re.findall(r"\d+", torch.version.cuda or "")))
-    if not built_for or built_for >= (12, 8) or capability < (10, 0):
+    needed = {(10, 3): (12, 9), (11, 0): (13, 0)}.get(capability, (12, 8))
+    if built_for >= needed or capability < (10, 0):
         return None
     return (
-        f"Blackwell needs CUDA 12.8 or later, and this torch is built for {torch.version.cuda}. "
+        f"This Blackwell card needs CUDA {needed[0]}.{needed[1]} or later, and torch is built for {torch.version.cuda}. "
         "Run `pip uninstall torch`, then install kernelproof again with its `cuda12` or `cuda13` extra."
     )
 
 
 def _cupy_problem() -> str | None:
-    if torch.version.cuda is None:
-        return "This build of torch drives a GPU through something other than CUDA; the kernels need an NVIDIA GPU."
-    needed = _major(torch.version.cuda)
+    needed = _major(str(torch.version.cuda))
     install = f"`pip install cupy-cuda{needed}x`"
     try:
         found = _cupy_cuda_major()

@@ -18,7 +18,9 @@ DTYPES = (
     torch.float16, torch.bfloat16, torch.float32, torch.uint8, torch.int8, torch.int16,
     torch.float64, torch.int32, torch.int64,
 )  # fmt: skip
-OPTIONS = "--ftz=true", "--prec-sqrt=false"  # the error bound has room for both short cuts
+# The error bound has room for both short cuts. CuPy adds the second itself, and NVRTC 12 refuses an option twice.
+OPTIONS = ("--prec-sqrt=false",)
+HOPPER_OPTIONS = (HOPPER_ONLY, *OPTIONS, "--ftz=true")
 _KERNELS = Path(__file__).parents[1] / "kernels"
 
 
@@ -84,7 +86,7 @@ def with_wgmma(problem: Problem) -> Kernel:
     stages = min((SHARED_LIMIT - overflow_bytes) // stage_bytes, 12)
     shared_bytes = overflow_bytes + stages * stage_bytes
     shape = {"REGISTER_SLICES": register_slices, "CONSUMERS": consumers, "STAGES": stages, "SHARED_BYTES": shared_bytes}
-    program = Program(_KERNELS / "rank_hopper.cu", problem.constants() | shape, (HOPPER_ONLY, *OPTIONS))
+    program = Program(_KERNELS / "rank_hopper.cu", problem.constants() | shape, HOPPER_OPTIONS)
     return Kernel(program, "wgmma", 64 * consumers, 128 * (consumers + 1), shared_bytes)
 
 

@@ -1,7 +1,7 @@
 """Sums as precise as float64's from float32 operations, for cards that run float64 at 1/32 or 1/64 speed.
 
-A sum is three float32 terms, each holding the rounding errors of the one before. Like float64's, it is exact if the
-true sum of a thousand values fits in 50 bits. Whatever leaves float32's range makes it infinite or NaN.
+A sum is three float32 terms, each holding the rounding errors of the one before. Like float64's, it is exact while
+every partial sum fits in 50 bits. Whatever leaves float32's range makes it infinite or NaN.
 Kernels that use this are compiled without fused multiply-adds, which would change what the errors are.
 """
 
