@@ -33,6 +33,7 @@ def test_hopper_takes_each_architecture_s_limits(architecture):
 def test_settings(setting, architecture, gigabytes):
     card = emulate(real(90), setting)
     assert (card.architecture, card.memory_bytes) == (architecture, gigabytes * 10**9)
+    assert card.emulated_architecture == (architecture != 90)
 
 
 @pytest.mark.parametrize(

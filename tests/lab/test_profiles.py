@@ -88,3 +88,12 @@ def test_the_estimate_says_what_it_comes_from_and_what_it_leaves_out():
     assert "about 5 min" in estimate.describe(NOTEBOOKS, "quick", None, 2)
     for unknown in (["60_mine"], "lean", 320e9), (NOTEBOOKS, "full", None), (NOTEBOOKS, "lean", 0):
         assert estimate.describe(*unknown, 2) == ""
+
+
+def test_the_lean_estimate_is_the_measured_time_with_two_cores_and_half_of_it_with_sixteen():
+    def total(bandwidth, cores):
+        return sum(estimate.seconds(name, "lean", bandwidth, cores) for name in NOTEBOOKS if name != "00_scorecard")
+
+    assert [total(float("inf"), cores) for cores in (2, 16, 64)] == pytest.approx([1047, 1047 / 2, 1047 / 2])
+    assert total(335e9, 2) - 1047 == pytest.approx(10 * (total(3350e9, 2) - 1047)) and total(3350e9, 2) > 1047
+    assert estimate.seconds("04_build_tbe", "full", float("inf"), 2) == 48

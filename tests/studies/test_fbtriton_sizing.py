@@ -1,21 +1,32 @@
 """The embedding workloads on cards with made-up free memory, and the bound on their memory against real counts."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from counted_memory import CountedMemory
 
 from kernelproof.lab import Run, Suite
 from kernelproof.lab.bench import sizing
+from kernelproof.lab.claims.comparisons import comparison_row
+from kernelproof.lab.explore.notebook_parameters import code_cells
 from kernelproof.lab.results import load_results
 from kernelproof.lab.style import EMBEDDING_BAG, FBGEMM, OURS
 from kernelproof.studies.fbtriton import batches, footprint, workloads
 from kernelproof.studies.fbtriton.experiments.passes import Step
 from kernelproof.studies.fbtriton.footprint import Budget
 from kernelproof.studies.fbtriton.parameters import own_workload
-from kernelproof.studies.fbtriton.providers import LAYERS, Design, EmbeddingProvider, Ours, TorchEmbeddingBag
+from kernelproof.studies.fbtriton.providers import (
+    LAYERS,
+    OURS_LATE_SORT,
+    Design,
+    EmbeddingProvider,
+    Ours,
+    TorchEmbeddingBag,
+)
 from kernelproof.studies.fbtriton.workloads import BASELINES, EXAMPLE, SCALED, UNIFORM, Bags, Limits
 
 CPU = torch.device("cpu")
@@ -108,6 +119,25 @@ def test_the_lean_profile_has_what_every_claim_needs(with_free):
     assert len(shards) == 8 and all(shard.elements <= workloads.LEAN_ELEMENTS for shard in shards)
     assert {(1, 1), (4, 4), (32, 32), (256, 256)} <= {workload.segments for workload in sweep}
     assert workloads.cut_notes(run, shards)[0].endswith("and the lean profile")
+
+
+@pytest.mark.parametrize("notebook", ["30_tbe_forward", "31_tbe_backward"])
+def test_each_comparison_lists_the_cuts_to_its_own_workloads(with_free, notebook):
+    run = with_free(7)
+    groups = {"baselines": workloads.fit(run, BASELINES), "sweep": workloads.segment_sweep(run), "family": [UNIFORM]}
+    groups["shards"] = workloads.shards(run)
+    timed = pd.DataFrame({"case": "a", "contender": [OURS, OURS_LATE_SORT, FBGEMM], "seconds": 1, "work": "backward"})
+    names = dict.fromkeys(["samples", "of_family", "of_shards"], timed) | groups
+    for cell in code_cells(RECORDED.parents[2] / "notebooks" / f"{notebook}.ipynb"):
+        for line in re.findall(r'^run\.add_table\("(?:samples|family|shards)".*', cell.source, re.MULTILINE):
+            exec(line, names | {"run": run, "own": None, "workloads": workloads})
+    expected = {"samples": groups["baselines" if "forward" in notebook else "sweep"], **groups}
+    compared = [each for each in run.project.published().comparisons.values() if each.notebook == notebook]
+    for each in compared:
+        notes = comparison_row(each, run.results())["departures"]
+        assert notes == "; ".join(workloads.cut_notes(run, expected[each.table]))
+        assert ("to fit" in notes) == (each.table != "family")
+    assert len(compared) >= 2 and not run.departures
 
 
 def test_only_what_a_reader_leaves_open_is_cut(with_free):

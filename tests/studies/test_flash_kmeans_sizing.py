@@ -12,6 +12,8 @@ from kernelproof.lab import Run, Suite, style
 from kernelproof.lab.bench import host, sizing
 from kernelproof.lab.bench.suite import Measurements
 from kernelproof.lab.bench.tidy import join
+from kernelproof.lab.claims.comparisons import comparison_row
+from kernelproof.lab.project import Project
 from kernelproof.lab.results import load_results
 from kernelproof.studies import hardware
 from kernelproof.studies.flash_kmeans.experiments import assignment, first_result, iteration, out_of_core, tutorial
@@ -19,6 +21,7 @@ from kernelproof.studies.flash_kmeans.providers import (
     CuVS,
     FaissCpu,
     FastPytorchKMeans,
+    FlashKMeans,
     Materialised,
     MaterialisedInRelease,
     MaterialisedOnce,
@@ -224,6 +227,50 @@ def test_out_of_core_follows_the_host_and_the_card(with_free, monkeypatch, card,
     assert [note.partition(", to fit")[0] for note in run.departures] == [
         f"a whole call's N is {rows // MI}M, not 4M"
     ] * (rows < 4 * MI)
+
+
+@pytest.mark.parametrize(("capability", "clusters"), [("8.9", [32_768, 16_384]), ("7.5", [4096])])
+def test_lean_judges_out_of_core_at_each_claims_own_k_or_not_at_all(with_free, monkeypatch, capability, clusters):
+    with_free(SEVEN)
+    monkeypatch.setattr(out_of_core, "host_bytes", lambda: 12 * 10**9)
+    run = Run("25_kmeans_out_of_core", device="cpu", profile="lean")
+    run.machine["gpu"]["capability"] = capability
+    budget = out_of_core.Budget(run, None)
+    assert (budget.pilot_rows, budget.race_clusters) == (2 * MI, clusters)
+    cases = {k: budget.case(2 * MI, k) for k in clusters}
+    race = pd.DataFrame(
+        case.columns() | {"contender": name, "seconds": seconds}
+        for k, case in cases.items()
+        for name, seconds in [(FlashKMeans.name, 1), (style.FASTKMEANS, k / 1024)] * 3
+    )
+    out_of_core.judge(Suite(run, [FlashKMeans()]), race, race[:0], {k: [case] for k, case in cases.items()})
+    found = findings(run.results()).values()
+    if capability == "7.5":
+        assert all(
+            not each["design"] and "--profile full --only kmeans_out_of_core" in each["reason"] for each in found
+        )
+    else:
+        assert [each["design"]["value"] for each in found] == [32, 16]
+
+
+def test_lean_compares_wide_points_and_fp32(on_card):
+    tables = on_card(ASSIGNS, SEVEN, "lean").tables
+    assert set(tables["between"]["d"]) == {3, 768}
+    assert set(tables["samples"].query("contender == @style.FLASHLIB")["dtype"]) == {"fp16", "fp32"}
+
+
+@pytest.mark.parametrize("facts", [{"emulated": True}, {"emulated": True, "emulated_architecture": True}])
+def test_only_an_emulated_architecture_says_that_binaries_ignore_it(on_card, monkeypatch, facts):
+    def emulated(run, *arguments, start=Run.__init__, **options):
+        start(run, *arguments, **options)
+        run.machine["gpu"] |= facts
+
+    monkeypatch.setattr(Run, "__init__", emulated)
+    results = on_card(ASSIGNS, SEVEN, "lean")
+    compared = [c for c in Project.find().published().comparisons.values() if c.notebook == ASSIGNS]
+    notes = [comparison_row(compared[0], results), findings(results)["assign_speedup"]]
+    counts = [str(each["departures"]).count("cuBLAS and other binaries keep") for each in notes]
+    assert counts == [int("emulated_architecture" in facts)] * 2
 
 
 def test_first_calls_take_turns_where_their_processes_do_not_fit_together(project, shown, monkeypatch):

@@ -135,6 +135,14 @@ def test_a_short_search_can_show_a_loss_but_not_that_there_is_none(judged, heuri
     assert [finding["verdict"] for finding in found.values()] == ["not tested", verdict]
 
 
+@pytest.mark.parametrize("profile", ["lean", "full"])
+def test_an_emulated_architecture_does_not_fail_the_heuristic(judged, monkeypatch, profile):
+    monkeypatch.setattr(Run, "emulates_architecture", True)
+    steady = timed(case := Case(first_result.PAPER), {DESIGN: 1.5, Autotuned.name: 1.0})
+    loss = judged("24_kmeans_first_result", profile=profile, steady=steady, **first_calls(case, 0))["heuristic_loss"]
+    assert loss["verdict"] == "not tested" and "under emulation" in loss["reason"]
+
+
 def test_out_of_core_gets_the_better_way_of_timing(judged):
     budget = out_of_core.Budget(Run("25_kmeans_out_of_core", device="cpu"), None)
     cases = {k: Case(Shape(8 * MI, k, 128)) for k in (16_384, 32_768)}

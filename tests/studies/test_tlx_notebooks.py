@@ -286,6 +286,13 @@ def test_without_tensor_cores_in_triton_step_3_is_measured_and_not_judged(run_ce
     assert "1.2× here" in reason and "no bf16 instructions" in departures(results, "tlx.padded")
 
 
+def test_on_an_emulated_architecture_step_3_is_measured_and_not_judged(run_cells, not_hopper, monkeypatch):
+    monkeypatch.setattr(Run, "emulates_architecture", True)
+    results = run_cells(LADDER)
+    assert set(measured(results, "design")) == {"tlx.decomposed", "tlx.padded"}
+    assert "step 2's cuBLAS keeps the real card's" in results.manifest["findings"]["tlx.fused"]["reason"]
+
+
 def test_where_a_request_is_the_sum_of_its_parts_the_prediction_is_exact(run_cells, made_up_gpu):
     gains = run_cells(SERVICE).tables["gains"]
     assert list(gains["predicted"]) == pytest.approx(list(gains["measured"]))

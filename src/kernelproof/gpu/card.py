@@ -31,6 +31,7 @@ class Card:
     shared_per_multiprocessor: int
     memory_bytes: int
     emulated: bool = False
+    emulated_architecture: bool = False  # and not only less memory, or the real card's own architecture
 
     @property
     def architecture(self) -> int:
@@ -74,7 +75,8 @@ def emulate(real: Card, setting: str) -> Card:
         if not 0 < card.memory_bytes <= real.memory_bytes:
             raise ValueError(f"{SWITCH}: {real.name} has {real.memory_bytes / 1e9:.1f} GB, and cannot act as {setting}")
         names.append(f"{card.memory_bytes / 1e9:g} GB")
-    return replace(card, name=f"{real.name} emulating {' with '.join(names)}", emulated=True)
+    name = f"{real.name} emulating {' with '.join(names)}"
+    return replace(card, name=name, emulated=True, emulated_architecture=card.capability != real.capability)
 
 
 def _with_architecture(real: Card, architecture: int) -> Card:
@@ -106,7 +108,7 @@ def _card(index: int) -> Card:
     card = emulate(real, setting)
     if card.memory_bytes < real.memory_bytes:
         torch.cuda.set_per_process_memory_fraction(card.memory_bytes / real.memory_bytes, index)
-    if card.capability != real.capability:
+    if card.emulated_architecture:
         _hold_triton_to(card)
     return card
 

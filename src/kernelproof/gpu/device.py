@@ -94,6 +94,7 @@ def gpu_facts(device: torch.device) -> dict[str, str | int | None] | None:
         "driver_cuda": "{}.{}".format(*driver_cuda) if driver_cuda else None,
         "torch_cuda": torch.version.cuda,
         **({"emulated": True} if card.emulated else {}),
+        **({"emulated_architecture": True} if card.emulated_architecture else {}),
     }
 
 

@@ -16,7 +16,7 @@ from kernelproof.lab import display, style
 from kernelproof.lab.bench.peers import Peer, load_peer
 from kernelproof.lab.bench.stats import Estimate
 from kernelproof.lab.claims.comparisons import comparison_row
-from kernelproof.lab.claims.findings import OTHER_CARD, Finding, claim_row
+from kernelproof.lab.claims.findings import OTHER_CARD, REAL_BINARIES, Finding, claim_row
 from kernelproof.lab.claims.register import Claim
 from kernelproof.lab.datasets import WIKITEXT_ON_HUB, Corpus, load_corpus
 from kernelproof.lab.explore import notebook_parameters, parameter_errors
@@ -96,6 +96,7 @@ class Run:
         self.departures: list[str] = []  # by the parameters
         self._given: set[str] = set()
         self._tables: dict[str, pd.DataFrame] = {}
+        self._table_departures: dict[str, list[str]] = {}
         self._stamps: dict[str, object] = {}  # a new one whenever a table is added
         self._findings: dict[str, Finding] = {}
         self._pictures: dict[str, Picture] = {}
@@ -151,6 +152,11 @@ class Run:
     def on_turing(self) -> bool:
         """Whether the card is sm_75, real or emulated. It has no bf16, and Triton uses no tensor cores there."""
         return self.on_gpu and self.machine["gpu"].get("capability") == "7.5"
+
+    @property
+    def emulates_architecture(self) -> bool:
+        """Whether the card acts as another architecture than its own, which cuBLAS and other binaries ignore."""
+        return self.on_gpu and bool(self.machine["gpu"].get("emulated_architecture"))
 
     def require_positive(self, *names: str) -> None:
         """For parameters that count something, and may be None or a list."""
@@ -242,7 +248,12 @@ class Run:
         self._packages[name] = version or "unknown"
 
     def add_table(
-        self, name: str, table: pd.DataFrame, *, export: bool | Callable[[pd.DataFrame], pd.DataFrame] = True
+        self,
+        name: str,
+        table: pd.DataFrame,
+        *,
+        export: bool | Callable[[pd.DataFrame], pd.DataFrame] = True,
+        departures: Sequence[str] = (),
     ) -> pd.DataFrame:
         """Keep a tidy table.
 
@@ -253,6 +264,8 @@ class Run:
             Its index is not stored.
         export : bool or callable
             `kernelproof figures` reads this from the notebook. False leaves the table out, and a function presents it.
+        departures : sequence of str
+            Those that only this table has, such as workloads cut to fit. The comparisons drawn from it list them.
 
         Returns
         -------
@@ -263,6 +276,7 @@ class Run:
             raise ValueError(f"table {name}: needs uniquely named columns and no named index; try reset_index()")
         stored = Results.from_files(Results({}, {check_name("table", name): table}).to_files())
         self._tables[name], self._stamps[name] = stored.tables[name], object()
+        self._table_departures[name] = [departures] if isinstance(departures, str) else list(departures)
         if self._reruns:
             self._reruns.warn()
         return table
@@ -366,6 +380,7 @@ class Run:
     def results(self) -> Results:
         """Everything so far, exactly as it would be read back from disk."""
         texts = {c.name: {"sha256": c.sha256, "bytes": len(c.text.encode())} for c in self._corpora.values()}
+        of_tables = {name: notes for name, notes in self._table_departures.items() if notes}
         manifest = {
             "notebook": self.notebook,
             "label": self.label,
@@ -381,6 +396,7 @@ class Run:
             "missing_peers": self._missing_peers,
             "fallbacks": [self._fallbacks[what] for what in sorted(self._fallbacks)],
             **({"departures": self.departures} if self.departures else {}),
+            **({"table_departures": of_tables} if of_tables else {}),
             "findings": {key: finding.to_json() for key, finding in self._all_findings().items()},
         }
         stored = Results.from_files(Results(manifest, {}).to_files())
@@ -459,7 +475,8 @@ class Run:
         ]
         given = [given] if isinstance(given, str) else given
         lean = _LEAN if self.profile == "lean" else ""
-        return tuple(dict.fromkeys(filter(None, [*known, *given, lean])))
+        binaries = REAL_BINARIES if self.emulates_architecture else ""
+        return tuple(dict.fromkeys(filter(None, [*known, *given, binaries, lean])))
 
 
 def _optional(measured: Estimate | float | None) -> Estimate | None:

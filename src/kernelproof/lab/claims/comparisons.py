@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelproof.lab.bench.stats import RESAMPLES
+from kernelproof.lab.claims.findings import REAL_BINARIES
 from kernelproof.lab.claims.register import Comparison, number
 from kernelproof.lab.results import Results
 from kernelproof.lab.style import OURS, YOURS
@@ -31,6 +32,8 @@ def comparison_row(comparison: Comparison, results: Results | str) -> dict[str, 
         return row | {"reason": _unmeasured(results, "ours")}
     notes = [
         *results.manifest.get("departures", ()),
+        *results.manifest.get("table_departures", {}).get(comparison.table, ()),
+        REAL_BINARIES if (results.manifest["gpu"] or {}).get("emulated_architecture") else "",
         "" if results.manifest["gpu"] else "run on a CPU, where ours is the reference code",
         f"the {profile} profile" if (profile := results.manifest.get("profile", "full")) != "full" else "",
         f"only {len(peers)} of {len(cases)} cases have both ours and a peer" if 0 < len(peers) < len(cases) else "",

@@ -10,6 +10,7 @@ from kernelproof.lab.claims.register import CLOSE, FAILS, HOLDS, NOT_TESTED, WEA
 # Blue against orange and red-orange, which colour-blind readers can tell apart; the word is always there too.
 CHIPS = {HOLDS: "#A9D4F2", CLOSE: "#DDEEF0", WEAKER: "#FBE3A6", FAILS: "#F5B99B", NOT_TESTED: "#E8E8E8"}
 OTHER_CARD = "run on "  # starts the departure that names the card
+REAL_BINARIES = "under emulation, cuBLAS and other binaries keep the real card's instructions"
 _BEST_CASE_CAME_LATER = [  # the first release timed fewer baselines or cases for these
     f"flash_kmeans.{name}" for name in ("assign_speedup", "atomic_skewed", "out_of_core", "out_of_core_400m")
 ]

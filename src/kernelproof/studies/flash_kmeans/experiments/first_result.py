@@ -109,6 +109,14 @@ def first_calls(suite: Suite, case: Case) -> FirstCalls:
 
 
 def judge(suite: Suite, case: Case, first: FirstCalls, steady: pd.DataFrame) -> None:
+    """A tile is tuned for a real card, so an emulated architecture gives no verdict on the heuristic's."""
+    _judge_as_timed(suite, case, first, steady)
+    if suite.run.emulates_architecture:
+        mixed = "under emulation, tiles are compiled for one architecture and timed on another, as on no real card"
+        suite.run.not_tested(LOSS, mixed)
+
+
+def _judge_as_timed(suite: Suite, case: Case, first: FirstCalls, steady: pd.DataFrame) -> None:
     """With the autotuner's list cut short, the wait says nothing, and a loss is only a lower bound."""
     run, compared = suite.run, (FlashKMeans.name, Autotuned.name)
     if not has(first.steps, *compared) or run.profile == "quick":

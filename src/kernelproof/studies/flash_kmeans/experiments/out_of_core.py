@@ -50,8 +50,9 @@ class Sizes(NamedTuple):
 
 
 ON_A_GPU = Sizes(4 * MI, [shape.k for shape in CLAIMS.values()], [1024, 32_768])
-# A slow card loses more of its arithmetic than of its link, so a smaller K keeps the paper's balance of the two.
-LEAN = Sizes(2 * MI, [4096], [4096])
+LEAN = ON_A_GPU._replace(pilot=2 * MI, overlap_clusters=[4096])  # the fewest rows that the release overlaps
+# Without tensor cores the claims' K would take many minutes even so. This one is timed, and decides no verdict.
+LEAN_ON_TURING = LEAN._replace(race_clusters=[4096])
 ON_A_CPU = Sizes(32 * KI, [128], [16, 128])
 
 
@@ -65,7 +66,7 @@ class Budget:
         if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < float("inf")):
             raise ValueError(f"seconds: expected a positive number, got {seconds!r}")
         self._seconds = seconds or run.pick(cpu=2, quick=8, full=16)
-        sizes = run.pick(cpu=ON_A_CPU, quick=ON_A_GPU, lean=LEAN, full=ON_A_GPU)
+        sizes = run.pick(cpu=ON_A_CPU, quick=ON_A_GPU, lean=LEAN_ON_TURING if run.on_turing else LEAN, full=ON_A_GPU)
         pilot = Shape(sizes.pilot, max(sizes.race_clusters), D)
         most_rows = 0 if run.parameters.get("shape") else MOST_PILOTS * sizes.pilot
         self.setup = setup = Setup(run, pilot, most_rows=most_rows)
@@ -169,8 +170,14 @@ class WholeCall(Pilot):
 def judge(suite: Suite, race: pd.DataFrame, calls: pd.DataFrame, cases: Mapping[int, Sequence[Case]]) -> None:
     """The samples are those of `Streamed` and of `WholeCall`, and `cases` has their workloads for each K.
 
-    A claim gets the K that is nearest to its own.
+    A claim gets its own K or, where the reader's shape or file sets K, the nearest.
     """
+    run = suite.run
+    if run.profile == "lean" and run.on_turing and not run.parameters.get("shape"):
+        for claim, paper in CLAIMS.items():
+            slow = f"Triton uses no tensor cores on sm_75, so K = {paper.k:,} is too slow for the lean profile"
+            run.not_tested(claim, f"{slow}. Opt in with --profile full --only kmeans_out_of_core")
+        return
 
     def departures(paper: Shape, case: Case, over: str) -> list[str]:
         whole = "a whole call of one iteration, with fastkmeans' set-up"
@@ -179,7 +186,7 @@ def judge(suite: Suite, race: pd.DataFrame, calls: pd.DataFrame, cases: Mapping[
         notes = [f"K × d is {k:,} × {d}, not {paper.k:,} × {paper.d}"] * ((k, d) != (paper.k, paper.d))
         notes.append(f"{timed}; N = {short(n)}")
         notes += ["the release takes so few points as one chunk, so nothing overlaps"] * (n <= RELEASES_CHUNK)
-        fits = case.input_bytes < suite.run.machine["gpu"].get("memory_bytes", float("inf"))
+        fits = case.input_bytes < run.machine["gpu"].get("memory_bytes", float("inf"))
         return [*notes, "the data would fit the card, and is streamed on purpose" * fits]
 
     samples = join([race, calls.assign(case=f"{WHOLE}, " + calls["case"])])  # both may be of the same points

@@ -167,16 +167,21 @@ def judge(suite: Suite, samples: pd.DataFrame, case: Case) -> None:
         before, after = deciding(samples, *rungs)
         ours = speedup_if_timed(samples, OURS, before) if claim == TOTAL else None
         gain, notes = speedup_if_timed(samples, after, before), _departures(samples, before, after)
-        if gain and suite.run.on_turing and p.FUSED in rungs:
-            unequal = (
-                f"{NO_TENSOR_CORES}, where step 2's cuBLAS does, so the {gain.value:.2g}× here says nothing of fusing"
-            )
-            suite.run.not_tested(claim, unequal)
+        if gain and p.FUSED in rungs and (unequal := _unequal_instructions(suite.run)):
+            suite.run.not_tested(claim, f"{unequal}, so the {gain.value:.2g}× here says nothing of fusing")
             continue
         if after in p.RUNGS and has(samples, p.META_BASELINE) and suite.run.departures:
             # Meta's code is here, so the parameters may be why it does not decide.
             notes.insert(0, suite.reason(case, *(name for name, rung in REBUILD_OF.items() if rung in rungs)))
         suite.judge(claim, gain, case=case, needs=[after, before], ours=ours, departures=notes)
+
+
+def _unequal_instructions(run: Run) -> str:
+    """Why step 3's Triton and step 2's cuBLAS cannot be compared here, or nothing."""
+    if run.on_turing:
+        return f"{NO_TENSOR_CORES}, where step 2's cuBLAS does"
+    emulated = "the architecture is emulated, but step 2's cuBLAS keeps the real card's instructions"
+    return emulated if run.emulates_architecture else ""
 
 
 def _departures(samples: pd.DataFrame, before: str, after: str) -> list[str]:
