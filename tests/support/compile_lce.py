@@ -31,8 +31,8 @@ if case in ("fp32", "narrow"):  # up to eight registers, on cards that change wi
     card.allowed_spills = dict.fromkeys(TRITON_PRODUCTS, 32)
 if case == "fp32":  # outside the loops, and the price of a third program on each SM
     card.allowed_spills["compress_candidates"] = 96
-if case in ("odd", "tiles"):  # the mma.sync kernel holds 128 sums and 64 single values on their way
-    card.allowed_spills["weight_gradients"] = 16
+if case in ("odd", "tiles"):  # the largest mma.sync tiles, where single values wait in registers beside the sums
+    card.allowed_spills = {"weight_gradients": 16, "multiply": 32 * (card.architecture in (80, 100))}
     if torch.version.cuda == "13.2" and card.architecture == 120:  # that NVRTC, which torch brings, spills more there
         card.allowed_spills["weight_gradients"] = 72
 dispatch.on_gpu = lambda tensor: True
@@ -69,7 +69,7 @@ def check_loads():
             assert ("cp.async.cg" in kernel.asm["ptx"]) == (card.architecture >= 80), kernel.name
             assert not re.search(r"cp\.async\.ca|ld\.global\.b(16|32)", kernel.asm["ptx"]), kernel.name
     if case == "usual" and card.architecture not in (90, 100):
-        products = [program for program in card.programs if program.path.parent.name == "mma"]
+        products = [program for program in card.programs if "TURING" in program.constants]
         assert len({program.path for program in products}) == 1 + (card.architecture == 75)
         for program in products:
             assert "mma.sync" in ptx_and_log(program.source(), card.architecture)[0]

@@ -18,7 +18,7 @@ from kernelproof.lce.cuda.weights import NO_WEIGHTS, Tiled, tile_weights, tiling
 TILING = tiling_program(pdl=False)
 MAX_COUNT = 1 << 30  # of strips, rows or columns, which are all counted in 32 bits
 WITH_FASTER_INSTRUCTIONS = 9, *WITH_TCGEN05  # the major versions for which Triton has better than mma.sync
-_PRODUCT = struct.Struct("5q2i")  # these three as in params.cuh
+_PRODUCT = struct.Struct("5q2i")  # these three as in mma/params.cuh
 _PARAMS = struct.Struct("48s48s4q48s")
 _SIZES = struct.Struct("11I4x")
 

@@ -18,7 +18,8 @@ _PARAMS = struct.Struct("13q4I")  # as in weight_gradients.cu
 
 def suits(stream: Stream, grad: Tensor, cand: Tensor) -> bool:
     """Triton's kernel is the faster one wherever it has tensor cores and can load vectors."""
-    return mma.suits(stream, grad, cand) and (stream.capability < (8, 0) or (1, 1) in map(vector_of, (grad, cand)))
+    slow_in_triton = stream.capability < (8, 0) or (1, 1) in (vector_of(grad), vector_of(cand))
+    return slow_in_triton and mma.suits(stream, grad, cand)
 
 
 @cache

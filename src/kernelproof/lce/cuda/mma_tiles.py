@@ -10,7 +10,7 @@ import torch
 from kernelproof.gpu.jit import Program, ceil_div
 from kernelproof.gpu.streams import Stream
 
-SOURCE = Path(__file__).parents[1] / "kernels" / "mma" / "multiply.cu"
+SOURCE = Path(__file__).parents[1] / "kernels" / "mma.cu"
 BLOCK_ROWS, STRIP_COLUMNS = 16, 8  # of one mma.sync
 WARPS_DOWN, WARPS_ACROSS = 2, 4  # in the one block on each SM, so that a thread may have 255 registers
 THREADS = 32 * WARPS_DOWN * WARPS_ACROSS
@@ -27,7 +27,7 @@ LAUNCH_COST = 1.2e7
 
 
 class Job(IntEnum):
-    """As in params.cuh."""
+    """As in mma/params.cuh."""
 
     SUM_USERS = 0
     ADD_USER_SUMS = 1

@@ -1,1 +1,1 @@
-"""Device code: the Hopper kernel in CUDA C++, and the portable forward and the backward in Triton."""
+"""Device code: the Hopper and mma.sync kernels in CUDA C++, and both passes for any input in Triton."""

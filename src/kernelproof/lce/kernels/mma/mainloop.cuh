@@ -4,7 +4,8 @@
 #include "loader.cuh"
 
 constexpr int TURNS = STEPS * WARP_BLOCKS;  // in a chunk: each is one step of a row block, times all the warp's strips
-constexpr int AHEAD = WARP_BLOCKS > 1 ? 2 : 1;
+constexpr int MOST_AHEAD = ALIGNED && !TURING ? 4 : 2;  // fewer where a chunk waits in registers too
+constexpr int AHEAD = WARP_BLOCKS < MOST_AHEAD ? WARP_BLOCKS : MOST_AHEAD;
 
 struct Mainloop {
   const Params& params;

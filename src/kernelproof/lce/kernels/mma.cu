@@ -1,13 +1,13 @@
 // Linear compression with mma.sync, for cards without WGMMA and for features that TMA cannot read: a persistent GEMM.
 //   out[b] = w_user · user[cand_to_user[b]] + w_cand · cand[b]
 //
-// All warps do the same. They copy chunks into a pipeline of STAGES (loader.cuh), multiply them with one barrier per
-// chunk (mainloop.cuh), starting from the user's sums (user_sums.cuh), and store the tile (epilogue.cuh).
+// All warps do the same. They copy chunks into a pipeline of STAGES (mma/loader.cuh), multiply them with one barrier per
+// chunk (mma/mainloop.cuh), starting from the user's sums (mma/user_sums.cuh), and store the tile (mma/epilogue.cuh).
 //
 // docs/linear-compression-kernels.md has the reasons.
-#include "epilogue.cuh"
-#include "mainloop.cuh"
-#include "user_sums.cuh"
+#include "mma/epilogue.cuh"
+#include "mma/mainloop.cuh"
+#include "mma/user_sums.cuh"
 
 // Lane i looks up the user of the warp's strip i.
 __device__ inline Strip strip_of_lane(const Params& params, WorkTile work) {

@@ -1,8 +1,9 @@
 // The gradient of the candidates' weights with mma.sync, split along the candidates' columns:
 //   partials[split] = Σ grad[b] · cand[b]ᵀ, over that split's strips of 8 columns
 // A block takes SIDE rows of each operand, and its four warps a quarter of that tile each. A chunk is four strips. If
-// they are ALIGNED, the next chunk waits in registers while this one is multiplied. A second block on the SM fills the gaps.
-#include "../../../gpu/include/mma.cuh"
+// they are ALIGNED, the next chunk waits in registers while this one is multiplied. A second block on the SM fills
+// the gaps.
+#include "../../gpu/include/mma.cuh"
 
 using Index = INDEX_TYPE;
 
