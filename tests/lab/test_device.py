@@ -1,7 +1,5 @@
 from types import SimpleNamespace
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 

@@ -10,7 +10,13 @@ from kernelproof.tbe.cuda import sort
 
 warnings.filterwarnings("ignore", "TableBatchedEmbeddingBag has skipped")
 for tables, size, length, weighted, options in [
-    ([(3, 8), (5000, 20)], sort.ITEMS * sort.MOST_THREADS // 8 + 1, 9, True, {"pooling": "mean", "dtype": torch.float16}),
+    (
+        [(3, 8), (5000, 20)],
+        sort.ITEMS * sort.MOST_THREADS // 8 + 1,
+        9,
+        True,
+        {"pooling": "mean", "dtype": torch.float16},
+    ),
     ([(2, 1030), (70, 3)], 1200, 1, False, {"optimizer": "adam", "sort_in_forward": False}),
     ([(9, 5), (300, 5)], 37, 4, False, {"optimizer": None, "pooling": "none"}),
 ]:

@@ -161,7 +161,7 @@ def _build_problem(capability: tuple[int, int]) -> str | None:
     if built_for >= needed or capability < (10, 0):
         return None
     return (
-        f"This Blackwell card needs CUDA {needed[0]}.{needed[1]} or later, and torch is built for {torch.version.cuda}. "
+        f"This card needs CUDA {needed[0]}.{needed[1]} or later, and torch is built for {torch.version.cuda}. "
         "Run `pip uninstall torch`, then install kernelproof again with its `cuda12` or `cuda13` extra."
     )
 
