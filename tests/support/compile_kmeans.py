@@ -19,7 +19,7 @@ if triton.__version__.startswith("3.9."):  # it keeps two values on the stack, w
     card.allowed_spills["select_centres"] = 8
 if card.architecture == 100:  # 256 scores a row leave tensor memory at once, after the loop of products
     card.allowed_spills["rank"] = 512
-if card.architecture >= 100:  # ptxas trades a few words for one more resident block
+if card.architecture >= 100 or card.slow_float64:  # ptxas trades a few words for one more resident block
     card.allowed_spills |= {"refine": 32, "assigned_distances": 32}
 
 
