@@ -11,7 +11,7 @@ from rank_files import fetch_rank_files
 from samples import GPT2
 
 from kernelproof.bpe.vocab import loading
-from kernelproof.gpu import streams
+from kernelproof.gpu import jit, streams
 from kernelproof.gpu.device import resolve_device
 from kernelproof.lab import display
 from kernelproof.lab.project import Project
@@ -35,6 +35,7 @@ def pytest_runtest_setup(item):
     # An unusable GPU raises here, so a broken set-up fails the GPU tests instead of skipping them.
     if item.get_closest_marker("gpu") and resolve_device().type != "cuda":
         pytest.skip("needs an NVIDIA GPU")
+    jit.load_kernel.cache_clear()  # a test that acted as a lesser card has lowered its kernels' limit on shared memory
 
 
 @pytest.fixture(scope="module", autouse=True)

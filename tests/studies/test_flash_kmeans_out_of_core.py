@@ -99,3 +99,13 @@ def test_projections():
     array, mapped = model["modelled seconds, array"], model["modelled seconds, mapped file"]
     assert array[:2].tolist() == mapped[:2].tolist() == pytest.approx([800, 400 + exchange], rel=1e-12)
     assert mapped[2] - array[2] == pytest.approx(300 - 200)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(("k", "d"), [(16, 32), (128, 32), (128, 40), (192, 64), (64, 400)])
+def test_fastkmeans_gets_its_triton_kernel_only_where_that_is_right(kernel_device, k, d):
+    kernels = pytest.importorskip("fastkmeans.triton_kernels")
+    values = torch.randn(129 + k + 1, d, generator=torch.Generator().manual_seed(0)).half().float().to(kernel_device)
+    x, c, labels = values[:128], values[129:-1], torch.zeros(128, dtype=torch.long, device=kernel_device)
+    kernels.triton_kmeans(x, x.square().sum(1), c, c.square().sum(1), labels)
+    assert torch.equal(labels, torch.cdist(x.double(), c.double()).argmin(1)) == gpu_peers.fills_fastkmeans_tiles(k, d)

@@ -144,6 +144,11 @@ class CuVS(KMeansProvider):
         return Fit(centres[None], None, done)
 
 
+def fills_fastkmeans_tiles(k: int, d: int) -> bool:
+    """Its Triton kernel masks neither. It can give a label beyond K, whose failed assertion ends the CUDA context."""
+    return k % (128 if d <= 384 else 64) == 0 and d % (32 if 32 < d <= 384 else 16) == 0
+
+
 class FastKMeans(KMeansProvider):
     """fastkmeans, with the quickest of several settings for each K."""
 
@@ -172,23 +177,27 @@ class FastKMeans(KMeansProvider):
             return Fit(centres[None], None, iterations)  # its class drops these labels, which can be stale
 
         if k not in self._chosen:
-            self._chosen[k] = self._tune(partial(fit, MI, iterations=1), device)
+            self._chosen[k] = self._tune(partial(fit, MI, iterations=1), device, fills_fastkmeans_tiles(*start.shape))
         return partial(fit, len(x), self._chosen[k][0])
 
     def stream_settings(self, k: int) -> str:
         settings, failures = self._chosen[k]
         return "; ".join([str(settings), *failures])
 
-    def _tune(self, fit: Callable[..., Fit], device: torch.device) -> tuple[dict[str, Any], list[str]]:
-        timed, failures = [], []
-        for settings in self._with_triton + self._with_torch if device.type == "cuda" else self._with_torch[:1]:
+    def _tune(
+        self, fit: Callable[..., Fit], device: torch.device, whole_tiles: bool = True
+    ) -> tuple[dict[str, Any], list[str]]:
+        timed, failures = [], ["its Triton kernel needs K and d in whole tiles"] * (not whole_tiles)
+        for settings in (
+            self._with_triton * whole_tiles + self._with_torch if device.type == "cuda" else self._with_torch[:1]
+        ):
             try:
                 samples = measure({self.name: partial(fit, settings)}, device=device, samples=1, warmup=1)
                 timed.append((samples["seconds"].item(), settings))
             except Exception as error:  # a setting may not compile, or not fit the card
                 failures.append(f"{settings} {describe(error)}")
         if not timed:
-            raise Unavailable(f"ran with none of its settings: {failures[0]}")
+            raise Unavailable(f"ran with none of its settings: {failures[-1]}")
         return min(timed, key=lambda trial: trial[0])[1], failures
 
 
@@ -201,6 +210,7 @@ class FastKMeansWhole(KMeansProvider):
         if x.dtype == torch.bfloat16:
             raise Unavailable("takes NumPy arrays, which have no bf16")
         options = {"tol": -1.0, "seed": seed, "max_points_per_centroid": None, "chunk_size_data": 128 * KI}
+        options |= {} if fills_fastkmeans_tiles(*start.shape) else {"use_triton": False}
         make = partial(import_module("fastkmeans").FastKMeans, x.shape[1], len(start), device=start.device, **options)
 
         def fit(iterations: int) -> Fit:
