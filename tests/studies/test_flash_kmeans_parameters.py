@@ -34,6 +34,8 @@ def saved(tmp_path):
 def run_with(on_gpu=False, **parameters):
     run = Run("21_kmeans_assign", device="cpu", profile="full", **parameters)
     run.on_gpu = on_gpu
+    if on_gpu:
+        run.machine["gpu"] = {"name": "NVIDIA H100", "capability": "9.0", "memory_bytes": 80 * 10**9}
     return run
 
 
