@@ -67,6 +67,11 @@ def work_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in DTYPES[:6] else torch.float64
 
 
+def _is_awkward(dtype: torch.dtype, vector: int) -> bool:
+    """Whether points take many registers to load: they are mapped in float64, or come in less than a word at a time."""
+    return work_dtype(dtype) == torch.float64 or vector * dtype.itemsize < 4
+
+
 def choose(problem: Problem, stream: Stream) -> Kernel | None:
     """None where Triton has quicker instructions than mma.sync: on Blackwell's data centre cards, and on Hopper."""
     if stream.capability == (9, 0) and problem.d <= HOPPER_DIMENSIONS:
@@ -93,7 +98,7 @@ def with_wgmma(problem: Problem) -> Kernel:
 @cache
 def with_mma(problem: Problem, turing: bool, shared_per_multiprocessor: int) -> Kernel:
     """More rows for a warp mean fewer reads of shared memory, but awkward points need the registers for loading."""
-    awkward = work_dtype(problem.dtype) == torch.float64 or problem.vector * problem.dtype.itemsize < 4
+    awkward = _is_awkward(problem.dtype, problem.vector)
     slices = ceil_div(problem.d, SLICE)
     if slices <= 4:
         row_tiles, stage_groups = 2 if awkward or turing else 3, 2 if slices <= 2 else 1
@@ -115,7 +120,7 @@ def with_mma(problem: Problem, turing: bool, shared_per_multiprocessor: int) -> 
 
 def triton_tile(d: int, dtype: torch.dtype, vector: int) -> TritonTile:
     """For 227 KB of shared memory, which every card that gets the Triton kernel has."""
-    awkward = work_dtype(dtype) == torch.float64 or vector * dtype.itemsize < 4
+    awkward = _is_awkward(dtype, vector)
     if d <= 128:
         return TritonTile(128, 64, max(1 << (d - 1).bit_length(), 16), 8 if awkward else 4, 3)
     return TritonTile(128, 128 if awkward else 256, 64 if dtype.itemsize <= 2 and not awkward else 32, 8, 4)
