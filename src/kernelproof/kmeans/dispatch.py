@@ -14,9 +14,9 @@ def assign(points: Points, centroids: torch.Tensor, exact: bool = True) -> torch
     centroids = _as_compared(points, centroids)
     if not points.values.is_cuda:
         return reference.assign(points, centroids, exact)
-    from kernelproof.kmeans.cuda.assignment import Assigner
+    from kernelproof.kmeans.cuda.assignment import make_assigner
 
-    return Assigner(points, centroids, exact).run()
+    return make_assigner(points, centroids, exact).run()
 
 
 def update(points: Points, labels: torch.Tensor, centroids: torch.Tensor) -> torch.Tensor:

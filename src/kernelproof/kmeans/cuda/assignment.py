@@ -10,10 +10,10 @@ from kernelproof.gpu import streams
 from kernelproof.gpu.jit import ceil_div
 from kernelproof.kmeans.cuda import addressing, rank_programs
 from kernelproof.kmeans.inputs.points import Points
+from kernelproof.kmeans.kernels.assign.pack import choose_affine, pack_centroids
+from kernelproof.kmeans.kernels.assign.rank import rank
+from kernelproof.kmeans.kernels.assign.refine import refine
 from kernelproof.kmeans.kernels.common import AFFINE_TAIL, CHUNK, TILE
-from kernelproof.kmeans.kernels.pack import choose_affine, pack_centroids
-from kernelproof.kmeans.kernels.rank import rank
-from kernelproof.kmeans.kernels.refine import refine
 
 PACKED_AT_ONCE = 8  # centroids
 REFINE_PROGRAMS_PER_SM = 32
@@ -23,7 +23,7 @@ _PARAMS = struct.Struct("12q5I4x")  # of kernels/ranking.cuh
 class Assigner:
     """Owns its working memory, so that `run` allocates nothing. Each run reads `centroids` afresh."""
 
-    def __init__(self, points: Points, centroids: torch.Tensor, exact: bool) -> None:
+    def __init__(self, points: Points, centroids: torch.Tensor, exact: bool, prune: bool = False) -> None:
         self._stream = stream = streams.current_stream(points.values.device)
         self._rows, self._vector = addressing.describe(points)
         self._centroids, self._exact, self._cosine = centroids, exact, points.cosine
@@ -42,6 +42,10 @@ class Assigner:
         self.pending_counts = stream.empty(batch, torch.int32)
         self.pending_rows = stream.empty(batch * n, torch.int32)
         self.pending_classes = stream.empty(batch * n, torch.int64)
+        self.spare = self.pending_rows, self.pending_classes
+
+    def forget(self) -> None:
+        """Call it after writing to `labels`."""
 
     def run(self) -> torch.Tensor:
         with self._stream.selected():
@@ -125,6 +129,11 @@ class Assigner:
             n, self._centroids.shape[1], programs, d, self._vector, rows, dims, self._cosine, any_scale, screen,
             num_warps=1, enable_fp_fusion=True,
         )  # fmt: skip
+
+
+def make_assigner(points: Points, centroids: torch.Tensor, exact: bool, prune: bool = False) -> Assigner:
+    """With `prune`, a run skips the scores that the runs before it rule out."""
+    return Assigner(points, centroids, exact, prune)
 
 
 def rechecked_share(points: Points, centroids: torch.Tensor) -> float:

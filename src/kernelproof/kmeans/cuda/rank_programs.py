@@ -21,7 +21,7 @@ DTYPES = (
 # The error bound has room for both short cuts. CuPy adds the second itself, and NVRTC 12 refuses an option twice.
 OPTIONS = ("--prec-sqrt=false",)
 HOPPER_OPTIONS = (HOPPER_ONLY, *OPTIONS, "--ftz=true")
-_KERNELS = Path(__file__).parents[1] / "kernels"
+_KERNELS = Path(__file__).parents[1] / "kernels" / "assign"
 
 
 class Problem(NamedTuple):

@@ -5,7 +5,7 @@
 // Shared memory: a pipeline of STAGES stages, each one slice of both operands; and what each column of warps has found.
 // Aligned fp16 points that need no mapping come by cp.async. Others are loaded, and mapped and stored a slice later.
 // Barriers: one __syncthreads per slice.
-#include "../../gpu/include/mma.cuh"
+#include "../../../gpu/include/mma.cuh"
 #include "group_scores.cuh"
 
 constexpr int THREADS = 256, COLUMNS = 4, BLOCK_ROWS = 32 * ROW_TILES;

@@ -5,7 +5,7 @@
 // Shared memory: a cp.async pipeline of STAGES stages, each with STAGE_GROUPS groups and their norms; and each lane's
 // candidates.
 // Barriers: one __syncthreads per stage. Blocks share an SM, so one multiplies while another takes its minima.
-#include "../../gpu/include/mma.cuh"
+#include "../../../gpu/include/mma.cuh"
 #include "group_scores.cuh"
 
 constexpr int THREADS = 128, LANE_ROWS = 2 * ROW_TILES;  // a lane's rows are eight apart

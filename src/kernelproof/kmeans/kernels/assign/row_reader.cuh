@@ -1,7 +1,7 @@
 // Reads points of any dtype from global memory, applies the centroids' affine map, and rounds them to fp16 pairs for
 // the tensor cores' A operand.
 #pragma once
-#include "../../gpu/include/halves.cuh"
+#include "../../../gpu/include/halves.cuh"
 
 struct Half {
   u16 bits;

@@ -8,7 +8,7 @@
 // Barriers: an mbarrier pipeline of STAGES stages, each of which every consumer reads.
 // Shared memory: per stage, 128 centroids × 64 dimensions in the 128-byte swizzle, and their norms; per consumer, the
 // dimensions of its points that do not fit in registers.
-#include "../../gpu/include/pipeline.cuh"
+#include "../../../gpu/include/pipeline.cuh"
 #include "running_argmin.cuh"
 
 constexpr int BLOCK_ROWS = 64 * CONSUMERS;

@@ -1,0 +1,1 @@
+"""The kernels that find each point's nearest centroid."""
