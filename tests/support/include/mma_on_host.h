@@ -1,4 +1,4 @@
-// Stand-ins for gpu/include/halves.cuh and mma.cuh, written from the PTX manual's descriptions.
+// Stand-ins for gpu/include/halves.cuh, ieee.cuh and mma.cuh, written from the PTX manual's descriptions.
 #pragma once
 #include <cassert>
 #include <deque>
@@ -24,6 +24,18 @@ static CopyGroup uncommitted[MAX_THREADS];
 static std::deque<CopyGroup> committed[MAX_THREADS];
 
 }  // namespace host
+
+namespace ieee {
+inline double widen(float value) { return value; }
+inline float narrow(double wide) { return wide; }
+inline float add(float a, float b) { return a + b; }
+inline float subtract(float a, float b) { return a - b; }
+inline float multiply(float a, float b) {
+  volatile float rounded = a * b;
+  return rounded;
+}
+inline float fma(float a, float b, float c) { return std::fma(a, b, c); }
+}  // namespace ieee
 
 inline float half_to_float(uint16_t bits) { return host::half_at(bits); }
 inline unsigned pack_halves(float low, float high) {

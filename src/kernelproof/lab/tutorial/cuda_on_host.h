@@ -220,6 +220,10 @@ inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline int __vimin3_s32(int a, int b, int c) { return min({a, b, c}); }
 inline int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline void __threadfence() {}
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+inline long long __double_as_longlong(double value) { return __builtin_bit_cast(long long, value); }
+inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) { return (uint64_t(high) << 32 | low) >> shift % 32; }
 inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
