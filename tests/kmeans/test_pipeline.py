@@ -14,7 +14,7 @@ from kmeans_fits import assert_same_fit, chunks_of, whole_numbers
 from kernelproof import KMeans
 from kernelproof.kmeans import reference
 from kernelproof.kmeans.chunked import pipeline
-from kernelproof.kmeans.inputs.source import Source
+from kernelproof.kmeans.inputs.source import ArraySource
 
 CPU = torch.device("cpu")
 SPANS = [slice(first, min(first + 4, 39)) for first in range(0, 39, 4)]
@@ -73,7 +73,7 @@ def test_work_sees_each_chunk_whole(stream, monkeypatch, staging_bytes):
         for target, part in zip(seen, chunk, strict=True):
             stream.add(partial(target[:, span].copy_, part))
 
-    pipeline.run([Source(x), Source(weights)], SPANS, CPU, work)
+    pipeline.run([ArraySource(x), ArraySource(weights)], SPANS, CPU, work)
     stream.synchronize()
     assert seen[0].equal(x) and seen[1].equal(weights)
 
@@ -86,13 +86,13 @@ def test_later_chunks_are_sent_while_one_is_worked_on(stream, monkeypatch):
         due = pipeline.STAGES if span.start == 0 else span in SPANS[: 1 - pipeline.STAGES]
         assert all(sent.acquire(timeout=30) for _ in range(due))
 
-    pipeline.run([Source(torch.zeros(39, 3))], SPANS, CPU, work)
+    pipeline.run([ArraySource(torch.zeros(39, 3))], SPANS, CPU, work)
 
 
 def test_pinned_data_is_sent_from_where_it_lies(stream, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: True)
     x = torch.zeros(39, 3)
-    pipeline.run([Source(x)], SPANS, CPU, lambda *_: None)
+    pipeline.run([ArraySource(x)], SPANS, CPU, lambda *_: None)
     assert stream.second.sources == [x[span].data_ptr() for span in SPANS]
 
 
@@ -106,20 +106,21 @@ def test_an_error_leaves_nothing_in_flight(stream, failing):
             raise ValueError("from the work")
 
     with pytest.raises(ValueError, match="array of numbers" if failing == "reader" else "from the work"):
-        pipeline.run([Source(x)], SPANS, CPU, work)
+        pipeline.run([ArraySource(x)], SPANS, CPU, work)
     assert not stream.second.waiting
     assert not any(thread.name.startswith("kmeans-reader") for thread in threading.enumerate())
 
 
 def test_a_streamed_fit_on_the_kernels(kernel_device, monkeypatch):
-    from kernelproof.kmeans.cuda import assignment, centroid_update, distances
+    from kernelproof.kmeans.cuda import assignment, distances
+    from kernelproof.kmeans.cuda.update import full
 
     x, weights = whole_numbers(70, 8, 3).astype("f2"), np.arange(70) % 3
     expected = KMeans(3, x[:3], max_iter=1, tol=None, device="cpu").fit(x, sample_weight=weights)
     if kernel_device == CPU:
         monkeypatch.setattr(pipeline, "stream_of", lambda device: Queue(False, Queue(True)))
         monkeypatch.setattr(reference, "assign", lambda *given: assignment.Assigner(*given).run())
-        monkeypatch.setattr(reference, "update", lambda *given: centroid_update.means(*given)[:2])
+        monkeypatch.setattr(reference, "update", lambda *given: full.means(*given)[:2])
         monkeypatch.setattr(reference, "squared_distances", distances.squared_distances)
     with chunks_of(41):
         found = KMeans(3, x[:3], max_iter=1, tol=None, device=kernel_device).fit(x, sample_weight=weights)

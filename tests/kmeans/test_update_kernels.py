@@ -11,9 +11,10 @@ pytest.importorskip("triton")
 
 from kernelproof.gpu import streams
 from kernelproof.kmeans import lloyd
-from kernelproof.kmeans.cuda import centroid_update, distances
+from kernelproof.kmeans.cuda import distances
 from kernelproof.kmeans.cuda.graphs import GraphedSteps
 from kernelproof.kmeans.cuda.sort import Sorter
+from kernelproof.kmeans.cuda.update import full
 from kernelproof.kmeans.inputs.points import Points
 from kernelproof.kmeans.steps import Steps
 
@@ -71,7 +72,7 @@ def test_means(device, batch, n, k, d, dtype, weighted, cosine):
     inverse_norms = 1 / x.double().norm(dim=2) if cosine else None
     points = Points(x, weights, inverse_norms)
     centroids = torch.full((batch, k, d), 7, dtype=torch.float64 if cosine else points.centre_dtype, device=x.device)
-    means, totals, met_bad_label = centroid_update.means(points, labels, centroids)
+    means, totals, met_bad_label = full.means(points, labels, centroids)
     assert not met_bad_label
 
     shares = (labels[:, None] == torch.arange(k, device=x.device)[:, None]).double()
@@ -91,7 +92,7 @@ def one_mean(x, device, weights=None):
     points = Points(x.to(device)[None], None if weights is None else weights.to(device)[None])
     labels = torch.zeros(1, len(x), dtype=torch.int32, device=device)
     start = torch.zeros(1, 1, x.shape[1], dtype=torch.float64, device=device)
-    return centroid_update.means(points, labels, start)[0].flatten().tolist()
+    return full.means(points, labels, start)[0].flatten().tolist()
 
 
 @pytest.mark.parametrize("weight", [None, 3])
@@ -102,7 +103,6 @@ def test_a_sum_that_fits_float64_is_exact(device, weight):
     assert one_mean(x, device, weights) == [sum(map(Fraction, column)) / 256 for column in x.T.tolist()]
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy reports overflows
 @pytest.mark.parametrize(
     ("size", "weight"), [(1e38, None), (1e-42, None), (1e-30, 1e-12), (1e30, 1e12), (1, 1e-200), (1, 1e200), (1, 1e-21)]
 )
@@ -117,7 +117,7 @@ def test_sums_beyond_the_range_of_float32(device, size, weight):
 def test_a_label_out_of_range_is_reported_and_touches_nothing(kernel_device, label):
     x = torch.arange(4.0, device=kernel_device).view(1, 4, 1)
     labels = torch.tensor([[0, 1, label, 2]], dtype=torch.int32, device=kernel_device)
-    means, _, met_bad_label = centroid_update.means(Points(x), labels, torch.zeros(1, 3, 1, device=kernel_device))
+    means, _, met_bad_label = full.means(Points(x), labels, torch.zeros(1, 3, 1, device=kernel_device))
     assert met_bad_label
     assert means.flatten().tolist() == [0, 1, 3]
 
@@ -132,7 +132,6 @@ def test_graphed_steps_follow_the_plain_ones(kernel_device, dtype):
     options = {"max_iter": 6, "tolerance": torch.zeros(2, dtype=torch.float64)}
     expected = lloyd.lloyd(Steps(Points(x.float()), start, True), **options)
     steps = GraphedSteps(Points(x.to(kernel_device)), start.to(kernel_device), True)
-    steps.assigns_asynchronously = True  # as on a GPU
     found = lloyd.lloyd(steps, **options)
     assert found.n_iter == expected.n_iter
     assert found.n_iter[1] < found.n_iter[0]

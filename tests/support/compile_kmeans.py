@@ -12,6 +12,7 @@ from compile_only import untouched
 
 from kernelproof.kmeans.cuda import selection
 from kernelproof.kmeans.cuda.graphs import GraphedSteps
+from kernelproof.kmeans.cuda.update import full
 from kernelproof.kmeans.inputs.points import Points
 
 card = compile_only.pretend(int(sys.argv[1]))
@@ -20,15 +21,16 @@ if triton.__version__.startswith("3.9."):  # it keeps two values on the stack, w
 if card.architecture == 100:  # 256 scores a row leave tensor memory at once, after the loop of products
     card.allowed_spills["rank"] = 512
 if card.architecture >= 100 or card.slow_float64:  # ptxas trades a few words for one more resident block
-    card.allowed_spills |= {"refine": 32, "assigned_distances": 32}
+    card.allowed_spills |= {"refine": 32}
 
 
 def kernels_after(batch, n, k, d, dtype, *cosine):
     per_row = untouched((batch, n), torch.float64) if cosine else None
     points = Points(untouched((batch, n, int(d)), getattr(torch, dtype)), per_row, per_row)
-    steps = GraphedSteps(points, untouched((batch, k, int(d)), points.centre_dtype), exact=True)
+    steps = GraphedSteps(points, untouched((batch, k, int(d)), points.centre_dtype), exact=True, prune=True)
     steps.assign()
-    steps.update()
+    steps.iterate([0])
+    full.means(points, steps.labels, steps.centroids)
     steps.squared_distances()
     selection.select_greedily(
         *(torch.empty(batch, min(n, 2048), min(k, 16), dtype=torch.int32) for _ in range(3)), shrink=4

@@ -80,9 +80,9 @@ def _means(
     if not points.values.is_cuda:
         _check_labels(labels, centroids.shape[1])
         return reference.update(points, labels, centroids)
-    from kernelproof.kmeans.cuda import centroid_update
+    from kernelproof.kmeans.cuda.update import full
 
-    means, totals, met_bad_label = centroid_update.means(points, labels.contiguous(), centroids.contiguous(), check)
+    means, totals, met_bad_label = full.means(points, labels.contiguous(), centroids.contiguous(), check)
     if met_bad_label:
         _check_labels(labels, centroids.shape[1])
     return means, totals

@@ -1,13 +1,28 @@
-"""Lloyd's algorithm: when to stop, and what to do about empty clusters."""
+"""Lloyd's algorithm: the loop, and when to stop."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
-from kernelproof.kmeans.steps import BaseSteps
+
+class LloydSteps(Protocol):
+    """What the loop sees, wherever the points are."""
+
+    centroids: torch.Tensor  # [B, K, d]
+    frozen: torch.Tensor  # bool [B]: problems that have stopped
+
+    def assign(self) -> None: ...
+
+    def iterate(self, running: list[int]) -> list[float]:
+        """Updates the centres, relocating empty clusters, and assigns. Returns these problems' summed squared shifts.
+
+        A shift is zero only if nothing moved, even where its square would underflow.
+        """
+
+    def labels_and_inertia(self) -> tuple[torch.Tensor, torch.Tensor]: ...
 
 
 @dataclass(frozen=True)
@@ -26,7 +41,7 @@ class Progress(NamedTuple):
 
 
 def lloyd(
-    steps: BaseSteps,
+    steps: LloydSteps,
     *,
     max_iter: int,
     tolerance: torch.Tensor | None,
@@ -40,28 +55,11 @@ def lloyd(
     running = [problem for problem in range(batch) if not converged_at[problem]]
     if any(converged_at):
         steps.frozen[[problem for problem in range(batch) if converged_at[problem]]] = True
-    # The GPU assigns while the host reads the update's report. An empty cluster wastes that work, so one ends it.
-    run_ahead = steps.assigns_asynchronously
 
     steps.assign()
     while running and iteration < max_iter:
         iteration += 1
-        steps.update()
-        if run_ahead:
-            steps.assign()
-        report = steps.report()
-        if with_empties := [problem for problem in running if report[problem][1]]:
-            steps.centroids.copy_(steps.previous)
-            if run_ahead:
-                steps.assign()
-                run_ahead = False
-            steps.relocate_empty_clusters(with_empties)
-            steps.update()
-            report = steps.report()
-        if not run_ahead:
-            steps.assign()
-
-        shifts = {problem: report[problem][0] for problem in running}
+        shifts = dict(zip(running, steps.iterate(running), strict=True))
         if finished := {problem for problem in running if _converged(shifts[problem], limits[problem])}:
             converged_at = [iteration if problem in finished else at for problem, at in enumerate(converged_at)]
             running = [problem for problem in running if problem not in finished]

@@ -9,9 +9,7 @@ from kernelproof.kmeans.inputs.points import Points
 
 
 class BaseSteps(ABC):
-    """What Lloyd's loop sees, wherever the points are."""
-
-    assigns_asynchronously = False
+    """`LloydSteps` in plain torch, for points in memory or in chunks."""
 
     def __init__(self, initial: torch.Tensor, exact: bool) -> None:
         self.centroids = initial.clone(memory_format=torch.contiguous_format)
@@ -35,16 +33,24 @@ class BaseSteps(ABC):
     def labels_and_inertia(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The labels and the inertia, after `assign`."""
 
+    def iterate(self, running: list[int]) -> list[float]:
+        self.update()
+        report = self.report()
+        if with_empties := [problem for problem in running if report[problem][1]]:
+            self.centroids.copy_(self.previous)
+            self.relocate_empty_clusters(with_empties)
+            self.update()
+            report = self.report()
+        self.assign()
+        return [report[problem][0] for problem in running]
+
     def update(self) -> None:
         self.previous.copy_(self.centroids)
         means, self.totals = self.means()
         torch.where(self.frozen[:, None, None], self.previous, means, out=self.centroids)
 
     def report(self) -> list[list[float]]:
-        """For each problem, the last update's summed squared shift and its number of empty clusters.
-
-        A shift is zero only if nothing moved, even where its square would underflow.
-        """
+        """For each problem, the last update's summed squared shift and its number of empty clusters."""
         moves = self.centroids.double() - self.previous.double()
         shifts = moves.square().sum((1, 2)).clamp_(min=torch.finfo(torch.float64).tiny) * moves.any(dim=(1, 2))
         return torch.stack([shifts, (self.totals == 0).sum(1)], 1).tolist()
@@ -53,21 +59,17 @@ class BaseSteps(ABC):
         return (self.totals[problem] == 0).nonzero()[:, 0]
 
     def _off_centre(self, problem: int, squares: torch.Tensor, labels: torch.Tensor, n: int) -> torch.Tensor:
-        """A point on its centre has nothing to gain. A float64 mean of n equal rows misses them by its rounding."""
-        centres = self.centroids[problem, labels].double()
-        rounding = centres.abs().amax(1) * (n * 2.0**-53 * centres.shape[1] ** 0.5)
-        return squares.sqrt() > rounding
+        return off_centre(squares, self.centroids[problem, labels].abs().amax(1), n, self.centroids.shape[2])
 
 
 class Steps(BaseSteps):
-    """For points in memory, on any device and for any metric. `GraphedSteps` does the same with less host work."""
+    """For points in memory. On a GPU, `GraphedSteps` does the same in place."""
 
     labels: torch.Tensor
 
     def __init__(self, points: Points, initial: torch.Tensor, exact: bool) -> None:
         super().__init__(initial, exact)
         self.points = points
-        self.assigns_asynchronously = points.values.is_cuda
 
     def assign(self) -> None:
         self.labels = dispatch.assign(self.points, self.centroids, self.exact)
@@ -80,20 +82,23 @@ class Steps(BaseSteps):
         n = distances.shape[1]
         for problem in problems:
             empty = self._empty_clusters(problem)
-            if distances.is_cuda:  # waits for the GPU less often, but may take any of rows that are equally far
-                squares, rows = distances[problem].topk(min(len(empty), n))
-            else:
-                rows = farthest_rows(distances[problem], len(empty))
-                squares = distances[problem, rows]
-            rows = rows[self._off_centre(problem, squares, self.labels[problem, rows], n)]
+            rows = farthest_rows(distances[problem], len(empty))
+            rows = rows[self._off_centre(problem, distances[problem, rows], self.labels[problem, rows], n)]
             self.labels[problem, rows] = empty[: len(rows)].int()
 
     def labels_and_inertia(self) -> tuple[torch.Tensor, torch.Tensor]:
         return self.labels, self.points.weighted_sum(self.squared_distances())
 
     def squared_distances(self) -> torch.Tensor:
-        """The caller may overwrite the result, which lasts until the next step."""
         return dispatch.squared_distances(self.points, self.labels, self.centroids)
+
+
+def off_centre(squares: torch.Tensor, peaks: torch.Tensor, n: int, d: int) -> torch.Tensor:
+    """Which rows gain from a cluster of their own, given their squared distances and their centres' largest values.
+
+    A point on its centre does not. A float64 mean of n equal rows misses them by its rounding.
+    """
+    return squares.sqrt() > peaks.double() * (n * 2.0**-53 * d**0.5)
 
 
 def farthest_rows(squares: torch.Tensor, count: int) -> torch.Tensor:

@@ -1,68 +1,101 @@
-"""Lloyd's steps as CUDA graphs over fixed buffers: a small problem is otherwise all launch overhead."""
+"""Lloyd's steps on a GPU, in place over fixed buffers, so that an iteration costs the host a few launches."""
 
+import math
+import time
 from collections.abc import Callable
 
 import torch
 
 from kernelproof.gpu import streams
-from kernelproof.kmeans.cuda import distances
-from kernelproof.kmeans.cuda.assignment import Assigner
-from kernelproof.kmeans.cuda.centroid_update import Iteration, Reducer
-from kernelproof.kmeans.cuda.sort import Sorter
+from kernelproof.kmeans.cuda import assignment, distances
+from kernelproof.kmeans.cuda.update.updater import Updater
 from kernelproof.kmeans.inputs.points import Points
-from kernelproof.kmeans.steps import Steps
+from kernelproof.kmeans.reference import unit_rows
+from kernelproof.kmeans.steps import off_centre
+
+CAPTURE_SECONDS = 5e-4  # about what recording and instantiating a graph costs the host
+MIN_ITERATIONS_FOR_BOUNDS = 4  # until then the centres move too far for bounds to repay their upkeep
 
 
-class GraphedSteps(Steps):
-    """For the Euclidean metric. The sort and the distances borrow the assignment's memory between its runs."""
+class GraphedSteps:
+    """With `prune`, the steps skip what cannot change. The bits are the same either way.
 
-    def __init__(self, points: Points, initial: torch.Tensor, exact: bool) -> None:
-        super().__init__(points, initial, exact)
-        self._stream = streams.current_stream(initial.device)
-        assigner = Assigner(points, self.centroids, exact)
+    The update and the distances borrow the assignment's memory between its runs.
+    """
+
+    def __init__(
+        self, points: Points, initial: torch.Tensor, exact: bool, prune: bool = False, max_iter: float = math.inf
+    ) -> None:
+        self.points = points
+        self.centroids = initial.clone(memory_format=torch.contiguous_format)
+        self.frozen = initial.new_zeros(len(initial), dtype=torch.bool)
+        self._compared = torch.empty_like(self.centroids, dtype=torch.float64) if points.cosine else self.centroids
+        bounds = prune and max_iter >= MIN_ITERATIONS_FOR_BOUNDS
+        self._assigner = assigner = assignment.make_assigner(points, self._compared, exact, bounds)
         self.labels = assigner.labels
-        self._spare = assigner.pending_classes
-        self._report = self._stream.pinned(2 * len(initial), torch.float64).view(-1, 2)
-        sorter = Sorter(self.labels, initial.shape[1], assigner.pending_rows, self._spare)
-        iteration = Iteration(self.frozen, self.previous, self._report)
-        reducer = Reducer(points, sorter, self.centroids, self.centroids, iteration)
-        self.totals = reducer.totals
-        self._assign = _CapturedGraph(self._stream, assigner.run)
-        self._update = _CapturedGraph(self._stream, sorter.run, reducer.run)
+        self._assign = _CapturedGraph(streams.current_stream(initial.device), assigner.run)
+        self._updater = Updater(points, self.labels, self.centroids, assigner.spare, prune)
+        self._moved_share, self._expect_empties = 1.0, True  # initial centres are often duplicates
 
     def assign(self) -> None:
+        if self.points.cosine:
+            self._compared.copy_(unit_rows(self.centroids))
         self._assign()
 
-    def update(self) -> None:
-        self._update()
-        with self._stream.selected():
-            self._updated = self._stream.record_event()
+    def iterate(self, running: list[int]) -> list[float]:
+        self._updater.run(self.frozen, self._moved_share, wait_for_empties=True)
+        # The GPU assigns while the host reads the update's report. An empty cluster wastes that work.
+        if run_ahead := not self._expect_empties:
+            self.assign()
+        reports = self._updater.reports()[running]
+        self._moved_share = float(reports["moved_rows"].sum()) / (len(running) * self.labels.shape[1])
+        self._expect_empties = bool(reports["empty_clusters"].any())
+        if self._expect_empties:
+            self._update_with_relocation(int(reports["empty_clusters"].max()))
+        if self._expect_empties or not run_ahead:
+            self.assign()
+        return self._updater.reports()["shift"][running].tolist()
 
-    def report(self) -> list[list[float]]:
-        self._updated.synchronize()
-        return self._report.tolist()
+    def labels_and_inertia(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.labels, self.points.weighted_sum(self.squared_distances())
 
     def squared_distances(self) -> torch.Tensor:
-        return distances.squared_distances(self.points, self.labels, self.centroids, self._spare.view(torch.float64))
+        """The caller may overwrite the result, which lasts until the next step."""
+        out = self._assigner.spare[1].view(torch.float64)
+        return distances.squared_distances(self.points, self.labels, self._compared, out)
+
+    def _update_with_relocation(self, most_empties: int) -> None:
+        """As `BaseSteps.relocate_empty_clusters`, for all problems at once and without waiting for the GPU.
+
+        It may take any of rows that are equally far. The assignment gets its labels back, so its bounds stay true.
+        """
+        labels, n = self.labels, self.labels.shape[1]
+        is_empty = (self._updater.totals == 0).logical_and_(~self.frozen[:, None])
+        counts = is_empty.sum(1, keepdim=True)
+        squares, rows = self.points.mask_zero_weights(self.squared_distances()).topk(min(most_empties, n))
+        old = labels.gather(1, rows)
+        taken = off_centre(squares, self.centroids.abs().amax(2).gather(1, old.long()), n, self.centroids.shape[2])
+        taken &= torch.arange(rows.shape[1], device=rows.device) < counts
+        new = torch.searchsorted(is_empty.cumsum(1), taken.cumsum(1), out_int32=True)
+        labels.scatter_(1, rows, new.where(taken, old))
+        self._updater.run(counts == 0, rows.shape[1] / n, wait_for_empties=False)
+        labels.scatter_(1, rows, old)
 
 
 class _CapturedGraph:
-    """Runs the `parts` plainly the first time, which compiles their kernels, and as a graph from then on."""
+    """Runs `work` plainly until its launches have cost the host as much as a capture, and as a graph from then on."""
 
-    def __init__(self, stream: streams.Stream, *parts: Callable[[], object]) -> None:
-        self._stream, self._parts = stream, parts
-        self._has_run = False
+    def __init__(self, stream: streams.Stream, work: Callable[[], object]) -> None:
+        self._stream, self._work = stream, work
+        self._spent: float | None = None  # seconds, without the first run, which may compile
         self._graph: Callable[[], None] | None = None
 
     def __call__(self) -> None:
         with self._stream.selected():
-            if self._has_run:
+            if self._spent is not None and self._spent >= CAPTURE_SECONDS:
                 self._graph = self._graph or self._stream.capture(self._work)
                 self._graph()
             else:
+                start = time.perf_counter()
                 self._work()
-                self._has_run = True
-
-    def _work(self) -> None:
-        for part in self._parts:
-            part()
+                self._spent = 0 if self._spent is None else self._spent + time.perf_counter() - start

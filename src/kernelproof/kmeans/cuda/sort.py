@@ -12,7 +12,7 @@ THREADS = 15 * 32
 ROUND = 8 * THREADS  # rows that a block ranks at a time
 MAX_BINS = 2**13 + 1  # with a chunk as long, this fills 99 KiB
 MAX_CHUNK = 4 * ROUND  # two blocks then share an SM, and one works while the other waits
-KERNELS = Program(Path(__file__).parents[1] / "kernels" / "sort.cu", {"SORT_THREADS": THREADS, "ROUND": ROUND})
+KERNELS = Program(Path(__file__).parents[1] / "kernels/update/sort.cu", {"SORT_THREADS": THREADS, "ROUND": ROUND})
 
 
 class Digit(NamedTuple):

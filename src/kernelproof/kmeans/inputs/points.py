@@ -1,6 +1,7 @@
 """The data as every back end sees it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -8,11 +9,17 @@ MAX_DIMENSIONS = 4096
 MAX_ROWS = 2**31 - 2**16  # of one problem, so that a row's number fits 32 bits even when a tile overhangs
 MAX_CLUSTERS = 2**24
 MAX_SUBSAMPLE, MAX_TRIALS = 2048, 16  # of k-means++: the rows that it picks among, and its local trials
+SUBSAMPLE_COST = 2**30  # of a whole subsample as a round begins, so that any sum fits int32
 
 
 def centre_dtype_of(dtype: torch.dtype) -> torch.dtype:
     """Never half precision, which would round a centre's small moves away and end the fit early."""
     return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.float64
+
+
+class ValueRange(NamedTuple):
+    peak: float  # no magnitude is larger. NaN or infinite if any value is
+    unit: float  # a power of two, of which every value is a multiple
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,7 @@ class Points:
     weights: torch.Tensor | None = None  # [B, N] float64, contiguous
     # [B, N] float64, contiguous. The cosine metric works on values * inverse_norms, which is never stored.
     inverse_norms: torch.Tensor | None = None
+    value_range: ValueRange | None = None  # if a pass over the values has found it
 
     @property
     def cosine(self) -> bool:

@@ -30,9 +30,15 @@ def is_cosine(metric: str) -> bool:
 
 def checked_points(values: torch.Tensor, kind: ArrayKind, cosine: bool, weights: torch.Tensor | None = None) -> Points:
     """Refuses any row that would get no label."""
-    check_finite(values, kind, "x")
+    found = None
+    if values.is_cuda and values.is_floating_point() and values.numel():
+        from kernelproof.kmeans.cuda.update.value_range import value_range  # the CPU path needs no Triton
+
+        found = value_range(values)
+    if found is None or not math.isfinite(found.peak):
+        check_finite(values, kind, "x")
     if not cosine:
-        return Points(values, weights)
+        return Points(values, weights, value_range=found)
     inverse = inverse_norms(values)
     raise_for_rows(inverse.isinf(), kind, "the cosine metric needs a length above 1e-308, but x is zero")
     return Points(values, weights, inverse)

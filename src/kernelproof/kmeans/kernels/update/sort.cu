@@ -6,7 +6,7 @@
 //   scatter_rows   a block per chunk     ranks rows by warp ballots, sorts them in shared memory, and writes them out.
 //                                        Named barriers order the warps' atomics, which keeps the sort stable
 //   find_offsets   a thread per cluster  after two passes, finds where each cluster starts by binary search
-#include "../../gpu/include/column_scan.cuh"
+#include "../../../gpu/include/column_scan.cuh"
 
 constexpr int WARPS = SORT_THREADS / 32;
 constexpr int ITEMS = ROUND / SORT_THREADS;

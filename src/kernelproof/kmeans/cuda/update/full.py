@@ -1,0 +1,88 @@
+"""The full update on a GPU: sort the rows by label, then sum each cluster's. No sum goes through an atomic."""
+
+import struct
+from functools import cache
+
+import torch
+
+from kernelproof.gpu import streams
+from kernelproof.gpu.jit import Program, ceil_div
+from kernelproof.kmeans.cuda.rank_programs import work_dtype
+from kernelproof.kmeans.cuda.sort import Sorter
+from kernelproof.kmeans.cuda.update import programs
+from kernelproof.kmeans.cuda.update.programs import address, power_of_two_above
+from kernelproof.kmeans.inputs.points import Points
+
+WIDEST_PART = 128  # dimensions
+UNROLL = 8  # loads in flight together
+WANTED_SPLITS, MIN_SPLIT_ROWS, MAX_SPLIT_ROWS = 2**15, 128, 1024
+MEANS_THREADS, MEANS_BLOCKS_PER_SM = 256, 4
+_PARAMS = struct.Struct("9q3I4x")
+
+
+def means(
+    points: Points, labels: torch.Tensor, centroids: torch.Tensor, check: bool = True
+) -> tuple[torch.Tensor, torch.Tensor, bool]:
+    """Also each cluster's weight, and whether a label was out of range and so ignored. Only that `check` waits."""
+    stream = streams.current_stream(labels.device)
+    batch, k, d = centroids.shape
+    with stream.selected():
+        sorter = Sorter(labels, k)
+        sorter.run()
+        sorted_labels = stream.record_event() if check else None
+        sums, totals = stream.empty((batch, k, d), torch.float64), stream.empty((batch, k), torch.float64)
+        reducer = Reducer(points, sorter, sums, totals)
+        reducer.run()
+        found, count = torch.empty_like(centroids), centroids.numel()
+        stream.launch(
+            means_program(d, centroids.dtype, False), "divide_sums", ceil_div(count, MEANS_THREADS), MEANS_THREADS,
+            sums.data_ptr(), totals.data_ptr(), centroids.data_ptr(), found.data_ptr(), count,
+        )  # fmt: skip
+        if sorted_labels is not None:
+            sorted_labels.synchronize()
+    return found, totals, check and bool(sorter.bad_label_flag)
+
+
+@cache
+def means_program(d: int, centre_dtype: torch.dtype, cosine: bool) -> Program:
+    constants = {"DIMS": d, "BLOCK": MEANS_THREADS, "LANES": min(power_of_two_above(d), 32), "COSINE": int(cosine)}
+    constants |= {"CENTRES_IN_DOUBLE": int(centre_dtype == torch.float64), "MEANS_BLOCKS_PER_SM": MEANS_BLOCKS_PER_SM}
+    return Program(programs.KERNELS / "means.cu", constants)
+
+
+class Reducer:
+    """After its sorter, fills float64 `sums` [B, K, d] and `totals` [B, K]: all, or those that `changed` marks."""
+
+    def __init__(
+        self,
+        points: Points,
+        sorter: Sorter,
+        sums: torch.Tensor,
+        totals: torch.Tensor,
+        changed: torch.Tensor | None = None,
+    ) -> None:
+        self._stream = stream = streams.current_stream(sums.device)
+        layout, rows = programs.describe(points)
+        (batch, k, d), n = sums.shape, sorter.labels.shape[1]
+        lanes = min(power_of_two_above(layout.pieces), WIDEST_PART // layout.vector, 32)
+        parts = ceil_div(layout.pieces, lanes)
+        self._program = programs.program(
+            "sums.cu", layout, LANES=lanes, UNROLL=UNROLL, COSINE=points.cosine, WEIGHTED=points.weights is not None,
+            COMPENSATED=stream.slow_float64 and work_dtype(layout.dtype) == torch.float32,
+        )  # fmt: skip
+        # Short splits spread a small problem over the SMs. With d rows or more, their sums take 8 bytes per point.
+        split_rows = max(min(n // WANTED_SPLITS, MAX_SPLIT_ROWS), MIN_SPLIT_ROWS, d, 32 // lanes * UNROLL)
+        split_bits = (split_rows - 1).bit_length()
+        windows = ceil_div(n, 1 << split_bits)
+        self._warps = batch * (windows + k) * parts
+
+        self._split_sums = stream.empty(batch * windows * (d + 1), torch.float64)  # and then their totals
+        self._arrivals = stream.empty(batch * windows * parts, torch.int32)
+        stream.zero(self._arrivals.data_ptr(), self._arrivals.nbytes)
+        self._params = rows + _PARAMS.pack(
+            *map(address, (sorter.labels, sorter.order, sorter.offsets, changed, sums, totals, self._split_sums)),
+            self._split_sums.data_ptr() + 8 * batch * windows * d, self._arrivals.data_ptr(), k, windows, split_bits,
+        )  # fmt: skip
+
+    def run(self) -> None:
+        self._stream.launch_with_params(self._program, "sum_clusters", self._warps, 32, self._params)
