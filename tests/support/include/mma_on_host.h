@@ -37,6 +37,11 @@ inline float multiply(float a, float b) {
 inline float fma(float a, float b, float c) { return std::fma(a, b, c); }
 }  // namespace ieee
 
+inline double __dmul_rn(double a, double b) {
+  volatile double rounded = a * b;
+  return rounded;
+}
+
 inline float half_to_float(uint16_t bits) { return host::half_at(bits); }
 inline unsigned pack_halves(float low, float high) {
   const _Float16 halves[2] = {_Float16(low), _Float16(high)};

@@ -8,7 +8,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelproof.gpu import streams
 from kernelproof.gpu.jit import ceil_div
-from kernelproof.kmeans.cuda import addressing, rank_programs
+from kernelproof.kmeans.cuda import addressing, one_launch, rank_programs
 from kernelproof.kmeans.inputs.points import Points
 from kernelproof.kmeans.kernels.assign.pack import choose_affine, pack_centroids
 from kernelproof.kmeans.kernels.assign.rank import rank
@@ -131,9 +131,12 @@ class Assigner:
         )  # fmt: skip
 
 
-def make_assigner(points: Points, centroids: torch.Tensor, exact: bool, prune: bool = False) -> Assigner:
-    """With `prune`, a run skips the scores that the runs before it rule out."""
-    return Assigner(points, centroids, exact, prune)
+def make_assigner(
+    points: Points, centroids: torch.Tensor, exact: bool, prune: bool = False
+) -> Assigner | one_launch.OneLaunch:
+    """With `prune`, a run may skip the scores that the runs before it rule out."""
+    kind = one_launch.choose(points, centroids)
+    return kind(points, centroids) if kind else Assigner(points, centroids, exact, prune)
 
 
 def rechecked_share(points: Points, centroids: torch.Tensor) -> float:

@@ -1,0 +1,172 @@
+"""The assignment in one launch, for few dimensions or few centroids. The kernels settle near-ties themselves."""
+
+import math
+from functools import cache, cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from kernelproof.gpu import streams
+from kernelproof.gpu.jit import Program, ceil_div
+from kernelproof.kmeans.cuda import addressing, rank_programs
+from kernelproof.kmeans.inputs.points import Points
+
+MAX_CENTROIDS, MAX_DIMENSIONS = 256, 512  # of few_centroids.cu: a bit for each in a lane, and a tile in registers
+CENTROID_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)  # as problem.cuh has them
+_KERNELS = Path(__file__).parents[1] / "kernels" / "assign" / "one_launch"
+
+
+class Operands(NamedTuple):
+    """All that a kernel is compiled for."""
+
+    points: rank_programs.Problem
+    centroid_dtype: torch.dtype
+
+    def program(self, source: str, shape: dict[str, int]) -> Program:
+        constants = self.points.constants() | {"CENTROID_DTYPE": CENTROID_DTYPES.index(self.centroid_dtype)}
+        return Program(_KERNELS / source, constants | shape, rank_programs.OPTIONS)
+
+
+class OneLaunch:
+    """Offers what `Assigner` does. The labels are always exact, and each run reads `centroids` afresh."""
+
+    name: str  # of the kernel
+    _program: Program
+    _grid: tuple[int, int]  # blocks and threads
+    _shared_bytes = 0
+
+    def __init__(self, points: Points, centroids: torch.Tensor) -> None:
+        values = points.values
+        batch, n, d = values.shape
+        self._points, self._centroids = points, centroids  # the arguments are only addresses
+        self._stream = streams.current_stream(values.device)
+        self.labels = self._stream.empty((batch, n), torch.int32)
+        rows, vector = addressing.describe(points)
+        self._operands = Operands(rank_programs.Problem(d, values.dtype, vector, points.cosine, True), centroids.dtype)
+        self._arguments: tuple[int, ...] = (
+            values.data_ptr(), rows.batch_stride * vector, rows.row_stride * vector,
+            0 if rows.inverse_norms is None else rows.inverse_norms.data_ptr(),
+            centroids.data_ptr(), self.labels.data_ptr(), n, centroids.shape[1],
+        )  # fmt: skip
+
+    @cached_property
+    def spare(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """An int32 and an int64 for each row, for the other steps of a fit."""
+        rows = self.labels.numel()
+        return self._stream.empty(rows, torch.int32), self._stream.empty(rows, torch.int64)
+
+    def forget(self) -> None:
+        """No run depends on the one before."""
+
+    def run(self) -> torch.Tensor:
+        stream = streams.current_stream(self.labels.device)  # another one, while a graph is captured
+        with stream.selected():
+            stream.launch(self._program, self.name, *self._grid, *self._arguments, shared_bytes=self._shared_bytes)
+        return self.labels
+
+
+class FewDimensions(OneLaunch):
+    """For d up to 8, and any K."""
+
+    name = "assign_few_dimensions"
+    WARPS, ROWS, GROUP = 4, 4, 16
+
+    def __init__(self, points: Points, centroids: torch.Tensor) -> None:
+        super().__init__(points, centroids)
+        batch, n = self.labels.shape
+        self._program = self._compiled_for(self._operands)
+        self._grid = batch * ceil_div(n, 32 * self.WARPS * self.ROWS), 32 * self.WARPS
+
+    @classmethod
+    @cache
+    def _compiled_for(cls, operands: Operands) -> Program:
+        return operands.program("few_dimensions.cu", {"WARPS": cls.WARPS, "ROWS": cls.ROWS, "GROUP": cls.GROUP})
+
+
+class Layout(NamedTuple):
+    """The shape of few_centroids.cu."""
+
+    part: int  # consecutive dimensions that a lane takes
+    slices: int
+    row_tiles: int  # of 16 points, that a warp takes at a time
+    warps: int
+    group: int = 32  # centroids
+    resident_blocks: int = 1
+    prefetch: int = 1
+    step_weight: int = 12
+
+    @property
+    def padded_d(self) -> int:
+        return 4 * self.part * self.slices
+
+    @property
+    def centroid_bytes(self) -> int:
+        return 2 * self.padded_d + 8
+
+    @property
+    def static_shared_bytes(self) -> int:
+        """At most: the candidates, the map's shifts, the hashes, and a few words."""
+        return 32 * 16 * self.row_tiles * self.warps + 8 * self.padded_d + 4 * MAX_CENTROIDS + 512
+
+    def padded_k(self, k: int) -> int:
+        return ceil_div(k, self.group) * self.group
+
+
+@cache
+def layout_for(d: int, dtype: torch.dtype) -> Layout:
+    """As many warps as have registers for their points."""
+    slices = ceil_div(d, rank_programs.SLICE)
+    row_tiles = 2 if slices <= 4 else 1
+    registers = 8 * slices * row_tiles
+    warps = 16 if registers <= 32 else 12 if registers <= 96 else 8
+    return Layout(2 if d <= 8 else 4 if d <= 16 else 8, slices, row_tiles, warps)
+
+
+class FewCentroids(OneLaunch):
+    """For centroids that fit in shared memory."""
+
+    name = "assign_few_centroids"
+
+    def __init__(self, points: Points, centroids: torch.Tensor) -> None:
+        super().__init__(points, centroids)
+        batch, k, d = centroids.shape
+        layout, size = layout_for(d, points.values.dtype), centroids.element_size()
+        vector = math.gcd(16 // size, d, centroids.data_ptr() // size)
+        self._program = self._compiled_for(self._operands, layout, vector, self._stream.capability < (8, 0))
+        self._in_float = self._stream.empty(batch * layout.padded_k(k) * layout.padded_d, torch.float32)
+        problem_tiles = ceil_div(self.labels.shape[1], 16 * layout.row_tiles)
+        tiles = batch * problem_tiles
+        span = ceil_div(tiles, self._stream.multiprocessors * layout.resident_blocks)
+        span = max(span, min(layout.warps, problem_tiles))
+        self._arguments += self._in_float.data_ptr(), tiles, span
+        self._grid = ceil_div(tiles, span), 32 * layout.warps
+        self._shared_bytes = layout.padded_k(k) * layout.centroid_bytes
+
+    @staticmethod
+    def fits(points: Points, centroids: torch.Tensor) -> bool:
+        _, k, d = centroids.shape
+        if k > MAX_CENTROIDS or d > MAX_DIMENSIONS:
+            return False
+        layout = layout_for(d, points.values.dtype)
+        needed = layout.static_shared_bytes + layout.padded_k(k) * layout.centroid_bytes
+        return needed <= streams.current_stream(centroids.device).shared_limit
+
+    @staticmethod
+    @cache
+    def _compiled_for(operands: Operands, layout: Layout, centroid_vector: int, turing: bool) -> Program:
+        shape = {name.upper(): value for name, value in layout._asdict().items()}
+        sizes = {"CENTROID_BYTES": layout.centroid_bytes, "STATIC_SHARED_BYTES": layout.static_shared_bytes}
+        return operands.program(
+            "few_centroids.cu", shape | sizes | {"CENTROID_VECTOR": centroid_vector, "TURING": int(turing)}
+        )
+
+
+def choose(points: Points, centroids: torch.Tensor) -> type[FewDimensions] | type[FewCentroids] | None:
+    """None where the general kernels are quicker."""
+    _, k, d = centroids.shape
+    if centroids.dtype not in CENTROID_DTYPES:
+        return None
+    if d <= 4:
+        return FewDimensions
+    return FewCentroids if k * d <= 2**15 and FewCentroids.fits(points, centroids) else None
