@@ -120,7 +120,7 @@ def test_a_streamed_fit_on_the_kernels(kernel_device, monkeypatch):
     if kernel_device == CPU:
         monkeypatch.setattr(pipeline, "stream_of", lambda device: Queue(False, Queue(True)))
         monkeypatch.setattr(reference, "assign", lambda *given: assignment.Assigner(*given).run())
-        monkeypatch.setattr(reference, "update", lambda *given: full.means(*given)[:2])
+        monkeypatch.setattr(reference, "cluster_sums", full.cluster_sums)
         monkeypatch.setattr(reference, "squared_distances", distances.squared_distances)
     with chunks_of(41):
         found = KMeans(3, x[:3], max_iter=1, tol=None, device=kernel_device).fit(x, sample_weight=weights)

@@ -8,7 +8,7 @@ from marks import thorough
 
 pytest.importorskip("triton")
 
-from kernelproof.kmeans import KMeans, reference
+from kernelproof.kmeans import assign, reference
 from kernelproof.kmeans.cuda import assignment, graphs
 from kernelproof.kmeans.cuda.update import updater
 from kernelproof.kmeans.cuda.update.value_range import value_range
@@ -138,9 +138,8 @@ def test_many_blocks(monkeypatch, case, capture_seconds):
     monkeypatch.setattr(graphs, "CAPTURE_SECONDS", capture_seconds)
     points, start = problem(*case)
     _, fit = assert_pruning_changes_nothing(points, start, torch.device("cuda", torch.cuda.current_device()), 30)
-    model = KMeans(len(start[0]), metric="cosine" if points.cosine else "euclidean", max_iter=1, init=start)
-    model.fit(points.values).cluster_centers_ = fit.centroids
-    assert torch.equal(model.predict(points.values), fit.labels.cpu())
+    labels = assign(points.values, fit.centroids, metric="cosine" if points.cosine else "euclidean")
+    assert torch.equal(labels, fit.labels.cpu())
 
 
 def test_rows_that_all_lie_on_centres_leave_the_rest_empty(device):

@@ -88,6 +88,18 @@ def test_means(device, batch, n, k, d, dtype, weighted, cosine):
     torch.testing.assert_close(found, expected, rtol=1e-12, atol=0, equal_nan=True)
 
 
+def test_a_cluster_s_sum_depends_on_its_members_alone(kernel_device):
+    """It spans three levels of the tree, and the other rows shift its place among the sorted ones."""
+    x = torch.randn(1, 300_000, 2, generator=seeded(8), dtype=torch.float64)
+    labels = torch.ones(1, 300_000, dtype=torch.int32)
+    found = []
+    for others in (0, 2):
+        labels[:, 77::299] = others
+        given = Points(x.to(kernel_device)), labels.to(kernel_device), x[:, :3].to(kernel_device)
+        found.append(full.means(*given)[0][0, 1].tolist())
+    assert found[0] == found[1] == pytest.approx(x[labels == 1].mean(0).tolist(), rel=0, abs=1e-16)
+
+
 def one_mean(x, device, weights=None):
     points = Points(x.to(device)[None], None if weights is None else weights.to(device)[None])
     labels = torch.zeros(1, len(x), dtype=torch.int32, device=device)

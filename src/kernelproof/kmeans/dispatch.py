@@ -38,16 +38,14 @@ def sums(points: Points, labels: torch.Tensor, k: int) -> torch.Tensor:
     """float64 [B, K, d + 1]: each cluster's weighted sum, then its weight. Those of several chunks add up.
 
     The labels are trusted, so the host need not wait, and queues the next chunk while the GPU works on this one.
-
-    The kernels give means, and mean × weight can miss the sum by a unit in the last place. Rounding that to 50 bits
-    gives back exactly any sum that has no more, as with integers and narrow floats, so ties fall as without chunks.
     """
-    batch, _, d = points.values.shape
-    means, totals = _means(points, labels, points.values.new_zeros((batch, k, d), dtype=torch.float64), check=False)
-    weights = totals[..., None]
-    products = means * weights
-    rounded = (products.view(torch.int64) + 4).bitwise_and_(-8).view(torch.float64)
-    return torch.cat([rounded.where(rounded / weights == means, products), weights], 2)
+    if points.values.is_cuda:
+        from kernelproof.kmeans.cuda.update import full
+
+        added, totals = full.cluster_sums(points, labels.contiguous(), k)
+    else:
+        added, totals = reference.cluster_sums(points, labels, k)
+    return torch.cat([added, totals[..., None]], 2)
 
 
 def update_from_sums(added: torch.Tensor, centroids: torch.Tensor, cosine: bool) -> tuple[torch.Tensor, torch.Tensor]:
@@ -74,15 +72,13 @@ def _directions(means: torch.Tensor, totals: torch.Tensor, centroids: torch.Tens
     return directions.to(centroids.dtype).where(usable, centroids)
 
 
-def _means(
-    points: Points, labels: torch.Tensor, centroids: torch.Tensor, check: bool = True
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _means(points: Points, labels: torch.Tensor, centroids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     if not points.values.is_cuda:
         _check_labels(labels, centroids.shape[1])
         return reference.update(points, labels, centroids)
     from kernelproof.kmeans.cuda.update import full
 
-    means, totals, met_bad_label = full.means(points, labels.contiguous(), centroids.contiguous(), check)
+    means, totals, met_bad_label = full.means(points, labels.contiguous(), centroids.contiguous())
     if met_bad_label:
         _check_labels(labels, centroids.shape[1])
     return means, totals

@@ -33,8 +33,14 @@ def assign(points: Points, centroids: torch.Tensor, exact: bool = True) -> torch
 
 def update(points: Points, labels: torch.Tensor, centroids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Each cluster's weighted mean, and its float64 weight [B, K]. A cluster without weight keeps its centre."""
-    batch, k, d = centroids.shape
-    sums = centroids.new_zeros((batch, k + 1, d), dtype=torch.float64)  # the spare cluster takes the label -1
+    sums, totals = cluster_sums(points, labels, centroids.shape[1])
+    return rounded_means(sums, totals, centroids), totals
+
+
+def cluster_sums(points: Points, labels: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each cluster's weighted sum [B, K, d] and weight [B, K], in float64."""
+    batch, _, d = points.values.shape
+    sums = labels.new_zeros((batch, k + 1, d), dtype=torch.float64)  # the spare cluster takes the label -1
     totals = sums.new_zeros((batch, k + 1))
     for problem in range(batch):
         for block, rows in _blocks(points, problem, d):
@@ -42,8 +48,7 @@ def update(points: Points, labels: torch.Tensor, centroids: torch.Tensor) -> tup
             weights = rows.new_ones(len(rows)) if points.weights is None else points.weights[problem, block]
             add_in_order(sums[problem], cluster, rows if points.weights is None else rows * weights[:, None])
             add_in_order(totals[problem], cluster, weights)
-    totals = totals[:, :k].contiguous()
-    return rounded_means(sums[:, :k], totals, centroids), totals
+    return sums[:, :k], totals[:, :k].contiguous()
 
 
 def rounded_means(sums: torch.Tensor, totals: torch.Tensor, centroids: torch.Tensor) -> torch.Tensor:

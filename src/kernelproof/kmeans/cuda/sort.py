@@ -46,17 +46,16 @@ class Sorter:
         self._orders = [self.order]
         if len(self._digits) > 1:
             self._orders.insert(0, stream.empty(batch * n, torch.int32) if spare is None else spare)
-        self.bad_label_flag = stream.pinned(1, torch.int32).zero_()
 
-    def run(self) -> None:
+    def run(self, bad_label_flag: int = 0) -> None:
+        """An int32 at the address `bad_label_flag`, if there is one, becomes 1 for a label outside -1 to K - 1."""
         stream = streams.current_stream(self.labels.device)
         (batch, n), k = self.labels.shape, self._k
         labels, counts, offsets = self.labels.data_ptr(), self._counts.data_ptr(), self.offsets.data_ptr()
         blocks, earlier, one_pass = batch * self._chunks, 0, len(self._digits) == 1
         for digit, order in zip(self._digits, self._orders, strict=True):
             shape = labels, earlier, counts, n, k, self._chunk, self._chunks, *digit
-            flag = self.bad_label_flag.data_ptr()
-            stream.launch(KERNELS, "count_digits", blocks, THREADS, *shape, flag, shared_bytes=4 * digit.bins)
+            stream.launch(KERNELS, "count_digits", blocks, THREADS, *shape, bad_label_flag, shared_bytes=4 * digit.bins)
             stream.launch(
                 KERNELS, "sum_counts", batch * ceil_div(digit.bins, 32), 1024, counts, self._chunks, digit.bins
             )

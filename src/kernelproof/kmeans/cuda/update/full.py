@@ -20,27 +20,39 @@ MEANS_THREADS, MEANS_BLOCKS_PER_SM = 256, 4
 _PARAMS = struct.Struct("9q3I4x")
 
 
-def means(
-    points: Points, labels: torch.Tensor, centroids: torch.Tensor, check: bool = True
-) -> tuple[torch.Tensor, torch.Tensor, bool]:
-    """Also each cluster's weight, and whether a label was out of range and so ignored. Only that `check` waits."""
-    stream = streams.current_stream(labels.device)
-    batch, k, d = centroids.shape
-    with stream.selected():
+def cluster_sums(points: Points, labels: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """As `reference.cluster_sums`. A label out of range is ignored. Does not synchronise."""
+    with streams.current_stream(labels.device).selected():
         sorter = Sorter(labels, k)
         sorter.run()
-        sorted_labels = stream.record_event() if check else None
-        sums, totals = stream.empty((batch, k, d), torch.float64), stream.empty((batch, k), torch.float64)
-        reducer = Reducer(points, sorter, sums, totals)
-        reducer.run()
+        return _sums_after(sorter, points, k)
+
+
+def means(points: Points, labels: torch.Tensor, centroids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, bool]:
+    """Also each cluster's weight, and whether a label was out of range and so ignored. It waits only for the sort."""
+    stream = streams.current_stream(labels.device)
+    _, k, d = centroids.shape
+    with stream.selected():
+        bad_label_flag = stream.pinned(1, torch.int32).zero_()
+        sorter = Sorter(labels, k)
+        sorter.run(bad_label_flag.data_ptr())
+        sorted_labels = stream.record_event()
+        sums, totals = _sums_after(sorter, points, k)
         found, count = torch.empty_like(centroids), centroids.numel()
         stream.launch(
             means_program(d, centroids.dtype, False), "divide_sums", ceil_div(count, MEANS_THREADS), MEANS_THREADS,
             sums.data_ptr(), totals.data_ptr(), centroids.data_ptr(), found.data_ptr(), count,
         )  # fmt: skip
-        if sorted_labels is not None:
-            sorted_labels.synchronize()
-    return found, totals, check and bool(sorter.bad_label_flag)
+        sorted_labels.synchronize()
+    return found, totals, bool(bad_label_flag)
+
+
+def _sums_after(sorter: Sorter, points: Points, k: int) -> tuple[torch.Tensor, torch.Tensor]:
+    stream = streams.current_stream(points.values.device)
+    batch, _, d = points.values.shape
+    sums, totals = stream.empty((batch, k, d), torch.float64), stream.empty((batch, k), torch.float64)
+    Reducer(points, sorter, sums, totals).run()
+    return sums, totals
 
 
 @cache
@@ -51,7 +63,10 @@ def means_program(d: int, centre_dtype: torch.dtype, cosine: bool) -> Program:
 
 
 class Reducer:
-    """After its sorter, fills float64 `sums` [B, K, d] and `totals` [B, K]: all, or those that `changed` marks."""
+    """After its sorter, fills float64 `sums` [B, K, d] and `totals` [B, K]: all, or those that `changed` marks.
+
+    `spare`, with 8 bytes for each label, may be lent by the caller.
+    """
 
     def __init__(
         self,
@@ -60,6 +75,7 @@ class Reducer:
         sums: torch.Tensor,
         totals: torch.Tensor,
         changed: torch.Tensor | None = None,
+        spare: torch.Tensor | None = None,
     ) -> None:
         self._stream = stream = streams.current_stream(sums.device)
         layout, rows = programs.describe(points)
@@ -70,18 +86,19 @@ class Reducer:
             "sums.cu", layout, LANES=lanes, UNROLL=UNROLL, COSINE=points.cosine, WEIGHTED=points.weights is not None,
             COMPENSATED=stream.slow_float64 and work_dtype(layout.dtype) == torch.float32,
         )  # fmt: skip
-        # Short splits spread a small problem over the SMs. With d rows or more, their sums take 8 bytes per point.
+        # Short splits spread a small problem over the SMs. With d rows or more, their sums fit 8 bytes per point.
         split_rows = max(min(n // WANTED_SPLITS, MAX_SPLIT_ROWS), MIN_SPLIT_ROWS, d, 32 // lanes * UNROLL)
         split_bits = (split_rows - 1).bit_length()
-        windows = ceil_div(n, 1 << split_bits)
+        windows = (n - 1) >> split_bits
         self._warps = batch * (windows + k) * parts
 
-        self._split_sums = stream.empty(batch * windows * (d + 1), torch.float64)  # and then their totals
-        self._arrivals = stream.empty(batch * windows * parts, torch.int32)
+        self._split_sums = stream.empty(batch * windows * d, torch.float64) if spare is None else spare
+        self._split_totals = None if points.weights is None else stream.empty(batch * windows, torch.float64)
+        self._arrivals = stream.empty(max(batch * windows * parts, 1), torch.int32)
         stream.zero(self._arrivals.data_ptr(), self._arrivals.nbytes)
         self._params = rows + _PARAMS.pack(
             *map(address, (sorter.labels, sorter.order, sorter.offsets, changed, sums, totals, self._split_sums)),
-            self._split_sums.data_ptr() + 8 * batch * windows * d, self._arrivals.data_ptr(), k, windows, split_bits,
+            address(self._split_totals), self._arrivals.data_ptr(), k, windows, split_bits,
         )  # fmt: skip
 
     def run(self) -> None:

@@ -100,7 +100,8 @@ class Updater:
     @cached_property
     def _full_sum(self) -> tuple[Sorter, Reducer]:
         sorter = Sorter(self._summed_labels, self._centroids.shape[1], *self._spare)
-        return sorter, Reducer(self._points, sorter, self._sums, self.totals, self._changed if self._prune else None)
+        changed = self._changed if self._prune else None
+        return sorter, Reducer(self._points, sorter, self._sums, self.totals, changed, self._spare[1])
 
     def _find_moves(self, kernel: str, skipped: torch.Tensor) -> None:
         batch, n = self._labels.shape

@@ -66,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(SORT_THREADS)
         atomicAdd(&histogram[key_of(found[item], k) >> u32(shift) & u32(mask)], 1u);
     }
   }
-  if (__syncthreads_or(bad) && threadIdx.x == 0) *bad_label_flag = 1;
+  if (__syncthreads_or(bad) && threadIdx.x == 0 && bad_label_flag) *bad_label_flag = 1;
   counts += (chunk.problem * (chunks + 1) + chunk.number) * bins;
   for (u32 bin = threadIdx.x; bin < bins; bin += SORT_THREADS) counts[bin] = histogram[bin];
 }

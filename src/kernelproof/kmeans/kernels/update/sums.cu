@@ -4,7 +4,7 @@
 // order of additions depends on nothing but its members, and a cluster that kept them need not be summed again.
 //
 // Grid: a warp for each part, which is LANES pieces of a row, of each
-//   window    a split's length of the sorted rows. At most one split that is not a cluster's first begins in it
+//   window    a split's length of the sorted rows, from the second on. In each, at most one later split begins
 //   cluster   for its first split
 // The last warp to finish among the children of a tree's node adds them up.
 #include "compensated.cuh"
@@ -95,17 +95,17 @@ extern "C" __global__ void __launch_bounds__(32, 16) sum_clusters(const Params p
   const u32 task = blockIdx.x / PARTS % (p.windows + p.k);
   const u32* order = p.order + problem * p.rows.n;
   const bool for_window = task < p.windows;
-  const u32 label = for_window ? p.labels[problem * p.rows.n + order[task << p.split_bits]] : task - p.windows;
+  const u32 label = for_window ? p.labels[problem * p.rows.n + order[(task + 1) << p.split_bits]] : task - p.windows;
   const i64 cluster = i64(problem) * p.k + label;
   if (label >= p.k || (p.changed && !p.changed[cluster])) return;
 
   const u32 begin = p.offsets[cluster + problem], size = p.offsets[cluster + problem + 1] - begin;
   const u32 split_rows = 1u << p.split_bits, splits = (size + split_rows - 1) >> p.split_bits;
-  u32 split = for_window ? task - (begin >> p.split_bits) : 0;
+  u32 split = for_window ? task + 1 - (begin >> p.split_bits) : 0;
   if (for_window && (split == 0 || split >= splits)) return;
 
   // A node of the tree keeps its sum where its first split did.
-  const i64 first_window = i64(problem) * p.windows + (begin >> p.split_bits);
+  const i64 first_window = i64(problem) * p.windows + (begin >> p.split_bits) - 1;
   const bool has_piece = part * LANES + threadIdx.x % LANES < PIECES;
   const int piece = min(int(part * LANES + threadIdx.x % LANES), PIECES - 1);
   const auto sums_of = [&](u32 node) {
