@@ -88,12 +88,12 @@ def test_imports_run_one_way():
 def test_the_libraries_import_only_what_the_base_package_installs():
     required = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["dependencies"]
     installed = {re.match(r"\w+", requirement)[0] for requirement in required}
-    installed |= {*sys.stdlib_module_names, "kernelproof", "tiktoken_ext", "triton"}  # tiktoken and torch bring these
+    installed |= {*sys.stdlib_module_names, "kernelproof", "sklearn", "tiktoken_ext", "triton"}  # which those bring
 
     def is_wrong(_, found):
         package = found.target.partition(".")[0]
-        # CuPy and cuda.bindings are needed only with a GPU, and scikit-learn only by callers who have it.
-        return package not in installed and (found.on_load or package not in ("cupy", "cuda", "sklearn"))
+        # CuPy and cuda.bindings are needed only with a GPU.
+        return package not in installed and (found.on_load or package not in ("cupy", "cuda"))
 
     assert offences([*LIBRARIES, "readers", "gpu", "_utils"], is_wrong) == []
 
@@ -160,15 +160,15 @@ def test_the_public_names_load_nothing_of_the_lab():
     script = (
         "import sys, kernelproof\n"
         "assert 'torch' not in sys.modules, 'the bare package must not load torch'\n"
-        "sys.modules.update(triton=None, cupy=None)\n"  # as on a machine that has neither
+        "sys.modules.update(triton=None, cupy=None, pandas=None)\n"  # as on a machine that has none of them
         "from kernelproof import *\n"
-        "print(*sys.modules)"
+        "print(*(name for name, module in sys.modules.items() if module))"
     )
     done = subprocess.run([sys.executable, "-c", script], cwd=PACKAGE.parent, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     loaded = done.stdout.split()
     assert set(map(part_of, loaded)) == {None, "_utils", "gpu", *LIBRARIES}
-    of_the_lab = "IPython|ipykernel|jupyter|nbformat|papermill|pandas|matplotlib|seaborn|sklearn|transformers|faiss"
+    of_the_lab = "IPython|ipykernel|jupyter|nbformat|papermill|pandas|matplotlib|seaborn|transformers|faiss"
     assert [module for module in loaded if re.match(of_the_lab, module)] == []
 
 

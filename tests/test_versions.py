@@ -92,7 +92,7 @@ def test_our_bounds_admit_what_the_hosted_images_ship(image):
     extras, shipped = PROJECT["optional-dependencies"], pins(image)
     wanted = [Requirement(line) for line in (*PROJECT["dependencies"], *extras["notebooks"], *extras["cuda12"])]
     specifiers = [(requirement.name.replace("_", "-"), requirement.specifier) for requirement in wanted]
-    assert {name for name, _ in specifiers} - shipped.keys() == {"faiss-cpu", "papermill"}
+    assert {name for name, _ in specifiers} - shipped.keys() == {"faiss-cpu", "papermill", "scipy"}  # with scikit-learn
     assert [name for name, specifier in specifiers if name in shipped and shipped[name] not in specifier] == []
 
 

@@ -11,7 +11,7 @@ from kmeans_fits import assert_same_bits, chunks_of
 from kernelproof import KMeans
 from kernelproof.gpu import host_register as locking
 from kernelproof.kmeans import dispatch
-from kernelproof.kmeans.inputs.source import Source
+from kernelproof.kmeans.inputs.source import ArraySource
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux says whose memory is")
 SIZE = locking.LEAST_BYTES
@@ -50,9 +50,9 @@ def test_only_what_costs_no_memory_is_locked(tmp_path):
 def test_a_slice_is_not_offered_for_locking():
     array, tensor = np.ones((8, 4), "f4"), torch.ones(8, 4)
     for whole in array, array.reshape(4, 8), tensor, tensor.numpy():
-        assert Source(whole).whole_allocation().nbytes == 128
+        assert ArraySource(whole).whole_allocation().nbytes == 128
     for other in array[1:], tensor[:7], tensor.numpy()[:7], tensor[1:].numpy(), array.T, array.astype(">f4"):
-        assert Source(other).whole_allocation() is None
+        assert ArraySource(other).whole_allocation() is None
 
 
 def test_another_call_s_lock_is_not_relied_on(monkeypatch):

@@ -3,7 +3,6 @@
 import os
 import pickle
 import signal
-import sys
 import warnings
 from contextlib import nullcontext
 
@@ -96,7 +95,6 @@ def test_weights_and_clusters_are_judged_over_all_ranks():
         def fit(rows, weight=None):
             return KMeans(**options, process_group=group).fit(rows, sample_weight=weight)
 
-        sys.modules["sklearn.exceptions"] = None  # slow to import
         own = np.array_split(x, 2)[group.rank()]
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

@@ -9,7 +9,11 @@ import torch
 
 from kernelproof import kmeans
 
-METHODS = [method for name, method in inspect.getmembers(kmeans.KMeans, callable) if not name.startswith("_")]
+METHODS = [
+    method
+    for name, method in vars(kmeans.KMeans).items()
+    if inspect.isfunction(method) and not name.startswith("_")  # scikit-learn documents those that it adds
+]
 PUBLIC = [getattr(kmeans, name) for name in kmeans.__all__] + METHODS
 
 pytestmark = pytest.mark.parametrize("public", PUBLIC, ids=lambda public: public.__name__)

@@ -20,7 +20,7 @@ from kernelproof.kmeans import budget, dispatch
 from kernelproof.kmeans.chunked import pipeline
 from kernelproof.kmeans.init import plusplus
 from kernelproof.kmeans.inputs.points import Points
-from kernelproof.kmeans.inputs.source import Source
+from kernelproof.kmeans.inputs.source import ArraySource
 
 pytestmark = pytest.mark.filterwarnings("ignore:k-means.. exceeds memory_limit")
 
@@ -177,8 +177,8 @@ def test_a_read_only_file_is_never_copied_whole(tmp_path, monkeypatch, layout):
     options = {"n_clusters": 3, "init": "random", "max_iter": 1, "tol": None, "random_state": 0, "device": "cpu"}
     expected = KMeans(**options).fit(np.array(x))
     model = KMeans(**options, memory_limit=2 * 10**6)
-    longest, part = [], Source.part
-    monkeypatch.setattr(Source, "part", lambda *given: longest.append((found := part(*given)).shape[1]) or found)
+    longest, part = [], ArraySource.part
+    monkeypatch.setattr(ArraySource, "part", lambda *given: longest.append((found := part(*given)).shape[1]) or found)
     tracemalloc.start()  # sees NumPy's arrays
     try:
         model.fit(x)
@@ -226,7 +226,7 @@ def test_memory_stays_within_the_limit(passes, tmp_path, d, k, options, limit):
 def test_only_data_that_does_not_fit_the_gpu_is_streamed(monkeypatch):
     def plan(free, limit=None):
         monkeypatch.setattr(budget, "free_memory", lambda device: free)
-        source = Source(np.broadcast_to(np.zeros(128, "f2"), (10**8, 128)))
+        source = ArraySource(np.broadcast_to(np.zeros(128, "f2"), (10**8, 128)))
         return budget.plan(source, torch.device("cuda", 0), limit, budget.Work(1024, plusplus=True))
 
     assert plan(30e9).resident and plan(80e9, limit=30 * 10**9).resident  # 25.6 GB, and 32 bytes a row
@@ -242,7 +242,7 @@ def test_an_allocator_that_keeps_no_count_streams_only_under_a_limit(monkeypatch
     monkeypatch.setattr("kernelproof.gpu.card.card_of", lambda device: None)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (10**9, 80 * 10**9))  # its pool has the rest
     monkeypatch.setattr(torch.cuda, "memory_allocated", mock.Mock(side_effect=RuntimeError("no getDeviceStats")))
-    source, gpu = Source(np.broadcast_to(np.zeros(128, "f2"), (10**8, 128))), torch.device("cuda", 0)
+    source, gpu = ArraySource(np.broadcast_to(np.zeros(128, "f2"), (10**8, 128))), torch.device("cuda", 0)
     assert budget.plan(source, gpu, None, budget.Work(1024)).resident
     assert budget.plan(source, gpu, 10**10, budget.Work(1024)) == (False, 2**20)
 

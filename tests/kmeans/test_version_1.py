@@ -94,6 +94,13 @@ def test_a_pickle_of_a_batch_keeps_its_given_centres():
     assert_same_fit(KMeans(**model.get_params()).fit(x), model, bits=True)
 
 
+def test_a_pickle_goes_on_in_mini_batches():
+    model, today = stored("torch on a GPU"), KMeans(3, random_state=0, device="cpu").fit(ROWS)
+    assert model.set_params(device="cpu").get_params() == today.get_params()
+    found, expected = (each.partial_fit(X[40:].float()).cluster_centers_ for each in (model, today))
+    assert found.tolist() == expected.tolist()
+
+
 def test_an_unfitted_pickle_keeps_every_parameter():
     found = stored("unfitted").get_params()
     expected = KMeans(3, "random", 2, memory_limit=1 << 20, checkpoint="fit.npz", checkpoint_interval=5).get_params()

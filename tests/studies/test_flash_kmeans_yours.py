@@ -13,7 +13,7 @@ from marks import thorough
 
 from kernelproof import kmeans
 from kernelproof.kmeans import budget
-from kernelproof.kmeans.inputs.source import Source
+from kernelproof.kmeans.inputs.source import ArraySource
 from kernelproof.lab import Run, Suite, Unavailable, style
 from kernelproof.lab.bench import timing
 from kernelproof.studies import hardware
@@ -83,7 +83,7 @@ def test_ours_streams_however_few_the_points(monkeypatch, shape, device):
     monkeypatch.setattr(budget, "free_memory", lambda _: 80e9)
     monkeypatch.setattr(kmeans, "KMeans", lambda *_, **given: options.update(given))
     Ours().stream(x, start, 0)
-    plan = budget.plan(Source(x), start.device, options["memory_limit"], budget.Work(k))
+    plan = budget.plan(ArraySource(x), start.device, options["memory_limit"], budget.Work(k))
     assert not plan.resident and plan[1] >= n // 1000
 
 

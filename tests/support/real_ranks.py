@@ -15,7 +15,7 @@ import torch.distributed as dist
 # Forks of one process that has imported torch start in a fraction of the time.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _LATE = [] if torch.cuda.is_available() else ["torch._dynamo"]  # its import might start CUDA before the fork
-_CONTEXT.set_forkserver_preload(["torch", "torch.distributed.checkpoint", "pytest", *_LATE])
+_CONTEXT.set_forkserver_preload(["torch", "torch.distributed.checkpoint", "pytest", "sklearn.base", *_LATE])
 
 
 class Died:

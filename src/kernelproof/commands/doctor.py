@@ -11,11 +11,11 @@ from kernelproof import __version__
 from kernelproof.commands import lab_install_command
 
 _PACKAGES = {
-    "libraries": ("torch", "numpy", "tiktoken", "huggingface_hub"),
+    "libraries": ("torch", "numpy", "tiktoken", "huggingface_hub", "scikit-learn"),
     "GPU": ("triton", "cupy-cuda12x", "cupy-cuda13x", "cuda-bindings"),
     "notebooks": (
         *("papermill", "ipykernel", "jupyterlab", "pydantic"),
-        *("pandas", "seaborn", "transformers", "scikit-learn"),
+        *("pandas", "seaborn", "transformers"),
     ),
     "peers": (
         *("gigatoken", "fastokens"),

@@ -38,15 +38,15 @@ class Work(NamedTuple):
 def plan(source: Source, device: torch.device, limit: int | None, work: Work) -> Plan:
     n = source.shape[1]
     whole, on_gpu = Plan(True, max(n, 1)), device.type == "cuda"
-    could_stream = source.kind.device.type == "cpu" and (on_gpu or source.mapped)
+    could_stream = source.kind.device.type == "cpu" and (on_gpu or source.mapped or source.sparse)
     if not n or (limit is None and not could_stream):
         return whole
     needs = _MemoryEstimate(source, device, work)
     free = free_memory(device) if on_gpu and needs.for_rows(n, 1, ROW_BYTES) > SMALL_BYTES else math.inf
     budget = free if limit is None else min(limit, free)
-    # The CPU reads a mapped file in place if it can. It must not convert a large one whole.
-    converted = not on_gpu and source.mapped and not source.read_in_place and n * source.row_bytes > CHUNK_BYTES
-    if needs.whole() <= budget and not converted:
+    # The CPU reads a mapped file in place if it can. Files that it cannot, and sparse rows, are never converted whole.
+    converted = source.sparse or (not on_gpu and source.mapped and not source.read_in_place)
+    if needs.whole() <= budget and not (converted and n * source.row_bytes > CHUNK_BYTES):
         return whole
 
     budget = min(budget, free * 0.8)  # free memory is fragmented
@@ -55,7 +55,7 @@ def plan(source: Source, device: torch.device, limit: int | None, work: Work) ->
     if limit is None:
         if not rows:  # the centres are what does not fit, so chunks would not help
             return whole
-        if on_gpu:
+        if on_gpu and not source.sparse:
             _warn("x does not fit the GPU's free memory, so k-means streams it from the host on every pass")
     elif needs.chunked(1) > limit:
         raise ValueError(
@@ -93,7 +93,8 @@ class _MemoryEstimate:
         self._block_width = d if self._on_gpu and not work.distances else d + max(k for _, k in sets)
 
     def whole(self) -> int:
-        copies = (not self._there) + (not self._source.read_in_place)
+        in_pieces = self._source.mapped or self._source.sparse  # whose scratch is free again before the work needs it
+        copies = 1 if in_pieces else (not self._there) + (not self._source.read_in_place)
         working = ROW_BYTES + CHUNK_ROW_BYTES * self._work.chunked
         centre_copies = CHUNK_CENTRE_COPIES if self._work.chunked else CENTRE_COPIES
         return self.for_rows(self._n, copies, working) + self._scratch(self._n, centre_copies) + self.subsample

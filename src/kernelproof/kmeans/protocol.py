@@ -1,27 +1,23 @@
-"""What scikit-learn and pickle expect of an estimator.
+"""What scikit-learn's base classes leave to an estimator that holds GPU arrays and a process group."""
 
-Inheriting from scikit-learn's base class would import SciPy and pandas, which takes longer than most fits.
-"""
-
-import copy
+import functools
 import inspect
 import warnings
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from kernelproof._utils.arrays import Array, Library, as_tensor, export, library_of
 
+Class = TypeVar("Class", bound=type)
+
 _LIVE = "process_group"  # its connections cannot be copied: a clone shares it, and a pickle leaves it out
-
-
-class NotFittedError(ValueError, AttributeError):
-    """Stands in for scikit-learn's error of this name where that is not installed."""
-
-
-class ConvergenceWarning(UserWarning):
-    """Stands in for scikit-learn's warning of this name where that is not installed."""
 
 
 class _GpuArray(NamedTuple):
@@ -37,88 +33,10 @@ class _GpuArray(NamedTuple):
         return export(self.on_host, "torch" if self.library == "torch" else "numpy", torch.device("cpu"))
 
 
-class Clusterer:
-    """The parameters are the constructor's arguments, stored as they came and checked by `fit`."""
-
+class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
     cluster_centers_: Array
     n_features_in_: int
     feature_names_in_: np.ndarray
-
-    def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """The constructor's arguments.
-
-        Parameters
-        ----------
-        deep : bool, default True
-            Has no effect, since no parameter is an estimator.
-
-        Returns
-        -------
-        dict
-            Each parameter's value, by name.
-
-        Examples
-        --------
-        >>> from kernelproof import KMeans
-        >>> KMeans(3).get_params()["n_clusters"]
-        3
-        """
-        return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
-
-    def set_params(self, **params: Any) -> Self:
-        """Changes parameters. The next `fit` checks their values.
-
-        Parameters
-        ----------
-        **params
-            Any of the constructor's arguments. Another name raises `ValueError`.
-
-        Returns
-        -------
-        self
-
-        Examples
-        --------
-        >>> from kernelproof import KMeans
-        >>> KMeans().set_params(n_clusters=3)
-        KMeans(n_clusters=3)
-        """
-        known = self.get_params()
-        if unknown := params.keys() - known.keys():
-            raise ValueError(f"{type(self).__name__} has no parameter {min(unknown)!r}; it has {', '.join(known)}")
-        vars(self).update(params)
-        return self
-
-    def get_feature_names_out(self, input_features: Array = None) -> np.ndarray:
-        """Names for the columns of `transform`.
-
-        Parameters
-        ----------
-        input_features : array-like, optional
-            Ignored. scikit-learn's pipelines pass it.
-
-        Returns
-        -------
-        ndarray of str objects, shape [K]
-
-        Examples
-        --------
-        >>> from kernelproof import KMeans
-        >>> KMeans(2).fit([[0], [1]]).get_feature_names_out().tolist()
-        ['kmeans0', 'kmeans1']
-        """
-        self._require_fit()
-        prefix = type(self).__name__.lower()
-        return np.array([f"{prefix}{i}" for i in range(self.cluster_centers_.shape[-2])], dtype=object)
-
-    def __repr__(self) -> str:
-        defaults = inspect.signature(type(self)).parameters
-        shown = {
-            name: f"<array {list(value.shape)}>" if getattr(value, "ndim", 0) else repr(value)
-            for name, value in self.get_params().items()
-        }
-        changed = (f"{name}={text}" for name, text in shown.items() if text != repr(defaults[name].default))
-        return f"{type(self).__name__}({', '.join(changed)})"
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: None if name == _LIVE else _portable(value) for name, value in vars(self).items()}
@@ -128,60 +46,86 @@ class Clusterer:
             setattr(self, name, value.restored() if isinstance(value, _GpuArray) else value)
 
     def __sklearn_clone__(self) -> Self:
-        params = self.get_params()
-        return type(self)(**{name: value if name == _LIVE else copy.deepcopy(value) for name, value in params.items()})
+        alone = object.__new__(type(self))
+        vars(alone).update(vars(self), **{_LIVE: None})
+        twin = BaseEstimator.__sklearn_clone__(alone)
+        setattr(twin, _LIVE, getattr(self, _LIVE))
+        return twin
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "cluster_centers_")
 
-    def __sklearn_tags__(self) -> Any:
-        from sklearn.utils import Tags, TargetTags, TransformerTags
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
 
-        return Tags(
-            estimator_type="clusterer",
-            target_tags=TargetTags(required=False),
-            transformer_tags=TransformerTags(preserves_dtype=["float64", "float32"]),
-        )
+    @property
+    def _n_features_out(self) -> int:
+        return int(self.cluster_centers_.shape[-2])
 
     def _require_fit(self) -> None:
-        if self.__sklearn_is_fitted__():
-            return
-        try:
-            from sklearn.exceptions import NotFittedError as error
-        except ImportError:
-            error = NotFittedError
-        raise error(f"this {type(self).__name__} is not fitted yet: call fit first")
+        if not self.__sklearn_is_fitted__():  # `check_is_fitted` alone would cost a GPU's short call too much
+            check_is_fitted(self)
 
-    def _remember_features(self, x: Array, count: int) -> None:
+    def _remember_features(self, columns: list[str], count: int) -> None:
         self.n_features_in_ = count
         vars(self).pop("feature_names_in_", None)
-        if names := column_names(x):
-            self.feature_names_in_ = np.array(names, dtype=object)
+        if columns:
+            self.feature_names_in_ = np.array(columns, dtype=object)
 
     def _require_same_features(self, x: Array, count: int) -> None:
+        if hasattr(self, "feature_names_in_") or column_names(x):
+            validate_data(self, x, reset=False, skip_check_array=True, ensure_2d=False)  # only the names
         expected = self.cluster_centers_.shape[-1]
         if count != expected:  # worded as scikit-learn's checks require
             raise ValueError(
                 f"X has {count} features, but {type(self).__name__} is expecting {expected} features as input"
             )
-        for given, fitted in zip(column_names(x), getattr(self, "feature_names_in_", ()), strict=False):
-            if given != fitted:
-                raise ValueError(f"x has the column {given!r} where the fitted data had {fitted!r}")
+
+
+def x_in_either_case(cls: Class) -> Class:
+    """The methods name their data `X`, as scikit-learn does, and also take `x=`, as `assign` and `update` do.
+
+    It decorates the class because scikit-learn wraps `transform` as the class is made, and that wrapper requires `X`.
+    """
+
+    def taking_both(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def call(self: Any, *arguments: Any, **keywords: Any) -> Any:
+            if "x" in keywords and "X" not in keywords:
+                keywords["X"] = keywords.pop("x")
+            return method(self, *arguments, **keywords)
+
+        return call
+
+    for name, method in list(vars(cls).items()):
+        if inspect.isfunction(method) and "X" in inspect.signature(method).parameters:
+            setattr(cls, name, taking_both(method))
+    return cls
+
+
+# The warnings begin as scikit-learn's do, since programs filter them by their text. Each points at the call of `fit`.
+
+
+def warn_of_idle_options(model: Any) -> None:
+    if not isinstance(model.init, str) and not callable(model.init) and model.n_init not in (1, "auto"):
+        message = f"Explicit initial center position passed: performing only one init, though n_init={model.n_init}"
+        warnings.warn(message, RuntimeWarning, 4)
+    if model.algorithm == "elkan" and model.n_clusters == 1:
+        warnings.warn("algorithm='elkan' doesn't make sense for a single cluster", RuntimeWarning, 4)
 
 
 def warn_of_unused_clusters(counts: list[int], k: int, batched: bool) -> None:
-    """scikit-learn's warning, from the line that called `fit`. `counts` are each problem's clusters with a row."""
-    if (fewest := min(counts)) == k:
-        return
-    try:
-        from sklearn.exceptions import ConvergenceWarning as category
-    except ImportError:
-        category = ConvergenceWarning
-    message = (
-        f"Number of distinct clusters ({fewest}) found smaller than n_clusters ({k}). "
-        "Possibly due to duplicate points in X."
-    )
-    warnings.warn(message + (f" Problem {counts.index(fewest)} has the fewest." if batched else ""), category, 3)
+    """`counts` are each problem's clusters with a row."""
+    if (fewest := min(counts)) < k:
+        message = (
+            f"Number of distinct clusters ({fewest}) found smaller than n_clusters ({k}). "
+            "Possibly due to duplicate points in X."
+        )
+        which = f" Problem {counts.index(fewest)} has the fewest." if batched else ""
+        warnings.warn(message + which, ConvergenceWarning, 4)
 
 
 def column_names(x: Array) -> list[str]:

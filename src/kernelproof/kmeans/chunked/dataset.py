@@ -13,7 +13,7 @@ from kernelproof.kmeans.chunked import pipeline
 from kernelproof.kmeans.inputs import stats
 from kernelproof.kmeans.inputs.dataset import Dataset, RowWork
 from kernelproof.kmeans.inputs.points import Points, centre_dtype_of
-from kernelproof.kmeans.inputs.source import Source
+from kernelproof.kmeans.inputs.source import ArraySource, Source, spans
 from kernelproof.kmeans.inputs.stats import one_cluster
 
 
@@ -29,8 +29,8 @@ class ChunkedDataset(Dataset):
         self, source: Source, weights: torch.Tensor | None, cosine: bool, device: torch.device, plan: Plan
     ) -> None:
         self._kind, self._chunk_rows, self._checked = source.kind, plan.chunk_rows, False
-        self._streamed = not plan.resident and source.kind.device.type == "cpu"
-        self._source = Source(source.read(slice(None), device)) if plan.resident else source
+        self._streamed = not plan.resident and source.kind.device.type == "cpu" and not source.sparse
+        self._source = ArraySource(pipeline.load(source, device)) if plan.resident else source
         self.device, self.row_device = device, self._source.kind.device
         self.weights, self.cosine = None if weights is None else weights.to(self.row_device), cosine
         self.shape, self.local_rows = source.shape, source.shape[1]
@@ -62,14 +62,13 @@ class ChunkedDataset(Dataset):
                 points = stats.checked_points(values, kind, self.cosine, weights)
             work(span, points)
 
-        step, end = self._chunk_rows, self.local_rows
-        spans = [slice(first, min(first + step, end)) for first in range(0, end, step)]
-        sources = [self._source] if self.weights is None else [self._source, Source(self.weights[..., None])]
+        chunks = spans(self.local_rows, self._chunk_rows)
+        sources = [self._source] if self.weights is None else [self._source, ArraySource(self.weights[..., None])]
         with self.ranks.together():
             if self._streamed:
-                pipeline.run(sources, spans, self.device, visit)
+                pipeline.run(sources, chunks, self.device, visit)
             else:
-                for span in spans:
+                for span in chunks:
                     visit(span, [source.read(span, self.device) for source in sources])
         self._checked = True
 
@@ -83,8 +82,8 @@ class ChunkedDataset(Dataset):
         self.for_each_chunk(add)
         return self.ranks.sum(total)
 
-    def sum_rows(self, work: Callable[[Points], torch.Tensor]) -> torch.Tensor:
-        return self.sum_chunks(lambda _, points: work(points))
+    def sum_rows(self, work: Callable[[Points], torch.Tensor], *tail: int) -> torch.Tensor:
+        return self.sum_chunks(lambda _, points: work(points), *tail)
 
     def map_rows(self, work: RowWork, *dtypes: torch.dtype, tail: tuple[int, ...] = ()) -> tuple[torch.Tensor, ...]:
         shape = self.shape[0], self.local_rows, *tail

@@ -19,6 +19,7 @@ import torch
 
 from kernelproof.gpu import host_register, streams
 from kernelproof.kmeans.inputs.source import Source
+from kernelproof.kmeans.inputs.source import spans as spans_of
 from kernelproof.kmeans.inputs.stats import blocks
 
 STAGES = 3
@@ -59,6 +60,19 @@ def run(
             reader.shutdown(cancel_futures=True)
             if uploader:
                 uploader.stream.synchronize()
+
+
+def load(source: Source, device: torch.device) -> torch.Tensor:
+    """All the rows, as the kernels take them. Files are neither joined nor converted whole on their way."""
+    if not source.mapped or (device.type == "cpu" and source.read_in_place):
+        return source.read(slice(None), device)
+    values = torch.empty(source.shape, dtype=source.dtype, device=device)
+
+    def keep(span: slice, chunk: list[torch.Tensor]) -> None:
+        values[:, span] = chunk[0]
+
+    run([source], spans_of(source.shape[1], max(1, STAGING_BYTES // source.row_bytes)), device, keep)
+    return values
 
 
 @contextmanager
@@ -132,11 +146,12 @@ class _Stage:
             if self.consumed is not None:
                 self.consumed.synchronize()
             for source, buffer in zip(self._sources, self._buffers, strict=True):
-                part = source.part(span)
-                chunk.append(target := buffer[: math.prod(part.shape)].view(part.shape))
+                shape = source.shape[0], span.stop - span.start, source.shape[2]
+                chunk.append(target := buffer[: math.prod(shape)].view(shape))
                 with torch.inference_mode():  # the caller may have made the buffer in it, and it is per thread
-                    if uploader:
-                        uploader.send(part, target, source.locked)
-                    else:
-                        target.copy_(part)
+                    for place, piece in source.pieces(span):
+                        if uploader:
+                            uploader.send(piece, target[:, place], source.locked)
+                        else:
+                            target[:, place] = piece
             return chunk, uploader.stream.record_event() if uploader else None

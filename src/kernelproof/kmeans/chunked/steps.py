@@ -53,15 +53,7 @@ class ChunkedSteps(BaseSteps):
             self._moves[problem] = rows, empty[: len(rows)].int()
 
     def labels_and_inertia(self) -> tuple[torch.Tensor, torch.Tensor]:
-        inertia = self.totals.new_zeros(len(self.totals))
-
-        def label(points: Points) -> tuple[torch.Tensor]:
-            labels = dispatch.assign(points, self.centroids, self.exact)
-            inertia.add_(points.weighted_sum(dispatch.squared_distances(points, labels, self.centroids)))
-            return (labels,)
-
-        (labels,) = self._data.map_rows(label, torch.int32)
-        return labels, self._data.ranks.sum(inertia)
+        return self._data.labels_and_inertia(self.centroids, self.exact)
 
     def _labels(self, span: slice, points: Points) -> torch.Tensor:
         labels = dispatch.assign(points, self.centroids, self.exact)

@@ -12,8 +12,8 @@ from kernelproof.kmeans.chunked.dataset import ChunkedDataset
 from kernelproof.kmeans.chunked.steps import ChunkedSteps
 from kernelproof.kmeans.init.initializer import Initializer
 from kernelproof.kmeans.inputs.dataset import InMemoryDataset
-from kernelproof.kmeans.lloyd import Fit, Progress, lloyd
-from kernelproof.kmeans.steps import BaseSteps, Steps
+from kernelproof.kmeans.lloyd import Fit, LloydSteps, Progress, lloyd
+from kernelproof.kmeans.steps import Steps
 
 
 @dataclass
@@ -24,7 +24,10 @@ class Runs:
     tol: float | None
     exact: bool
     show_progress: bool
+    verbose: bool
+    weight_factor: torch.Tensor | float  # that was taken out of the weights
     checkpoint: Checkpoint | None
+    prune: bool = True
 
     def best_fit(self) -> Fit:
         saved = self.checkpoint.load() if self.checkpoint else None
@@ -39,7 +42,7 @@ class Runs:
     def _resume(self, saved: State, tolerance: torch.Tensor | None) -> Fit:
         """Finishes the run that was cut short. The earlier ones' labels were not stored, and take one pass to find."""
         data, best = self.data, None
-        self.initializer.rng.bit_generator.state = saved.generator
+        self.initializer.state = saved.generator
         if saved.best_centres is not None:
             centres = saved.best_centres.to(data.device, data.centre_dtype)
             if saved.best_n_iter is None:
@@ -57,28 +60,33 @@ class Runs:
         def save(progress: Progress) -> None:
             if self.checkpoint:
                 earlier = (best.centroids, best.n_iter) if best else (None, None)
-                state = State(run, dict(self.initializer.rng.bit_generator.state), progress, steps.centroids, *earlier)
+                state = State(run, self.initializer.state, progress, steps.centroids, *earlier)
                 self.checkpoint.save(state, now=progress.iterations in (0, self.max_iter) or all(progress.converged_at))
 
         if resume is None:
             save(Progress(0, [0] * len(initial)))
+            if self.verbose:
+                print("Initialization complete")
         with _progress_bar(self.show_progress, self.max_iter) as show:
 
             def on_iteration(progress: Progress, shift: float) -> None:
                 save(progress)
                 show(progress.iterations, shift)
+                if self.verbose:
+                    inertia = (steps.labels_and_inertia()[1] * self.weight_factor).sum().item()
+                    _print_iteration(progress, inertia, shift, tolerance)
 
             return lloyd(steps, max_iter=self.max_iter, tolerance=tolerance, resume=resume, on_iteration=on_iteration)
 
-    def _steps(self, initial: torch.Tensor) -> BaseSteps:
+    def _steps(self, initial: torch.Tensor) -> LloydSteps:
         data = self.data
         if isinstance(data, ChunkedDataset):
             return ChunkedSteps(data, initial, self.exact)
-        if data.device.type != "cuda" or data.cosine:
+        if data.device.type != "cuda":
             return Steps(data.points, initial, self.exact)
         from kernelproof.kmeans.cuda.graphs import GraphedSteps  # the CPU path needs no Triton
 
-        return GraphedSteps(data.points, initial, self.exact)
+        return GraphedSteps(data.points, initial, self.exact, self.prune, self.max_iter)
 
     def _tolerance(self) -> torch.Tensor | None:
         if self.tol is None:
@@ -100,6 +108,15 @@ def _better(best: Fit | None, new: Fit) -> Fit:
         new.inertia.where(wins, best.inertia),
         np.where(wins.tolist(), new.n_iter, best.n_iter).tolist(),
     )
+
+
+def _print_iteration(progress: Progress, inertia: float, shift: float, tolerance: torch.Tensor | None) -> None:
+    """In scikit-learn's format, for programs that read its log. It counts from 0."""
+    iteration = progress.iterations - 1
+    print(f"Iteration {iteration}, inertia {inertia}.")
+    if tolerance is not None and all(progress.converged_at):
+        how = f"center shift {shift} within tolerance {tolerance.max().item()}" if shift else "strict convergence"
+        print(f"Converged at iteration {iteration}: {how}.")
 
 
 @contextmanager

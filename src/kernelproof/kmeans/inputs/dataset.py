@@ -9,6 +9,7 @@ from typing import TypeAlias
 import torch
 
 from kernelproof.gpu.ranks import Ranks
+from kernelproof.kmeans import dispatch
 from kernelproof.kmeans.inputs import stats
 from kernelproof.kmeans.inputs.points import Points
 from kernelproof.kmeans.reference import unit_rows
@@ -63,6 +64,22 @@ class Dataset(ABC):
         centres = self.values_at(rows)
         return (unit_rows(centres) if self.cosine else centres).to(self.centre_dtype)
 
+    def inertia(self, centres: torch.Tensor, exact: bool) -> torch.Tensor:
+        """float64 [B]."""
+        return self.sum_rows(lambda points: _labels_and_inertia(points, centres, exact)[1])
+
+    def labels_and_inertia(self, centres: torch.Tensor, exact: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """In one pass."""
+        total = centres.new_zeros(len(centres), dtype=torch.float64)
+
+        def label(points: Points) -> tuple[torch.Tensor]:
+            labels, inertia = _labels_and_inertia(points, centres, exact)
+            total.add_(inertia)
+            return (labels,)
+
+        (labels,) = self.map_rows(label, torch.int32)
+        return labels, self.ranks.sum(total)
+
     @abstractmethod
     def problems(self, span: slice) -> "Dataset": ...
 
@@ -71,8 +88,8 @@ class Dataset(ABC):
         """What `work` finds for each of this rank's rows: a tensor [B, local_rows, *tail] of each dtype."""
 
     @abstractmethod
-    def sum_rows(self, work: Callable[[Points], torch.Tensor]) -> torch.Tensor:
-        """A float64 [B] that `work` adds up over rows, for all the rows."""
+    def sum_rows(self, work: Callable[[Points], torch.Tensor], *tail: int) -> torch.Tensor:
+        """A float64 [B, *tail] that `work` adds up over rows, for all the rows."""
 
     @abstractmethod
     def values_at(self, rows: torch.Tensor) -> torch.Tensor:
@@ -120,7 +137,7 @@ class InMemoryDataset(Dataset):
     def map_rows(self, work: RowWork, *dtypes: torch.dtype, tail: tuple[int, ...] = ()) -> tuple[torch.Tensor, ...]:
         return work(self.points)
 
-    def sum_rows(self, work: Callable[[Points], torch.Tensor]) -> torch.Tensor:
+    def sum_rows(self, work: Callable[[Points], torch.Tensor], *tail: int) -> torch.Tensor:
         return work(self.points)
 
     def values_at(self, rows: torch.Tensor) -> torch.Tensor:
@@ -152,3 +169,8 @@ class InMemoryDataset(Dataset):
 
     def mean_variance(self) -> torch.Tensor:
         return stats.mean_variance(self.points)
+
+
+def _labels_and_inertia(points: Points, centres: torch.Tensor, exact: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    labels = dispatch.assign(points, centres, exact)
+    return labels, points.weighted_sum(dispatch.squared_distances(points, labels, centres))

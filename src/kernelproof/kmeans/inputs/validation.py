@@ -1,6 +1,6 @@
 """Checks the points, centroids, labels and weights that a caller gives."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,10 @@ _WIDER = {torch.bool: torch.uint8, torch.uint16: torch.int32, torch.uint32: torc
 WIDE_INTEGERS = frozenset({torch.int64, torch.uint64})
 
 
+def _by_number(_problem: int, row: int) -> str:
+    return f"row {row}"
+
+
 class ArrayKind(NamedTuple):
     """What an input was, so that results can be the same."""
 
@@ -22,6 +26,15 @@ class ArrayKind(NamedTuple):
     device: torch.device
     batched: bool
     first_row: int = 0  # of a chunk, so that errors name the input's row
+    name_row: Callable[[int, int], str] = _by_number  # takes the problem and the row
+
+    def numbered(self) -> "ArrayKind":
+        """For errors in another argument, whose rows are in no file and no sample."""
+        return self._replace(name_row=_by_number)
+
+    def of_rows(self, rows: torch.Tensor) -> "ArrayKind":
+        """For errors in a sample of the rows with these numbers [B, M]."""
+        return self._replace(name_row=lambda problem, row: self.name_row(problem, int(rows[problem, row])))
 
     def result(self, tensor: torch.Tensor) -> Array:
         """`tensor` has a batch dimension, which is dropped if the input had none."""
@@ -135,5 +148,5 @@ def raise_for_rows(bad: torch.Tensor, kind: ArrayKind, fault: str, advice: str =
     """Names the first row that the [B, N] mask marks, if there is one."""
     if bad.any():
         problem, row = divmod(int(bad.flatten().view(torch.uint8).argmax()), bad.shape[1])
-        place = f"row {kind.first_row + row}" + (f" of problem {problem}" if kind.batched else "")
+        place = kind.name_row(problem, kind.first_row + row) + (f" of problem {problem}" if kind.batched else "")
         raise ValueError(f"{fault} in {place}{advice}")
