@@ -140,6 +140,13 @@ def test_copies_of_a_centroid_lose_to_the_first(kernel, n):
     assert kernel(distinct[:, -n:], distinct.repeat(1, 3, 1)).tolist() == [list(range(50 - n, 50))]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, thorough(torch.float64)], ids=str)
+def test_near_ties_between_tiles_of_centroids_in_only_some_warps(kernel_device, dtype):
+    kernel = Kernel(FewDimensions, 3, kernel_device)
+    x, centroids = (part.to(dtype) for part in kernel.near_ties(70, 3000, 1e-8))
+    kernel.check(torch.cat([kernel.rows(500, seed=5).to(dtype), x], 1), centroids)
+
+
 def test_different_centroids_that_tie_lose_to_the_first(kernel):
     generator = torch.Generator().manual_seed(0)
     x, centroids = (torch.randint(3, (1, n, kernel.d), generator=generator).float() for n in (70, 150))

@@ -14,7 +14,7 @@ __device__ inline T team_sum(T value) {
   return value;
 }
 
-// The place of the set bit that has `rank` others below it.
+// The place of the set bit that has `rank` others below it, or 31 if there is none.
 __device__ inline u32 nth_bit(u32 bits, u32 rank) {
   u32 place = 0;
 #pragma unroll
@@ -41,7 +41,7 @@ struct DirectBound {
 
   // `length_squared` is that of the row in float32. It is not used if that is exact.
   __device__ DirectBound(const RowReader& reader, Work scale, float length_squared) : slack(0x1p-56f) {
-    if (!EXACT_IN_FLOAT) slack += 0x1p-21f * sqrtf(length_squared);
+    if (!EXACT_IN_FLOAT) slack += 1.01f * 0x1p-22f * sqrtf(length_squared);
     if (!WORK_IN_DOUBLE) slack += 0x1p-122f * ROOT_DIMS * float(max(reader.factor, scale));  // flushed subnormals
     if (COSINE) slack += (WORK_IN_DOUBLE ? 0x1p-48f : 0x1p-20f) * float(scale);              // the factor's rounding
   }

@@ -10,7 +10,7 @@ constexpr int THREADS = 32 * WARPS, GROUPS = 4096 / DIMS / GROUP, TILE = GROUPS 
 
 using Map = AffineMap<DIMS>;
 using Four = Vector<float, 4>;
-using Tile = Four[DIMS][GROUP / 4][GROUPS];  // lanes that look at different groups read different banks
+using Tile = Four[DIMS][GROUP / 4][GROUPS | 2];  // neighbouring groups, and a group's fours, are in different banks
 
 // Squared distances are compared as unsigned bits, which puts NaN last.
 struct Row {
@@ -34,21 +34,21 @@ struct Row {
 
   __device__ float limit() const { return bound.limit<DIMS>(__uint_as_float(best)); }
 
-  __device__ u32 square(const Tile& tile, int group, int member) const {
+  __device__ u32 square(const Tile& tile, int group, int four, int place) const {
     float sum = 0;
 #pragma unroll
     for (int dim = 0; dim < DIMS; ++dim) {
-      const Four four = tile[dim][member / 4][group];
-      const float difference = at[dim] - four.at[member % 4];
+      const Four values = tile[dim][four][group];
+      const float difference = at[dim] - values.at[place];
       sum = dim ? difference * difference + sum : difference * difference;
     }
     return __float_as_uint(sum);
   }
 
   __device__ void rank(const Tile& tile, int group) {
-    u32 least = square(tile, group, 0);
+    u32 least = square(tile, group, 0, 0);
 #pragma unroll
-    for (int member = 1; member < GROUP; ++member) least = min(least, square(tile, group, member));
+    for (int i = 1; i < GROUP; ++i) least = min(least, square(tile, group, i / 4, i % 4));
     second = min(second, max(best, least));
     if (least < best) best_group = group;
     best = min(best, least);
@@ -58,8 +58,8 @@ struct Row {
     const u32 within = __float_as_uint(limit());
     u32 tally = 0;  // of candidates, with the sum of their places below it
 #pragma unroll
-    for (int member = 0; member < GROUP; ++member)
-      if (square(tile, best_group, member) <= within) tally += 1 << 16 | member;
+    for (int i = 0; i < GROUP; ++i)
+      if (square(tile, best_group, i / 4, i % 4) <= within) tally += 1 << 16 | i;
     label = tally >> 16 == 1 ? int(first + best_group * GROUP + tally % GROUP) : -1;
   }
 
@@ -68,48 +68,67 @@ struct Row {
   }
 };
 
-__device__ inline void load_tile(Tile& tile, const Problem& problem, const Map& map, u32 first, int groups) {
+__device__ inline u32 groups_from(const Problem& problem, u32 first) {
+  return min((problem.k - first + GROUP - 1) / GROUP, u32(GROUPS));
+}
+
+// For the whole block.
+__device__ inline void load_tile(Tile& tile, const Problem& problem, const Map& map, u32 first) {
+  __syncthreads();
 #pragma unroll 4
-  for (u32 i = threadIdx.x; i < groups * GROUP * DIMS; i += THREADS) {
+  for (u32 i = threadIdx.x; i < groups_from(problem, first) * GROUP * DIMS; i += THREADS) {
     const u32 index = i / DIMS, dim = i % DIMS;
     const bool real = first + index < problem.k;
     const float value = centroid_in_float(map, problem.centroid(first)[real ? i : 0], dim);
     tile[dim][index % GROUP / 4][index / GROUP].at[index % 4] = real ? value : __uint_as_float(INFINITE_BITS);
   }
+  __syncthreads();
 }
 
-// The warp splits into as many teams as it has open rows, rounded up to a power of two. A team's lanes take different
-// centroids, and measure in float64 those within the row's limit.
-__device__ inline void settle(const Problem& problem, const Map& map, u32 first_row, u32 open, float own_limit) {
-  const u32 lane = threadIdx.x % 32, count = __popc(open), lanes = 32 >> (32 - __clz(count - 1));
-  const u32 team = lane >> highest_bit(lanes), member = lane & (lanes - 1), owner = nth_bit(open, min(team, count - 1));
-  const float limit = __shfl_sync(ALL_LANES, own_limit, owner);
-  const u32 row = first_row + owner;
-  Row point;
-  point.load(problem, map, row);
-  bool finite = true;
-#pragma unroll
-  for (int dim = 0; dim < DIMS; ++dim) finite &= is_finite(problem.coordinate(row, dim));
-
+// One lane's part in settling an open row. It gets its centroids in rising order.
+struct Finalists {
   Nearest nearest;
-  Centroid last[DIMS] = {};  // that this lane measured: a later copy of it cannot win
-#pragma unroll 2
-  for (u32 index = member; index < (finite && team < count ? problem.k : 0); index += lanes) {
-    Centroid centroid[DIMS];
-    float square = 0;
+  Centroid last[DIMS] = {};  // that was measured: a later copy of it cannot win
+
+  __device__ void add(const Problem& problem, u32 row, u32 index) {
     bool copy = nearest.index >= 0;
 #pragma unroll
     for (int dim = 0; dim < DIMS; ++dim) {
-      centroid[dim] = problem.centroid(index)[dim];
-      const float difference = point.at[dim] - centroid_in_float(map, centroid[dim], dim);
-      square += difference * difference;
-      copy &= bits_of(centroid[dim]) == bits_of(last[dim]);
+      copy &= bits_of(problem.centroid(index)[dim]) == bits_of(last[dim]);
+      last[dim] = problem.centroid(index)[dim];
     }
-    if (copy || (limit < LARGEST_LIMIT && square > limit)) continue;
-    nearest.measure<1>(problem, row, index, true);
-#pragma unroll
-    for (int dim = 0; dim < DIMS; ++dim) last[dim] = centroid[dim];
+    if (!copy) nearest.measure<1>(problem, row, index, true);
   }
+};
+
+// The warp splits into as many teams as it has open rows, rounded up to a power of two. A team's lanes take different
+// centroids, and measure in float64 those within the row's limit. With several tiles, the whole block must call it.
+__device__ inline void settle(Tile& tile, const Problem& problem, const Map& map, u32 first_row, u32 open,
+                              float own_limit) {
+  const u32 lane = threadIdx.x % 32, count = __popc(open), lanes = 32 >> (32 - __clz(max(count, 1u) - 1));
+  const u32 team = lane >> highest_bit(lanes), member = lane & (lanes - 1);
+  const u32 owner = nth_bit(open, team), row = first_row + owner;
+  const float limit = __shfl_sync(ALL_LANES, own_limit, owner);
+  const u32 within = limit < LARGEST_LIMIT ? __float_as_uint(limit) : ~0u;
+  Row point;
+  point.load(problem, map, row);
+  bool wanted = team < count;
+#pragma unroll
+  for (int dim = 0; dim < DIMS; ++dim) wanted &= is_finite(problem.coordinate(row, dim));
+
+  Finalists finalists;
+  for (u32 first = 0; first < problem.k; first += TILE) {
+    if (problem.k > TILE) load_tile(tile, problem, map, first);
+    const u32 size = wanted ? min(problem.k - first, u32(TILE)) : 0;
+    for (u32 place = 4 * member; place < size; place += 4 * lanes) {
+      u32 close = 0;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) close |= u32(point.square(tile, place / GROUP, place % GROUP / 4, i) <= within) << i;
+      for (close &= low_bits(size - place); close; close &= close - 1)
+        finalists.add(problem, row, first + place + lowest_bit(close));
+    }
+  }
+  Nearest nearest = finalists.nearest;
   for (u32 step = 1; step < lanes; step *= 2) nearest.take(nearest.of_lane(step));
   if (team < count && !member) problem.labels[row] = nearest.index;
 }
@@ -128,10 +147,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   for (int r = 0; r < ROWS; ++r) rows[r].load(problem, map, first_row + r * THREADS);
 
   for (u32 first = 0; first < problem.k; first += TILE) {
-    const int groups = min((problem.k - first + GROUP - 1) / GROUP, u32(GROUPS));
-    if (first) __syncthreads();
-    load_tile(tile, problem, map, first, groups);
-    __syncthreads();
+    const int groups = groups_from(problem, first);
+    load_tile(tile, problem, map, first);
 #pragma unroll
     for (Row& row : rows) row.best_group = -1;
 #pragma unroll 1
@@ -155,7 +172,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll 1
   for (int r = 0; r < ROWS; ++r) {
     const u32 open_lanes = __ballot_sync(ALL_LANES, open >> r & 1);
-    if (open_lanes) settle(problem, map, first_row / 32 * 32 + r * THREADS, open_lanes, limits[0]);
+    if (problem.k > TILE ? __syncthreads_or(open_lanes) : open_lanes)
+      settle(tile, problem, map, first_row / 32 * 32 + r * THREADS, open_lanes, limits[0]);
 #pragma unroll
     for (int i = 1; i < ROWS; ++i) limits[i - 1] = limits[i];  // an index would move them to local memory
   }
