@@ -21,6 +21,18 @@ def test_k_means(architecture, case):
 
 @pytest.mark.parametrize(
     ("architecture", "cases"),
+    on_every_card(
+        "128,float16,float32",
+        "3,float32,float64 768,bfloat16,float64 96,uint8,float64 4096,float64,float64",
+        in_ci=[(75, "128,float16,float32")],
+    ),
+)
+def test_nearest(architecture, cases):
+    check_compile_script("compile_nearest.py", architecture, *cases.split())
+
+
+@pytest.mark.parametrize(
+    ("architecture", "cases"),
     on_every_card("usual", "narrow", "unpooled extremes mixed", in_ci=[(75, "narrow"), (120, "usual")]),
 )
 def test_embeddings(architecture, cases):

@@ -1,10 +1,10 @@
-"""The two steps of Lloyd's algorithm, for callers who write their own loop."""
+"""The two steps of Lloyd's algorithm, for callers who write their own loop, and the nearest k centroids."""
 
 import torch
 
 from kernelproof._utils.arrays import Array, Device
-from kernelproof._utils.validation import check_flag
-from kernelproof.kmeans import dispatch
+from kernelproof._utils.validation import check_flag, check_integer
+from kernelproof.kmeans import dispatch, neighbours
 from kernelproof.kmeans.inputs.points import Points, centre_dtype_of
 from kernelproof.kmeans.inputs.stats import inverse_norms, is_cosine
 from kernelproof.kmeans.inputs.validation import (
@@ -56,6 +56,51 @@ def assign(
     return kind.result(
         dispatch.assign(Points(values, None, inverse_norms(values) if cosine else None), centres, bool(exact))
     )
+
+
+def nearest(
+    x: Array, centroids: Array, k: int, *, metric: str = "euclidean", device: Device = None
+) -> tuple[Array, Array]:
+    """Each row's nearest k centroids with their distances, in float64's order, and the lowest index first on a tie.
+
+    No N × K matrix is made. With k = 1 the indices are the labels of `assign`.
+
+    Parameters
+    ----------
+    x : array of shape [N, d] or [B, N, d]
+        The points: torch, NumPy or CuPy, or anything that NumPy can read.
+    centroids : array of shape [K, d] or [B, K, d]
+        One that is not finite is never chosen.
+    k : int
+        How many for each row: from 1 to K, and at most 1,024.
+    metric : {"euclidean", "cosine"}, default "euclidean"
+        "cosine" compares directions. Its distances are between unit vectors, so their square is 2 - 2 cos.
+    device : str, int or torch.device, optional
+        Where to work. None is x's GPU or, for data on the host, the GPU if there is one.
+
+    Returns
+    -------
+    distances : array of shape [N, k] or [B, N, k]
+        Not squared. float64 for float64 or integer `x`, and otherwise float32. NaN where the index is -1.
+    indices : int32 array of the same shape
+        -1 for a row that is not finite, and at the end if fewer than k centroids are finite.
+        Both are the same kind of array as `x`, on its device.
+
+    Examples
+    --------
+    >>> distances, indices = nearest([[1], [6]], [[0], [10], [2]], 2)
+    >>> distances.tolist(), indices.tolist()
+    ([[1.0, 1.0], [4.0, 4.0]], [[0, 2], [1, 2]])
+    """
+    cosine = is_cosine(metric)
+    values, kind = validate_values(x, device)
+    centres = validate_centroids(centroids, values, kind)
+    check_integer("k", k, 1, neighbours.MAX_NEIGHBOURS)
+    if k > centres.shape[1]:
+        raise ValueError(f"k is {k:,}, but there are only {centres.shape[1]:,} centroids")
+    points = Points(values, None, inverse_norms(values) if cosine else None)
+    indices, distances = neighbours.nearest(points, centres, int(k))
+    return kind.result(distances), kind.result(indices)
 
 
 def update(
