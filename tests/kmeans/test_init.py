@@ -73,7 +73,7 @@ def test_groups_are_found_at_scales_far_apart(device, copies):
 
 
 def test_problems_initialized_in_groups_keep_their_own_rows_and_weights(device, monkeypatch):
-    monkeypatch.setattr(plusplus, "GROUP_ELEMENTS", 2 * 30 * 30)
+    monkeypatch.setattr(plusplus, "GROUP_ELEMENTS", 2 * 30 * 48)
     x, weights = gaussian(5, 30, 3), torch.arange(30) // 4 == torch.arange(5)[:, None]
     for rows, weighted, centres in zip(x, weights, initial_centres(x, 4, device, weights=weights), strict=True):
         assert rows_of(centres) == rows_of(rows[weighted])
@@ -98,24 +98,3 @@ def test_as_good_as_scikit_learn(device, x, k, seeds):
         for trials in (None, 1)
     )
     assert np.median(ours) < (1.1 if seeds > 1 else 1.03) * np.median(greedy) < np.mean(plain)
-
-
-@pytest.mark.parametrize(("size", "steps", "trials", "shrink"), [(1, 1, 2, 4), (37, 40, 5, 1024), (2048, 6, 16, 4)])
-def test_the_kernel_picks_as_the_cpu_does(device, size, steps, trials, shrink):
-    triton = pytest.importorskip("triton")
-    if (device.type == "cpu") != triton.knobs.runtime.interpret:
-        pytest.skip("Triton runs on either the GPU or its interpreter")
-    from kernelproof.kmeans.cuda import selection
-
-    rng = np.random.default_rng(size)
-    most = plusplus.SUBSAMPLE_COST // size
-    costs = rng.integers(most, size=(3, size)) * (rng.random((3, size)) < [[1], [0], [0.5]])
-    pair_costs = rng.integers(4 * most, size=(3, size, size)) * ~np.eye(size, dtype=bool)
-    draws = rng.integers(2**31, size=(3, steps, trials))
-    draws[0, 0], draws[2, 0] = 2**31 - 1, 0
-    arguments = [torch.from_numpy(array).int() for array in (costs, pair_costs, draws)]
-
-    picks, counts = selection.select_greedily(*(tensor.to(device) for tensor in arguments), shrink)
-    expected_picks, expected_counts = plusplus.select_greedily(*arguments, shrink)
-    assert (picks.tolist(), counts.tolist()) == (expected_picks.tolist(), expected_counts.tolist())
-    assert counts[0] > counts[1] == 0

@@ -7,7 +7,6 @@ import sys
 
 import compile_only
 import torch
-import triton
 from compile_only import untouched
 
 from kernelproof.kmeans.cuda import selection
@@ -16,8 +15,7 @@ from kernelproof.kmeans.cuda.update import full
 from kernelproof.kmeans.inputs.points import Points
 
 card = compile_only.pretend(int(sys.argv[1]))
-if triton.__version__.startswith("3.9."):  # it keeps two values on the stack, where earlier releases keep none
-    card.allowed_spills["select_centres"] = 8
+card.allowed_spills["assign_few_centroids"] = 192  # addresses, which wait outside the loops over centroids
 if card.architecture == 100:  # 256 scores a row leave tensor memory at once, after the loop of products
     card.allowed_spills["rank"] = 512
 if card.architecture >= 100 or card.slow_float64:  # ptxas trades a few words for one more resident block
@@ -32,15 +30,16 @@ def kernels_after(batch, n, k, d, dtype, *cosine):
     steps.iterate([0])
     full.means(points, steps.labels, steps.centroids)
     steps.squared_distances()
-    selection.select_greedily(
-        *(torch.empty(batch, min(n, 2048), min(k, 16), dtype=torch.int32) for _ in range(3)), shrink=4
-    )
+    costs = torch.empty(batch, min(n, 2048), dtype=torch.int32)
+    pair_costs = selection.pair_costs(torch.empty(*costs.shape, int(d)), costs.double())
+    selection.select_centres(costs, pair_costs, costs.new_empty(batch, 1, min(k, 16)), shrink=4)
     return len(card.compiled), len(card.programs)
 
 
 for case in sys.argv[2:]:
-    first = kernels_after(1, 1000, 10, *case.split(","))
+    kernels_after(1, 1000, 10, *case.split(","))  # few centroids have a kernel of their own
+    first = kernels_after(1, 1000, 1000, *case.split(","))
     assert min(first) > 0
     around_one_sorting_pass = [(1, 100_001, k) for k in (6143, 6144, 8192, 8193)]
-    for sizes in [(1, 1, 1), (1, 1024, 16), (3, 999, 129), (1, 3_000_001, 2), *around_one_sorting_pass]:
+    for sizes in [(1, 1, 1), (1, 1024, 16), (1, 300, 256), (3, 999, 129), (1, 3_000_001, 2), *around_one_sorting_pass]:
         assert kernels_after(*sizes, *case.split(",")) == first, sizes

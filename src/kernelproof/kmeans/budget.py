@@ -12,7 +12,7 @@ from kernelproof.gpu.jit import ceil_div
 from kernelproof.kmeans.chunked.dataset import Plan
 from kernelproof.kmeans.chunked.pipeline import STAGES
 from kernelproof.kmeans.init import plusplus
-from kernelproof.kmeans.inputs.points import centre_dtype_of
+from kernelproof.kmeans.inputs.points import MAX_ROWS, centre_dtype_of
 from kernelproof.kmeans.inputs.source import Source
 from kernelproof.kmeans.inputs.stats import BLOCK_ELEMENTS
 
@@ -80,6 +80,7 @@ class _MemoryEstimate:
         self._on_gpu = device.type == "cuda"
         self._there = self._on_gpu and source.kind.device == device
         sets, self.subsample = [(self._batch, work.k)], 0  # problems, and the centres of each
+        self._coreset = 0  # in chunks, it stays beside x
         if work.plusplus:  # the subsample's scratch is used between passes, when no chunk is held
             # A shard's subsample is drawn from all the ranks' rows, however few this rank has.
             size, group = plusplus.subsample_shape(max(self._n, plusplus.MAX_SUBSAMPLE * work.chunked), work.k, d)
@@ -87,6 +88,9 @@ class _MemoryEstimate:
             self.subsample = 4 * rows * size + 8 * min(rows * size, BLOCK_ELEMENTS) + 8 * BLOCK_COPIES * rows * (d + 2)
             if work.k * plusplus.MIN_ROWS_PER_CENTRE > size:  # then the subsample's rows serve as centres
                 sets.append((rows // size, size))
+            problems, all_rows = rows // size, MAX_ROWS if work.chunked else self._n
+            row_bytes = (1 + work.chunked) * d * source.dtype.itemsize + CHUNK_ROW_BYTES
+            self._coreset = problems * plusplus.coreset_rows(problems, all_rows, work.k, d) * row_bytes
         self._centres = max(problems * k * (d + 1) * 8 for problems, k in sets)
         padded = max(problems * ceil_div(k, 128) * 128 for problems, k in sets) * ceil_div(d, 64) * 64
         self._packed = 2 * padded * self._on_gpu
@@ -97,7 +101,8 @@ class _MemoryEstimate:
         copies = 1 if in_pieces else (not self._there) + (not self._source.read_in_place)
         working = ROW_BYTES + CHUNK_ROW_BYTES * self._work.chunked
         centre_copies = CHUNK_CENTRE_COPIES if self._work.chunked else CENTRE_COPIES
-        return self.for_rows(self._n, copies, working) + self._scratch(self._n, centre_copies) + self.subsample
+        scratch = self._scratch(self._n, centre_copies) + self.subsample + self._coreset
+        return self.for_rows(self._n, copies, working) + scratch
 
     def chunked(self, rows: int) -> int:
         copies = 1 if self._there else STAGES + 1  # one more for a part that is converted on its way

@@ -37,10 +37,24 @@ __device__ inline u32 warp_inclusive_sum(u32 value) {
   return value;
 }
 
+__device__ inline u32 warp_sum(u32 value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_add_sync(ALL_LANES, value);
+#else
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
+  return value;
+#endif
+}
+
 __device__ inline u32 warp_min(u32 value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_min_sync(ALL_LANES, value);
+#else
 #pragma unroll
   for (int step = 1; step < 32; step *= 2) value = min(value, __shfl_xor_sync(ALL_LANES, value, step));
   return value;
+#endif
 }
 
 struct Sums {

@@ -11,8 +11,8 @@ from kernelproof.gpu.ranks import Ranks
 from kernelproof.kmeans import dispatch
 from kernelproof.kmeans.chunked import pipeline
 from kernelproof.kmeans.inputs import stats
-from kernelproof.kmeans.inputs.dataset import Dataset, RowWork
-from kernelproof.kmeans.inputs.points import Points, centre_dtype_of
+from kernelproof.kmeans.inputs.dataset import Dataset, InMemoryDataset, RowWork
+from kernelproof.kmeans.inputs.points import MAX_SUBSAMPLE, Points, centre_dtype_of
 from kernelproof.kmeans.inputs.source import ArraySource, Source, spans
 from kernelproof.kmeans.inputs.stats import one_cluster
 
@@ -28,7 +28,7 @@ class ChunkedDataset(Dataset):
     def __init__(
         self, source: Source, weights: torch.Tensor | None, cosine: bool, device: torch.device, plan: Plan
     ) -> None:
-        self._kind, self._chunk_rows, self._checked = source.kind, plan.chunk_rows, False
+        self._kind, (self._resident, self._chunk_rows), self._checked = source.kind, plan, False
         self._streamed = not plan.resident and source.kind.device.type == "cpu" and not source.sparse
         self._source = ArraySource(pipeline.load(source, device)) if plan.resident else source
         self.device, self.row_device = device, self._source.kind.device
@@ -106,6 +106,14 @@ class ChunkedDataset(Dataset):
         part._source, part.shape = self._source.problems(span), (batch, *self.shape[1:])
         part.weights = None if self.weights is None else self.weights[span]
         return part
+
+    def subset(self, rows: torch.Tensor) -> Dataset:
+        values = self._fetch(self._source.take, rows, self.dtype, self.shape[2])
+        chunk_rows = max(self._chunk_rows, MAX_SUBSAMPLE)  # a small shard's chunks are no longer than itself
+        if not self._resident and rows.shape[1] > chunk_rows:
+            return ChunkedDataset(ArraySource(values), None, self.cosine, self.device, Plan(False, chunk_rows))
+        values = values.to(self.device)
+        return InMemoryDataset(Points(values, None, stats.inverse_norms(values) if self.cosine else None))
 
     def values_at(self, rows: torch.Tensor) -> torch.Tensor:
         return self._fetch(self._source.take, rows, self.dtype, self.shape[2]).to(self.device)

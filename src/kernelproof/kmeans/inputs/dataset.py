@@ -84,6 +84,10 @@ class Dataset(ABC):
     def problems(self, span: slice) -> "Dataset": ...
 
     @abstractmethod
+    def subset(self, rows: torch.Tensor) -> "Dataset":
+        """A copy of the rows with these numbers [B, M], without weights. Each rank gets all of it, to work on alone."""
+
+    @abstractmethod
     def map_rows(self, work: RowWork, *dtypes: torch.dtype, tail: tuple[int, ...] = ()) -> tuple[torch.Tensor, ...]:
         """What `work` finds for each of this rank's rows: a tensor [B, local_rows, *tail] of each dtype."""
 
@@ -133,6 +137,10 @@ class InMemoryDataset(Dataset):
     def problems(self, span: slice) -> Dataset:
         per_row = (None if part is None else part[span] for part in (self.weights, self.points.inverse_norms))
         return InMemoryDataset(Points(self.points.values[span], *per_row))
+
+    def subset(self, rows: torch.Tensor) -> Dataset:
+        inverse_norms = None if self.points.inverse_norms is None else self.gather(self.points.inverse_norms, rows)
+        return InMemoryDataset(Points(self.values_at(rows), None, inverse_norms))
 
     def map_rows(self, work: RowWork, *dtypes: torch.dtype, tail: tuple[int, ...] = ()) -> tuple[torch.Tensor, ...]:
         return work(self.points)
