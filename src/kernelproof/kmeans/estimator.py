@@ -181,7 +181,7 @@ class KMeans(Clusterer):
         if weights is not None or ranks.group is not None:
             totals = ranks.sum(minibatch.cluster_weights(best.labels, weights, options.k))
             used = ranks.sum(used.int())
-        warn_of_unused_clusters(used.count_nonzero(1).tolist(), options.k, kind.batched)
+        warn_of_unused_clusters(used.cpu().numpy(), options.k, kind.batched)
 
         results = kind.result(best.centroids), kind.result(best.labels), _per_problem(best.inertia, kind)
         self.n_iter_ = kind.result(torch.tensor(best.n_iter, device="cpu")) if kind.batched else best.n_iter[0]

@@ -117,14 +117,15 @@ def warn_of_idle_options(model: Any) -> None:
         warnings.warn("algorithm='elkan' doesn't make sense for a single cluster", RuntimeWarning, 4)
 
 
-def warn_of_unused_clusters(counts: list[int], k: int, batched: bool) -> None:
-    """`counts` are each problem's clusters with a row."""
-    if (fewest := min(counts)) < k:
+def warn_of_unused_clusters(used: np.ndarray, k: int, batched: bool) -> None:
+    """`used` is [B, K], and zero for a cluster without a row."""
+    if not used.all():
+        counts = np.count_nonzero(used, axis=1)
         message = (
-            f"Number of distinct clusters ({fewest}) found smaller than n_clusters ({k}). "
+            f"Number of distinct clusters ({counts.min()}) found smaller than n_clusters ({k}). "
             "Possibly due to duplicate points in X."
         )
-        which = f" Problem {counts.index(fewest)} has the fewest." if batched else ""
+        which = f" Problem {counts.argmin()} has the fewest." if batched else ""
         warnings.warn(message + which, ConvergenceWarning, 4)
 
 

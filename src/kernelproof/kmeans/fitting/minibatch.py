@@ -86,7 +86,7 @@ def _best_start(data: Dataset, initializer: Initializer, exact: bool) -> torch.T
         for _ in range(1, initializer.count):
             inertia = data.inertia(centres := initializer.draw(), exact)
             best, least = centres.where((inertia < least)[:, None, None], best), least.minimum(inertia)
-    return data.ranks.broadcast(best)
+    return data.ranks.broadcast(best.clone())
 
 
 def _rounded(means: torch.Tensor, previous: torch.Tensor, cosine: bool) -> torch.Tensor:

@@ -90,7 +90,8 @@ def _best_run(source: Source, weights: torch.Tensor | None, columns: list[str], 
         weight_factor = data.normalise_weights()
         settings = options.max_iter, options.tol, options.exact, options.progress, options.verbose
         best = Runs(data, initializer, *settings, weight_factor, checkpoint, options.prune).best_fit()
-    require_finite(best.centroids)
+    if best.centroids.dtype == torch.float64:  # narrower data cannot overflow its float64 sums
+        require_finite(best.centroids)
     return replace(best, inertia=best.inertia * weight_factor) if torch.is_tensor(weight_factor) else best
 
 

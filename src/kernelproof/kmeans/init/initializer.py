@@ -56,7 +56,7 @@ class Initializer:
             self._rng.bit_generator.state = state
 
     def draw(self) -> torch.Tensor:
-        """The next run's initial centres, [B, K, d]."""
+        """The next run's initial centres, [B, K, d]. They may be the caller's own memory."""
         data, kind, init = self._data, self._source.kind.numbered(), self._init
         if isinstance(init, str):
             initial = METHODS[init](data, self._k, self._rng)
@@ -65,7 +65,7 @@ class Initializer:
             if data.cosine:
                 raise_for_rows((given == 0).all(2), kind, "the cosine metric needs a direction, but init is zero")
                 given = reference.unit_rows(given)
-            initial = given.to(data.centre_dtype, copy=True)
+            initial = given.to(data.centre_dtype)
             stats.check_finite(initial, kind, f"init, as {data.centre_dtype},")
         compares_squares = self.count > 1 or (isinstance(init, str) and init == "k-means++")
         if compares_squares and initial.dtype == torch.float64 and not data.cosine:
