@@ -16,8 +16,8 @@ constexpr bool SPLIT = sizeof(Work) < sizeof(Stored);
 // A packed tile has TILE vectors, as [DIMS / PIECE, TILE] pieces of fp16.
 constexpr int PIECE = 8, SLICE = 32, SLICES = DIMS / SLICE, TILE_PIECES = DIMS / PIECE * TILE;
 
-// A score is within PRODUCT_ERROR |u| |w| + NORM_ERROR |w|²/2 of the truth. The first has the rounding of two unit vectors
-// to fp16, their underflow, the tensor cores' sum, and a few roundings in fp32. The second has the sum that gave |w|.
+// A score is within PRODUCT_ERROR |u| |w| + NORM_ERROR |w|²/2 of the truth. The first has the rounding of two unit
+// vectors to fp16, their underflow, the tensor cores' sum and a few roundings in fp32; the second, the sum in |w|.
 constexpr float PRODUCT_ERROR = 1.01f * (0x1p-10f + 0x1p-18f + (DIMS + 32) * 0x1p-23f);
 constexpr float NORM_ERROR = (DIMS / 4 + 32) * 0x1p-23f;
 // Lengths are cut off here, so that scores stay finite. For a much shorter point that keeps them lower bounds.
