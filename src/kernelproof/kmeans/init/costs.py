@@ -11,7 +11,7 @@ from kernelproof.gpu.ranks import Ranks
 from kernelproof.kmeans import dispatch
 from kernelproof.kmeans.inputs import stats
 from kernelproof.kmeans.inputs.dataset import Dataset
-from kernelproof.kmeans.inputs.points import Points
+from kernelproof.kmeans.inputs.points import MAX_SUBSAMPLE, Points
 
 EXACT_SUM = 2**52  # float64 adds whole numbers exactly up to twice this
 CORESET_SHRINK = 2  # a coreset is spent when its cost has fallen by this factor
@@ -41,8 +41,11 @@ class Costs:
 
     def draw(self, count: int, rng: np.random.Generator) -> torch.Tensor:
         """Row numbers [B, count], each from its own equal share of the cost. Any row if a problem has no cost."""
-        strata = (np.arange(count) + rng.random((len(self.nearest), count))) / count
-        return _rows_at(self.data, self.masses(self.nearest.clone()), strata)
+        offsets = _beside(self.data, rng.random((len(self.nearest), min(count, MAX_SUBSAMPLE))))
+        strata = torch.arange(count, device=offsets.device)
+        if count > MAX_SUBSAMPLE:  # the host would take longer over a number for each than the GPU over a pass
+            offsets = offsets[:, strata % MAX_SUBSAMPLE]
+        return self.data.rows_at_quantiles(self.masses(self.nearest.clone()), offsets.add_(strata).div_(count))
 
     def has_cost(self, rows: torch.Tensor) -> torch.Tensor:
         """For drawn rows, false only in a problem that has no cost left."""
@@ -85,7 +88,8 @@ class Coreset(Costs):
 
 
 def draw_by_weight(data: Dataset, weights: torch.Tensor, quantiles: np.ndarray) -> torch.Tensor:
-    return _rows_at(data, quantize(weights.clone(), EXACT_SUM // len(weights), data.ranks), quantiles)
+    masses = quantize(weights.clone(), EXACT_SUM // len(weights), data.ranks)
+    return data.rows_at_quantiles(masses, _beside(data, quantiles))
 
 
 def quantize(masses: torch.Tensor, total: int, ranks: Ranks) -> torch.Tensor:
@@ -93,8 +97,9 @@ def quantize(masses: torch.Tensor, total: int, ranks: Ranks) -> torch.Tensor:
     return masses.div_(ranks.sum(masses.sum(1, keepdim=True))).nan_to_num_(nan=0).mul_(total).floor_()
 
 
-def _rows_at(data: Dataset, masses: torch.Tensor, quantiles: np.ndarray) -> torch.Tensor:
-    return data.rows_at_quantiles(masses, torch.from_numpy(quantiles).to(masses.device, non_blocking=True))
+def _beside(data: Dataset, array: np.ndarray) -> torch.Tensor:
+    """Without waiting for the work that is queued."""
+    return torch.from_numpy(array).to(data.row_device, non_blocking=True)
 
 
 def _measure(data: Dataset, centres: torch.Tensor) -> tuple[torch.Tensor, ...]:

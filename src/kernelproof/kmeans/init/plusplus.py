@@ -103,7 +103,7 @@ def _rounds_on_coreset(
             # Earlier centres change no distance, and take the places of any picks that were not made.
             made = (used < picks.counts[:, None])[..., None].to(earlier.device)
             coreset.add_centres(coreset.data.values_at(picks.rows).where(made, earlier[:, : len(used)]))
-            spent, subsample = coreset.is_spent(), _Subsample(coreset, size, True, rng)
+            subsample, spent = _Subsample(coreset, size, True, rng), coreset.is_spent()
             if not (done := _least(counts)) or spent:
                 break
     return Picks(drawn.gather(1, rows.to(drawn.device)), counts.to(drawn.device))
