@@ -18,7 +18,7 @@ Raw: TypeAlias = "str | Sequence[Raw] | None"  # a value before it has a type; o
 
 TEXT_PARAMETERS = ("corpus", "multilingual", "chinese")  # each names a text file
 VECTORS_PARAMETER = "vectors"  # names a file of vectors, or a list of them
-MODELS = ("model", "embeddings", "vocabularies")  # each names a folder, or a model on the hub
+MODELS = ("model", "embeddings", "encoder", "vocabularies")  # each names a folder, or a model on the hub
 _FILES = (*TEXT_PARAMETERS, VECTORS_PARAMETER)  # in any notebook, since the runner opens these
 _PATHS = (*_FILES, "files", "rank_files", "folder", "authors_code", "kept_ids", "indices")
 

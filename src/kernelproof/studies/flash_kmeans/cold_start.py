@@ -34,7 +34,7 @@ def import_ours() -> Calls:
 
     return Calls(
         lambda x, c: assign(x, c, device=x.device),
-        lambda x, c: KMeans(c.shape[1], c, max_iter=3, tol=None, device=x.device).fit(x),
+        lambda x, c: KMeans(c.shape[1], c, max_iter=3, tol=None, device=x.device, prune=False).fit(x),
     )
 
 

@@ -232,6 +232,11 @@ def draw_iteration(results: Results) -> Figure | None:
     return bar_panels(summary, "ms an iteration", log=True, mark=mark)
 
 
+def draw_fits(table: str, results: Results) -> Figure | None:
+    samples = results.tables[table]
+    return None if samples.empty else bar_panels(milliseconds(samples, "case"), "ms a fit", log=True)
+
+
 def draw_map(results: Results) -> Figure | None:
     gains = results.tables["map"]
     if gains.empty:

@@ -5,13 +5,14 @@ from collections.abc import Callable
 import torch
 
 CHECKED_CLUSTERS = 16
+BLOCK_ON_A_GPU, BLOCK_ON_A_CPU = 2**25, 2**19  # float64 values in a temporary
 OUR_CENTRES = torch.float32  # the precision in which ours are checked, for fp16 data too
 
 
 def nearest(x: torch.Tensor, centroids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """For x [N, d] and centroids [K, d]: each row's least squared distance, and the first centroid at it."""
     centres = centroids.double()
-    step = max(1, (2**25 if x.is_cuda else 2**19) // centres.numel())
+    step = max(1, (BLOCK_ON_A_GPU if x.is_cuda else BLOCK_ON_A_CPU) // centres.numel())
     least = centres.new_empty(len(x))
     labels = torch.empty(len(x), dtype=torch.long, device=x.device)
     for start in range(0, len(x), step):
@@ -50,6 +51,41 @@ class LabelCheck:
 
     def _centres(self, labels: torch.Tensor) -> torch.Tensor:
         return self._centroids.gather(1, labels[..., None].expand(-1, -1, self._centroids.shape[2]))
+
+
+class Distances:
+    """From every row of x [B, N, d] to its nearest centre, for data too large for `nearest`.
+
+    A float64 matrix product proposes the centre, and its distance is then summed from differences. So a label that
+    counts as wrong is wrong, and only one within that product's rounding of the nearest can pass unseen.
+    """
+
+    def __init__(self, x: torch.Tensor, centres: torch.Tensor) -> None:
+        self._x, self._centres = x, centres.double()
+        self._step = max(1, (BLOCK_ON_A_GPU if x.is_cuda else BLOCK_ON_A_CPU) // max(centres.shape[1:]))
+        self._least = self._to(torch.stack(list(map(self._proposed, x, self._centres))))
+        self.inertia = float(self._least.sum())
+
+    def wrong(self, labels: torch.Tensor) -> int:
+        """As in `LabelCheck`."""
+        chosen, (_, k, d) = labels.to(self._x.device).long(), self._centres.shape
+        close = self._to(chosen.clamp(0, k - 1)) <= self._least * (1 + d * 2.0**-52)
+        return int((~close | (chosen < 0) | (chosen >= k)).sum())
+
+    def _proposed(self, x: torch.Tensor, centres: torch.Tensor) -> torch.Tensor:
+        """Never a centre that has overflowed, while there is another."""
+        origin, usable = x[: self._step].double().median(0).values, centres.isfinite().all(1)
+        centres = (centres - origin).where(usable[:, None], 0)
+        norms = centres.square().sum(1).where(usable, torch.inf)
+        return torch.cat([norms.addmm(rows - origin, centres.T, alpha=-2).argmin(1) for rows in x.split(self._step)])
+
+    def _to(self, labels: torch.Tensor) -> torch.Tensor:
+        found = [
+            (rows - centres[chosen]).square_().sum(1)
+            for x, centres, own in zip(self._x, self._centres, labels, strict=True)
+            for rows, chosen in zip(x.split(self._step), own.split(self._step), strict=True)
+        ]
+        return torch.cat(found).view(labels.shape)
 
 
 class RoundingCheck:

@@ -1,1 +1,1 @@
-"""What notebooks 20 to 25 check and time."""
+"""What notebooks 20 to 26 check and time."""

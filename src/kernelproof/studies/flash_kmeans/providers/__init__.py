@@ -8,6 +8,7 @@ from kernelproof.studies.flash_kmeans.providers.gpu_peers import (
     FastPytorchKMeans,
     Flashlib,
     FlashlibCute,
+    FlashlibTriton,
 )
 from kernelproof.studies.flash_kmeans.providers.host_peers import FaissCpu, FaissGpu, ScikitLearn
 from kernelproof.studies.flash_kmeans.providers.paper import (
@@ -34,6 +35,7 @@ __all__ = [
     "FlashKMeans",
     "Flashlib",
     "FlashlibCute",
+    "FlashlibTriton",
     "KMeansProvider",
     "Lloyd",
     "Materialised",

@@ -10,7 +10,7 @@ from torch import Tensor
 from kernelproof import kmeans
 from kernelproof.kmeans import budget
 from kernelproof.kmeans.inputs.points import Points
-from kernelproof.kmeans.inputs.source import Source
+from kernelproof.kmeans.inputs.source import ArraySource
 from kernelproof.lab import Provider, Suite, Unavailable, style
 from kernelproof.lab.results import provenance
 from kernelproof.studies.flash_kmeans import cold_start
@@ -50,6 +50,7 @@ class KMeansProvider(Provider):
     torch_memory = True  # whether torch's allocator sees all that it takes on the GPU
     own_clock = False  # whether its `Fit.log` times each iteration. That needs `timed_alone`
     close_to_ours = False  # in speed, so that the comparison needs more samples
+    takes_batches = True  # of several problems
     autotunes = False
     departures: Sequence[str] = ()  # what holds its assignment back on this card, once it is loaded
 
@@ -97,10 +98,13 @@ class KMeansProvider(Provider):
 
 
 class Ours(KMeansProvider):
+    """Its fits are unpruned by default, unlike `KMeans`, so that every iteration is the paper's work."""
+
     name, cold_import = style.OURS, staticmethod(cold_start.import_ours)
 
-    def __init__(self, exact: bool = True, **options: Any) -> None:
+    def __init__(self, exact: bool = True, prune: bool = False, **options: Any) -> None:
         self.name, self.exact = style.OURS if exact else style.OURS_INEXACT, exact
+        self.prune = prune
         super().__init__(**options)
 
     def assign(self, x: Tensor, c: Tensor) -> Call:
@@ -117,26 +121,29 @@ class Ours(KMeansProvider):
         return kmeans.update(x, labels, c, device=_stay(x))
 
     def fit(self, x: Tensor, start: Tensor, iterations: int) -> Fit:
-        model = kmeans.KMeans(start.shape[1], start, max_iter=iterations, tol=None, device=_stay(x), exact=self.exact)
-        model.fit(x)
+        model = self._estimator(start.shape[1], start, max_iter=iterations, device=_stay(x)).fit(x)
         return Fit(model.cluster_centers_, model.labels_, int(torch.as_tensor(model.n_iter_).min()), final_labels=True)
 
     def seeded_fit(self, x: Tensor, k: int, seed: int, init: str, iterations: int) -> kmeans.KMeans:
+        """With the defaults that a user gets."""
         return kmeans.KMeans(k, init, max_iter=iterations, random_state=seed, device=x.device, exact=self.exact).fit(x)
 
     def stream(self, x: Tensor, start: Tensor, seed: int) -> Lloyd:
         """Under a memory limit with room for the centres but not for the data, however large the card."""
         k, d = start.shape
         limit = max(x.nbytes, 2 * budget.CHUNK_CENTRE_COPIES * 8 * (k + 16) * (d + 16))  # padded
-        while budget.plan(Source(x), start.device, limit, budget.Work(k)).resident:
+        while budget.plan(ArraySource(x), start.device, limit, budget.Work(k)).resident:
             limit -= limit // 16
-        model = kmeans.KMeans(k, start, tol=None, device=start.device, memory_limit=limit, exact=self.exact)
+        model = self._estimator(k, start, device=start.device, memory_limit=limit)
 
         def fit(iterations: int) -> Fit:
             model.set_params(max_iter=iterations).fit(x)
             return Fit(model.cluster_centers_[None], model.labels_[None], model.n_iter_, final_labels=True)
 
         return fit
+
+    def _estimator(self, k: int, start: Tensor, **options: Any) -> kmeans.KMeans:
+        return kmeans.KMeans(k, start, tol=None, exact=self.exact, prune=self.prune, **options)
 
 
 def depart_for_card(suite: Suite) -> None:

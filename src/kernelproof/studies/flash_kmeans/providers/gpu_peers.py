@@ -45,6 +45,12 @@ class Flashlib(KMeansProvider):
         return Fit(centres, labels, done)
 
 
+class FlashlibTriton(Flashlib):
+    """flashlib held to Triton, for a fit that is also timed on CuTe, which may be its default."""
+
+    name, backend = f"{style.FLASHLIB} (Triton)", "triton"
+
+
 class FlashlibCute(Flashlib):
     """flashlib forced onto its Hopper kernel.
 
@@ -123,7 +129,7 @@ class CuVS(KMeansProvider):
     """cuML's `KMeans` calls this. It works in fp32, the narrowest type that it takes, on data that is on the GPU."""
 
     name, requires = f"{style.CUML} (cuVS)", (("cuvs", installed("cuvs-cu13", "cuvs-cu12", "cuvs")),)
-    needs_gpu, timed_alone, torch_memory = True, True, False
+    needs_gpu, timed_alone, torch_memory, takes_batches = True, True, False, False
 
     def load(self, device: torch.device) -> None:
         memory = import_module("rmm.mr")  # without a pool, every iteration waits for cudaMalloc and cudaFree
@@ -134,6 +140,18 @@ class CuVS(KMeansProvider):
     def convert(self, values: Tensor) -> Tensor:
         (problem,) = values
         return problem.float()
+
+    def assign(self, x: Tensor, c: Tensor) -> Call:
+        rows, centres = self.convert(x), self.convert(c)
+        parameters, labels = self._peer.KMeansParams(n_clusters=len(centres)), x.new_empty(len(rows), dtype=torch.int32)
+
+        def predict() -> Tensor:
+            cold_start.synchronize(rows.device)
+            self._peer.predict(parameters, rows, centres, labels=labels, resources=self._resources)
+            self._resources.sync()
+            return labels[None]
+
+        return predict
 
     def fit(self, rows: Tensor, start: Tensor, iterations: int) -> Fit:
         options = {"n_clusters": len(start), "init_method": "Array", "n_init": 1, "tol": 1e-30}  # it refuses tol=0

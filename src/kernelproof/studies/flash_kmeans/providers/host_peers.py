@@ -18,7 +18,7 @@ _BLOCK = 2**26  # values that are widened at once
 class HostProvider(KMeansProvider):
     """It works on one problem, in fp32 in host memory."""
 
-    timed_alone, torch_memory = True, False
+    timed_alone, torch_memory, takes_batches = True, False, False
     host_copies = 1.25  # of the points, that a fit holds
 
     def convert(self, values: Tensor) -> Any:
