@@ -7,7 +7,6 @@ from doc_blocks.verdicts import CLAIM_COLUMNS, COMPARISON_COLUMNS, source
 from kernelproof.lab.claims.findings import conditions, plain_verdict
 from kernelproof.lab.claims.register import VERDICTS, load_register
 from kernelproof.lab.project import SCORECARD
-from kernelproof.lab.results.provenance import card
 from kernelproof.lab.tables import markdown
 
 # What each paper leads with, whatever the verdict.
@@ -52,7 +51,7 @@ def comparisons(record: Record) -> str:
     rows = record.scorecard["comparisons"].set_index("id").loc[list(COMPARISONS)]
     rows["work"] = [f"{LIBRARIES[key.partition('.')[0]]}: {work}" for key, work in rows["work"].items()]
     table = rows[list(COMPARISON_COLUMNS)].rename(columns=COMPARISON_COLUMNS)
-    return markdown(table.assign(Card=[card(record.notebooks[name[:2]].manifest) for name in rows["notebook"]]))
+    return markdown(table.assign(Card=[record.card(int(name[:2])) for name in rows["notebook"]]))
 
 
 def _tally(verdicts: pd.Series) -> str:

@@ -7,10 +7,11 @@ from typing import Any
 
 import pandas as pd
 
+from kernelproof.lab.bench.releases import AUTHORS
 from kernelproof.lab.claims import scorecard
 from kernelproof.lab.claims.register import number
 from kernelproof.lab.project import RECORDED, REFERENCE, Project
-from kernelproof.lab.results import Results, load_results
+from kernelproof.lab.results import Results, load_results, provenance
 from kernelproof.lab.tables import markdown
 
 MISSING = "–"
@@ -34,8 +35,18 @@ class Record:
 
     @cached_property
     def scorecard(self) -> dict[str, pd.DataFrame]:
+        """Without a label, a verdict on the authors' code and the paper's own card stands, though another is newer."""
         stored = {results.manifest["notebook"]: results for results in self.notebooks.values()}
-        return scorecard.evaluate(self.project, self.label or REFERENCE, stored).tables
+        tables = scorecard.evaluate(self.project, self.label or REFERENCE, stored).tables
+        claims = tables["claims"].set_index("id")
+        for label, run in () if self.label else self.runs.items():
+            rows = run.scorecard["claims"].set_index("id")
+            ran = rows["code and card"]
+            claims.update(rows[ran.str.startswith(AUTHORS) & ran.str.endswith(f" on {RECORDED[label]}")])
+        return tables | {"claims": claims.reset_index()}
+
+    def card(self, notebook: int) -> str:
+        return provenance.card(self.notebooks[f"{notebook:02}"].manifest)
 
     def table(self, notebook: int, name: str, **wanted: Any) -> pd.DataFrame:
         """The rows that have the wanted value, or one of a list of them, in each named column. Adds `ms` to times."""

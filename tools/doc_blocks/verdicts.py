@@ -37,7 +37,10 @@ def claims(record: Record, paper: str, label: str = "") -> str:
 def comparisons(record: Record, library: str, *notebooks: str) -> str:
     """All of a library's, or only those of the notebooks with these numbers."""
     rows = _of(record.scorecard["comparisons"], library)
-    return _with_notes(rows[rows["notebook"].str.startswith(notebooks or "")], COMPARISON_COLUMNS)
+    rows = rows[rows["notebook"].str.startswith(notebooks or "")]
+    cards = [record.card(int(name[:2])) if name[:2] in record.notebooks else "" for name in rows["notebook"]]
+    is_mixed = len(set(cards) - {""}) > 1
+    return _with_notes(rows.assign(card=cards), COMPARISON_COLUMNS | ({"card": "Card"} if is_mixed else {}))
 
 
 def machines(record: Record, *prefixes: str) -> str:
