@@ -3,13 +3,14 @@
 import torch
 
 from kernelproof.gpu.streams import current_stream
-from kernelproof.kmeans import KMeans, assign, update
+from kernelproof.kmeans import KMeans, assign, nearest, update
 
 torch.manual_seed(0)
 for batch, n, k, d in [(2, 333, 130, 37), (1, 8300, 8201, 37), (1, 70, 3, 450)]:
     x = torch.randn(batch, n, d, device="cuda")
     x[:, 1] = x[:, 0]  # a tie, and then an empty cluster
     model = KMeans(k, x[:, :k], max_iter=3, tol=None).fit(x)
+    assert torch.equal(nearest(x, model.cluster_centers_, 3)[1][..., 0], model.labels_)
     labels = model.labels_.clone()
     labels[:, -1] = -1
     assert update(x, labels, model.cluster_centers_).isfinite().all()

@@ -100,9 +100,9 @@ def _in_order(
     order = fractions.argsort(stable=True)
     order = order[(pairs[:, 0] * 2**16 + exponents)[order].argsort(stable=True)]
     row, counts = pairs[:, 0], pairs[:, 0].bincount(minlength=len(rows))
-    rank = torch.arange(len(pairs)) - (counts.cumsum(0) - counts)[row]
+    rank = torch.arange(len(pairs), device=rows.device) - (counts.cumsum(0) - counts)[row]
     place, order = (row[rank < k], rank[rank < k]), order[rank < k]
-    indices, distances = torch.full((len(rows), k), -1), rows.new_full((len(rows), k), torch.nan)
+    indices, distances = pairs.new_full((len(rows), k), -1), rows.new_full((len(rows), k), torch.nan)
     indices[place], distances[place] = pairs[order, 1], _roots(fractions[order], exponents[order])
     return indices, distances
 

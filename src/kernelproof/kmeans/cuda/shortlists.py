@@ -78,7 +78,7 @@ class Plan(NamedTuple):
 
 @cache
 def _program(dims: int, stored: torch.dtype, work: torch.dtype, turing: bool) -> Program:
-    constants = {
+    constants: dict[str, int | str] = {
         "DIMS": dims, "STORED": _TYPES[stored], "WORK": _TYPES[work], "TURING": int(turing), "STAGES": _stages(turing),
         "TILE": TILE, "SLACK": SLACK, "PACK_THREADS": PACK_THREADS, "TIGHTEN_THREADS": TIGHTEN_THREADS,
     }  # fmt: skip

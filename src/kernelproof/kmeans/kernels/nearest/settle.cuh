@@ -110,7 +110,7 @@ extern "C" __global__ void __launch_bounds__(32) settle(const Params params) {
     for (u32 first = 0; first < size; first += 32 / TEAM) {
       const u32 i = min(first + lane() / TEAM, size - 1);
       const Work square = estimate(point, centroids + u64(squares[i].index) * (1 + SPLIT) * DIMS);
-      if (lane() % TEAM == 0) estimates[i] = square < MOST ? max(square, least) : MOST;
+      if (lane() % TEAM == 0 && i == first + lane() / TEAM) estimates[i] = square < MOST ? max(square, least) : MOST;
     }
     __syncwarp();
 
@@ -125,7 +125,8 @@ extern "C" __global__ void __launch_bounds__(32) settle(const Params params) {
       u32 ahead = 0, not_behind = 0;
 #pragma unroll 4
       for (u32 j = 0; j < size; ++j) ahead += estimates[j] < below, not_behind += estimates[j] <= above;
-      const bool matters = i == first + lane() && ahead < k, sure = not_behind == ahead + 1 && least < own && own < MOST;
+      const bool matters = i == first + lane() && ahead < k;
+      const bool sure = not_behind == ahead + 1 && least < own && own < MOST;
       if (matters && sure) place(i, ahead, sqrt(own));
       for (u32 unsure = __ballot_sync(ALL_LANES, matters && !sure); unsure; unsure &= unsure - 1) {
         Square& square = squares[first + lowest_bit(unsure)];
