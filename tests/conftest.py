@@ -80,7 +80,6 @@ def kernel_device(request, monkeypatch):
     pytest.importorskip("triton")
     if torch.cuda.is_available():
         pytest.skip("the real kernels run instead")
-    monkeypatch.setattr("kernelproof.kmeans.cuda.assignment.PACKED_AT_ONCE", 128)  # the interpreter is slow per program
     return request.getfixturevalue("host_stream").device
 
 

@@ -9,7 +9,7 @@ from kernelproof.kmeans.inputs.points import Points
 
 
 class Rows(NamedTuple):
-    """The first arguments of every Triton kernel that reads points."""
+    """The points, as a kernel takes them."""
 
     values: torch.Tensor
     batch_stride: int  # both in units of the vector
@@ -25,9 +25,3 @@ def describe(points: Points) -> tuple[Rows, int]:
     batch_stride, row_stride = values.stride(0) * (batch > 1), values.stride(1) * (n > 1)
     vector = math.gcd(min(16 // size, 8), d, batch_stride, row_stride, values.data_ptr() // size)
     return Rows(values, batch_stride // vector, row_stride // vector, points.inverse_norms), vector
-
-
-def tile(d: int, elements: int, widest: int) -> tuple[int, int]:
-    """Rows and dimensions of a tile of about that many elements. Triton wants powers of two."""
-    dims = min(1 << (d - 1).bit_length(), widest)
-    return max(elements // dims, 1), dims

@@ -1,146 +1,162 @@
-"""The assignment on a GPU: rank in fp16, then refine in float64 whatever the error bound leaves open."""
+"""The assignment on a GPU: rank in fp16, then settle in finer tiers whatever the error bound leaves open."""
 
-import struct
 import warnings
+from functools import cache, cached_property
+from typing import NamedTuple
 
 import torch
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelproof.gpu import streams
-from kernelproof.gpu.jit import ceil_div
+from kernelproof.gpu.jit import Program, ceil_div
 from kernelproof.kmeans.cuda import addressing, one_launch, rank_programs
+from kernelproof.kmeans.cuda.rank_programs import Problem
+from kernelproof.kmeans.cuda.workspace import Shape, Workspace
 from kernelproof.kmeans.inputs.points import Points
-from kernelproof.kmeans.kernels.assign.pack import choose_affine, pack_centroids
-from kernelproof.kmeans.kernels.assign.rank import rank
-from kernelproof.kmeans.kernels.assign.refine import refine
-from kernelproof.kmeans.kernels.common import AFFINE_TAIL, CHUNK, TILE
+from kernelproof.kmeans.kernels.assign import layout
 
-PACKED_AT_ONCE = 8  # centroids
-REFINE_PROGRAMS_PER_SM = 32
-_PARAMS = struct.Struct("12q5I4x")  # of kernels/ranking.cuh
+THREADS, WARPS = 256, 8
+REFINE_BLOCKS = 3  # on an SM
+LEAST_CROWD_PAIRINGS = 128  # a crowd with fewer costs `refine` less than a tile would
+# A row's level leaves it this many times the drift that it skips, and is at most this many of the 32.
+SLACK_PER_DRIFT, LONGEST_PREFIX = 1.5, 13
+LEAST_PRUNED_PRODUCTS = 2**36  # below this, a plan's four launches are over a twentieth of the ranking
+
+
+class Programs(NamedTuple):
+    prepare: Program
+    prune: Program
+    crowds: Program
+    refine: Program
 
 
 class Assigner:
-    """Owns its working memory, so that `run` allocates nothing. Each run reads `centroids` afresh."""
+    """Owns its working memory, so that `run` allocates nothing. Each run reads `centroids` afresh.
+
+    With `prune`, a run scores only what the bounds from the runs before leave open. It needs `labels` as it left them.
+    """
 
     def __init__(self, points: Points, centroids: torch.Tensor, exact: bool, prune: bool = False) -> None:
         self._stream = stream = streams.current_stream(points.values.device)
-        self._rows, self._vector = addressing.describe(points)
-        self._centroids, self._exact, self._cosine = centroids, exact, points.cosine
+        self._rows, vector = addressing.describe(points)
         batch, n, d = points.values.shape
-        self._tiles = ceil_div(centroids.shape[1], TILE.value)
-        self._padded = ceil_div(d, CHUNK.value) * CHUNK.value
-        self._kernel = self._cuda_kernel()
+        problem = Problem(d, points.values.dtype, vector, points.cosine, exact, prune and exact)
+        self._kernel = kernel = _cuda_kernel(problem, stream)
+        self._problem = problem if kernel else problem._replace(prune=False)
+        self._centroids = centroids  # which must outlive the address in `params`
+        self._programs = _programs(self._problem, centroids.dtype, stream.capability < (8, 0))
+        self._shape = Shape(batch, n, centroids.shape[1], kernel.rows if kernel else n)
+        instruction = kernel.instruction if kernel else "triton"
+        self._workspace = Workspace(stream, self._problem, self._shape, self._rows, centroids, instruction)
+        self.labels = self._workspace.labels
 
-        dtype = points.values.dtype
-        self._affine = stream.empty(batch * (self._padded + AFFINE_TAIL.value), rank_programs.work_dtype(dtype))
-        self._bounds = stream.empty(4 * batch, torch.float32)
-        self._packed = stream.empty(batch * self._tiles * TILE.value * self._padded, torch.float16)
-        self._half_norms = stream.empty(batch * self._tiles * TILE.value, torch.float32)
-        self.labels = stream.empty(batch * n, torch.int32).view(batch, n)
-        # The rows that the ranking could not decide. The last two are free for other uses between runs.
-        self.pending_counts = stream.empty(batch, torch.int32)
-        self.pending_rows = stream.empty(batch * n, torch.int32)
-        self.pending_classes = stream.empty(batch * n, torch.int64)
-        self.spare = self.pending_rows, self.pending_classes
-
-    def forget(self) -> None:
-        """Call it after writing to `labels`."""
+    @cached_property
+    def spare(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """An int32 and an int64 for each row, which are free between runs."""
+        return self._workspace.list, self._workspace.pending[: self.labels.numel()]
 
     def run(self) -> torch.Tensor:
-        with self._stream.selected():
-            self._pack()
-            if self._kernel:
-                self._rank_in_cuda(self._kernel)
-            else:
-                self._rank_in_triton()
-            self._refine()
+        stream = streams.current_stream(self.labels.device)  # another while a graph is recorded
+        with stream.selected():
+            self._prepare(stream)
+            self._rank(stream)
+            self._settle(stream)
         return self.labels
 
-    def _cuda_kernel(self) -> rank_programs.Kernel | None:
-        values = self._rows.values
-        problem = rank_programs.Problem(values.shape[2], values.dtype, self._vector, self._cosine, self._exact)
-        kernel = rank_programs.choose(problem, self._stream)
-        if kernel is None or kernel.instruction != "wgmma":
-            return kernel
-        with self._stream.selected():
-            error = self._stream.compile_error(kernel.program)
-        if error:
-            warnings.warn(
-                f"k-means uses its slower portable kernel, as the Hopper one did not compile: {error}", stacklevel=1
-            )
-        return None if error else kernel
+    def pending_share(self) -> float:
+        """The fraction of rows that the last run's ranking left with several candidates."""
+        words = layout.COUNTERS_BYTES // 4
+        counts = self._workspace.part("counters", torch.int32)[::words][: self._shape.batch]
+        return int(counts.sum()) / self.labels.numel()
 
-    def _pack(self) -> None:
-        batch, k, d = self._centroids.shape
-        # Narrow types reach fp16 without rounding unless they are centred, so centring them must gain more.
-        narrow = self._rows.values.element_size() <= 2 and not self._cosine
-        centre_above = (2.5 if narrow else 1.1) if self._exact else float("inf")
-        choose_affine[(batch,)](
-            self._centroids, k, self._affine, self._bounds, self.pending_counts, d, self._padded, 128, centre_above,
-            enable_fp_fusion=True,
-        )  # fmt: skip
-        pack_centroids[(batch * self._tiles * TILE.value // PACKED_AT_ONCE,)](
-            self._centroids, k, self._affine, self._bounds, self._packed, self._half_norms,
-            d, self._padded, PACKED_AT_ONCE, self._kernel.instruction if self._kernel else "triton",
-            enable_fp_fusion=True,
-        )  # fmt: skip
+    def scored_share(self) -> float:
+        """The fraction of all scores that the last run's ranking computed."""
+        if not self._problem.prune:
+            return 1.0
+        extents = self._workspace.part("extents", torch.int32)[: self._shape.batch * self._shape.row_tiles]
+        return float((extents & (2**31 - 1)).double().mean()) / self._shape.tiles
 
-    def _ranking_buffers(self) -> tuple[torch.Tensor, ...]:
-        prepared = self._affine, self._bounds, self._packed, self._half_norms
-        return *prepared, self.labels, self.pending_counts, self.pending_rows, self.pending_classes
+    def _prepare(self, stream: streams.Stream) -> None:
+        launch, params, shape = stream.launch_with_params, self._workspace.params[0], self._shape
+        prepare, prune = self._programs.prepare, self._programs.prune
+        if self._problem.prune:
+            launch(prune, "measure_drifts", shape.batch * ceil_div(shape.k, WARPS), THREADS, params)
+        clearing_blocks = min(self._workspace.cleared_bytes >> 15, stream.multiprocessors)
+        launch(prepare, "choose_affine", max(shape.batch, clearing_blocks), 512, params)
+        if self._problem.prune:
+            launch(prune, "order_centroids", shape.batch, 1024, params)
+            launch(prune, "choose_levels", self._blocks(THREADS, per_multiprocessor=8), THREADS, params)
+            launch(prune, "list_rows", self._blocks(8 * THREADS, per_multiprocessor=4), THREADS, params)
+        launch(prepare, "pack_centroids", shape.batch * shape.tiles * layout.TILE // WARPS, THREADS, params)
 
-    def _rank_in_cuda(self, kernel: rank_programs.Kernel) -> None:
-        values, batch_stride, row_stride, inverse_norms = self._rows
-        batch, n, _ = values.shape
-        row_tiles = ceil_div(n, kernel.rows)
-        blocks = batch * row_tiles
+    def _rank(self, stream: streams.Stream) -> None:
+        if not (kernel := self._kernel):
+            from kernelproof.kmeans.cuda import triton_ranking  # importing Triton takes longer than most calls
+
+            triton_ranking.launch(self._problem, self._shape, self._rows, self._workspace)
+            return
+        blocks = self._shape.batch * self._shape.row_tiles
         if kernel.instruction == "wgmma":  # persistent
-            blocks = min(blocks, self._stream.multiprocessors)
-        params = _PARAMS.pack(
-            values.data_ptr(), batch_stride * self._vector, row_stride * self._vector,
-            0 if inverse_norms is None else inverse_norms.data_ptr(),
-            *(buffer.data_ptr() for buffer in self._ranking_buffers()),
-            n, self._tiles, row_tiles, batch * row_tiles, blocks,
-        )  # fmt: skip
-        stream = streams.current_stream(values.device)
+            blocks = min(blocks, stream.multiprocessors)
+        params = self._workspace.params[0]
         stream.launch_with_params(kernel.program, "rank", blocks, kernel.threads, params, kernel.shared_bytes)
 
-    def _rank_in_triton(self) -> None:
-        batch, n, d = self._rows.values.shape
-        tile = rank_programs.triton_tile(d, self._rows.values.dtype, self._vector)
-        affine, bounds, packed, *others = self._ranking_buffers()
-        centroids = TensorDescriptor.from_tensor(packed.view(-1, self._padded), [tile.centroids, tile.dims])
-        rank[(batch * ceil_div(n, tile.rows),)](
-            *self._rows, affine, bounds, centroids, *others, n, self._tiles,
-            d, self._padded, self._vector, tile.rows, tile.centroids, tile.dims, self._cosine, self._exact,
-            num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
-        )  # fmt: skip
+    def _settle(self, stream: streams.Stream) -> None:
+        """The host does not learn how many rows are left, so every tier is launched, and most end at once."""
+        launch, shape, crowds = stream.launch_with_params, self._shape, self._programs.crowds
+        for params in self._workspace.params if self._problem.exact else ():
+            launch(crowds, "plan_crowds", shape.batch * ceil_div(shape.k, THREADS), THREADS, params)
+            launch(crowds, "gather_crowds", self._blocks(THREADS, per_multiprocessor=8), THREADS, params)
+            blocks = min(shape.batch * shape.most_crowd_tiles, 2 * stream.multiprocessors)
+            launch(crowds, "rank_crowds", blocks, THREADS, params)
+        blocks = self._blocks(WARPS, per_multiprocessor=REFINE_BLOCKS)
+        launch(self._programs.refine, "refine", blocks, THREADS, self._workspace.params[0])
 
-    def _refine(self) -> None:
-        batch, n, d = self._rows.values.shape
-        rows, dims = addressing.tile(d, elements=256, widest=256)
-        rows = min(rows, 32)
-        programs = min(ceil_div(n, rows), ceil_div(REFINE_PROGRAMS_PER_SM * self._stream.multiprocessors, batch))
-        any_scale = torch.float64 in (self._rows.values.dtype, self._centroids.dtype)
-        screen = self._stream.slow_float64 and self._rows.values.element_size() <= 4
-        refine[(batch * programs,)](
-            *self._rows, self._centroids, self.labels, self.pending_counts, self.pending_rows, self.pending_classes,
-            n, self._centroids.shape[1], programs, d, self._vector, rows, dims, self._cosine, any_scale, screen,
-            num_warps=1, enable_fp_fusion=True,
-        )  # fmt: skip
+    def _blocks(self, rows_per_block: int, per_multiprocessor: int) -> int:
+        """As many for each problem, which then stride over its rows."""
+        batch, most = self._shape.batch, per_multiprocessor * self._stream.multiprocessors
+        return batch * min(ceil_div(self._shape.n, rows_per_block), ceil_div(most, batch))
+
+
+def _cuda_kernel(problem: Problem, stream: streams.Stream) -> rank_programs.Kernel | None:
+    kernel = rank_programs.choose(problem, stream)
+    if kernel is None or kernel.instruction != "wgmma":
+        return kernel
+    with stream.selected():
+        error = stream.compile_error(kernel.program)
+    if error:
+        warnings.warn(
+            f"k-means uses its slower portable kernel, as the Hopper one did not compile: {error}", stacklevel=1
+        )
+    return None if error else kernel
+
+
+@cache
+def _programs(problem: Problem, centroid_dtype: torch.dtype, turing: bool) -> Programs:
+    constants = rank_programs.assignment_constants(problem, centroid_dtype) | {"BLOCK_THREADS": THREADS}
+    own = {
+        "prepare.cu": {},
+        "prune.cu": {"SLACK_PER_DRIFT": f"{SLACK_PER_DRIFT}f", "LONGEST_PREFIX": LONGEST_PREFIX},
+        "crowds.cu": {"TURING": int(turing), "LEAST_CROWD_PAIRINGS": LEAST_CROWD_PAIRINGS},
+        "refine.cu": {"RESIDENT_BLOCKS": REFINE_BLOCKS},
+    }
+    return Programs(
+        *(Program(rank_programs.KERNELS / name, constants | more, rank_programs.OPTIONS) for name, more in own.items())
+    )
 
 
 def make_assigner(
     points: Points, centroids: torch.Tensor, exact: bool, prune: bool = False
 ) -> Assigner | one_launch.OneLaunch:
     """With `prune`, a run may skip the scores that the runs before it rule out."""
-    kind = one_launch.choose(points, centroids)
-    return kind(points, centroids) if kind else Assigner(points, centroids, exact, prune)
+    if kind := one_launch.choose(points, centroids):
+        return kind(points, centroids)
+    batch, n, d = points.values.shape
+    products = batch * n * max(centroids.shape[1], layout.TILE) * max(d, layout.CHUNK)
+    return Assigner(points, centroids, exact, prune and products >= LEAST_PRUNED_PRODUCTS)
 
 
 def rechecked_share(points: Points, centroids: torch.Tensor) -> float:
-    """The fraction of rows whose fp16 ranking was inside the error bound, and was done again in float64."""
+    """The fraction of rows whose fp16 ranking was inside the error bound, and went on to a finer tier."""
     assigner = Assigner(points, centroids.contiguous(), exact=True)
-    rows = assigner.run().numel()
-    return int(assigner.pending_counts.sum()) / rows
+    assigner.run()
+    return assigner.pending_share()

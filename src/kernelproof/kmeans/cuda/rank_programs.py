@@ -9,9 +9,10 @@ import torch
 
 from kernelproof.gpu.jit import HOPPER_ONLY, SHARED_LIMIT, Program, ceil_div
 from kernelproof.gpu.streams import Stream
-from kernelproof.kmeans.kernels.common import AFFINE_TAIL, CHUNK, GROUP_BITS
+from kernelproof.kmeans.kernels.assign import layout
 
 HOPPER_DIMENSIONS = 1664  # beyond this, 64 points no longer fit on an SM
+PREFETCH = 1
 SLICE = 32  # dimensions
 # float32 holds the first six exactly.
 DTYPES = (
@@ -21,7 +22,7 @@ DTYPES = (
 # The error bound has room for both short cuts. CuPy adds the second itself, and NVRTC 12 refuses an option twice.
 OPTIONS = ("--prec-sqrt=false",)
 HOPPER_OPTIONS = (HOPPER_ONLY, *OPTIONS, "--ftz=true")
-_KERNELS = Path(__file__).parents[1] / "kernels" / "assign"
+KERNELS = Path(__file__).parents[1] / "kernels" / "assign"
 
 
 class Problem(NamedTuple):
@@ -30,6 +31,7 @@ class Problem(NamedTuple):
     vector: int
     cosine: bool
     exact: bool
+    prune: bool = False
 
     def constants(self) -> dict[str, int]:
         return {
@@ -40,8 +42,8 @@ class Problem(NamedTuple):
             "VECTOR": self.vector,
             "COSINE": int(self.cosine),
             "EXACT": int(self.exact),
-            "GROUP_BITS": GROUP_BITS.value,
-            "AFFINE_LENGTH": ceil_div(self.d, CHUNK.value) * CHUNK.value + AFFINE_TAIL.value,
+            "GROUP_BITS": layout.GROUP_BITS,
+            "AFFINE_LENGTH": ceil_div(self.d, layout.CHUNK) * layout.CHUNK + layout.AFFINE_TAIL,
             "ROOT_DIMS": math.ceil(math.sqrt(self.d)),
         }
 
@@ -65,6 +67,13 @@ class TritonTile(NamedTuple):
 def work_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type in which points are centred and scaled."""
     return torch.float32 if dtype in DTYPES[:6] else torch.float64
+
+
+def assignment_constants(problem: Problem, centroid_dtype: torch.dtype = torch.float32) -> dict[str, int | str]:
+    """Those of params.cuh. The ranking kernels read only packed centroids, so one serves every `centroid_dtype`."""
+    shared = ("CROWDED_BITS", "CROWD_ROWS", "CROWD_ROUNDS", "LEVELS", "COUNTERS_BYTES", "HISTORY_BYTES")
+    own = {"PRUNE": int(problem.prune), "CENTROID_DTYPE": DTYPES.index(centroid_dtype)}
+    return {name: getattr(layout, name) for name in shared} | problem.constants() | own
 
 
 def _is_awkward(dtype: torch.dtype, vector: int) -> bool:
@@ -91,7 +100,9 @@ def with_wgmma(problem: Problem) -> Kernel:
     stages = min((SHARED_LIMIT - overflow_bytes) // stage_bytes, 12)
     shared_bytes = overflow_bytes + stages * stage_bytes
     shape = {"REGISTER_SLICES": register_slices, "CONSUMERS": consumers, "STAGES": stages, "SHARED_BYTES": shared_bytes}
-    program = Program(_KERNELS / "rank_hopper.cu", problem.constants() | shape, HOPPER_OPTIONS)
+    program = Program(
+        KERNELS / "rank_hopper.cu", assignment_constants(problem) | shape | {"PREFETCH": PREFETCH}, HOPPER_OPTIONS
+    )
     return Kernel(program, "wgmma", 64 * consumers, 128 * (consumers + 1), shared_bytes)
 
 
@@ -104,18 +115,19 @@ def with_mma(problem: Problem, turing: bool, shared_per_multiprocessor: int) -> 
         row_tiles, stage_groups = 2 if awkward or turing else 3, 2 if slices <= 2 else 1
         row_tiles -= problem.dtype.itemsize == 8
         source, blocks, threads, rows = "rank_mma.cu", 2, 128, 64 * row_tiles
-        stage_bytes, candidate_bytes = stage_groups * 64 * (2 * SLICE * slices + 4), 64 * rows
+        stage_bytes, candidate_bytes = stage_groups * 64 * (2 * SLICE * slices + 4), 80 * rows
         shape = {"STAGE_GROUPS": stage_groups}
     else:
         row_tiles = 2 if awkward else 4
         source, blocks, threads, rows = "rank_mma_wide.cu", 1, 256, 32 * row_tiles
-        stage_bytes, candidate_bytes = 2 * SLICE * (rows + 256), 84 * rows
+        stage_bytes, candidate_bytes = 2 * SLICE * (rows + 256), 104 * rows
         shape = {}
     room = shared_per_multiprocessor // blocks - 1024 - candidate_bytes
     stages = 2 // blocks if turing else min(room // stage_bytes, 4)  # without cp.async, more would not help
     shared_bytes = stages * stage_bytes + candidate_bytes
     shape |= {"TURING": int(turing), "ROW_TILES": row_tiles, "STAGES": stages, "SHARED_BYTES": shared_bytes}
-    return Kernel(Program(_KERNELS / source, problem.constants() | shape, OPTIONS), "mma", rows, threads, shared_bytes)
+    program = Program(KERNELS / source, assignment_constants(problem) | shape, OPTIONS)
+    return Kernel(program, "mma", rows, threads, shared_bytes)
 
 
 def triton_tile(d: int, dtype: torch.dtype, vector: int) -> TritonTile:

@@ -39,6 +39,14 @@ struct RowScores {
     return fminf(found, __shfl_xor_sync(ALL_LANES, found, 2));
   }
 
+  // Of this lane's scores alone.
+  __device__ float least_above(float floor) const {
+    float found = INFINITE;
+#pragma unroll
+    for (float score : at) found = score > floor ? fminf(found, score) : found;
+    return found;
+  }
+
   // Bit t is set if the t-th score is at most `limit`.
   __device__ u32 within(float limit) const {
     u32 beyond = 0;

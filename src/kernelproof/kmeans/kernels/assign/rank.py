@@ -8,9 +8,20 @@ docs/kmeans-kernels.md derives the margin.
 import triton
 import triton.language as tl
 
-from kernelproof.kmeans.kernels.common import AFFINE_TAIL, GROUP, GROUP_BITS, INFINITY, TILE, lowest_bit, row_pointers
+from kernelproof.kmeans.kernels.assign import layout
 
-SEVERAL_GROUPS = tl.constexpr(1 << GROUP_BITS.value)
+GROUP, GROUP_BITS, TILE = tl.constexpr(layout.GROUP), tl.constexpr(layout.GROUP_BITS), tl.constexpr(layout.TILE)
+AFFINE_TAIL, COUNTERS = tl.constexpr(layout.AFFINE_TAIL), tl.constexpr(layout.COUNTERS_BYTES // 4)
+SEVERAL_GROUPS, CROWDED_BITS = tl.constexpr(1 << layout.GROUP_BITS), tl.constexpr(layout.CROWDED_BITS)
+INFINITY = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def _count_bits(bits: tl.tensor) -> tl.tensor:
+    bits = bits.to(tl.int64)
+    bits = (bits & 0x5555555555555555) + (bits >> 1 & 0x5555555555555555)
+    bits = (bits & 0x3333333333333333) + (bits >> 2 & 0x3333333333333333)
+    return (bits + (bits >> 4) & 0x0F0F0F0F0F0F0F0F) * 0x0101010101010101 >> 56
 
 
 @triton.jit
@@ -52,17 +63,18 @@ def _update_groups(
     block_least = tl.min(least, 1)
     leads = block_least - best < -margin
     comes_close = block_least - best <= margin
+    improves = block_least < best
     best = tl.minimum(best, block_least)
     if groups.shape[0] == 1:
         group = tl.max(groups)
         bits = 1 << group % GROUP_BITS
     else:
         near = least - best[:, None] <= margin[:, None]
-        group = tl.max(tl.where(near, groups[None, :], 0), 1)
+        group = tl.max(tl.where(least == block_least[:, None], groups[None, :], 0), 1)
         bits = tl.sum(tl.where(near, (1 << groups % GROUP_BITS)[None, :], 0), 1)
         bits |= tl.where(bits & bits - 1 != 0, SEVERAL_GROUPS, 0)
     close = tl.where(leads, bits, tl.where(comes_close, close | (bits | SEVERAL_GROUPS), close))
-    return best, tl.where(leads, group, best_group), close
+    return best, tl.where(improves, group, best_group), close
 
 
 @triton.jit
@@ -72,7 +84,7 @@ def _find_candidates(
     D: tl.constexpr, PADDED_D: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_D: tl.constexpr,
     COSINE: tl.constexpr, EXACT: tl.constexpr, AS_STORED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Each row's close classes and close groups, as bits, and its best group."""
+    """Each row's close classes and close groups, as bits, and the centroid that scored best."""
     dims = tl.arange(0, BLOCK_D)
     squares = tl.zeros([BLOCK_N, BLOCK_D], tl.float32)
     roundings = tl.zeros([BLOCK_N, BLOCK_D], tl.float32)
@@ -109,30 +121,32 @@ def _find_candidates(
 
     near = least - best[:, None] <= margin[:, None]
     classes = tl.sum(near.to(tl.int64) << tl.arange(0, GROUP).to(tl.int64)[None, :], 1)
+    best_class = tl.max(tl.where(least == best[:, None], tl.arange(0, GROUP)[None, :], 0), 1)
+    winner = best_group * GROUP + best_class
     unbounded = margin == INFINITY
-    return tl.where(unbounded, -1, classes), tl.where(unbounded, SEVERAL_GROUPS - 1, close), best_group
+    return tl.where(unbounded, -1, classes), tl.where(unbounded, SEVERAL_GROUPS - 1, close), winner
 
 
-@triton.jit(do_not_specialize=["x_batch_stride", "x_row_stride", "n", "tiles"])
+@triton.jit(do_not_specialize=["x_batch_stride", "x_row_stride", "n", "k"])
 def rank(
     x_ptr: tl.tensor, x_batch_stride: tl.int64, x_row_stride: tl.int64, inverse_norms_ptr: tl.tensor,
     affine_ptr: tl.tensor, bounds_ptr: tl.tensor, packed: tl.tensor_descriptor, half_norms_ptr: tl.tensor,
-    labels_ptr: tl.tensor, pending_counts_ptr: tl.tensor, pending_rows_ptr: tl.tensor, pending_classes_ptr: tl.tensor,
-    n: tl.int32, tiles: tl.int32,
+    labels_ptr: tl.tensor, counters_ptr: tl.tensor, pending_ptr: tl.tensor, crowds_ptr: tl.tensor,
+    n: tl.int32, k: tl.int32,
     D: tl.constexpr, PADDED_D: tl.constexpr, VECTOR: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     BLOCK_D: tl.constexpr, COSINE: tl.constexpr, EXACT: tl.constexpr,
 ) -> None:  # fmt: skip
     """score[i, j] = ‖w_j‖²/2 - u_i · w_j, where u = x · scale - shift. Candidates are within a margin of the least.
 
-    affine, bounds, packed and half_norms come from pack.py. labels (int32 [B, N]) gets a row's only candidate. A row
-    with several is appended to pending_rows (int32 [B, N], pending_counts [B] long), with the bits of its classes in
-    pending_classes (int64 [B, N]) and those of its groups in its label.
+    The arrays are those of params.cuh, and a row with several candidates is stored as `store_pending` does there.
+    x's strides come in units of VECTOR, which tells the compiler the alignment without tying it to their values.
 
     Points that fit in BLOCK_D stay on the SM, and BLOCK_K then divides TILE. Wider ones are read again for each block.
     """
     problem = (tl.program_id(0) // tl.cdiv(n, BLOCK_N)).to(tl.int64)
     rows = tl.program_id(0) % tl.cdiv(n, BLOCK_N) * BLOCK_N + tl.arange(0, BLOCK_N)
-    row_ptrs = row_pointers(x_ptr, x_batch_stride, x_row_stride, problem, tl.minimum(rows, n - 1), VECTOR)
+    row_ptrs = x_ptr + (problem * x_batch_stride + tl.minimum(rows, n - 1).to(tl.int64) * x_row_stride) * VECTOR
+    tiles = tl.cdiv(k, TILE)
     affine_ptr += problem * (PADDED_D + AFFINE_TAIL)
     scale = tl.load(affine_ptr + PADDED_D)
     factors = scale + tl.zeros([BLOCK_N], scale.dtype)
@@ -146,21 +160,27 @@ def rank(
     half_norms_ptr += first_member
     may_be_as_stored: tl.constexpr = x_ptr.dtype.element_ty == tl.float16 and not COSINE and D > BLOCK_D
     if may_be_as_stored and tl.load(affine_ptr + PADDED_D + 1) != 0:
-        classes, groups, best_group = _find_candidates(
+        classes, groups, winner = _find_candidates(
             row_ptrs, factors, affine_ptr, bounds_ptr, packed, half_norms_ptr, first_member, tiles,
             D, PADDED_D, BLOCK_N, BLOCK_K, BLOCK_D, COSINE, EXACT, True,
         )  # fmt: skip
     else:
-        classes, groups, best_group = _find_candidates(
+        classes, groups, winner = _find_candidates(
             row_ptrs, factors, affine_ptr, bounds_ptr, packed, half_norms_ptr, first_member, tiles,
             D, PADDED_D, BLOCK_N, BLOCK_K, BLOCK_D, COSINE, EXACT, False,
         )  # fmt: skip
 
     pending = ((classes & classes - 1 != 0) | (groups >= SEVERAL_GROUPS)) & (rows < n)
-    winner = best_group * GROUP + lowest_bit(classes)
-    tl.store(labels_ptr + problem * n + rows, tl.where(pending, groups % SEVERAL_GROUPS, winner), mask=rows < n)
+    winner = tl.minimum(winner, k - 1)
+    tl.store(labels_ptr + problem * n + rows, winner, mask=rows < n)
     if tl.sum(pending.to(tl.int32)) > 0:
-        entries = tl.atomic_add(pending_counts_ptr + problem, tl.sum(pending.to(tl.int32)), sem="relaxed")
-        entries = problem * n + entries + tl.cumsum(pending.to(tl.int32), 0) - 1
-        tl.store(pending_rows_ptr + entries, rows, mask=pending)
-        tl.store(pending_classes_ptr + entries, classes, mask=pending)
+        entries = tl.atomic_add(counters_ptr + problem * COUNTERS, tl.sum(pending.to(tl.int32)), sem="relaxed")
+        entry_ptrs = pending_ptr + 2 * (problem * n + entries + tl.cumsum(pending.to(tl.int32), 0) - 1)
+        groups %= SEVERAL_GROUPS
+        group_count, class_count = _count_bits(groups), _count_bits(classes)
+        crowded = pending & (group_count + class_count >= CROWDED_BITS) & EXACT
+        tl.store(entry_ptrs, rows | groups.to(tl.int64) << 32 | crowded.to(tl.int64) << 63, mask=pending)
+        tl.store(entry_ptrs + 1, classes, mask=pending)
+        tl.atomic_add(
+            crowds_ptr + problem * k + winner, group_count * class_count << 32 | 1, mask=crowded, sem="relaxed"
+        )

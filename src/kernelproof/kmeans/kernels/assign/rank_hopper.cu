@@ -2,7 +2,8 @@
 //
 // Grid: persistent, at most one block per SM, striding over row tiles of 64 × CONSUMERS points.
 // Warp roles, with registers moved to the consumers by setmaxnreg:
-//   producer   one thread of the last warpgroup; loads packed centroids (the B operand) with TMA bulk copies
+//   producer   one thread of the last warpgroup; loads packed centroids (the B operand) with TMA bulk copies. The
+//              warpgroup's other warps prefetch the next row tile's points into L2
 //   consumers  CONSUMERS warpgroups; each loads 64 points (the A operand), issues WGMMA m64n128k16, and keeps a running
 //              argmin over the accumulators. While one reduces or loads, the others have the tensor cores
 // Barriers: an mbarrier pipeline of STAGES stages, each of which every consumer reads.
@@ -29,20 +30,41 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 using AFragments = u32[2 * REGISTER_SLICES][4];  // a warpgroup's points, as the A operand of each WGMMA
 
+__device__ inline void load_centroids(const Params& params, const RowTile& tile, Shared& shared,
+                                      Pipeline<STAGES>::State& state) {
+  const i64 first_tile = i64(tile.problem) * params.tiles;
+  const u8* packed = params.packed + first_tile * CHUNKS * STAGE_BYTES;
+  const float* half_norms = params.half_norms + first_tile * TILE;
+#pragma unroll 1
+  for (u32 chunk = 0; chunk < tile.tiles() * CHUNKS; ++chunk, packed += STAGE_BYTES, state.advance()) {
+    const int norm_bytes = chunk % CHUNKS ? 0 : TILE * sizeof(float);
+    u64* full = shared.pipeline.producer_acquire(state, STAGE_BYTES + norm_bytes);
+    tma_bulk_load(shared.centroids(state.stage), packed, STAGE_BYTES, full);
+    if (norm_bytes) tma_bulk_load(shared.half_norms[state.stage], half_norms + chunk / CHUNKS * TILE, norm_bytes, full);
+  }
+}
+
+// The consumers all load their points at about the same time, and the tensor cores wait for that.
+__device__ inline void prefetch_points(const Params& params, const RowTile& tile) {
+#pragma unroll 1
+  for (u32 place = threadIdx.x % WARPGROUP - 32; place < BLOCK_ROWS && tile.tiles(); place += WARPGROUP - 32) {
+    const u32 row = tile.row(params, place);
+    if (row >= params.n) return;
+    const u8* point = (const u8*)(params.values + tile.problem * params.batch_stride + row * params.row_stride);
+#pragma unroll 1
+    for (int byte = 0; byte < DIMS * sizeof(Stored); byte += 128) prefetch_to_l2(point + byte);
+  }
+}
+
 __device__ inline void produce(const Params& params, Shared& shared) {
   Pipeline<STAGES>::State state;
-  for (u32 row_tile = blockIdx.x; row_tile < params.row_tiles; row_tile += params.blocks) {
-    const i64 first_tile = i64(row_tile / params.row_tiles_per_problem) * params.tiles;
-    const u8* packed = params.packed + first_tile * CHUNKS * STAGE_BYTES;
-    const float* half_norms = params.half_norms + first_tile * TILE;
-#pragma unroll 1
-    for (u32 chunk = 0; chunk < params.tiles * CHUNKS; ++chunk, packed += STAGE_BYTES, state.advance()) {
-      const int norm_bytes = chunk % CHUNKS ? 0 : TILE * sizeof(float);
-      u64* full = shared.pipeline.producer_acquire(state, STAGE_BYTES + norm_bytes);
-      tma_bulk_load(shared.centroids(state.stage), packed, STAGE_BYTES, full);
-      if (norm_bytes)
-        tma_bulk_load(shared.half_norms[state.stage], half_norms + chunk / CHUNKS * TILE, norm_bytes, full);
-    }
+  for (u32 number = blockIdx.x; number < params.row_tiles; number += gridDim.x) {
+    if (threadIdx.x % WARPGROUP == 0) load_centroids(params, RowTile(params, number, BLOCK_ROWS), shared, state);
+    if (!PREFETCH) continue;
+    if (threadIdx.x % WARPGROUP >= 32 && number + gridDim.x < params.row_tiles)
+      prefetch_points(params, RowTile(params, number + gridDim.x, BLOCK_ROWS));
+    __syncwarp();
+    sync_warpgroup();  // which keeps the prefetches one row tile ahead
   }
 }
 
@@ -72,18 +94,22 @@ __device__ inline void read_rows(RowReader (&readers)[2], const Work* affine, AF
     }
 }
 
-__device__ inline void load_points(const Params& params, u32 problem, u32 row, AFragments& fragments, u8* overflow,
-                                   RunningArgmin (&argmins)[2]) {
+// Returns the squared length of the row that this lane will store.
+__device__ inline float load_points(const Params& params, u32 problem, const u32 (&rows)[2], AFragments& fragments,
+                                    u8* overflow, RunningArgmin (&argmins)[2]) {
   const Work* affine = params.affine(problem);
   const Work scale = affine[64 * CHUNKS], is_identity = affine[64 * CHUNKS + 1];
   const Bounds bounds = params.bounds[problem];
-  RowReader readers[2] = {params.reader(problem, row, scale), params.reader(problem, row + 8, scale)};
+  RowReader readers[2] = {params.reader(problem, rows[0], scale), params.reader(problem, rows[1], scale)};
   if (SHARED_CHUNKS) sync_warpgroup();
   if (STORED_AS_HALVES && !COSINE && is_identity) read_rows<true>(readers, affine, fragments, overflow);
   else read_rows<false>(readers, affine, fragments, overflow);
   if (SHARED_CHUNKS) fence_proxy_async(), sync_warpgroup();
 #pragma unroll
   for (int half = 0; half < 2; ++half) argmins[half].init(readers[half], bounds, scale);
+  if (!PRUNE) return 0;
+  const float squares[2] = {row_sum(readers[0].length_squared), row_sum(readers[1].length_squared)};
+  return threadIdx.x % 2 ? squares[1] : squares[0];
 }
 
 // score = |w|²/2 + bias - u·w. The centroids are packed negated, so the tensor cores finish the whole sum.
@@ -121,26 +147,28 @@ __device__ inline void score_tile(Shared& shared, Pipeline<STAGES>::State& state
 __device__ inline void consume(const Params& params, Shared& shared) {
   u8* overflow = shared.points(__shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0));
   Pipeline<STAGES>::State state;
-  for (u32 row_tile = blockIdx.x; row_tile < params.row_tiles; row_tile += params.blocks) {
-    const u32 problem = row_tile / params.row_tiles_per_problem;
-    const u32 row = row_tile % params.row_tiles_per_problem * BLOCK_ROWS + own_row();
+  for (u32 number = blockIdx.x; number < params.row_tiles; number += gridDim.x) {
+    RowTile tile(params, number, BLOCK_ROWS);
+    const u32 rows[2] = {tile.row(params, own_row()), tile.row(params, own_row() + 8)};
+    if (PRUNE) tile.extent = __shfl_sync(ALL_LANES, tile.extent, 0);  // so that the compiler knows it to be uniform
+    if (!tile.tiles()) continue;
+    // Of a row's four lanes, the first two each store one of the two rows.
+    const u32 stored_row = threadIdx.x % 4 == 0 ? rows[0] : threadIdx.x % 4 == 1 ? rows[1] : params.n;
     AFragments fragments;
     RunningArgmin argmins[2];
-    load_points(params, problem, row, fragments, overflow, argmins);
+    const float length_squared = load_points(params, tile.problem, rows, fragments, overflow, argmins);
 #pragma unroll 1
-    for (u32 group = 0, bit = 1; group < 2 * params.tiles; group += 2) {
+    for (u32 group = 0, bit = 1; group < 2 * tile.tiles(); group += 2) {
       float sums[64];
       score_tile(shared, state, fragments, overflow, argmins, sums);
 #pragma unroll
       for (int half = 0; half < 2; ++half) argmins[half].update(sums, half, group, bit);
       bit = bit << 2 == SEVERAL_GROUPS ? 1 : bit << 2;
     }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const RunningArgmin& found = argmins[half];
-      store_result(params, problem, row + 8 * half, found.close_classes(), found.close_groups, found.best_group,
-                   found.margin);
-    }
+    Ranked ranked = argmins[0].ranked();
+    if (const Ranked other = argmins[1].ranked(); threadIdx.x % 2) ranked = other;
+    store_result(params, tile, stored_row, ranked, threadIdx.x % 2 ? argmins[1].margin : argmins[0].margin,
+                 length_squared);
   }
 }
 
@@ -149,7 +177,7 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP * (CONSUMERS + 1), 1) ran
   shared.pipeline.init(WARPGROUP * CONSUMERS);
   if (threadIdx.x / WARPGROUP == CONSUMERS) {
     if (CONSUMERS > 1) setmaxnreg_dec<PRODUCER_REGISTERS>();
-    if (threadIdx.x % WARPGROUP == 0) produce(params, shared);
+    produce(params, shared);
   } else {
     if (CONSUMERS > 1) setmaxnreg_inc<CONSUMER_REGISTERS>();
     consume(params, shared);

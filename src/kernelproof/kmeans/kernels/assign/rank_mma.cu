@@ -8,7 +8,7 @@
 #include "../../../gpu/include/mma.cuh"
 #include "group_scores.cuh"
 
-constexpr int THREADS = 128, LANE_ROWS = 2 * ROW_TILES;  // a lane's rows are eight apart
+constexpr int THREADS = 128, BLOCK_ROWS = 64 * ROW_TILES, LANE_ROWS = 2 * ROW_TILES;  // a lane's rows are eight apart
 
 constexpr int GROUP_PIECES = SLICE_PIECES / 2;
 
@@ -17,29 +17,35 @@ struct Stage {
   float half_norms[STAGE_GROUPS * 64];
 };
 
-struct alignas(16) Candidates {
-  float margin;
-  u32 best_group, close_groups, classes;
+// A lane's part of one row's ranking.
+struct Found {
+  float margin, second;
+  int winner;
+  u32 close_groups, classes;
 
   // Most groups leave at the first test.
   __device__ void update(float& best, const RowScores& scores, float least, u32 group) {
     const float behind = least - best;
+    if (PRUNE) second = fminf(second, fmaxf(least, best));
     if (!(behind <= margin)) return;
-    best = fminf(best, least);
+    if (behind < 0) {
+      best = least, winner = slot_in(group, scores.within(least));
+      if (PRUNE) second = fminf(second, scores.least_above(least));
+    }
     const u32 close = scores.within(best + margin), bit = 1u << group % GROUP_BITS;
-    if (behind < -margin) best_group = group, close_groups = bit, classes = close;
+    if (behind < -margin) close_groups = bit, classes = close;
     else close_groups |= bit | SEVERAL_GROUPS, classes |= close;
   }
 };
 
 struct Shared {
   Stage stages[STAGES];
-  Candidates candidates[LANE_ROWS][THREADS];
+  Found found[LANE_ROWS][THREADS];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
 __device__ inline Shared& shared() { return *(Shared*)dynamic_shared(); }
-__device__ inline Candidates& candidates(int r) { return shared().candidates[r][threadIdx.x]; }
+__device__ inline Found& found(int r) { return shared().found[r][threadIdx.x]; }
 
 using Fragments = u32[ROW_TILES][2][4];  // one slice of a warp's points
 
@@ -47,8 +53,8 @@ struct CentroidPipeline {
   const Params& params;
   u32 group, end, slot = 0;  // the next to be copied goes into `slot`
 
-  __device__ CentroidPipeline(const Params& params, u32 problem)
-      : params(params), group(2 * problem * params.tiles), end(group + 2 * params.tiles) {
+  __device__ CentroidPipeline(const Params& params, const RowTile& tile)
+      : params(params), group(2 * tile.problem * params.tiles), end(group + 2 * tile.tiles()) {
     for (int i = 0; i < STAGES - 1; ++i) issue();
   }
 
@@ -91,14 +97,21 @@ __device__ inline void multiply_slice(Scores& scores, const Fragments& points, c
   }
 }
 
+__device__ inline u32 own_place(int r) { return threadIdx.x / 32 * 16 * ROW_TILES + threadIdx.x % 32 / 4 + 8 * r; }
+
+// Of its row's four lanes, lane r % 4 will store row r, and keeps its squared length.
+using Lengths = float[(LANE_ROWS + 3) / 4];
+
 template <bool AS_STORED>
-__device__ inline void load_points(const Params& params, u32 problem, u32 row, Fragments (&points)[SLICES]) {
+__device__ inline void load_points(const Params& params, const RowTile& tile, Fragments (&points)[SLICES],
+                                   Lengths& lengths_squared) {
+  const u32 problem = tile.problem;
   const Work* affine = params.affine(problem);
   // Unknown to ptxas, which would otherwise gather a fragment's four registers from two loads anew for every MMA.
   const u32 zero = AS_STORED ? params.n >> 31 : 0;
 #pragma unroll
   for (int r = 0; r < LANE_ROWS; ++r) {
-    RowReader reader = params.reader(problem, row + 8 * r, affine[64 * CHUNKS]);
+    RowReader reader = params.reader(problem, tile.row(params, own_place(r)), affine[64 * CHUNKS]);
 #pragma unroll
     for (int slice = 0; slice < SLICES; ++slice) {
       const int first = slice * SLICE + threadIdx.x % 4 * RUN;
@@ -107,7 +120,9 @@ __device__ inline void load_points(const Params& params, u32 problem, u32 row, F
 #pragma unroll
       for (int i = 0; i < RUN / 2; ++i) points[slice][r / 2][i / 2][2 * (i % 2) + r % 2] = pairs[i] ^ zero;
     }
-    candidates(r) = {error_bound<false>(reader, params.bounds[problem], affine[64 * CHUNKS]).margin};
+    found(r) = {error_bound<false>(reader, params.bounds[problem], affine[64 * CHUNKS]).margin, INFINITE, -1};
+    if (const float square = PRUNE ? row_sum(reader.length_squared) : 0; threadIdx.x % 4 == r % 4)
+      lengths_squared[r / 4] = square;
   }
 }
 
@@ -117,21 +132,22 @@ __device__ inline void update(float (&bests)[LANE_ROWS], const Scores& scores, u
 #pragma unroll
   for (int r = 0; r < LANE_ROWS; ++r) least[r] = RowScores(scores, r).least();
 #pragma unroll
-  for (int r = 0; r < LANE_ROWS; ++r) candidates(r).update(bests[r], {scores, r}, least[r], group);
+  for (int r = 0; r < LANE_ROWS; ++r) found(r).update(bests[r], {scores, r}, least[r], group);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) rank(const Params params) {
-  const u32 problem = blockIdx.x / params.row_tiles_per_problem, row_tile = blockIdx.x % params.row_tiles_per_problem;
-  const u32 row = (row_tile * THREADS + threadIdx.x) / 32 * 16 * ROW_TILES + threadIdx.x % 32 / 4;
-  CentroidPipeline pipeline(params, problem);
+  const RowTile tile(params, blockIdx.x, BLOCK_ROWS);
+  if (!tile.tiles()) return;
+  CentroidPipeline pipeline(params, tile);
+  Lengths lengths_squared = {};
   Fragments points[SLICES];
-  if (params.as_stored(problem)) load_points<true>(params, problem, row, points);
-  else load_points<false>(params, problem, row, points);
+  if (params.as_stored(tile.problem)) load_points<true>(params, tile, points, lengths_squared);
+  else load_points<false>(params, tile, points, lengths_squared);
   float bests[LANE_ROWS];
 #pragma unroll
-  for (float& best : bests) best = __uint_as_float(INFINITE_BITS);
+  for (float& best : bests) best = INFINITE;
 #pragma unroll 1
-  for (u32 group = 0; group < 2 * params.tiles; ++group) {
+  for (u32 group = 0; group < 2 * tile.tiles(); ++group) {
     const u32 within = group % STAGE_GROUPS;
     if (within == 0) pipeline.advance();
     Scores scores = {};
@@ -142,8 +158,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) rank(const Params param
     update(bests, scores, group);
   }
 #pragma unroll
-  for (int r = 0; r < LANE_ROWS; ++r) {
-    const Candidates found = candidates(r);
-    store_result(params, problem, row + 8 * r, found.classes, found.close_groups, found.best_group, found.margin);
+  for (int first = 0; first < LANE_ROWS; first += 4) {
+    Ranked stored;
+#pragma unroll
+    for (int r = first; r < min(first + 4, LANE_ROWS); ++r) {
+      const Found own = found(r);
+      const Ranked ranked = Ranked::joined(own.classes, own.close_groups, own.winner, bests[r], own.second);
+      if (r == first || threadIdx.x % 4 == r % 4) stored = ranked;
+    }
+    const int r = first + threadIdx.x % 4;
+    store_result(params, tile, r < LANE_ROWS ? tile.row(params, own_place(r)) : params.n, stored,
+                 found(min(r, LANE_ROWS - 1)).margin, lengths_squared[first / 4]);
   }
 }

@@ -18,15 +18,16 @@ struct Stage {
 
 // One row's candidates among one column's groups.
 struct Found {
-  float best;
-  u32 best_group, close_groups;
+  float best, second;
+  int winner;
+  u32 close_groups;
   u16 classes[4];  // by lane
 };
 
 struct Shared {
   Stage stages[STAGES];
   Found found[COLUMNS][BLOCK_ROWS];
-  float margins[BLOCK_ROWS];
+  float margins[BLOCK_ROWS], lengths_squared[BLOCK_ROWS];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
@@ -63,12 +64,12 @@ struct Loader {
   Run runs[OWN_ROWS];
   uint4 centroids[TURING ? OWN_PIECES : 1];
 
-  __device__ Loader(const Params& params, u32 problem, u32 first_row)
-      : affine(params.affine(problem)), tiles(params.tiles) {
-    packed = computed_once((const uint4*)params.packed + i64(problem) * tiles * TILE_PIECES + threadIdx.x);
+  __device__ Loader(const Params& params, const RowTile& tile)
+      : affine(params.affine(tile.problem)), tiles(tile.tiles()) {
+    packed = computed_once((const uint4*)params.packed + i64(tile.problem) * params.tiles * TILE_PIECES + threadIdx.x);
 #pragma unroll
     for (int r = 0; r < OWN_ROWS; ++r) {
-      readers[r] = params.reader(problem, first_row + threadIdx.x / 4 + 64 * r, affine[64 * CHUNKS]);
+      readers[r] = params.reader(tile.problem, tile.row(params, threadIdx.x / 4 + 64 * r), affine[64 * CHUNKS]);
       readers[r].row = computed_once(readers[r].row);
     }
   }
@@ -131,7 +132,9 @@ struct Loader {
 #pragma unroll
     for (int r = 0; r < OWN_ROWS; ++r) {
       const float margin = error_bound<false>(readers[r], bounds, affine[64 * CHUNKS]).margin;
-      if (threadIdx.x % 4 == 0) shared().margins[threadIdx.x / 4 + 64 * r] = margin;
+      const float square = PRUNE ? row_sum(readers[r].length_squared) : 0;
+      if (const u32 place = threadIdx.x / 4 + 64 * r; threadIdx.x % 4 == 0)
+        shared().margins[place] = margin, shared().lengths_squared[place] = square;
     }
     __syncthreads();
   }
@@ -170,6 +173,10 @@ __device__ inline void update(Scores& scores, const float* half_norms, u32 group
   for (int r = 0; r < 2 * ROW_TILES; ++r) {
     const float least = RowScores(scores, r).least(), before = shared().found[own_column()][row + 8 * r].best;
     behind[r] = least - before, best[r] = fminf(least, before);
+    if (!PRUNE) continue;
+    const float other = fminf(fmaxf(least, before), across<4>(RowScores(scores, r).least_above(least), Least()));
+    if (float& second = shared().found[own_column()][row + 8 * r].second; threadIdx.x % 4 == 0)
+      second = fminf(second, other);
   }
   __syncwarp();
 #pragma unroll
@@ -180,8 +187,10 @@ __device__ inline void update(Scores& scores, const float* half_norms, u32 group
     const bool leads = behind[r] < -margin;
     if (behind[r] <= margin) {
       found.classes[threadIdx.x % 4] = leads ? classes : found.classes[threadIdx.x % 4] | classes;
+      if (const u32 leading = behind[r] < 0 ? RowScores(scores, r).within(best[r]) : 0)
+        found.winner = slot_in(group, leading);  // on a tie, any lane's will do
       if (threadIdx.x % 4) continue;
-      found.best = best[r], found.best_group = group;
+      found.best = best[r];
       found.close_groups = leads ? bit : found.close_groups | bit | SEVERAL_GROUPS;
     }
   }
@@ -221,51 +230,59 @@ __device__ inline void multiply_loaded(Scores& scores, Loader<AS_STORED>& loader
 }
 
 template <bool AS_STORED>
-__device__ inline void rank_rows(const Params& params, u32 problem, u32 first_row) {
-  Loader<AS_STORED> loader(params, problem, first_row);
+__device__ inline void rank_rows(const Params& params, const RowTile& tile) {
+  const u32 problem = tile.problem;
+  Loader<AS_STORED> loader(params, tile);
   loader.start();
   for (int i = 2; i < STAGES; ++i) loader.finish(), loader.start();
   if (!loader.ASYNC_POINTS) loader.arrive(), loader.start();
   Step step;
 #pragma unroll 1
-  for (u32 pair = 0; 2 * pair < params.tiles; ++pair) {
+  for (u32 pair = 0; 2 * pair < loader.tiles; ++pair) {
     const u32 group = COLUMNS * pair + own_column();
     Scores scores = {};
-    if constexpr (!Loader<AS_STORED>::ASYNC_POINTS) multiply_loaded(scores, loader, step, group < 2 * params.tiles);
+    if constexpr (!Loader<AS_STORED>::ASYNC_POINTS) multiply_loaded(scores, loader, step, group < 2 * loader.tiles);
     else if (pair == 0) multiply_copied<true>(scores, loader, step);
     else multiply_copied<false>(scores, loader, step);
     if (pair == 0) loader.bound(params.bounds[problem]);
     const float* half_norms = params.half_norms + (i64(problem) * 2 * params.tiles + group) * 64;
-    if (group < 2 * params.tiles) update(scores, half_norms, group);
+    if (group < 2 * loader.tiles) update(scores, half_norms, group);
   }
   cp_async_wait<0>();
 }
 
 // Joins what the columns found.
-__device__ inline void store_row(const Params& params, u32 problem, u32 first_row, u32 row) {
-  const float margin = shared().margins[row];
-  float best = shared().found[0][row].best;
+__device__ inline void store_row(const Params& params, const RowTile& tile, u32 place) {
+  const float margin = shared().margins[place];
+  float best = INFINITE, second = INFINITE;
+  int winner = -1;
 #pragma unroll
-  for (int column = 1; column < COLUMNS; ++column) best = fminf(best, shared().found[column][row].best);
-  u32 classes = 0, groups = 0, best_group = 0;
+  for (const auto& column : shared().found) {
+    const Found& found = column[place];
+    if (found.best < best) winner = found.winner;
+    second = fminf(fminf(second, found.second), fmaxf(best, found.best)), best = fminf(best, found.best);
+  }
+  u32 classes = 0, groups = 0;
 #pragma unroll
-  for (int column = 0; column < COLUMNS; ++column) {
-    const Found& found = shared().found[column][row];
+  for (const auto& column : shared().found) {
+    const Found& found = column[place];
     if (!(found.best - best <= margin)) continue;
-    classes |= found.classes[threadIdx.x % 4], best_group = found.best_group;
+    classes |= found.classes[threadIdx.x % 4];
     groups |= found.close_groups | (groups ? SEVERAL_GROUPS : 0);
   }
-  store_result(params, problem, first_row + row, classes, groups, best_group, margin);
+  const Ranked ranked = Ranked::joined(classes, groups, winner, best, second);
+  store_result(params, tile, threadIdx.x % 4 ? params.n : tile.row(params, place), ranked, margin,
+               shared().lengths_squared[place]);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) rank(const Params params) {
-  const u32 problem = blockIdx.x / params.row_tiles_per_problem;
-  const u32 first_row = blockIdx.x % params.row_tiles_per_problem * BLOCK_ROWS;
+  const RowTile tile(params, blockIdx.x, BLOCK_ROWS);
+  if (!tile.tiles()) return;
   for (u32 i = threadIdx.x; i < COLUMNS * BLOCK_ROWS; i += THREADS)
-    shared().found[i / BLOCK_ROWS][i % BLOCK_ROWS] = {__uint_as_float(INFINITE_BITS)};
-  if (params.as_stored(problem)) rank_rows<true>(params, problem, first_row);
-  else rank_rows<false>(params, problem, first_row);
+    shared().found[i / BLOCK_ROWS][i % BLOCK_ROWS] = {INFINITE, INFINITE};
+  if (params.as_stored(tile.problem)) rank_rows<true>(params, tile);
+  else rank_rows<false>(params, tile);
   __syncthreads();
 #pragma unroll
-  for (int r = 0; r < OWN_ROWS; ++r) store_row(params, problem, first_row, threadIdx.x / 4 + 64 * r);
+  for (int r = 0; r < OWN_ROWS; ++r) store_row(params, tile, threadIdx.x / 4 + 64 * r);
 }

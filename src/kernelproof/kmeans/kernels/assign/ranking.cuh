@@ -1,74 +1,100 @@
-// What the CUDA ranking kernels share: their arguments, and how a row's candidates are stored.
+// What the CUDA ranking kernels share: which rows a block takes, and what becomes of a row's scores.
 //
-// Centroid j is in group j / 64 and class j % 64. Four neighbouring lanes share a row, and each has 16 of its classes:
-// a lane's t-th is 16 * (t / 4) + 4 * (lane % 4) + t % 4.
+// Four neighbouring lanes share a row, and each has 16 of its classes: a lane's t-th is
+// 16 * (t / 4) + 4 * (lane % 4) + t % 4.
 #pragma once
-#include "error_bound.cuh"
+#include "params.cuh"
 
-constexpr int TILE = 128;                 // centroids
-constexpr int CHUNKS = (SLICES + 1) / 2;  // of 64 dimensions
 constexpr int LANE_CLASSES = 16;
-constexpr u32 ALL_GROUPS = (1u << GROUP_BITS) - 1, SEVERAL_GROUPS = 1u << GROUP_BITS;
 
-// As cuda/assignment.py packs them.
-struct Params {
-  const Stored* values;
-  i64 batch_stride, row_stride;
-  const double* inverse_norms;
-  const Work* affine_maps;
-  const Bounds* bounds;
-  const u8* packed;
-  const float* half_norms;
-  int* labels;
-  u32 *pending_counts, *pending_rows;
-  u64* pending_classes;
-  u32 n, tiles, row_tiles_per_problem, row_tiles, blocks;  // a row tile is what a block takes at a time
+struct RowTile {
+  u32 problem, first, extent;
 
-  __device__ const Work* affine(u32 problem) const { return affine_maps + i64(problem) * AFFINE_LENGTH; }
+  __device__ RowTile(const Params& params, u32 number, u32 rows)
+      : problem(number / params.row_tiles_per_problem), first(number % params.row_tiles_per_problem * rows),
+        extent(PRUNE ? __ldg(params.extents + number) : params.tiles | UNLISTED) {}
 
-  // Whether the points go to the tensor cores as they are.
-  __device__ bool as_stored(u32 problem) const {
-    return STORED_AS_HALVES && !COSINE && affine(problem)[64 * CHUNKS + 1];
-  }
+  __device__ u32 tiles() const { return extent & ~UNLISTED; }
+  __device__ bool listed() const { return !(extent & UNLISTED); }
 
-  // Past the end, the last row again.
-  __device__ RowReader reader(u32 problem, u32 index, Work scale) const {
-    return RowReader(values + problem * batch_stride + min(index, n - 1) * row_stride, scale,
-                     inverse_norms + i64(problem) * n + min(index, n - 1));
+  // At least n where there is none.
+  __device__ u32 row(const Params& params, u32 place) const {
+    if (!PRUNE || first + place >= params.n) return first + place;
+    const u32 from_list = __ldg(params.list + i64(problem) * params.n + first + place);
+    return listed() ? from_list : first + place;
   }
 };
 
-// Moves a lane's bits to the places of their classes among all 64.
-__device__ inline u64 among_all(u32 classes) {
-  const u32 low = (classes & 0xF) | (classes & 0xF0) << 12, high = (classes >> 8 & 0xF) | (classes & 0xF000) << 4;
-  return (u64(high) << 32 | low) << 4 * (threadIdx.x % 4);
+// The slot of one of a lane's `classes`, or -1 if there is none.
+__device__ inline int slot_in(u32 group, u32 classes) {
+  const int t = highest_bit(classes);
+  return classes ? 64 * group + 16 * (t / 4) + 4 * (threadIdx.x % 4) + t % 4 : -1;
 }
 
-// An uncertain row joins the problem's pending list, and its label holds its groups until `refine` decides it.
-__device__ inline void store_result(const Params& params, u32 problem, u32 row, u32 close_classes, u32 close_groups,
-                                    u32 best_group, float margin) {
-  const bool unbounded = __float_as_int(margin) == INFINITE_BITS;
-  const i64 base = i64(problem) * params.n;
-  const u32 lane = threadIdx.x % 32;
-  const u32 close = (unbounded ? low_bits(LANE_CLASSES) : close_classes) & (row < params.n ? ~0u : 0);
-  const u32 other_lanes = __ballot_sync(ALL_LANES, close) & 0xFu << lane / 4 * 4 & ~(1u << lane);
-  const bool ambiguous = close && (other_lanes || close & (close - 1) || close_groups & SEVERAL_GROUPS);
-  if (close && !ambiguous) {
-    const int t = highest_bit(close);
-    params.labels[base + row] = 64 * best_group + 16 * (t / 4) + 4 * (lane % 4) + t % 4;
+// A row's ranking. `groups` has SEVERAL_GROUPS if more than one came close. Scores have no bias.
+struct Ranked {
+  Candidates close;
+  int winner;
+  float best, second;  // the second is right only where the row has one candidate
+
+  // From each lane's part to the whole, in all four.
+  __device__ static Ranked joined(u32 classes, u32 groups, int winner, float best, float second) {
+    const u32 low = (classes & 0xF) | (classes & 0xF0) << 12, high = (classes >> 8 & 0xF) | (classes & 0xF000) << 4;
+    const u64 among_all = (u64(high) << 32 | low) << 4 * (threadIdx.x % 4);
+    return {{across<4>(classes ? groups : 0, Union()), across<4>(among_all, Union())},
+            across<4>(winner, Greatest()), best, PRUNE ? across<4>(second, Least()) : 0};
   }
-  const u32 ambiguous_lanes = __ballot_sync(ALL_LANES, ambiguous);
-  if (!ambiguous_lanes) return;
-  u64 all_classes = among_all(close);
-  u32 groups = unbounded ? ALL_GROUPS : close ? close_groups & ALL_GROUPS : 0;
-#pragma unroll
-  for (int step = 1; step < 4; step *= 2) {
-    all_classes |= __shfl_xor_sync(ALL_LANES, all_classes, step);
-    groups |= __shfl_xor_sync(ALL_LANES, groups, step);
+};
+
+// Turns a row's scores into bounds on distances. One too long for the error bound is at least `cap` away.
+struct Distances {
+  float length_squared, spread, cap;
+
+  __device__ Distances(float length_squared, float margin, const Bounds& bounds, float scale)
+      : length_squared(length_squared) {
+    const float unmeasured = (COSINE ? 0x1p-22f * scale : 0) + 0x1p-24f * ROOT_DIMS;
+    const float length = sqrtf(length_squared), farthest = 2 * length + bounds.shortest;
+    const float extent = length + fminf(bounds.longest, 1.1f * farthest) + unmeasured;
+    spread = margin + (DIMS / 4 + 64) * 0x1p-24f * extent * extent + 4 * extent * unmeasured;
+    cap = bounds.longest > farthest ? length + bounds.shortest : INFINITE;
   }
-  if (lane % 4 || !(ambiguous_lanes >> lane & 0xF)) return;
-  const i64 entry = base + atomicAdd(&params.pending_counts[problem], 1u);
-  params.labels[base + row] = groups;
-  params.pending_rows[entry] = row;
-  params.pending_classes[entry] = all_classes;
+
+  __device__ float at_least(float score) const {
+    return fminf(sqrtf(fmaxf(length_squared + 2 * score - spread, 0)), cap);
+  }
+  __device__ float at_most(float score) const { return sqrtf(length_squared + 2 * score + spread); }
+};
+
+// A lane stores the row that it names, if that is below n. A row with several candidates joins the pending list.
+__device__ inline void store_result(const Params& params, const RowTile& tile, u32 row, Ranked ranked, float margin,
+                                    float length_squared) {
+  const i64 index = i64(tile.problem) * params.n + row;
+  Candidates& close = ranked.close;
+  if (__float_as_int(margin) == INFINITE_BITS) close = {ALL_GROUPS, ~0ull};
+  bool open = close.groups & SEVERAL_GROUPS || close.classes & close.classes - 1;
+  close.groups &= ALL_GROUPS;
+  const u32 winner = min(u32(ranked.winner), params.k - 1);
+  if (row < params.n) {
+    const int label = params.label_at(tile.problem, winner);
+    bool stays = false;
+    if constexpr (PRUNE) {
+      const RowBounds planned = tile.listed() ? params.row_bounds[index] : RowBounds{INFINITE, INFINITE};
+      const Distances distances(length_squared, margin, params.bounds[tile.problem], params.scale(tile.problem));
+      const bool own_unscored = __float_as_int(planned.upper) < 0;
+      const float upper = fabsf(planned.upper);
+      stays = own_unscored && distances.at_least(ranked.best) > upper;
+      const float least_other = stays ? ranked.best : open ? ranked.best + margin : ranked.second;
+      params.row_bounds[index] = {fminf(upper, distances.at_most(ranked.best)),
+                                  fminf(planned.lower, distances.at_least(least_other))};
+      if (own_unscored) open = !stays;
+      if (own_unscored && open) close.add(params.slot_of(tile.problem, params.labels[index]));
+    }
+    if (!open && !stays) params.labels[index] = label;
+  }
+
+  const u32 lanes = __ballot_sync(ALL_LANES, open && row < params.n), lane = threadIdx.x % 32;
+  if (!lanes) return;
+  u32 entry = lane ? 0 : atomicAdd(&params.counters[tile.problem].pending, __popc(lanes));
+  entry = __shfl_sync(ALL_LANES, entry, 0) + __popc(lanes & low_bits(lane));
+  if (lanes >> lane & 1) store_pending(params, tile.problem, entry, row, winner, close, EXACT);
 }

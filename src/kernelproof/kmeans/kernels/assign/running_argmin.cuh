@@ -9,12 +9,12 @@
 // Scores are biased because Hopper's three-way minimum is for integers only.
 struct RunningArgmin : ErrorBound {
   int least[LANE_CLASSES];
-  int best;
+  int best, second;  // of the groups' least scores
   u32 best_group, close_groups;
 
   __device__ void init(const RowReader& reader, const Bounds& bounds, float scale) {
     static_cast<ErrorBound&>(*this) = error_bound<true>(reader, bounds, scale);
-    best = INFINITE_BITS;
+    best = second = INFINITE_BITS;
     best_group = close_groups = 0;
 #pragma unroll
     for (int t = 0; t < LANE_CLASSES; ++t) least[t] = INFINITE_BITS;
@@ -32,19 +32,29 @@ struct RunningArgmin : ErrorBound {
           min(__vimin3_s32(three(0), three(3), three(6)), __vimin3_s32(three(9), three(12), score(g, 15)));
       const float behind = __uint_as_float(group_least) - __uint_as_float(best);
       if (behind <= margin) close_groups |= bit << g | SEVERAL_GROUPS;
-      if (behind < -margin) close_groups = bit << g, best_group = group + g;
+      if (behind < -margin) close_groups = bit << g;
+      if (group_least < best) best_group = group + g;
+      if (PRUNE) second = min(second, max(best, group_least));
       best = min(best, group_least);
     }
   }
 
-  // Which of this lane's classes came within the margin of the row's best: bit t for the t-th.
-  __device__ u32 close_classes() const {
-    int row_best = min(best, __shfl_xor_sync(ALL_LANES, best, 1));
-    row_best = min(row_best, __shfl_xor_sync(ALL_LANES, row_best, 2));
-    const int beyond = __float_as_int(__uint_as_float(row_best) + margin) + 1 + EXACT;  // rounded up, then one more
+  // Bit t is set if this lane's t-th class scored less than `limit`.
+  __device__ u32 classes_below(int limit) const {
     u32 classes = 0;
 #pragma unroll
-    for (int t = LANE_CLASSES - 1; t >= 0; --t) classes = __funnelshift_l(u32(least[t]) - u32(beyond), classes, 1);
+    for (int t = LANE_CLASSES - 1; t >= 0; --t) classes = __funnelshift_l(u32(least[t]) - u32(limit), classes, 1);
     return classes;
+  }
+
+  // Any centroid but the winner differs from it in its group or in its class.
+  __device__ Ranked ranked() const {
+    const int row_best = across<4>(best, Least());
+    const int beyond = __float_as_int(__uint_as_float(row_best) + margin) + 1 + EXACT;  // rounded up, then one more
+    int other = second;
+#pragma unroll
+    for (int t = 0; t < LANE_CLASSES && PRUNE; ++t) other = least[t] > row_best ? min(other, least[t]) : other;
+    return Ranked::joined(classes_below(beyond), close_groups, slot_in(best_group, classes_below(row_best + 1)),
+                          __uint_as_float(row_best) - bias, __uint_as_float(other) - bias);
   }
 };
