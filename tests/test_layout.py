@@ -180,4 +180,4 @@ def test_a_library_has_the_common_shape(library):
     assert public and public <= set(module.__all__) <= set(dir(module))
     sources = [path for path in (PACKAGE / library).rglob("*.*") if path.suffix in (".py", ".cu", ".cuh")]
     with_kernels = [path for path in sources if re.search(rb"@triton\.jit|__global__", path.read_bytes())]
-    assert {path.parent for path in with_kernels} == {PACKAGE / library / "kernels"}
+    assert {path.relative_to(PACKAGE / library).parts[0] for path in with_kernels} == {"kernels"}

@@ -164,6 +164,8 @@ def test_other_mistakes_with_files(saved, tmp_path):
         model.fit(tmp_path)
     with pytest.raises(TypeError, match=r"sorted\(paths\)"):
         model.fit(tmp_path.glob("*.npy"))
+    with pytest.raises(ValueError, match="names no files"):
+        model.fit(sorted(tmp_path.glob("*.npz")))
     with pytest.raises(TypeError, match="also holds a ndarray"):
         model.fit([*saved(X), X])
     with pytest.raises(ValueError, match="n_samples=0"):

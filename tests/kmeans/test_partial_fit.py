@@ -147,6 +147,13 @@ def test_a_failed_call_leaves_the_estimator_as_it_was(device, x, weights, option
     assert {name: oracles.on_host(getattr(model, name)).tolist() for name in before} == before and model.n_steps_ == 1
 
 
+def test_a_fit_without_its_labels_is_not_forgotten_in_silence():
+    model = KMeans(3, max_iter=1, device="cpu").fit(X)
+    del model.labels_
+    with pytest.raises(ValueError, match="labels_, which have been removed"):
+        model.partial_fit(X)
+
+
 def test_the_first_call_needs_a_row_for_each_cluster():
     model = KMeans(3, device="cpu")
     with pytest.raises(ValueError, match="more than the rows"):

@@ -15,18 +15,18 @@ EXCLUDED = {
     "test_sample_weight_zero": "AttributeError: 'KMeans' object has no attribute '_init_centroids'",
     "test_wrong_params": "AssertionError: Regex pattern did not match",  # a ValueError, in other words than theirs
 }
-SLOW = "test_kmeans_elkan_results or test_kmeans_predict or test_kmeans_convergence"
+SLOW = "elkan_results or kmeans_predict or kmeans_convergence or partial_fit_init or init_auto_with or predict_dense"
 
 
 @pytest.mark.parametrize(
-    ("chosen", "least", "excluded", "gpus"),
+    ("chosen", "least", "gpus"),
     [
-        pytest.param(f"not ({SLOW})", 100, EXCLUDED, "", id="quick"),
-        pytest.param(SLOW, 40, {}, "", id="slow", marks=pytest.mark.thorough),
-        pytest.param("test_", 150, EXCLUDED, None, id="gpu", marks=pytest.mark.gpu),
+        pytest.param(f"not ({SLOW})", 90, "", id="quick"),
+        pytest.param("", 159, "", id="all", marks=pytest.mark.thorough),
+        pytest.param("", 159, None, id="gpu", marks=pytest.mark.gpu),
     ],
 )
-def test_every_case_passes_but_those_that_need_its_private_names_or_wording(tmp_path, chosen, least, excluded, gpus):
+def test_every_case_passes_but_those_that_need_its_private_names_or_wording(tmp_path, chosen, least, gpus):
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("SKLEARN_", "PYTEST_"))}
     environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "OUTCOMES": "outcomes", "SKLEARN_RUN_FLOAT32_TESTS": "1"}
     environment |= {} if gpus is None else {"CUDA_VISIBLE_DEVICES": gpus}
@@ -36,6 +36,7 @@ def test_every_case_passes_but_those_that_need_its_private_names_or_wording(tmp_
     assert done.returncode in (0, 1) and (tmp_path / "outcomes").exists(), done.stdout + done.stderr
 
     outcomes = json.loads((tmp_path / "outcomes").read_text())
-    tests = {case: case.partition("[")[0] for case in outcomes}
-    assert {case: said for case, said in outcomes.items() if not said.startswith(excluded.get(tests[case], "ok"))} == {}
-    assert excluded.keys() <= set(tests.values()) and list(outcomes.values()).count("ok") >= least
+    expected = {case: EXCLUDED.get(case.partition("[")[0], "ok") for case in outcomes}
+    assert {case: said for case, said in outcomes.items() if not said.startswith(expected[case])} == {}
+    assert list(outcomes.values()).count("ok") >= least
+    assert chosen or EXCLUDED.keys() <= {case.partition("[")[0] for case in outcomes}

@@ -187,7 +187,7 @@ class KMeans(Clusterer):
         self.n_iter_ = kind.result(torch.tensor(best.n_iter, device="cpu")) if kind.batched else best.n_iter[0]
         self.cluster_centers_, self.labels_, self.inertia_ = results
         self._centres, self._means, self._totals = None, None, totals
-        vars(self).pop("n_steps_", None)
+        self.__dict__.pop("n_steps_", None)
         self._remember_features(columns, source.shape[2])
         return self
 
@@ -369,7 +369,9 @@ class KMeans(Clusterer):
                 f"{list(centres.shape)}: call fit, or clone the estimator, to start afresh"
             )
         centres, totals = centres.reshape(batch, options.k, d).contiguous(), self._totals
-        if totals is None and hasattr(self, "labels_"):
+        if totals is None and hasattr(self, "n_iter_"):
+            if getattr(self, "labels_", None) is None:
+                raise ValueError("partial_fit weighs the centres of a fit by its labels_, which have been removed")
             labels = as_tensor(self.labels_, "labels_").reshape(batch, -1)
             if labels.numel() and labels.max() < options.k:
                 totals = minibatch.cluster_weights(labels, None, options.k)

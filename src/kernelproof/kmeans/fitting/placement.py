@@ -23,8 +23,11 @@ def open_source(x: Array) -> Source:
         return ArraySource(x)
     if isinstance(x, str | os.PathLike):
         return files.open_file(x)
-    if isinstance(x, Sequence) and len(x) and isinstance(x[0], str | os.PathLike):
-        return files.open_files(x)
+    if isinstance(x, Sequence):
+        if not x:
+            raise ValueError(f"x is an empty {type(x).__name__}: it has no rows, and names no files")
+        if isinstance(x[0], str | os.PathLike):
+            return files.open_files(x)
     if isinstance(x, Iterator):
         raise TypeError(
             f"x is a {type(x).__name__}, but must be read many times. "
