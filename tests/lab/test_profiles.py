@@ -92,7 +92,8 @@ def test_the_estimate_says_what_it_comes_from_and_what_it_leaves_out():
 
 def test_the_lean_estimate_is_the_measured_time_with_two_cores_and_half_of_it_with_sixteen():
     def total(bandwidth, cores):
-        return sum(estimate.seconds(name, "lean", bandwidth, cores) for name in NOTEBOOKS if name != "00_scorecard")
+        timed = set(NOTEBOOKS) - {"00_scorecard", "26_kmeans_whole_fits"}
+        return sum(estimate.seconds(name, "lean", bandwidth, cores) for name in timed)
 
     assert [total(float("inf"), cores) for cores in (2, 16, 64)] == pytest.approx([1047, 1047 / 2, 1047 / 2])
     assert total(335e9, 2) - 1047 == pytest.approx(10 * (total(3350e9, 2) - 1047)) and total(3350e9, 2) > 1047
