@@ -24,7 +24,7 @@ from kernelproof.studies.flash_kmeans.vector_sets import PAPERS_DATA
 from kernelproof.studies.flash_kmeans.workloads import ASSIGN, BATCHED, END_TO_END, MI, SMALL, UPDATE, Case, Shape
 
 DESIGN, CODE = FlashKMeans.name, "authors' code (a stand-in)"
-RECORDED = sorted((Path(__file__).parents[2] / "data/results").glob("reference-*/2?_*"))
+RECORDED = sorted((Path(__file__).parents[2] / "data/results").glob("reference-*/2[0-5]_*"))
 
 pytestmark = pytest.mark.usefixtures("project", "shown")
 

@@ -35,13 +35,13 @@ CREDIT = "Photo: danielbuechele, CC BY 2.0, through scikit-learn. Digits: E. Alp
 
 
 def accuracy(checks: pd.DataFrame) -> pd.DataFrame:
-    """Wrong labels by case and provider, after the number of rows checked and our share redone in float64."""
+    """Wrong labels by case and provider, after the number of rows checked and our share redone in higher precision."""
     table = wide(checks, "wrong")
     if not checks.empty:
         cases = checks.groupby("case", sort=False)
         table.insert(1, "rows checked", cases["checked"].first().to_numpy())
         if "rechecked" in checks:
-            table.insert(2, "ours redid in float64", [f"{share:.2%}" for share in cases["rechecked"].max()])
+            table.insert(2, "ours rechecked", cases["rechecked"].max().map("{:.2%}".format, "ignore").to_numpy())
     return table
 
 

@@ -113,8 +113,11 @@ class Ours(KMeansProvider):
     def assignment_details(self, x: Tensor, c: Tensor) -> dict[str, float]:
         if not (self.exact and x.is_cuda):
             return {}
+        from kernelproof.kmeans.cuda import one_launch
         from kernelproof.kmeans.cuda.assignment import rechecked_share
 
+        if one_launch.choose(Points(x), c):  # those kernels keep no count
+            return {}
         return {"rechecked": rechecked_share(Points(x), c)}
 
     def update(self, x: Tensor, labels: Tensor, c: Tensor) -> Tensor:
