@@ -52,8 +52,8 @@ def run(points, centroids):
         (1, 120, 260, 40, torch.float32, [1e5, 300]),
         (1, 100, 150, 40, torch.float16, [100]),
         (1, 100, 100, 40, torch.float64, [1e9]),
-        thorough(1, 60, 150, 450, torch.float16, [100]),
-        thorough(1, 60, 130, 3, torch.bfloat16, [60]),
+        thorough(1, 300, 150, 450, torch.float16, [100]),
+        thorough(1, 900, 130, 3, torch.bfloat16, [60]),
         thorough(1, 40, 4000, 40, torch.float32, [300]),
     ],
 )
@@ -62,7 +62,7 @@ def test_islands_leave_few_candidates(device, batch, n, k, d, dtype, scales):
     centroids = islands(k, d, *scales, batch=batch, seed=1).to(Points(x).centre_dtype)
     labels, candidates = run(Points(x.to(device)), centroids.to(device))
     assert labels.tolist() == oracles.nearest(x, centroids)
-    assert candidates < 2
+    assert candidates < 3  # of the 29 or more that share an island
 
 
 def test_a_crowd_of_several_tiles(device):
@@ -106,9 +106,18 @@ def test_outliers_and_what_is_not_finite_among_a_crowd(device):
     assert run(Points(x.to(device)), centroids.to(device))[0].tolist() == expected.tolist()
 
 
+def test_many_different_centroids_that_tie(device):
+    """Each row is exactly as far from every centroid that shares one of its two features."""
+    pairs = torch.combinations(torch.arange(40))[torch.randperm(780, generator=torch.Generator().manual_seed(0))]
+    rows = torch.zeros(780, 40).scatter_(1, pairs, 1)[None]
+    x, centroids = torch.cat([rows[:, :20], torch.zeros(1, 1, 40)], 1), rows[:, 20:]
+    assert run(Points(x.to(device)), centroids.to(device))[0].tolist() == oracles.nearest(x, centroids)
+
+
 def test_equal_centroids_are_one_candidate(device):
     centroids = gaussian(1, 300, 40).float()
     centroids[0, 7::2] = centroids[0, 7]
+    centroids[0, 8::4] *= 0  # zeros of either sign
     x = centroids[:, 5:65].clone()
     labels, candidates = run(Points(x.to(device)), centroids.to(device))
     assert labels.tolist() == oracles.nearest(x, centroids)

@@ -6,16 +6,20 @@ Each further argument is a case: "128,float16", with ",cosine" for weighted poin
 import sys
 
 import compile_only
+import numpy as np
 import torch
 from compile_only import untouched
 
-from kernelproof.kmeans.cuda import selection
 from kernelproof.kmeans.cuda.graphs import GraphedSteps
+from kernelproof.kmeans.cuda.init import selection
+from kernelproof.kmeans.cuda.init.costs import FusedCosts
 from kernelproof.kmeans.cuda.update import full
+from kernelproof.kmeans.inputs.dataset import InMemoryDataset
 from kernelproof.kmeans.inputs.points import Points
 
 card = compile_only.pretend(int(sys.argv[1]))
 card.allowed_spills["assign_few_centroids"] = 192  # addresses, which wait outside the loops over centroids
+card.allowed_spills |= {"rank_crowds": 256, "rank": 32}  # each row's bookkeeping, outside the loops of products
 if card.architecture == 100:  # 256 scores a row leave tensor memory at once, after the loop of products
     card.allowed_spills["rank"] = 512
 if card.architecture >= 100 or card.slow_float64:  # ptxas trades a few words for one more resident block
@@ -30,16 +34,19 @@ def kernels_after(batch, n, k, d, dtype, *cosine):
     steps.iterate([0])
     full.means(points, steps.labels, steps.centroids)
     steps.squared_distances()
-    costs = torch.empty(batch, min(n, 2048), dtype=torch.int32)
-    pair_costs = selection.pair_costs(torch.empty(*costs.shape, int(d)), costs.double())
-    selection.select_centres(costs, pair_costs, costs.new_empty(batch, 1, min(k, 16)), shrink=4)
+    costs = FusedCosts(InMemoryDataset(points), untouched((batch, n), torch.float64))
+    drawn = costs.draw(min(n, 2048), np.random.default_rng(0))
+    costs._add_savings(steps.labels, costs.nearest, drawn.has_cost)
+    subsample = selection.subsample_costs(untouched((*drawn.rows.shape, int(d))), drawn.has_cost, drawn.nearest)
+    selection.select_centres(*subsample, untouched((batch, 1, min(k, 16)), torch.int32), shrink=4)
     return len(card.compiled), len(card.programs)
 
 
 for case in sys.argv[2:]:
     kernels_after(1, 1000, 10, *case.split(","))  # few centroids have a kernel of their own
+    kernels_after(1, 1_000_000, 2000, *case.split(","))  # and only large problems are pruned
     first = kernels_after(1, 1000, 1000, *case.split(","))
-    assert min(first) > 0
+    assert first[1] > 0
     around_one_sorting_pass = [(1, 100_001, k) for k in (6143, 6144, 8192, 8193)]
     for sizes in [(1, 1, 1), (1, 1024, 16), (1, 300, 256), (3, 999, 129), (1, 3_000_001, 2), *around_one_sorting_pass]:
         assert kernels_after(*sizes, *case.split(",")) == first, sizes

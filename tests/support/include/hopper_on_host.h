@@ -61,7 +61,6 @@ inline void tma_bulk_load(void* target, const void* source, int bytes, void* bar
 inline void* uniform_shared() { return dynamic_shared(); }
 inline void launch_dependent_grids() {}
 inline void grid_dependency_sync() {}
-inline void prefetch_to_l2(const void*) {}
 inline void fence_proxy_async() {}
 inline void sync_warpgroup() { host::wait(host::warpgroup_barriers[threadIdx.x / 128], 128); }
 inline void named_barrier_arrive(unsigned target) {

@@ -55,8 +55,6 @@ __device__ inline void tma_bulk_load(void* target, const void* source, int bytes
                : "memory");
 }
 
-__device__ inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-
 // Makes this thread's shared-memory writes visible to the async proxy: TMA and WGMMA.
 __device__ inline void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

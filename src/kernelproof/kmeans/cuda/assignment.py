@@ -15,7 +15,6 @@ from kernelproof.kmeans.inputs.points import Points
 from kernelproof.kmeans.kernels.assign import layout
 
 THREADS, WARPS = 256, 8
-REFINE_BLOCKS = 3  # on an SM
 LEAST_CROWD_PAIRINGS = 128  # a crowd with fewer costs `refine` less than a tile would
 # A row's level leaves it this many times the drift that it skips, and is at most this many of the 32.
 SLACK_PER_DRIFT, LONGEST_PREFIX = 1.5, 13
@@ -108,7 +107,7 @@ class Assigner:
             launch(crowds, "gather_crowds", self._blocks(THREADS, per_multiprocessor=8), THREADS, params)
             blocks = min(shape.batch * shape.most_crowd_tiles, 2 * stream.multiprocessors)
             launch(crowds, "rank_crowds", blocks, THREADS, params)
-        blocks = self._blocks(WARPS, per_multiprocessor=REFINE_BLOCKS)
+        blocks = self._blocks(WARPS, per_multiprocessor=2)
         launch(self._programs.refine, "refine", blocks, THREADS, self._workspace.params[0])
 
     def _blocks(self, rows_per_block: int, per_multiprocessor: int) -> int:
@@ -137,7 +136,7 @@ def _programs(problem: Problem, centroid_dtype: torch.dtype, turing: bool) -> Pr
         "prepare.cu": {},
         "prune.cu": {"SLACK_PER_DRIFT": f"{SLACK_PER_DRIFT}f", "LONGEST_PREFIX": LONGEST_PREFIX},
         "crowds.cu": {"TURING": int(turing), "LEAST_CROWD_PAIRINGS": LEAST_CROWD_PAIRINGS},
-        "refine.cu": {"RESIDENT_BLOCKS": REFINE_BLOCKS},
+        "refine.cu": {},
     }
     return Programs(
         *(Program(rank_programs.KERNELS / name, constants | more, rank_programs.OPTIONS) for name, more in own.items())

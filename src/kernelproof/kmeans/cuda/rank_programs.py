@@ -12,7 +12,6 @@ from kernelproof.gpu.streams import Stream
 from kernelproof.kmeans.kernels.assign import layout
 
 HOPPER_DIMENSIONS = 1664  # beyond this, 64 points no longer fit on an SM
-PREFETCH = 1
 SLICE = 32  # dimensions
 # float32 holds the first six exactly.
 DTYPES = (
@@ -101,7 +100,7 @@ def with_wgmma(problem: Problem) -> Kernel:
     shared_bytes = overflow_bytes + stages * stage_bytes
     shape = {"REGISTER_SLICES": register_slices, "CONSUMERS": consumers, "STAGES": stages, "SHARED_BYTES": shared_bytes}
     program = Program(
-        KERNELS / "rank_hopper.cu", assignment_constants(problem) | shape | {"PREFETCH": PREFETCH}, HOPPER_OPTIONS
+        KERNELS / "rank_hopper.cu", assignment_constants(problem) | shape, HOPPER_OPTIONS
     )
     return Kernel(program, "wgmma", 64 * consumers, 128 * (consumers + 1), shared_bytes)
 

@@ -3,8 +3,8 @@
 //
 //   plan_crowds     a thread per anchor          cuts its crowd into tiles, if it is worth ranking
 //   gather_crowds   blocks share the entries     lists each crowd's entries together
-//   rank_crowds     blocks share the tiles       a warp has 16 rows, and multiplies them by 64 neighbours at a time with
-//                                                mma.sync. Both are moved to the frame and rounded as they are loaded
+//   rank_crowds     blocks share the tiles       a warp multiplies 16 rows by 64 neighbours at a time, with mma.sync.
+//                                                Both are moved to the frame and rounded as they are loaded
 // Shared memory: the anchor's neighbours, and STAGE_SLICES slices of 64 of them.
 #include "../../../gpu/include/mma.cuh"
 #include "differences.cuh"

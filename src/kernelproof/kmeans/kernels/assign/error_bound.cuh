@@ -14,17 +14,23 @@ struct ErrorBound {
   float margin;  // the nearest centroid scores within this of the best; infinite if nothing is known
 };
 
-// Once the reader has measured its whole row. BIASED scores are positive.
+// From what a row's readers measured, added up. BIASED scores are positive.
 template <bool BIASED>
-__device__ inline ErrorBound error_bound(const RowReader& reader, const Bounds& bounds, float scale) {
+__device__ inline ErrorBound error_bound(float length_squared, float rounding_squared, const Bounds& bounds, float scale) {
   constexpr float tiny = 0x1p-24f * ROOT_DIMS;
   const float unmeasured = COSINE ? 0x1p-22f * scale + tiny : tiny;  // lost before the lengths were measured
-  const float length = 1.001f * sqrtf(row_sum(reader.length_squared)) + unmeasured;
-  const float rounding = 1.001f * sqrtf(row_sum(reader.rounding_squared)) + 0x1p-23f * length + unmeasured;
+  const float length = 1.001f * sqrtf(length_squared) + unmeasured;
+  const float rounding = 1.001f * sqrtf(rounding_squared) + 0x1p-23f * length + unmeasured;
   const float radius = fminf(bounds.longest, 1.05f * (2 * length + bounds.shortest) + 256 * tiny);
   const float bias = BIASED ? 1.01f * length * (fminf(radius, length) + tiny) : 0;
   const float error = rounding * radius + length * (bounds.relative_rounding * radius + tiny) +
                       (SLICES * SLICE + 8) * 0x1p-23f * (radius * radius / 2 + bias + length * radius) +
                       (DIMS + 4) * 0x1p-53f * (length + radius) * (length + radius);
   return {bias, radius < 6e4f && error < 1e30f ? (EXACT ? 2.02f * error : 0.f) : __uint_as_float(INFINITE_BITS)};
+}
+
+// Once the reader has measured its whole row.
+template <bool BIASED>
+__device__ inline ErrorBound error_bound(const RowReader& reader, const Bounds& bounds, float scale) {
+  return error_bound<BIASED>(row_sum(reader.length_squared), row_sum(reader.rounding_squared), bounds, scale);
 }

@@ -57,7 +57,7 @@ struct History {
 static_assert(sizeof(History) == HISTORY_BYTES);
 
 // Distances after the affine map: at most `upper` to the row's centroid, and at least `lower` to any other.
-// Between planning and ranking, `lower` covers the unscored centroids alone, and `upper` is negated if the row's is one.
+// From planning to ranking, `lower` covers the unscored centroids alone, and `upper` is negated if the row's is one.
 struct alignas(8) RowBounds {
   float upper, lower;
 };

@@ -149,7 +149,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS) pack_centroids(const
     double w[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const u64 bits = __double_as_longlong(to_double(values.at[i]));
+      const u64 bits = values.at[i] == 0 ? 0 : __double_as_longlong(to_double(values.at[i]));  // -0 is 0
       hash += (bits ^ bits >> 29 ^ dim + i) * 0x9E3779B97F4A7C15ull * (2 * (dim + i) + 1) >> 32;
       w[i] = to_double(values.at[i]) * params.scale(problem) - affine[dim + i];
       if (!(fabs(w[i]) <= LARGEST_HALF)) w[i] = 0, square = INFINITE;

@@ -2,8 +2,7 @@
 //
 // Grid: persistent, at most one block per SM, striding over row tiles of 64 × CONSUMERS points.
 // Warp roles, with registers moved to the consumers by setmaxnreg:
-//   producer   one thread of the last warpgroup; loads packed centroids (the B operand) with TMA bulk copies. The
-//              warpgroup's other warps prefetch the next row tile's points into L2
+//   producer   one thread of the last warpgroup; loads packed centroids (the B operand) with TMA bulk copies
 //   consumers  CONSUMERS warpgroups; each loads 64 points (the A operand), issues WGMMA m64n128k16, and keeps a running
 //              argmin over the accumulators. While one reduces or loads, the others have the tensor cores
 // Barriers: an mbarrier pipeline of STAGES stages, each of which every consumer reads.
@@ -30,41 +29,21 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 using AFragments = u32[2 * REGISTER_SLICES][4];  // a warpgroup's points, as the A operand of each WGMMA
 
-__device__ inline void load_centroids(const Params& params, const RowTile& tile, Shared& shared,
-                                      Pipeline<STAGES>::State& state) {
-  const i64 first_tile = i64(tile.problem) * params.tiles;
-  const u8* packed = params.packed + first_tile * CHUNKS * STAGE_BYTES;
-  const float* half_norms = params.half_norms + first_tile * TILE;
-#pragma unroll 1
-  for (u32 chunk = 0; chunk < tile.tiles() * CHUNKS; ++chunk, packed += STAGE_BYTES, state.advance()) {
-    const int norm_bytes = chunk % CHUNKS ? 0 : TILE * sizeof(float);
-    u64* full = shared.pipeline.producer_acquire(state, STAGE_BYTES + norm_bytes);
-    tma_bulk_load(shared.centroids(state.stage), packed, STAGE_BYTES, full);
-    if (norm_bytes) tma_bulk_load(shared.half_norms[state.stage], half_norms + chunk / CHUNKS * TILE, norm_bytes, full);
-  }
-}
-
-// The consumers all load their points at about the same time, and the tensor cores wait for that.
-__device__ inline void prefetch_points(const Params& params, const RowTile& tile) {
-#pragma unroll 1
-  for (u32 place = threadIdx.x % WARPGROUP - 32; place < BLOCK_ROWS && tile.tiles(); place += WARPGROUP - 32) {
-    const u32 row = tile.row(params, place);
-    if (row >= params.n) return;
-    const u8* point = (const u8*)(params.values + tile.problem * params.batch_stride + row * params.row_stride);
-#pragma unroll 1
-    for (int byte = 0; byte < DIMS * sizeof(Stored); byte += 128) prefetch_to_l2(point + byte);
-  }
-}
-
 __device__ inline void produce(const Params& params, Shared& shared) {
   Pipeline<STAGES>::State state;
   for (u32 number = blockIdx.x; number < params.row_tiles; number += gridDim.x) {
-    if (threadIdx.x % WARPGROUP == 0) load_centroids(params, RowTile(params, number, BLOCK_ROWS), shared, state);
-    if (!PREFETCH) continue;
-    if (threadIdx.x % WARPGROUP >= 32 && number + gridDim.x < params.row_tiles)
-      prefetch_points(params, RowTile(params, number + gridDim.x, BLOCK_ROWS));
-    __syncwarp();
-    sync_warpgroup();  // which keeps the prefetches one row tile ahead
+    const RowTile tile(params, number, BLOCK_ROWS);
+    const i64 first_tile = i64(tile.problem) * params.tiles;
+    const u8* packed = params.packed + first_tile * CHUNKS * STAGE_BYTES;
+    const float* half_norms = params.half_norms + first_tile * TILE;
+#pragma unroll 1
+    for (u32 chunk = 0; chunk < tile.tiles() * CHUNKS; ++chunk, packed += STAGE_BYTES, state.advance()) {
+      const int norm_bytes = chunk % CHUNKS ? 0 : TILE * sizeof(float);
+      u64* full = shared.pipeline.producer_acquire(state, STAGE_BYTES + norm_bytes);
+      tma_bulk_load(shared.centroids(state.stage), packed, STAGE_BYTES, full);
+      if (norm_bytes)
+        tma_bulk_load(shared.half_norms[state.stage], half_norms + chunk / CHUNKS * TILE, norm_bytes, full);
+    }
   }
 }
 
@@ -177,7 +156,7 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP * (CONSUMERS + 1), 1) ran
   shared.pipeline.init(WARPGROUP * CONSUMERS);
   if (threadIdx.x / WARPGROUP == CONSUMERS) {
     if (CONSUMERS > 1) setmaxnreg_dec<PRODUCER_REGISTERS>();
-    produce(params, shared);
+    if (threadIdx.x % WARPGROUP == 0) produce(params, shared);
   } else {
     if (CONSUMERS > 1) setmaxnreg_inc<CONSUMER_REGISTERS>();
     consume(params, shared);

@@ -88,14 +88,14 @@ struct Row {
     return across<TEAM>(sum, Sum());
   }
 
-  __device__ Exact exact(u32 slot, bool wanted) const {
+  __device__ Exact exact(u32 slot) const {
     Exact found = {1, square_in_double(slot, 1, 1)};
     if (ANY_SCALE) found.band = found.square < 0x1p-900 ? 0 : is_finite(found.square) ? 1 : 2;
-    if (ANY_SCALE && __ballot_sync(ALL_LANES, wanted && found.band != 1)) {
+    if (ANY_SCALE && __ballot_sync(ALL_LANES, found.band != 1)) {
       const double scaled = square_in_double(slot, found.band ? 0x1p-600 : 1, found.band ? 1 : 0x1p600);
       if (found.band != 1) found.square = scaled;
     }
-    if (!wanted || !is_finite(found.square)) return {};
+    if (!is_finite(found.square)) return {};
     found.label = params.label_at(problem, slot);
     return found;
   }
@@ -106,15 +106,40 @@ struct Row {
       for (double value : run_of<double>(point, first).at) all &= is_finite(value);
     return !__ballot_sync(ALL_LANES, !all);
   }
+};
 
-  // Among the candidates whose float32 square is within `limit`, and the lowest on a tie.
-  __device__ int nearest_in_double(const Pairings& pairings, float limit) const {
-    Exact nearest;
-    for (u32 first = 0; first < pairings.count; first += TEAMS) {
-      const u32 slot = pairings.slot(first);
-      const bool wanted = square_in_float(slot) <= limit;
-      if (__ballot_sync(ALL_LANES, wanted)) nearest.keep_nearer(exact(slot, wanted));
+// The candidates that float32 has not ruled out. They are gathered first, so that float64 keeps every team busy.
+struct Shortlist {
+  static constexpr int CAPACITY = 64;
+  u32* slots;
+  u32 count = 0;
+  Exact nearest;  // of those that this team has measured
+
+  __device__ Shortlist() {
+    __shared__ u32 lists[BLOCK_THREADS / 32][CAPACITY];
+    slots = lists[threadIdx.x / 32];
+  }
+
+  __device__ void add(const Row& row, u32 slot, bool wanted) {
+    if (count + TEAMS > CAPACITY) measure(row);
+    const u32 lanes = __ballot_sync(ALL_LANES, wanted && threadIdx.x % TEAM == 0), lane = threadIdx.x % 32;
+    if (lanes >> lane & 1) slots[count + __popc(lanes & low_bits(lane))] = slot;
+    count += __popc(lanes);
+  }
+
+  __device__ void measure(const Row& row) {
+    __syncwarp();
+    for (u32 first = 0; first < count; first += TEAMS) {
+      const u32 place = first + threadIdx.x % 32 / TEAM;
+      nearest.keep_nearer(row.exact(slots[min(place, count - 1)]));
     }
+    count = 0;
+    __syncwarp();
+  }
+
+  // The lowest on a tie, and -1 if none is finite.
+  __device__ int label(const Row& row) {
+    measure(row);
 #pragma unroll
     for (int step = TEAM; step < 32; step *= 2)
       nearest.keep_nearer({__shfl_xor_sync(ALL_LANES, nearest.band, step),
@@ -132,24 +157,26 @@ __device__ inline void decide(const Params& params, u32 problem, const Pending& 
     return;
   }
   const Pairings pairings(entry, params.k);
-  float own_best = INFINITE, own_second = INFINITE;
+  const float error = underflow_error(row.scale);
+  Shortlist shortlist;
+  float own_best = INFINITE, own_second = INFINITE, best = INFINITE, upper = INFINITE, limit = NO_DISTANCE;
   u32 own_slot = 0;
   for (u32 first = 0; first < pairings.count; first += TEAMS) {
     const u32 slot = pairings.slot(first);
     const float square = row.square_in_float(slot);
     if (square < own_best) own_slot = slot;
     own_second = fminf(own_second, fmaxf(own_best, square)), own_best = fminf(own_best, square);
+    best = across_teams(own_best, Least());
+    upper = best < NO_DISTANCE ? sqrtf(best) * (1 + RELATIVE_ERROR) + error : INFINITE;
+    const float rival = (upper + error) * (1 + 2 * RELATIVE_ERROR);
+    limit = fminf(rival * rival, NO_DISTANCE);
+    shortlist.add(row, slot, square <= limit);
   }
-  const float best = across_teams(own_best, Least());
   const u32 leader = lowest_bit(__ballot_sync(ALL_LANES, own_best == best));
   const float second = across_teams(threadIdx.x % 32 / TEAM == leader / TEAM ? own_second : own_best, Least());
   const u32 slot = __shfl_sync(ALL_LANES, own_slot, leader);
-
-  const float error = underflow_error(row.scale);
-  const float upper = best < NO_DISTANCE ? sqrtf(best) * (1 + RELATIVE_ERROR) + error : INFINITE;
-  const float rival = (upper + error) * (1 + 2 * RELATIVE_ERROR), limit = fminf(rival * rival, NO_DISTANCE);
   const bool leads = second > limit && best < NO_DISTANCE;
-  const int label = leads ? params.label_at(problem, slot) : row.nearest_in_double(pairings, limit);
+  const int label = leads ? params.label_at(problem, slot) : shortlist.label(row);
   if (threadIdx.x % 32) return;
   params.labels[index] = label;
   if (!PRUNE) return;
@@ -158,7 +185,7 @@ __device__ inline void decide(const Params& params, u32 problem, const Pending& 
 }
 
 // A warp's entries lie far apart, so that a short list is still spread over all the warps.
-extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT_BLOCKS) refine(const Params params) {
+extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 2) refine(const Params params) {
   const Share share(params);
   const u32 count = params.counters[share.problem].pending, warps = share.blocks * (BLOCK_THREADS / 32);
   const Pending* pending = params.pending + i64(share.problem) * params.n;

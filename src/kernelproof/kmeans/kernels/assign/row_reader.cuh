@@ -35,23 +35,23 @@ struct RowReader {
   }
 
   // To fp16 pairs, given the shift of the same dimensions. Each run of a row is measured once.
-  template <bool AS_STORED, bool MEASURE = true>
+  template <bool AS_STORED, bool MEASURE = true, int COUNT = RUN>
   __device__ void convert(const Run& run, const Work* shifts, u32 (&pairs)[RUN / 2]) {
     if constexpr (AS_STORED) {
 #pragma unroll
-      for (int i = 0; i < RUN; ++i) {
+      for (int i = 0; i < COUNT; ++i) {
         pairs[i / 2] = run.stored_pairs[i / 2];
         const float value = half_to_float(pairs[i / 2] >> 16 * (i % 2));
         if (MEASURE) length_squared += value * value;
       }
       return;
     }
-    const auto shift = *(const Vector<Work, RUN>*)shifts;
-    float mapped[RUN];
+    const auto shift = *(const Vector<Work, COUNT>*)shifts;
+    float mapped[COUNT];
 #pragma unroll
-    for (int i = 0; i < RUN; ++i) mapped[i] = float(Work(run.stored[i]) * factor - shift.at[i]);
+    for (int i = 0; i < COUNT; ++i) mapped[i] = float(Work(run.stored[i]) * factor - shift.at[i]);
 #pragma unroll
-    for (int i = 0; i < RUN; ++i) {
+    for (int i = 0; i < COUNT; ++i) {
       if (i % 2 == 0) pairs[i / 2] = pack_halves(mapped[i], mapped[i + 1]);
       const float rounding = mapped[i] - half_to_float(pairs[i / 2] >> 16 * (i % 2));
       if (MEASURE) length_squared += mapped[i] * mapped[i], rounding_squared += rounding * rounding;

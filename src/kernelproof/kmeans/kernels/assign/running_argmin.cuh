@@ -33,8 +33,8 @@ struct RunningArgmin : ErrorBound {
       const float behind = __uint_as_float(group_least) - __uint_as_float(best);
       if (behind <= margin) close_groups |= bit << g | SEVERAL_GROUPS;
       if (behind < -margin) close_groups = bit << g;
-      if (group_least < best) best_group = group + g;
       if (PRUNE) second = min(second, max(best, group_least));
+      if (group_least < best) best_group = group + g;
       best = min(best, group_least);
     }
   }
