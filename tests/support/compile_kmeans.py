@@ -19,7 +19,7 @@ from kernelproof.kmeans.inputs.points import Points
 
 card = compile_only.pretend(int(sys.argv[1]))
 card.allowed_spills["assign_few_centroids"] = 192  # addresses, which wait outside the loops over centroids
-card.allowed_spills |= {"rank_crowds": 256, "rank": 32}  # each row's bookkeeping, outside the loops of products
+card.allowed_spills |= {"rank_crowds": 160, "rank": 32, "pack_centroids": 8}  # bookkeeping, outside the inner loops
 if card.architecture == 100:  # 256 scores a row leave tensor memory at once, after the loop of products
     card.allowed_spills["rank"] = 512
 if card.architecture >= 100 or card.slow_float64:  # ptxas trades a few words for one more resident block

@@ -19,7 +19,8 @@ from kernelproof.kmeans.inputs.stats import BLOCK_ELEMENTS
 CHUNK_BYTES = 256 << 20  # milliseconds of host-to-device copy, which hide a chunk's launches
 SMALL_BYTES = 64 << 20  # for rows that need less, asking the driver would be a noticeable part of the call
 ROW_BYTES = 32  # of working memory for a row in memory
-CHUNK_ROW_BYTES = 64  # and for a row of a chunk, or of a shard that stays on the device
+PRUNING_ROW_BYTES = 12  # more on a GPU: its bounds, and the label that it was last summed under
+CHUNK_ROW_BYTES = 64  # for a row of a chunk, or of a shard that stays on the device
 # float64 temporaries that are alive together, each the size of a block or of the centres.
 BLOCK_COPIES, CENTRE_COPIES, CHUNK_CENTRE_COPIES = 6, 6, 12
 
@@ -92,14 +93,14 @@ class _MemoryEstimate:
             row_bytes = (1 + work.chunked) * d * source.dtype.itemsize + CHUNK_ROW_BYTES
             self._coreset = problems * plusplus.coreset_rows(problems, all_rows, work.k, d) * row_bytes
         self._centres = max(problems * k * (d + 1) * 8 for problems, k in sets)
-        padded = max(problems * ceil_div(k, 128) * 128 for problems, k in sets) * ceil_div(d, 64) * 64
-        self._packed = 2 * padded * self._on_gpu
+        slots = max(problems * ceil_div(k, 128) * 128 for problems, k in sets)
+        self._packed = slots * (2 * 64 * ceil_div(d, 64) + 8 * d + 128) * self._on_gpu  # see cuda/workspace.py
         self._block_width = d if self._on_gpu and not work.distances else d + max(k for _, k in sets)
 
     def whole(self) -> int:
         in_pieces = self._source.mapped or self._source.sparse  # whose scratch is free again before the work needs it
         copies = 1 if in_pieces else (not self._there) + (not self._source.read_in_place)
-        working = ROW_BYTES + CHUNK_ROW_BYTES * self._work.chunked
+        working = ROW_BYTES + (CHUNK_ROW_BYTES if self._work.chunked else PRUNING_ROW_BYTES * self._on_gpu)
         centre_copies = CHUNK_CENTRE_COPIES if self._work.chunked else CENTRE_COPIES
         scratch = self._scratch(self._n, centre_copies) + self.subsample + self._coreset
         return self.for_rows(self._n, copies, working) + scratch
