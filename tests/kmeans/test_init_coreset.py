@@ -23,9 +23,14 @@ from kernelproof.kmeans.inputs.source import ArraySource
 @pytest.fixture(autouse=True)
 def coresets(monkeypatch):
     """The length of each coreset that was drawn."""
-    lengths, coreset = [], plusplus.Coreset
+    lengths, coreset_costs = [], plusplus.coreset_costs
+
+    def recorded(data, drawn):
+        lengths.append(drawn.rows.shape[1])
+        return coreset_costs(data, drawn)
+
     monkeypatch.setattr(plusplus, "MAX_SUBSAMPLE", 128)
-    monkeypatch.setattr(plusplus, "Coreset", lambda whole, rows: lengths.append(rows.shape[1]) or coreset(whole, rows))
+    monkeypatch.setattr(plusplus, "coreset_costs", recorded)
     return lengths
 
 

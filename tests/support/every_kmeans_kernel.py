@@ -23,3 +23,4 @@ for capability in sorted(
     assert torch.equal(assign(x, model.cluster_centers_), model.labels_)
     assert torch.equal(assign(narrow, narrow[:, :9]), expected)
 KMeans(5, max_iter=1).fit(x, sample_weight=torch.rand(n, device="cuda"))
+KMeans(300, max_iter=1).fit(torch.randn(2, 20_001, 5, device="cuda"))  # k-means++ on a coreset

@@ -118,10 +118,6 @@ class ChunkedDataset(Dataset):
     def values_at(self, rows: torch.Tensor) -> torch.Tensor:
         return self._fetch(self._source.take, rows, self.dtype, self.shape[2]).to(self.device)
 
-    def normalised_at(self, rows: torch.Tensor) -> torch.Tensor:
-        values = self.values_at(rows)
-        return values.double() * stats.inverse_norms(values)[..., None] if self.cosine else values.double()
-
     def gather(self, per_row: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         return self._fetch(lambda own: per_row.gather(1, own)[..., None], rows, per_row.dtype, 1)[..., 0]
 

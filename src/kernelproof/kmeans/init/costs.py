@@ -1,100 +1,106 @@
-"""What each row costs in k-means++, weight × D², for all the rows or for a coreset that stands for them.
+"""What each row costs in k-means++: weight × D², where D is the distance to its nearest centre so far.
 
-Costs are rounded to whole numbers, so that no scan or atomic sum depends on the order of addition. That is also why
-chunks and ranks draw the same rows as data held whole.
+Costs are rounded to whole numbers, their masses, so that no scan or atomic sum depends on the order of addition. That
+is also why chunks and ranks draw the same rows as data held whole.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from kernelproof.gpu.ranks import Ranks
 from kernelproof.kmeans import dispatch
 from kernelproof.kmeans.inputs import stats
-from kernelproof.kmeans.inputs.dataset import Dataset
+from kernelproof.kmeans.inputs.dataset import Dataset, InMemoryDataset
 from kernelproof.kmeans.inputs.points import MAX_SUBSAMPLE, Points
 
 EXACT_SUM = 2**52  # float64 adds whole numbers exactly up to twice this
-CORESET_SHRINK = 2  # a coreset is spent when its cost has fallen by this factor
+
+
+class Drawn(NamedTuple):
+    """Each is [B, count], beside the rows."""
+
+    rows: torch.Tensor
+    nearest: torch.Tensor
+    has_cost: torch.Tensor  # float64: 1, but 0 in a problem that has no cost left, whose rows mean nothing
 
 
 class Costs:
-    """`nearest` is D², the squared distance from each of this rank's rows to its nearest centre so far."""
+    """`nearest` is D² for each of this rank's rows. It is measured in `units`, or else against the largest.
 
-    def __init__(self, data: Dataset, nearest: torch.Tensor) -> None:
-        self.data, self.nearest = data, nearest
+    This is the CPU path, and defines what the kernels do.
+    """
 
-    @staticmethod
-    def from_first_centres(data: Dataset, rows: torch.Tensor) -> "Costs":
-        return Costs(data, _measure(data, data.values_at(rows))[1].clamp_(max=torch.finfo(torch.float64).max))
+    totals: torch.Tensor  # [B, 1]: each problem's cost at the last draw
+
+    def __init__(self, data: Dataset, nearest: torch.Tensor, units: torch.Tensor | None = None) -> None:
+        self.data, self.nearest, self.units = data, nearest, units
+        self.full_mass = EXACT_SUM // len(nearest)
 
     def add_centres(self, centres: torch.Tensor) -> None:
         torch.fmin(self.nearest, _measure(self.data, centres)[1], out=self.nearest)
 
-    def relative(self, squares: torch.Tensor) -> torch.Tensor:
-        """In place: what these squared distances cost, scaled so that a sum cannot overflow."""
-        squares.div_(self.data.global_max(squares)).nan_to_num_(nan=0)
-        return squares if self.data.weights is None else squares.mul_(self.data.weights)
+    def of_each_row(self) -> torch.Tensor:
+        """Scaled so that a sum cannot overflow."""
+        self._divisors = self.data.global_max(self.nearest) if self.units is None else self.units
+        return self._cost_of(self.nearest.clone())
 
-    def masses(self, squares: torch.Tensor) -> torch.Tensor:
-        """In place: the same as whole numbers, whose sum over all the problems is exact."""
-        return quantize(self.relative(squares), EXACT_SUM // len(squares), self.data.ranks)
+    def draw(self, count: int, rng: np.random.Generator) -> Drawn:
+        """A row from each of `count` equal strata of the cost."""
+        # A long draw repeats its offsets, as the host would take longer over them than the GPU over a pass.
+        return self._draw(count, _beside(self.data, rng.random((len(self.nearest), min(count, MAX_SUBSAMPLE)))))
 
-    def draw(self, count: int, rng: np.random.Generator) -> torch.Tensor:
-        """Row numbers [B, count], each from its own equal share of the cost. Any row if a problem has no cost."""
-        offsets = _beside(self.data, rng.random((len(self.nearest), min(count, MAX_SUBSAMPLE))))
-        strata = torch.arange(count, device=offsets.device)
-        if count > MAX_SUBSAMPLE:  # the host would take longer over a number for each than the GPU over a pass
-            offsets = offsets[:, strata % MAX_SUBSAMPLE]
-        return self.data.rows_at_quantiles(self.masses(self.nearest.clone()), offsets.add_(strata).div_(count))
-
-    def has_cost(self, rows: torch.Tensor) -> torch.Tensor:
-        """For drawn rows, false only in a problem that has no cost left."""
-        data, apart = self.data, self.data.gather(self.nearest, rows) > 0
-        return apart if data.weights is None else apart & (data.gather(data.weights, rows) > 0)
-
-    def savings(self, rows: torch.Tensor) -> torch.Tensor:
-        """In proportion to what each of `rows` would save the points that are nearer to it than to the others."""
-        labels, squares = _measure(self.data, self.data.values_at(rows))
-        saved = self.masses(torch.sub(self.nearest, squares, out=squares).clamp_(min=0))
-        savings = saved.new_zeros(rows.shape)
-        for problem, amounts in enumerate(saved):
-            savings[problem].index_add_(0, labels[problem], amounts)
+    def savings(self, drawn: torch.Tensor) -> torch.Tensor:
+        """For the values [B, count, d] of the last draw: the mass that each would save the rows it is nearest to."""
+        savings = self.nearest.new_zeros(drawn.shape[:2])
+        self._add_savings(*_measure(self.data, drawn), savings)
         return self.data.ranks.sum(savings)
 
+    def _draw(self, count: int, offsets: torch.Tensor) -> Drawn:
+        data, costs, strata = self.data, self.of_each_row(), torch.arange(count, device=offsets.device)
+        self.totals = data.ranks.sum(costs.sum(1, keepdim=True))
+        quantiles = offsets[:, strata % offsets.shape[1]].add_(strata).div_(count)
+        rows = data.rows_at_quantiles(_masses(costs, self.totals, self.full_mass), quantiles)
+        return Drawn(rows, data.gather(self.nearest, rows), (self.totals > 0).double().repeat(1, count))
 
-class Coreset(Costs):
-    """A copy of `rows`, which were drawn by cost. So each stands for the same cost to begin with."""
+    def _add_savings(self, labels: torch.Tensor, squares: torch.Tensor, savings: torch.Tensor) -> None:
+        saved = self._cost_of(torch.sub(self.nearest, squares, out=squares).clamp_(min=0))
+        for problem, masses in enumerate(_masses(saved, self.totals, self.full_mass)):
+            savings[problem].index_add_(0, labels[problem], masses)
 
-    def __init__(self, whole: Costs, rows: torch.Tensor) -> None:
-        data = whole.data.subset(rows)
-        super().__init__(data, whole.data.gather(whole.nearest, rows).to(data.row_device))
-        has_cost = whole.has_cost(rows).to(data.row_device)
-        self._initial = self.nearest.where(has_cost, torch.inf)
-        self._least_cost = has_cost.sum(1) / CORESET_SHRINK
+    def _cost_of(self, squares: torch.Tensor) -> torch.Tensor:
+        """In place."""
+        squares.div_(self._divisors).nan_to_num_(nan=0)
+        return squares if self.data.weights is None else squares.mul_(self.data.weights)
 
-    def relative(self, squares: torch.Tensor) -> torch.Tensor:
-        return squares.div_(self._initial)
 
-    def masses(self, squares: torch.Tensor) -> torch.Tensor:
-        return self.relative(squares).mul_(EXACT_SUM // squares.numel()).floor_()
+def first_costs(data: Dataset, centres: torch.Tensor) -> Costs:
+    return _costs(data, _measure(data, centres)[1].clamp_(max=torch.finfo(torch.float64).max))
 
-    def savings(self, rows: torch.Tensor) -> torch.Tensor:
-        """Squared, which favours the best rows more. That makes up for judging them by fewer points."""
-        return super().savings(rows).square_()
 
-    def is_spent(self) -> torch.Tensor:
-        """Whether so much of some problem's cost is gone that too few rows carry the rest."""
-        return ((self.nearest / self._initial).sum(1) < self._least_cost).any()
+def coreset_costs(data: Dataset, drawn: Drawn) -> Costs:
+    """Of a copy of the drawn rows. They stand for equal strata, so each costs 1 to begin with."""
+    coreset = data.subset(drawn.rows)
+    units = drawn.nearest.where(drawn.has_cost > 0, torch.inf)
+    return _costs(coreset, drawn.nearest.to(coreset.row_device), units.to(coreset.row_device))
 
 
 def draw_by_weight(data: Dataset, weights: torch.Tensor, quantiles: np.ndarray) -> torch.Tensor:
-    masses = quantize(weights.clone(), EXACT_SUM // len(weights), data.ranks)
+    masses = _masses(weights.clone(), data.ranks.sum(weights.sum(1, keepdim=True)), EXACT_SUM // len(weights))
     return data.rows_at_quantiles(masses, _beside(data, quantiles))
 
 
-def quantize(masses: torch.Tensor, total: int, ranks: Ranks) -> torch.Tensor:
-    """In place: whole numbers in proportion to each problem's `masses`, which add up to `total` less the fractions."""
-    return masses.div_(ranks.sum(masses.sum(1, keepdim=True))).nan_to_num_(nan=0).mul_(total).floor_()
+def _costs(data: Dataset, nearest: torch.Tensor, units: torch.Tensor | None = None) -> Costs:
+    if not (nearest.is_cuda and isinstance(data, InMemoryDataset)):
+        return Costs(data, nearest, units)
+    from kernelproof.kmeans.cuda.init.costs import FusedCosts
+
+    return FusedCosts(data, nearest, units)
+
+
+def _masses(costs: torch.Tensor, totals: torch.Tensor, full_mass: int) -> torch.Tensor:
+    """In place."""
+    return costs.div_(totals).nan_to_num_(nan=0).mul_(full_mass).floor_()
 
 
 def _beside(data: Dataset, array: np.ndarray) -> torch.Tensor:

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from kernelproof.gpu.ranks import Ranks
 from kernelproof.kmeans.init import greedy
-from kernelproof.kmeans.init.costs import Coreset, Costs, draw_by_weight, quantize
+from kernelproof.kmeans.init.costs import Costs, coreset_costs, draw_by_weight, first_costs
 from kernelproof.kmeans.inputs.dataset import Dataset
-from kernelproof.kmeans.inputs.points import MAX_SUBSAMPLE, MAX_TRIALS, SUBSAMPLE_COST
+from kernelproof.kmeans.inputs.points import MAX_SUBSAMPLE, MAX_TRIALS
+from kernelproof.kmeans.reference import unit_rows
 
 SUBSAMPLE_ROWS_PER_CENTRE = 128
 MIN_ROWS_PER_CENTRE = 16  # with fewer, the subsample alone cannot tell a good pick from a poor one
@@ -23,10 +23,12 @@ ROWS_PER_PICK = 8  # of a subsample, in one round
 GROUP_ELEMENTS = 2**25  # in the subsamples of the problems that are initialized together
 CORESET_ROWS_PER_CENTRE = 32  # at least, since fewer give worse centres, and at most twice that
 CORESET_ELEMENTS = 2**26
+CORESET_SHRINK = 2  # it is spent when its cost has fallen by this factor, as too few rows then carry the rest
 
 
 class Picks(NamedTuple):
-    rows: torch.Tensor  # [B, M] row numbers
+    rows: torch.Tensor  # [B, steps]: their numbers
+    places: torch.Tensor  # the same, within the subsample
     counts: torch.Tensor  # [B]: how many of them were picked. 0 only for a problem with nothing left to pick
 
 
@@ -62,93 +64,106 @@ def _choose(data: Dataset, k: int, size: int, rng: np.random.Generator) -> torch
         chosen = draw_by_weight(data, data.weights, rng.random((batch, k)))
     if k == 1:
         return chosen
-    costs, done = Costs.from_first_centres(data, chosen[:, :1]), 1
+    costs, done = first_costs(data, data.values_at(chosen[:, :1])), 1
     coreset_size = coreset_rows(batch, n, k, d)
     while True:
-        thin = done * MIN_ROWS_PER_CENTRE > size
-        if thin and coreset_size:
-            picks = _rounds_on_coreset(costs, chosen[:, :done], coreset_size, size, k, rng)
+        if coreset_size and done * MIN_ROWS_PER_CENTRE > size:
+            rows, counts = _rounds_on_coreset(costs, chosen[:, :done], coreset_size, size, k, rng)
         else:
-            picks = _Subsample(costs, size, thin, rng).pick(k, k - done, rng)
+            rows, _, counts = _Round(costs, size, done, k, rng).pick()
         # Ranks on unlike hardware could round the costs differently, so rank 0's picks count.
-        rows, counts = (data.ranks.broadcast(part) for part in picks)
-        fresh = chosen[:, done : done + _least(counts)]  # the problems keep in step
-        fresh.copy_(rows[:, : fresh.shape[1]].where(counts[:, None] > 0, fresh))
-        done += fresh.shape[1]
-        if done == k or not fresh.numel():
+        rows, found = data.ranks.broadcast(rows), data.ranks.broadcast(counts).tolist()
+        kept = _least(found)  # the problems keep in step
+        picking = slice(None) if all(found) else np.flatnonzero(found)
+        chosen[picking, done : done + kept] = rows[picking, :kept]
+        if not kept or done + kept == k:
             return chosen
-        costs.add_centres(data.values_at(fresh))
+        costs.add_centres(data.values_at(chosen[:, done : done + kept]))
+        done += kept
 
 
 def _rounds_on_coreset(
     whole: Costs, chosen: torch.Tensor, coreset_size: int, size: int, k: int, rng: np.random.Generator
-) -> Picks:
-    """Until the coreset is spent. Ranks may part ways in here, so each works alone, with a new generator."""
-    drawn, wanted = whole.draw(coreset_size, rng), k - chosen.shape[1]
-    coreset, rng = Coreset(whole, drawn), np.random.default_rng(rng.integers(2**63, size=2))
-    slots = torch.arange(size // ROWS_PER_PICK, device=coreset.data.row_device)
-    rows, counts = slots.new_zeros((len(drawn), wanted + len(slots))), slots.new_zeros(len(drawn))
-    earlier = whole.data.values_at(chosen[:, slots.to(chosen.device) % chosen.shape[1]])
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Rows [B, K - chosen], and how many of them were picked [B] before the coreset was spent.
+
+    Ranks may part ways in here, so each works alone, with a new generator.
+    """
+    (batch, done), drawn = chosen.shape, whole.draw(coreset_size, rng)
+    coreset, rng = coreset_costs(whole.data, drawn), np.random.default_rng(rng.integers(2**63, size=2))
+    slots = torch.arange(size // ROWS_PER_PICK, device=whole.data.device)
+    earlier = whole.data.values_at(chosen[:, slots.to(chosen.device) % done]).to(whole.data.centre_dtype)
+    picked, made, counts = [], [], np.zeros(batch, np.int64)
+
+    def read(picks: Picks) -> int:
+        """Waits for a round, and returns the number of centres by now."""
+        found = np.array(picks.counts.tolist())
+        picked.append(picks.rows)
+        made.append(np.arange(picks.rows.shape[1]) < found[:, None])
+        counts[:] = np.minimum(counts + found, k - chosen.shape[1])
+        return chosen.shape[1] + _least(counts.tolist())
+
     with whole.data.ranks.together():
-        subsample, done = _Subsample(coreset, size, True, rng), 0
+        this = _Round(coreset, size, done, k, rng)
         while True:
-            picks = subsample.pick(k, wanted - done, rng)
-            del subsample
-            used = slots[: picks.rows.shape[1]]
-            rows.scatter_(1, counts[:, None] + used, picks.rows)
-            counts.add_(picks.counts).clamp_(max=wanted)
-            if done + len(used) == wanted and _least(counts) == wanted:
+            picks, values = this.pick(), this.values
+            del this  # and its pair costs
+            steps = picks.rows.shape[1]
+            may_be_last = done + steps >= k
+            if may_be_last and (done := read(picks)) == k:
                 break
-            # The next subsample is queued before the counts are read, so that the GPU does not wait for the host.
-            # Earlier centres change no distance, and take the places of any picks that were not made.
-            made = (used < picks.counts[:, None])[..., None].to(earlier.device)
-            coreset.add_centres(coreset.data.values_at(picks.rows).where(made, earlier[:, : len(used)]))
-            subsample, spent = _Subsample(coreset, size, True, rng), coreset.is_spent()
-            if not (done := _least(counts)) or spent:
+            # Other rounds are read once the next is queued, so that the GPU does not wait for the host. Earlier centres
+            # change no distance, and take the places of any picks that were not made.
+            centres = values.gather(1, picks.places[..., None].expand(-1, -1, values.shape[2]))
+            coreset.add_centres(centres.where((slots < picks.counts[:, None])[:, :steps, None], earlier[:, :steps]))
+            this = _Round(coreset, size, done, k, rng)
+            if not may_be_last:
+                done = read(picks)
+            left = np.array(coreset.totals.tolist())[counts > 0]
+            if not left.size or left.min() * CORESET_SHRINK < coreset_size:
                 break
-    return Picks(drawn.gather(1, rows.to(drawn.device)), counts.to(drawn.device))
+
+    places = np.zeros((batch, k - chosen.shape[1]), np.int64)
+    for problem, is_made in enumerate(np.concatenate(made, 1)):
+        places[problem, : counts[problem]] = np.flatnonzero(is_made)[: counts[problem]]
+    rows = torch.cat(picked, 1).to(chosen.device).gather(1, torch.from_numpy(places).to(chosen.device))
+    return drawn.rows.gather(1, rows), torch.from_numpy(counts)
 
 
-def _least(counts: torch.Tensor) -> int:
+def _least(counts: list[int]) -> int:
     """Of the problems that had something left to pick."""
-    return min(filter(None, counts.tolist()), default=0)
+    return min(filter(None, counts), default=0)
 
 
-class _Subsample:
-    """Rows drawn by cost. Each stands for a share of the cost, which falls in proportion to its D²."""
+class _Round:
+    """A subsample drawn by cost, when there are at least `done` of the K centres. Nothing here waits for the GPU."""
 
-    def __init__(self, costs: Costs, size: int, thin: bool, rng: np.random.Generator) -> None:
-        data = costs.data
+    def __init__(self, costs: Costs, size: int, done: int, k: int, rng: np.random.Generator) -> None:
+        data, device = costs.data, costs.data.device
         batch, n, _ = data.shape
-        pair_costs, self._select_centres = greedy.pair_costs, greedy.select_centres
-        if data.device.type == "cuda":
-            from kernelproof.kmeans.cuda import selection
+        subsample_costs, self._select_centres = greedy.subsample_costs, greedy.select_centres
+        if device.type == "cuda":
+            from kernelproof.kmeans.cuda.init import selection
 
-            pair_costs, self._select_centres = selection.pair_costs, selection.select_centres
+            subsample_costs, self._select_centres = selection.subsample_costs, selection.select_centres
         # A subsample stands for the data only while much of its cost remains. The whole data is limited by rounding.
         if size == n:
-            self._most_steps, self._shrink = n, 1024
+            steps, self._shrink = k - done, 1024
             self._rows = torch.arange(n, device=data.row_device).expand(batch, n)
-            importance = data.all_gather(costs.relative(costs.nearest.clone()))
+            nearest, importance = data.all_gather(costs.nearest), data.all_gather(costs.of_each_row())
         else:
-            self._most_steps, self._shrink = size // ROWS_PER_PICK, 4
-            self._rows = costs.draw(size, rng)
-            importance = costs.savings(self._rows) if thin else costs.has_cost(self._rows).double()
-        shares = quantize(importance, SUBSAMPLE_COST, Ranks())
-        self._shares = shares.int().to(data.device)
+            steps, self._shrink = min(k - done, size // ROWS_PER_PICK), 4
+            self._rows, nearest, importance = costs.draw(size, rng)
+        self.values = data.values_at(self._rows).to(data.centre_dtype)
+        if size < n and done * MIN_ROWS_PER_CENTRE > size:
+            importance = costs.savings(self.values)
+            if costs.units is not None:  # a coreset judges by fewer points. Favouring its best rows makes up for that
+                importance.square_()
+        compared = unit_rows(self.values) if data.cosine else self.values
+        self._costs = subsample_costs(compared, importance.to(device), nearest.to(device))
+        draws = rng.integers(2**31, size=(batch, steps, min(MAX_TRIALS, 2 + int(math.log(k)))), dtype=np.int32)
+        self._draws = torch.from_numpy(draws).to(device, non_blocking=True)
 
-        rates = shares.div_(data.gather(costs.nearest, self._rows)).to(data.device)
-        values = data.normalised_at(self._rows)
-        values -= values[:, :1].clone()
-        peak = values.abs().amax((1, 2))[:, None]
-        values.div_(peak[..., None]).nan_to_num_(nan=0)
-        self._pair_costs = pair_costs(values, rates.mul_(peak).mul_(peak).nan_to_num_(nan=0))
-
-    def pick(self, k: int, wanted: int, rng: np.random.Generator) -> Picks:
-        """At most `wanted` of the K centres."""
-        shape = len(self._rows), min(wanted, self._most_steps), min(MAX_TRIALS, 2 + int(math.log(k)))
-        draws = torch.from_numpy(rng.integers(2**31, size=shape, dtype=np.int32))
-        picks, counts = self._select_centres(
-            self._shares, self._pair_costs, draws.to(self._shares.device, non_blocking=True), self._shrink
-        )
-        return Picks(self._rows.gather(1, picks.to(self._rows.device, torch.int64)), counts.to(self._rows.device))
+    def pick(self) -> Picks:
+        places, counts = self._select_centres(*self._costs, self._draws, self._shrink)
+        return Picks(self._rows.gather(1, places.to(self._rows.device)), places, counts)

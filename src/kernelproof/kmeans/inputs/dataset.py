@@ -100,10 +100,6 @@ class Dataset(ABC):
         """Contiguous [B, M, d] on the device, for row numbers [B, M]."""
 
     @abstractmethod
-    def normalised_at(self, rows: torch.Tensor) -> torch.Tensor:
-        """The same in float64, as the metric compares them."""
-
-    @abstractmethod
     def gather(self, per_row: torch.Tensor, rows: torch.Tensor) -> torch.Tensor: ...
 
     @abstractmethod
@@ -149,13 +145,7 @@ class InMemoryDataset(Dataset):
         return work(self.points)
 
     def values_at(self, rows: torch.Tensor) -> torch.Tensor:
-        return self.points.values[torch.arange(self.shape[0], device=self.device)[:, None], rows].contiguous()
-
-    def normalised_at(self, rows: torch.Tensor) -> torch.Tensor:
-        values = self.values_at(rows).double()
-        if self.points.inverse_norms is not None:
-            values *= self.gather(self.points.inverse_norms, rows)[..., None]
-        return values
+        return self.points.values.gather(1, rows[..., None].expand(-1, -1, self.shape[2]))
 
     def gather(self, per_row: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         return per_row.gather(1, rows)

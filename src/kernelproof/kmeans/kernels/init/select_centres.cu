@@ -11,7 +11,8 @@ struct Round {
   const u32* costs;         // [B, size]
   const uint4* pair_costs;  // [B, size, stride]
   const u32* draws;         // [B, steps, trials]
-  u32 *picks, *counts;      // [B, steps] and [B]
+  i64* picks;               // [B, steps]
+  u32* counts;              // [B]
   u32 size, stride, steps, trials, shrink;
 };
 
@@ -32,9 +33,9 @@ __device__ inline void run_round(const Round& round) {
   const u32 trial_of_lane = has_trial ? lane : 0;
   const i64 problem = blockIdx.x;
   const u32* draws = round.draws + problem * round.steps * round.trials + trial_of_lane;
-  u32* picks = round.picks + problem * round.steps;
+  i64* picks = round.picks + problem * round.steps;
   // A spare thread has no cost, so it may read any column.
-  const uint4* column = computed_once(round.pair_costs + problem * round.size * vectors + min(threadIdx.x, vectors - 1));
+  const auto column = computed_once(round.pair_costs + problem * round.size * vectors + min(threadIdx.x, vectors - 1));
   const auto offer_of = [&](u32 row) { return __ldg((const uint4*)((const u8*)column + u64(row) * (16 * vectors))); };
 
   for (u32 i = threadIdx.x; i < TRIALS * MAX_WARPS; i += blockDim.x) left[i / MAX_WARPS].of[i % MAX_WARPS] = 0;
