@@ -2,7 +2,6 @@
 
 import math
 from functools import cache, cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -13,8 +12,7 @@ from kernelproof.kmeans.cuda import addressing, rank_programs
 from kernelproof.kmeans.inputs.points import Points
 
 MAX_CENTROIDS, MAX_DIMENSIONS = 256, 512  # of few_centroids.cu: a bit for each in a lane, and a tile in registers
-CENTROID_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)  # as problem.cuh has them
-_KERNELS = Path(__file__).parents[1] / "kernels" / "assign" / "one_launch"
+_KERNELS = rank_programs.KERNELS / "one_launch"
 
 
 class Operands(NamedTuple):
@@ -24,7 +22,7 @@ class Operands(NamedTuple):
     centroid_dtype: torch.dtype
 
     def program(self, source: str, shape: dict[str, int]) -> Program:
-        constants = self.points.constants() | {"CENTROID_DTYPE": CENTROID_DTYPES.index(self.centroid_dtype)}
+        constants = rank_programs.assignment_constants(self.points, self.centroid_dtype)
         return Program(_KERNELS / source, constants | shape, rank_programs.OPTIONS)
 
 
@@ -102,7 +100,7 @@ class Layout(NamedTuple):
 
     @property
     def centroid_bytes(self) -> int:
-        return 2 * self.padded_d + 8
+        return 2 * max(self.padded_d, 16) + 8
 
     @property
     def static_shared_bytes(self) -> int:
@@ -120,7 +118,7 @@ def layout_for(d: int, dtype: torch.dtype) -> Layout:
     row_tiles = 2 if slices <= 4 else 1
     registers = 8 * slices * row_tiles
     warps = 16 if registers <= 32 else 12 if registers <= 96 else 8
-    return Layout(2 if d <= 8 else 4 if d <= 16 else 8, slices, row_tiles, warps)
+    return Layout(2 if d <= 8 else 4 if d <= 16 else 8, slices, row_tiles, warps, 64 if d <= 16 else 32)
 
 
 class FewCentroids(OneLaunch):
@@ -165,8 +163,6 @@ class FewCentroids(OneLaunch):
 def choose(points: Points, centroids: torch.Tensor) -> type[FewDimensions] | type[FewCentroids] | None:
     """None where the general kernels are quicker."""
     _, k, d = centroids.shape
-    if centroids.dtype not in CENTROID_DTYPES:
-        return None
     if d <= 4:
         return FewDimensions
     return FewCentroids if k * d <= 2**15 and FewCentroids.fits(points, centroids) else None

@@ -3,6 +3,7 @@
 #include "row_reader.cuh"
 
 constexpr int INFINITE_BITS = 0x7F800000;
+#define INFINITE __uint_as_float(INFINITE_BITS)
 
 // Over a problem's centroids, after its affine map.
 struct Bounds {
@@ -16,7 +17,8 @@ struct ErrorBound {
 
 // From what a row's readers measured, added up. BIASED scores are positive.
 template <bool BIASED>
-__device__ inline ErrorBound error_bound(float length_squared, float rounding_squared, const Bounds& bounds, float scale) {
+__device__ inline ErrorBound error_bound(float length_squared, float rounding_squared, const Bounds& bounds,
+                                         float scale) {
   constexpr float tiny = 0x1p-24f * ROOT_DIMS;
   const float unmeasured = COSINE ? 0x1p-22f * scale + tiny : tiny;  // lost before the lengths were measured
   const float length = 1.001f * sqrtf(length_squared) + unmeasured;
@@ -34,3 +36,22 @@ template <bool BIASED>
 __device__ inline ErrorBound error_bound(const RowReader& reader, const Bounds& bounds, float scale) {
   return error_bound<BIASED>(row_sum(reader.length_squared), row_sum(reader.rounding_squared), bounds, scale);
 }
+
+// Turns a row's scores into bounds on distances. One too long for the error bound is at least `cap` away.
+struct Distances {
+  float length_squared, spread, cap;
+
+  __device__ Distances(float length_squared, float margin, const Bounds& bounds, float scale)
+      : length_squared(length_squared) {
+    const float unmeasured = (COSINE ? 0x1p-22f * scale : 0) + 0x1p-24f * ROOT_DIMS;
+    const float length = sqrtf(length_squared), farthest = 2 * length + bounds.shortest;
+    const float extent = length + fminf(bounds.longest, 1.1f * farthest) + unmeasured;
+    spread = margin + (DIMS / 4 + 64) * 0x1p-24f * extent * extent + 4 * extent * unmeasured;
+    cap = bounds.longest > farthest ? length + bounds.shortest : INFINITE;
+  }
+
+  __device__ float at_least(float score) const {
+    return fminf(sqrtf(fmaxf(length_squared + 2 * score - spread, 0)), cap);
+  }
+  __device__ float at_most(float score) const { return sqrtf(length_squared + 2 * score + spread); }
+};

@@ -10,7 +10,6 @@ constexpr int CHUNKS = (SLICES + 1) / 2;  // of 64 dimensions
 constexpr int RUN_DIMS = (DIMS + RUN - 1) / RUN * RUN;
 constexpr u32 ALL_GROUPS = (1u << GROUP_BITS) - 1, SEVERAL_GROUPS = 1u << GROUP_BITS, CROWDED = 2u << GROUP_BITS;
 constexpr u32 UNLISTED = 1u << 31;
-#define INFINITE __uint_as_float(INFINITE_BITS)
 
 using Centroid = Pick<CENTROID_DTYPE == 6, float, double>::Type;
 
@@ -136,24 +135,3 @@ __device__ inline void store_pending(const Params& params, u32 problem, u32 entr
   params.pending[base + entry] = {row, candidates.groups | (crowded ? CROWDED : 0), candidates.classes};
   if (crowded) atomicAdd(&params.crowds[i64(problem) * params.k + anchor], u64(groups * classes) << 32 | 1);
 }
-
-// Over WIDTH neighbouring lanes, with the result in each.
-template <int WIDTH, class T, class Join>
-__device__ inline T across(T value, Join join) {
-#pragma unroll
-  for (int step = 1; step < WIDTH; step *= 2) value = join(value, __shfl_xor_sync(ALL_LANES, value, step));
-  return value;
-}
-
-struct Sum {
-  template <class T> __device__ T operator()(T a, T b) const { return a + b; }
-};
-struct Union {
-  template <class T> __device__ T operator()(T a, T b) const { return a | b; }
-};
-struct Least {
-  template <class T> __device__ T operator()(T a, T b) const { return min(a, b); }
-};
-struct Greatest {
-  template <class T> __device__ T operator()(T a, T b) const { return max(a, b); }
-};

@@ -1,80 +1,29 @@
 // Prepares centroids as the fp16 B operand of the tensor cores.
 //
-// An affine map v · scale - shift keeps the order of distances, and brings the data to where fp16 is precise. Any such
-// map gives exact labels; a poor one only leaves more rows pending.
-//
 //   choose_affine    a block per problem, and more to share the clearing of the counters
 //   pack_centroids   a warp per slot. The packed copy is laid out as its ranking kernel reads shared memory, swizzle
 //                    included, so that a plain bulk copy can load it
 #include "given_centroids.cuh"
 
-constexpr int SAMPLES = 16, PADDED_DIMS = 64 * CHUNKS;
-// Narrow types reach fp16 without rounding unless they are centred, so centring them must gain more.
-constexpr double CENTRE_ABOVE = sizeof(Stored) <= 2 && !COSINE ? 2.5 : 1.1;
+constexpr int AFFINE_THREADS = 512, PADDED_DIMS = 64 * CHUNKS;
 constexpr double LARGEST_HALF = 65504;
 constexpr float BEYOND_HALF = 0x1p126f;  // the half norm of a centroid that fp16 cannot hold
 enum Layout { FOR_TRITON, FOR_MMA, FOR_WGMMA };
 
-__device__ inline double finite_or_zero(Centroid value) { return is_finite(to_double(value)) ? to_double(value) : 0; }
-__device__ inline double median(double a, double b, double c) { return fmax(fmin(a, b), fmin(fmax(a, b), c)); }
-
-// A median of medians of nine centroids: unlike a mean, an outlier cannot drag it away.
-__device__ inline double ninther(const Params& params, u32 problem, int dim) {
-  double at[9];
-#pragma unroll
-  for (int i = 0; i < 9; ++i) at[i] = finite_or_zero(GivenCentroid(params, problem, params.k * i / 9)[dim]);
-  return median(median(at[0], at[1], at[2]), median(at[3], at[4], at[5]), median(at[6], at[7], at[8]));
-}
-
-// The upper median, or the largest if that is zero.
-__device__ inline double typical(const double (&sizes)[SAMPLES]) {
-  const double own = sizes[threadIdx.x % SAMPLES];
-  int below = 0;
-#pragma unroll
-  for (double size : sizes) below += size < own;
-  const double middle = across<SAMPLES>(below <= SAMPLES / 2 ? own : 0, Greatest());
-  const double largest = across<SAMPLES>(own, Greatest());
-  return middle > 0 ? middle : largest;
-}
-
-// The scale is a power of two. The shift is zero unless centring on a median shrinks the centroids enough.
 // Row bounds are in the map's units, so a run that uses them keeps the map.
-extern "C" __global__ void __launch_bounds__(32 * SAMPLES) choose_affine(const Params params) {
-  __shared__ double origin[DIMS], sizes[SAMPLES], spreads[SAMPLES];
+extern "C" __global__ void __launch_bounds__(AFFINE_THREADS) choose_affine(const Params params) {
+  __shared__ AffineMap<PADDED_DIMS> map;
   for (u32 i = blockIdx.x * blockDim.x + threadIdx.x; i < params.cleared_pieces; i += gridDim.x * blockDim.x)
     ((uint4*)params.counters)[i] = {};
-  const u32 problem = blockIdx.x, sample = threadIdx.x / 32;
+  const u32 problem = blockIdx.x;
   if (problem >= params.problems) return;
   if (threadIdx.x == 0) params.bounds[problem] = {0, INFINITE, 0, 0};
   if (PRUNE && params.histories[problem].plans()) return;
 
-  for (int dim = threadIdx.x; dim < DIMS; dim += blockDim.x) origin[dim] = ninther(params, problem, dim);
-  __syncthreads();
-  const GivenCentroid sampled(params, problem, sample * params.k / SAMPLES);
-  double size = 0, spread = 0;
-#pragma unroll 4
-  for (int dim = threadIdx.x % 32; dim < DIMS; dim += 32) {
-    const double value = finite_or_zero(sampled[dim]);
-    size = fmax(size, fabs(value)), spread = fmax(spread, fabs(value - origin[dim]));
-  }
-  size = across<32>(size, Greatest()), spread = across<32>(spread, Greatest());
-  if (threadIdx.x % 32 == 0) sizes[sample] = size, spreads[sample] = spread;
-  __syncthreads();
-  size = typical(sizes), spread = typical(spreads);
-  const bool centred = EXACT && spread > 0 && size > CENTRE_ABOVE * spread;
-  if (centred) size = spread;
-
-  // The scale stays a normal number, and in float32 small enough that a flushed subnormal is lost in `tiny`.
-  int exponent = size > 0 ? int(__double_as_longlong(size) >> 52) - 1023 : 0;
-  exponent = max(min(exponent, WORK_IN_DOUBLE ? 1022 : 126), WORK_IN_DOUBLE ? -1022 : -100);
-  const bool identity = -5 <= exponent && exponent <= 5 && !centred;
-  const double scale = __longlong_as_double(i64(1023 - (identity ? 0 : exponent)) << 52);
+  map.choose<AFFINE_THREADS, EXACT>(GivenCentroid(params, problem, 0).elements, params.k);
   Work* affine = params.affine(problem);
-  for (int dim = threadIdx.x; dim < PADDED_DIMS; dim += blockDim.x) {
-    const Work shift = centred && dim < DIMS ? Work(origin[dim] * scale) : 0;
-    affine[dim] = is_finite(shift) ? shift : 0;
-  }
-  if (threadIdx.x == 0) affine[PADDED_DIMS] = Work(scale), affine[PADDED_DIMS + 1] = identity;
+  for (int dim = threadIdx.x; dim < PADDED_DIMS; dim += AFFINE_THREADS) affine[dim] = map.shifts[dim];
+  if (threadIdx.x == 0) affine[PADDED_DIMS] = map.scale, affine[PADDED_DIMS + 1] = map.identity;
 }
 
 // Which slot a row of the packed copy holds, and which dimensions a lane's two columns of each chunk hold.

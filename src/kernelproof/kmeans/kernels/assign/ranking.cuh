@@ -46,25 +46,6 @@ struct Ranked {
   }
 };
 
-// Turns a row's scores into bounds on distances. One too long for the error bound is at least `cap` away.
-struct Distances {
-  float length_squared, spread, cap;
-
-  __device__ Distances(float length_squared, float margin, const Bounds& bounds, float scale)
-      : length_squared(length_squared) {
-    const float unmeasured = (COSINE ? 0x1p-22f * scale : 0) + 0x1p-24f * ROOT_DIMS;
-    const float length = sqrtf(length_squared), farthest = 2 * length + bounds.shortest;
-    const float extent = length + fminf(bounds.longest, 1.1f * farthest) + unmeasured;
-    spread = margin + (DIMS / 4 + 64) * 0x1p-24f * extent * extent + 4 * extent * unmeasured;
-    cap = bounds.longest > farthest ? length + bounds.shortest : INFINITE;
-  }
-
-  __device__ float at_least(float score) const {
-    return fminf(sqrtf(fmaxf(length_squared + 2 * score - spread, 0)), cap);
-  }
-  __device__ float at_most(float score) const { return sqrtf(length_squared + 2 * score + spread); }
-};
-
 // A lane stores the row that it names, if that is below n. A row with several candidates joins the pending list.
 __device__ inline void store_result(const Params& params, const RowTile& tile, u32 row, Ranked ranked, float margin,
                                     float length_squared) {

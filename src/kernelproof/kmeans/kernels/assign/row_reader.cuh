@@ -59,7 +59,25 @@ struct RowReader {
   }
 };
 
-__device__ inline float row_sum(float value) {
-  value += __shfl_xor_sync(ALL_LANES, value, 1);
-  return value + __shfl_xor_sync(ALL_LANES, value, 2);
+// Over WIDTH neighbouring lanes, with the result in each.
+template <int WIDTH, class T, class Join>
+__device__ inline T across(T value, Join join) {
+#pragma unroll
+  for (int step = 1; step < WIDTH; step *= 2) value = join(value, __shfl_xor_sync(ALL_LANES, value, step));
+  return value;
 }
+
+struct Sum {
+  template <class T> __device__ T operator()(T a, T b) const { return a + b; }
+};
+struct Union {
+  template <class T> __device__ T operator()(T a, T b) const { return a | b; }
+};
+struct Least {
+  template <class T> __device__ T operator()(T a, T b) const { return min(a, b); }
+};
+struct Greatest {
+  template <class T> __device__ T operator()(T a, T b) const { return max(a, b); }
+};
+
+__device__ inline float row_sum(float value) { return across<4>(value, Sum()); }

@@ -7,13 +7,6 @@
 constexpr bool EXACT_IN_FLOAT = sizeof(Wide) == 4 && !COSINE;
 constexpr float LARGEST_LIMIT = 1e38f;  // a squared distance that overflowed may be within a larger one
 
-template <int LANES, class T>
-__device__ inline T team_sum(T value) {
-#pragma unroll
-  for (int step = 1; step < LANES; step *= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
-  return value;
-}
-
 // The place of the set bit that has `rank` others below it, or 31 if there is none.
 __device__ inline u32 nth_bit(u32 bits, u32 rank) {
   u32 place = 0;
@@ -93,6 +86,6 @@ struct Nearest {
       const double difference = (problem.coordinate(row, dim) * before - c * before) * after;
       total += __dmul_rn(difference, difference);
     }
-    return team_sum<LANES>(total);
+    return across<LANES>(total, Sum());
   }
 };

@@ -7,8 +7,6 @@
 #include "../../../../gpu/include/mma.cuh"
 #include "open_rows.cuh"
 
-constexpr int STEPS = (PART + 3) / 4;  // of 16 dimensions, in a slice
-
 struct Shared {
   ResidentCentroids centroids;
   CentroidSet candidates[WARPS][ROWS];
@@ -49,21 +47,27 @@ struct StoredPoints {
                           u32 zero = 0) {
 #pragma unroll
     for (int slice = 0; slice < SLICES; ++slice) {
-      using Shifts = Vector<Work, PART>;
-      Vector<Work, RUN> shifts = {};
-      if (!AS_STORED) *(Shifts*)&shifts = *(const Shifts*)(centroids.map.shifts + first_in_slice(slice));
+      const Work* shifts = centroids.map.shifts + first_in_slice(slice);
 #pragma unroll
       for (int r = 0; r < LANE_ROWS; ++r) {
         u32 pairs[RUN / 2];
-        readers[r].convert<AS_STORED>(runs[slice][r], shifts.at, pairs);
+        readers[r].convert<AS_STORED, true, PART>(runs[slice][r], shifts, pairs);
 #pragma unroll
         for (int i = 0; i < 2 * STEPS; ++i)
-          points[slice][r / 2][i / 2][2 * (i % 2) + r % 2] = 2 * i < PART ? pairs[i] ^ zero : 0;
+          points[slice][r / 2][i / 2][2 * (i % 2) + r % 2] = pairs[SPLIT ? 0 : i] ^ zero;
       }
     }
+    // A quad's lanes take a row each.
+    float lengths[LANE_ROWS], roundings[LANE_ROWS];
 #pragma unroll
     for (int r = 0; r < LANE_ROWS; ++r)
-      margins[r] = error_bound<false>(readers[r], centroids.bounds, centroids.map.scale).margin;
+      lengths[r] = readers[r].length_squared, roundings[r] = readers[r].rounding_squared;
+    scatter_sums(lengths);
+    if (!AS_STORED) scatter_sums(roundings);
+    const float margin = error_bound<false>(lengths[0], roundings[0], centroids.bounds, centroids.map.scale).margin;
+#pragma unroll
+    for (int r = 0; r < LANE_ROWS; ++r)
+      margins[r] = __shfl_sync(ALL_LANES, margin, threadIdx.x & 28 | 4 * r / LANE_ROWS);
   }
 };
 
@@ -86,7 +90,7 @@ __device__ inline void rank_group(Candidates (&found)[LANE_ROWS], const Fragment
       for (int step = 0; step < STEPS; ++step)
 #pragma unroll
         for (int m = 0; m < ROW_TILES; ++m)
-          mma(scores[m][i], points[slice][m][step], b.at[2 * step], PART > 2 ? b.at[(2 * step + 1) % (PART / 2)] : 0);
+          mma(scores[m][i], points[slice][m][step], b.at[2 * step], b.at[2 * step + 1]);
     }
 #pragma unroll
   for (int r = 0; r < LANE_ROWS; ++r) {
@@ -106,7 +110,7 @@ __device__ inline void open_unbounded(CentroidSet* candidates, const Problem& pr
 #pragma unroll 4
     for (int dim = threadIdx.x % 4; unbounded % 2 && dim < DIMS; dim += 4)
       not_finite |= !is_finite(problem.coordinate(first_row + place, dim));
-    not_finite = team_sum<4>(not_finite);
+    not_finite = across<4>(not_finite, Sum());
     if (unbounded % 2) candidates[place].of_lane() = not_finite ? 0 : usable;
   }
 }

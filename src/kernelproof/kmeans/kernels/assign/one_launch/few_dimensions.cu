@@ -80,7 +80,7 @@ __device__ inline void load_tile(Tile& tile, const Problem& problem, const Map& 
     const u32 index = i / DIMS, dim = i % DIMS;
     const bool real = first + index < problem.k;
     const float value = centroid_in_float(map, problem.centroid(first)[real ? i : 0], dim);
-    tile[dim][index % GROUP / 4][index / GROUP].at[index % 4] = real ? value : __uint_as_float(INFINITE_BITS);
+    tile[dim][index % GROUP / 4][index / GROUP].at[index % 4] = real ? value : INFINITE;
   }
   __syncthreads();
 }
@@ -141,7 +141,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const u32 blocks = (u32(n) + THREADS * ROWS - 1) / (THREADS * ROWS);  // of a problem
   const Problem problem(values, batch_stride, row_stride, inverse_norms, centroids, labels, n, k, blockIdx.x / blocks);
   const u32 first_row = blockIdx.x % blocks * THREADS * ROWS + threadIdx.x;
-  map.choose<THREADS, !EXACT_IN_FLOAT>(problem);
+  map.choose<THREADS, !EXACT_IN_FLOAT>(problem.centroids, problem.k);
   Row rows[ROWS];
 #pragma unroll
   for (int r = 0; r < ROWS; ++r) rows[r].load(problem, map, first_row + r * THREADS);

@@ -35,10 +35,7 @@ struct Candidates {
     for (int i = COUNT - 1; i >= 0; --i) low = __funnelshift_l(__float_as_int(scores[i] - limit), low, 1);
   }
 
-  __device__ float best_of_row() const {
-    const float least = fminf(best, __shfl_xor_sync(ALL_LANES, best, 1));
-    return fminf(least, __shfl_xor_sync(ALL_LANES, least, 2));
-  }
+  __device__ float best_of_row() const { return across<4>(best, Least()); }
 
   __device__ u64 within(float limit) const { return best > limit ? 0 : u64(high) << 32 | low; }
 };
@@ -104,7 +101,7 @@ struct OpenRows {
   __device__ bool is_crowded(u32 count) const {
     constexpr u32 step_cost = STEP_WEIGHT * (TEAM_PARTS * PART + 5), centroid_cost = ROWS * PADDED_DIMS / 12 + 25;
     if (!__ballot_sync(ALL_LANES, count > 3)) return false;
-    const u32 steps = max(~warp_min(~count), team_sum<32>(count > 1 ? count : 0) * TEAM / 32);
+    const u32 steps = max(across<32>(count, Greatest()), across<32>(count > 1 ? count : 0, Sum()) * TEAM / 32);
     return steps * step_cost > problem.k * centroid_cost;
   }
 
@@ -125,18 +122,6 @@ struct OpenRows {
       const float difference = point[i] - centroid[i / 4].at[i % 4];
       sum += difference * difference;
     }
-  }
-
-  // Adds up a quad's sums, so that each lane gets two of the eight, as from the tensor cores.
-  __device__ static void exchange(float (&own)[2], const float (&sums)[8]) {
-    const bool upper = threadIdx.x & 2, odd = threadIdx.x & 1;
-    float four[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      four[i] = (upper ? sums[4 + i] : sums[i]) + __shfl_xor_sync(ALL_LANES, upper ? sums[i] : sums[4 + i], 2);
-#pragma unroll
-    for (int i = 0; i < 2; ++i)
-      own[i] = (odd ? four[2 + i] : four[i]) + __shfl_xor_sync(ALL_LANES, odd ? four[i] : four[2 + i], 1);
   }
 
   __device__ void measure_tile() const {
@@ -176,9 +161,8 @@ struct OpenRows {
       }
 #pragma unroll
       for (int r = 0; r < LANE_ROWS; ++r) {
-        float squares[2];
-        exchange(squares, sums[r]);
-        found[r].add(squares, [&](float least) { return bounds[r].limit<TERMS>(least); });
+        scatter_sums(sums[r]);  // two for each lane, as from the tensor cores
+        found[r].add({sums[r][0], sums[r][1]}, [&](float least) { return bounds[r].limit<TERMS>(least); });
       }
     }
 #pragma unroll
@@ -199,7 +183,7 @@ struct OpenRows {
       if (has_part(part)) load_centroid(centroid[part], max(index, 0), first_of_part(part));
 #pragma unroll
     for (int part = 0; part < TEAM_PARTS; ++part) add_squares(sum, point[part], centroid[part]);
-    return team_sum<TEAM>(sum);
+    return across<TEAM>(sum, Sum());
   }
 
   // The whole warp calls it, each team for its own row.
@@ -212,9 +196,9 @@ struct OpenRows {
       if (has_part(part)) load_point(point[part], reader, first_of_part(part));
       add_squares(length_squared, point[part], {});
     }
-    const DirectBound bound(reader, map.scale, EXACT_IN_FLOAT ? 0 : team_sum<TEAM>(length_squared));
+    const DirectBound bound(reader, map.scale, EXACT_IN_FLOAT ? 0 : across<TEAM>(length_squared, Sum()));
 
-    float best = __uint_as_float(INFINITE_BITS), second = best;
+    float best = INFINITE, second = best;
     int label = -1, index;
     for (Walk all(candidates[place], wanted); __ballot_sync(ALL_LANES, (index = all.next()) >= 0);) {
       const float square = square_to(point, index);

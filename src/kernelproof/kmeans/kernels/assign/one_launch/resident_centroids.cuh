@@ -11,8 +11,13 @@ using Map = AffineMap<PADDED_DIMS>;
 using Floats = Vector<float, PART < 4 ? PART : 4>;
 constexpr int PART_LOADS = PART * sizeof(float) / sizeof(Floats);
 
+// Eight dimensions fill half of an MMA. The other half then adds what rounding took from the centroids.
+constexpr bool SPLIT = PART == 2;
+constexpr int STEPS = (PART + 3) / 4;  // MMAs for a slice
+using Pairs = Vector<u32, 2 * STEPS>;
+
 struct EightCentroids {
-  Vector<u32, PART / 2> negated[SLICES][32];
+  Pairs negated[SLICES][32];
   Vector<float, 4> half_norms[4];  // as the accumulators start, by lane % 4
 };
 
@@ -26,6 +31,19 @@ struct alignas(16) CentroidSet {
   }
   __device__ u64& of_lane() { return ((u64*)words)[threadIdx.x % 4]; }
 };
+
+// Adds up a quad's sums, so that each lane gets a quarter of them. Of two, lanes 0 and 1 get the first.
+template <int COUNT>
+__device__ inline void scatter_sums(float (&sums)[COUNT]) {
+#pragma unroll
+  for (int step = 2, half = COUNT / 2; step; step /= 2, half /= 2) {
+    const bool upper = threadIdx.x & step;
+    if (!half) sums[0] += __shfl_xor_sync(ALL_LANES, sums[0], step);
+#pragma unroll
+    for (int i = 0; i < half; ++i)
+      sums[i] = (upper ? sums[half + i] : sums[i]) + __shfl_xor_sync(ALL_LANES, upper ? sums[i] : sums[half + i], step);
+  }
+}
 
 __device__ inline int first_in_slice(int slice) { return (4 * slice + threadIdx.x % 4) * PART; }
 
@@ -54,8 +72,8 @@ struct ResidentCentroids {
   // global memory, where every block of the problem writes the same values before it reads any.
   __device__ void prepare(const Problem& problem, float* in_float) {
     if (threadIdx.x < 8) excluded.words[threadIdx.x] = 0;
-    if (threadIdx.x == 0) bounds = {0, __uint_as_float(INFINITE_BITS), 0};
-    map.choose<THREADS, true>(problem);
+    if (threadIdx.x == 0) bounds = {0, INFINITE, 0};
+    map.choose<THREADS, true>(problem.centroids, problem.k);
     const u32 padded_k = (problem.k + GROUP - 1) / GROUP * GROUP;
     for (u32 index = threadIdx.x / 4; index < padded_k; index += THREADS / 4) pack(problem, index, in_float);
     __syncthreads();
@@ -77,32 +95,36 @@ struct ResidentCentroids {
       load_part<CENTROID_VECTOR>(part, problem.centroid(real ? index : 0), first);
       float mapped[PART], part_square = 0;
       Floats direct[PART_LOADS];
-      Vector<u32, PART / 2> negated;
+      Pairs negated;
 #pragma unroll
       for (int i = 0; i < PART; ++i) {
         not_finite |= !is_finite(to_wide(part[i]));
         hash = ((hash ^ hash >> 15) + u32(bits_of(part[i]) ^ bits_of(part[i]) >> 32) + first) * 0x9E3779B1;
-        direct[i / 4].at[i % 4] = real ? centroid_in_float(map, part[i], first + i) : __uint_as_float(INFINITE_BITS);
+        direct[i / 4].at[i % 4] = real ? centroid_in_float(map, part[i], first + i) : INFINITE;
         const float value = map.of_centroid(part[i], first + i);
         largest = fmaxf(largest, fabsf(value));
         mapped[i] = fabsf(value) <= 65504 ? value : 0;
+        part_square += mapped[i] * mapped[i];
       }
 #pragma unroll
-      for (int i = 0; i < PART; ++i) {
-        if (i % 2 == 0) negated.at[i / 2] = pack_halves(-mapped[i], -mapped[i + 1]);
-        const float lost = mapped[i] + half_to_float(negated.at[i / 2] >> 16 * (i % 2));
-        part_square += mapped[i] * mapped[i], rounding += lost * lost;
+      for (int i = 0; i < 2 * STEPS; ++i) {  // takes each pair out of `mapped`, which leaves the rounding
+        float &low = mapped[2 * i % PART], &high = mapped[2 * i % PART + 1];
+        negated.at[i] = pack_halves(-low, -high);
+        low += half_to_float(negated.at[i]), high += half_to_float(negated.at[i] >> 16);
       }
+#pragma unroll
+      for (float lost : mapped) rounding += lost * lost;
       square += part_square;
       packed()[index / 8].negated[slice][threadIdx.x % 32] = negated;
 #pragma unroll
       for (int i = 0; i < PART_LOADS; ++i) ((Floats*)(in_float + index * PADDED_DIMS + first))[i] = direct[i];
     }
-    const bool usable = !team_sum<4>(not_finite), fits = !team_sum<4>(u32(largest > 65504));
-    const float total = team_sum<4>(square), norm = usable && fits ? total : __uint_as_float(INFINITE_BITS);
+    const bool usable = !across<4>(not_finite, Sum()), fits = !across<4>(u32(largest > 65504), Sum());
+    const float total = across<4>(square, Sum()), norm = usable && fits ? total : INFINITE;
     const float beyond_tiny = 1.001f * sqrtf(row_sum(rounding)) - 0x1p-25f * ROOT_DIMS, length = sqrtf(norm);
-    hash = team_sum<4>(hash ^ hash >> 15);
-    if (threadIdx.x % 4 < 2) packed()[index / 8].half_norms[index % 8 / 2].at[threadIdx.x % 2 * 2 + index % 2] = norm / 2;
+    hash = across<4>(hash ^ hash >> 15, Sum());
+    if (threadIdx.x % 4 < 2)
+      packed()[index / 8].half_norms[index % 8 / 2].at[threadIdx.x % 2 * 2 + index % 2] = norm / 2;
     if (threadIdx.x % 4) return;
     hashes[index] = hash;
     if (!usable) return excluded.insert(index);
