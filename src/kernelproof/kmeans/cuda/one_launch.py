@@ -12,6 +12,8 @@ from kernelproof.kmeans.cuda import addressing, rank_programs
 from kernelproof.kmeans.inputs.points import Points
 
 MAX_CENTROIDS, MAX_DIMENSIONS = 256, 512  # of few_centroids.cu: a bit for each in a lane, and a tile in registers
+# Bounds cost 20 bytes per row and a few microseconds, which must stay below a twentieth of reading the points.
+LEAST_PRUNED_ROW_BYTES, LEAST_PRUNED_BYTES = 512, 2**29
 _KERNELS = rank_programs.KERNELS / "one_launch"
 
 
@@ -55,13 +57,16 @@ class OneLaunch:
         return self._stream.empty(rows, torch.int32), self._stream.empty(rows, torch.int64)
 
     def forget(self) -> None:
-        """No run depends on the one before."""
+        """Call it after writing to `labels`."""
 
     def run(self) -> torch.Tensor:
         stream = streams.current_stream(self.labels.device)  # another one, while a graph is captured
         with stream.selected():
-            stream.launch(self._program, self.name, *self._grid, *self._arguments, shared_bytes=self._shared_bytes)
+            self._launch(stream)
         return self.labels
+
+    def _launch(self, stream: streams.Stream) -> None:
+        stream.launch(self._program, self.name, *self._grid, *self._arguments, shared_bytes=self._shared_bytes)
 
 
 class FewDimensions(OneLaunch):
@@ -104,8 +109,8 @@ class Layout(NamedTuple):
 
     @property
     def static_shared_bytes(self) -> int:
-        """At most: the candidates, the map's shifts, the hashes, and a few words."""
-        return 32 * 16 * self.row_tiles * self.warps + 8 * self.padded_d + 4 * MAX_CENTROIDS + 512
+        """At most: the candidates, the map's shifts, each centroid's hash and drift, and a few words."""
+        return 32 * 16 * self.row_tiles * self.warps + 8 * self.padded_d + 8 * MAX_CENTROIDS + 512
 
     def padded_k(self, k: int) -> int:
         return ceil_div(k, self.group) * self.group
@@ -122,24 +127,42 @@ def layout_for(d: int, dtype: torch.dtype) -> Layout:
 
 
 class FewCentroids(OneLaunch):
-    """For centroids that fit in shared memory."""
+    """For centroids that fit in shared memory.
+
+    With `prune`, a run reads only the rows whose label could have changed. It needs `labels` as it left them.
+    """
 
     name = "assign_few_centroids"
 
-    def __init__(self, points: Points, centroids: torch.Tensor) -> None:
+    def __init__(self, points: Points, centroids: torch.Tensor, prune: bool = False) -> None:
         super().__init__(points, centroids)
-        batch, k, d = centroids.shape
+        (batch, k, d), stream = centroids.shape, self._stream
         layout, size = layout_for(d, points.values.dtype), centroids.element_size()
         vector = math.gcd(16 // size, d, centroids.data_ptr() // size)
-        self._program = self._compiled_for(self._operands, layout, vector, self._stream.capability < (8, 0))
-        self._in_float = self._stream.empty(batch * layout.padded_k(k) * layout.padded_d, torch.float32)
+        self._program = self._compiled_for(self._operands, layout, vector, stream.capability < (8, 0), prune)
+        self._in_float = stream.empty(batch * layout.padded_k(k) * layout.padded_d, torch.float32)
         problem_tiles = ceil_div(self.labels.shape[1], 16 * layout.row_tiles)
         tiles = batch * problem_tiles
-        span = ceil_div(tiles, self._stream.multiprocessors * layout.resident_blocks)
+        span = ceil_div(tiles, stream.multiprocessors * layout.resident_blocks)
         span = max(span, min(layout.warps, problem_tiles))
-        self._arguments += self._in_float.data_ptr(), tiles, span
         self._grid = ceil_div(tiles, span), 32 * layout.warps
         self._shared_bytes = layout.padded_k(k) * layout.centroid_bytes
+        self._prune, for_pruning = prune, (0, 0, 0)
+        if prune:
+            self._previous = stream.empty(centroids.numel(), centroids.dtype)
+            self._leads = stream.empty(self.labels.numel(), torch.float32)
+            for_pruning = self._previous.data_ptr(), self._leads.data_ptr(), self.spare[0].data_ptr()
+            self.forget()
+        self._arguments += self._in_float.data_ptr(), tiles, span, *for_pruning
+
+    def forget(self) -> None:
+        if self._prune:
+            self._leads.zero_()
+
+    def _launch(self, stream: streams.Stream) -> None:
+        super()._launch(stream)
+        if self._prune:  # no block can do this while another may still be reading
+            stream.copy(self._previous.data_ptr(), self._centroids.data_ptr(), self._centroids.nbytes)
 
     @staticmethod
     def fits(points: Points, centroids: torch.Tensor) -> bool:
@@ -152,17 +175,20 @@ class FewCentroids(OneLaunch):
 
     @staticmethod
     @cache
-    def _compiled_for(operands: Operands, layout: Layout, centroid_vector: int, turing: bool) -> Program:
+    def _compiled_for(operands: Operands, layout: Layout, centroid_vector: int, turing: bool, prune: bool) -> Program:
         shape = {name.upper(): value for name, value in layout._asdict().items()}
         sizes = {"CENTROID_BYTES": layout.centroid_bytes, "STATIC_SHARED_BYTES": layout.static_shared_bytes}
-        return operands.program(
-            "few_centroids.cu", shape | sizes | {"CENTROID_VECTOR": centroid_vector, "TURING": int(turing)}
-        )
+        options = {"CENTROID_VECTOR": centroid_vector, "TURING": int(turing), "PRUNE": int(prune)}
+        return operands.program("few_centroids.cu", shape | sizes | options)
 
 
-def choose(points: Points, centroids: torch.Tensor) -> type[FewDimensions] | type[FewCentroids] | None:
+def choose(points: Points, centroids: torch.Tensor, prune: bool = False) -> OneLaunch | None:
     """None where the general kernels are quicker."""
     _, k, d = centroids.shape
     if d <= 4:
-        return FewDimensions
-    return FewCentroids if k * d <= 2**15 and FewCentroids.fits(points, centroids) else None
+        return FewDimensions(points, centroids)
+    if k * d > 2**15 or not FewCentroids.fits(points, centroids):
+        return None
+    values = points.values
+    pays = d * values.element_size() >= LEAST_PRUNED_ROW_BYTES and values.nbytes >= LEAST_PRUNED_BYTES
+    return FewCentroids(points, centroids, prune and pays)

@@ -3,13 +3,16 @@
 // Grid: persistent. The batch's tiles of ROWS points are cut into equal spans, one for each block. A block prepares the
 // centroids of each problem in its span, and its warps then take tiles in turn, with no barrier between them.
 // A warp loads a whole tile at once as the A operand of mma.sync, and ranks it against GROUP centroids at a time.
+// With PRUNE, a block first lists the rows of its span whose label could change, and its tiles come from that list.
 // Shared memory: the packed centroids, and each warp's candidates.
 #include "../../../../gpu/include/mma.cuh"
+#include "leads.cuh"
 #include "open_rows.cuh"
 
 struct Shared {
   ResidentCentroids centroids;
   CentroidSet candidates[WARPS][ROWS];
+  Pruner pruner;
 };
 static_assert(sizeof(Shared) <= STATIC_SHARED_BYTES && sizeof(EightCentroids) == 8 * CENTROID_BYTES);
 
@@ -30,6 +33,7 @@ __device__ inline void prefetch(const Problem& problem, u32 first_row) {
 struct StoredPoints {
   RowReader readers[LANE_ROWS];
   Run runs[SLICES][LANE_ROWS];
+  float length_squared;  // of the row that this lane takes among its quad's
 
   __device__ StoredPoints(const Problem& problem, const Map& map, u32 row) {
 #pragma unroll
@@ -63,6 +67,7 @@ struct StoredPoints {
     for (int r = 0; r < LANE_ROWS; ++r)
       lengths[r] = readers[r].length_squared, roundings[r] = readers[r].rounding_squared;
     scatter_sums(lengths);
+    length_squared = lengths[0];
     if (!AS_STORED) scatter_sums(roundings);
     const float margin = error_bound<false>(lengths[0], roundings[0], centroids.bounds, centroids.map.scale).margin;
 #pragma unroll
@@ -124,7 +129,7 @@ __device__ inline void rank_tile(CentroidSet* candidates, const Problem& problem
   constexpr bool HALVES = STORED_AS_HALVES && !COSINE;
   if (HALVES && centroids.map.identity) stored.convert<HALVES>(points, margins, centroids, problem.n >> 31);
   else stored.convert<false>(points, margins, centroids);
-  if (PREFETCH > 1) prefetch(problem, first_row + WARPS * ROWS);
+  if (PREFETCH > 1 && !PRUNE) prefetch(problem, first_row + WARPS * ROWS);
   Candidates found[LANE_ROWS];
 #pragma unroll 1
   for (int group = (problem.k - 1) / GROUP; group >= 0; --group)
@@ -134,7 +139,13 @@ __device__ inline void rank_tile(CentroidSet* candidates, const Problem& problem
   u32 unbounded = 0;
 #pragma unroll
   for (int r = 0; r < LANE_ROWS; ++r) {
-    candidates[quad + 8 * r].of_lane() = found[r].within(found[r].best_of_row() + margins[r]) & usable;
+    const float best = found[r].best_of_row(), second = PRUNE ? found[r].second_of_row() : 0;
+    const u32 place = first_row + quad + 8 * r;
+    candidates[quad + 8 * r].of_lane() = found[r].within(best + margins[r]) & usable;
+    if (PRUNE && threadIdx.x % 4 == 4 * r / LANE_ROWS && place < problem.n) {
+      const Distances distances(stored.length_squared, margins[r], centroids.bounds, centroids.map.scale);
+      problem.leads[problem.row_at(place)] = lead_of(distances, best, second, centroids.map.scale);
+    }
     unbounded |= u32(__float_as_int(margins[r]) == INFINITE_BITS) << r;
   }
   if (__ballot_sync(ALL_LANES, unbounded)) open_unbounded(candidates, problem, first_row, unbounded, usable);
@@ -142,18 +153,26 @@ __device__ inline void rank_tile(CentroidSet* candidates, const Problem& problem
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     assign_few_centroids(const Stored* values, i64 batch_stride, i64 row_stride, const double* inverse_norms,
-                         const Centroid* centroids, int* labels, i64 n, i64 k, float* in_float, i64 tiles, i64 span) {
+                         const Centroid* centroids, int* labels, i64 n, i64 k, float* in_float, i64 tiles, i64 span,
+                         const Centroid* previous, float* leads, u32* lists) {
   __shared__ Shared shared;
   CentroidSet* candidates = shared.candidates[threadIdx.x / 32];
   const u32 problem_tiles = (u32(n) + ROWS - 1) / ROWS, padded_k = (u32(k) + GROUP - 1) / GROUP * GROUP;
   u32 index = blockIdx.x * span / problem_tiles, first = blockIdx.x * span % problem_tiles;
   for (u32 left = min(span, tiles - blockIdx.x * span); left; ++index, first = 0) {
-    const Problem problem(values, batch_stride, row_stride, inverse_norms, centroids, labels, n, k, index);
+    Problem problem(values, batch_stride, row_stride, inverse_norms, centroids, labels, n, k, index);
     float* const own_in_float = in_float + u64(index) * padded_k * PADDED_DIMS;
-    const u32 end = min(first + left, problem_tiles);
+    u32 end = min(first + left, problem_tiles);
     left -= end - first;
-    if (PREFETCH) prefetch(problem, (first + threadIdx.x / 32) * ROWS);
+    if (PREFETCH && !PRUNE) prefetch(problem, (first + threadIdx.x / 32) * ROWS);
     shared.centroids.prepare(problem, own_in_float);
+    if constexpr (PRUNE) {
+      u32* const list = lists + index * n + first * ROWS;
+      problem.leads = leads + index * n, problem.list = list;
+      problem.n = shared.pruner.list_rows(problem, previous + index * k * DIMS, shared.centroids.map.scale, list,
+                                          first * ROWS, min(end * ROWS, problem.n));
+      first = 0, end = (problem.n + ROWS - 1) / ROWS;
+    }
 #pragma unroll 1
     for (u32 tile = first + threadIdx.x / 32; tile < end; tile += WARPS) {
       rank_tile(candidates, problem, shared.centroids, tile * ROWS);

@@ -18,7 +18,7 @@ __device__ inline Run load_run(const RowReader& reader, int first, bool may_over
 
 // A lane's candidates for one row, a bit for each of its columns. Scores come in falling order of the centroids.
 struct Candidates {
-  float best = 3e38f;
+  float best = 3e38f, second = INFINITE;
   u32 low = 0, high = 0;
 
   // `limit_of` gives the highest score that the nearest centroid can have, from the least so far.
@@ -26,7 +26,10 @@ struct Candidates {
   __device__ void add(const float (&scores)[COUNT], Limit limit_of) {
     float least = best;
 #pragma unroll
-    for (float score : scores) least = fminf(least, score);
+    for (float score : scores) {
+      if (PRUNE) second = fminf(second, fmaxf(least, score));
+      least = fminf(least, score);
+    }
     const float limit = limit_of(least);
     if (best > limit) low = high = 0;
     best = least;
@@ -36,6 +39,12 @@ struct Candidates {
   }
 
   __device__ float best_of_row() const { return across<4>(best, Least()); }
+
+  __device__ float second_of_row() const {
+    const float other = __shfl_xor_sync(ALL_LANES, best, 1), of_pair = fminf(best, other);
+    const float loser = fminf(fmaxf(best, other), fmaxf(of_pair, __shfl_xor_sync(ALL_LANES, of_pair, 2)));
+    return across<4>(fminf(second, loser), Least());
+  }
 
   __device__ u64 within(float limit) const { return best > limit ? 0 : u64(high) << 32 | low; }
 };
@@ -75,7 +84,8 @@ struct OpenRows {
       count = count_candidates(label);
     }
     const u32 lane = threadIdx.x % 32, open = __ballot_sync(ALL_LANES, count > 1);
-    if (count <= 1 && lane < ROWS && first_row + lane < problem.n) problem.labels[first_row + lane] = label;
+    if (count <= 1 && lane < ROWS && first_row + lane < problem.n)
+      problem.labels[problem.row_at(first_row + lane)] = label;
 #pragma unroll 1
     for (u32 rank = 0; rank < __popc(open); rank += 32 / TEAM) {
       const bool wanted = rank + lane / TEAM < __popc(open);
@@ -214,6 +224,6 @@ struct OpenRows {
       const bool close = !(square_to(point, index) > limit && bounded) && index >= 0;
       if (__ballot_sync(ALL_LANES, close)) nearest.measure<TEAM>(problem, row, max(index, 0), close);
     }
-    if (wanted && threadIdx.x % TEAM == 0) problem.labels[row] = tied ? nearest.index : label;
+    if (wanted && threadIdx.x % TEAM == 0) problem.labels[problem.row_at(row)] = tied ? nearest.index : label;
   }
 };
