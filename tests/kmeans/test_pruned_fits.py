@@ -1,5 +1,7 @@
 """A pruned fit has the bits of an unpruned one after every iteration, and both follow the CPU's plain steps."""
 
+import itertools
+
 import kmeans_oracles as oracles
 import pytest
 import torch
@@ -10,7 +12,7 @@ pytest.importorskip("triton")
 
 from kernelproof.kmeans import assign, reference
 from kernelproof.kmeans.cuda import assignment, graphs
-from kernelproof.kmeans.cuda.update import updater
+from kernelproof.kmeans.cuda.update import updater, used
 from kernelproof.kmeans.cuda.update.value_range import value_range
 from kernelproof.kmeans.inputs.points import Points
 from kernelproof.kmeans.lloyd import lloyd
@@ -82,26 +84,27 @@ def assert_pruning_changes_nothing(points, start, device, iterations):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "case", "kernels"),
+    ("architecture", "case", "by_moves"),
     [
-        ("sm_90", (3, 2500, 9, 3, torch.float16), {"apply_moves"}),  # in shared memory, and never sorted
-        ("sm_90", (2, 700, 40, 130, torch.float16), {"apply_moves", "mark_moves"}),
-        ("sm_90", (2, 1500, 12, 3, torch.float64, True), {"mark_moves"}),
-        ("sm_90", (2, 600, 7, 24, torch.bfloat16, False, True), {"mark_moves"}),
-        thorough("sm_75", (2, 700, 40, 130, torch.float16), {"apply_moves", "mark_moves"}),
-        thorough("sm_75", (1, 1500, 12, 5, torch.float32, True, True), {"mark_moves"}),
-        thorough("sm_90", (1, 900, 5, 60, torch.int32), {"apply_moves", "mark_moves"}),
-        thorough("sm_90", (1, 30_000, 3, 2, torch.float64), {"mark_moves"}),
-        thorough("sm_90", (1, 9000, 8200, 2, torch.int16), {"apply_moves", "mark_moves"}),
+        ("sm_90", (3, 2500, 9, 3, torch.float16), [True]),
+        ("sm_90", (2, 700, 40, 130, torch.float16), [False, True, True]),
+        ("sm_90", (2, 1500, 12, 3, torch.float64, True), []),
+        ("sm_90", (2, 600, 7, 24, torch.bfloat16, False, True), []),
+        thorough("sm_75", (2, 700, 40, 130, torch.float16), [False, True, True]),
+        thorough("sm_75", (1, 1500, 12, 5, torch.float32, True, True), []),
+        thorough("sm_90", (1, 900, 5, 60, torch.int32), [False, True, True]),
+        thorough("sm_90", (1, 30_000, 3, 2, torch.float64), []),
+        thorough("sm_90", (1, 9000, 8200, 2, torch.int16), [True, False]),
+        thorough("sm_90", (1, 40_000, 4, 1, torch.int16), [True]),
     ],
 )
-def test_every_iteration(device, monkeypatch, architecture, case, kernels):
+def test_every_iteration(device, monkeypatch, architecture, case, by_moves):
     act_as(architecture, device, monkeypatch)
-    used, find = set(), updater.Updater._find_moves
-    monkeypatch.setattr(updater.Updater, "_find_moves", lambda *given: (used.add(given[1]), find(*given)))
+    ways = itertools.cycle(by_moves)
+    monkeypatch.setattr(updater.Updater, "_moves_are_cheaper", lambda *_: next(ways))
     points, start = problem(*case)
     states, fit = assert_pruning_changes_nothing(points, start, device, 8)
-    assert used == kernels
+    assert updater.sums_are_exact(moved_to(device, points)) == bool(by_moves)
 
     plain_states, plain = history(Steps(points, start, True), 8)
     assert fit.n_iter == plain.n_iter
@@ -122,7 +125,7 @@ def test_with_the_assignment_s_kernels(kernel_device, case):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("capture_seconds", [0, 1e9])
+@pytest.mark.parametrize("capture_seconds", [-1, 1e9])
 @pytest.mark.parametrize(
     "case",
     [
@@ -182,4 +185,11 @@ def test_the_peak_shows_a_value_that_is_not_finite(kernel_device, value):
 def test_only_exact_sums_may_change_their_order(kernel_device, n, small, exact):
     x = torch.ones(1, n, 3)
     x[0, 5, 1] = 3 * 2.0**small
-    assert updater.exact_unit(Points(x.to(kernel_device))) == (2.0**small if exact else None)
+    assert updater.sums_are_exact(Points(x.to(kernel_device))) == exact
+
+
+@pytest.mark.parametrize(("n", "k"), [(1, 1), (20_001, 30_000), (20_001, 40_000)])
+def test_which_clusters_are_used(kernel_device, n, k):
+    labels = torch.randint(-1, k, (2, n), generator=torch.Generator().manual_seed(0), dtype=torch.int32)
+    found = used.clusters_used(labels.to(kernel_device), k)
+    assert [row.nonzero()[:, 0].tolist() for row in found] == [sorted(set(row) - {-1}) for row in labels.tolist()]

@@ -13,7 +13,7 @@ from kernelproof.kmeans.inputs.points import Points
 from kernelproof.kmeans.reference import unit_rows
 from kernelproof.kmeans.steps import off_centre
 
-CAPTURE_SECONDS = 5e-4  # about what recording and instantiating a graph costs the host
+CAPTURE_SECONDS, REPLAY_SECONDS = 4e-4, 3e-5  # about what a graph costs the host to record, and to launch
 MIN_ITERATIONS_FOR_BOUNDS = 4  # until then the centres move too far for bounds to repay their upkeep
 
 
@@ -28,13 +28,13 @@ class GraphedSteps:
     ) -> None:
         self.points = points
         self.centroids = initial.clone(memory_format=torch.contiguous_format)
-        self.frozen = initial.new_zeros(len(initial), dtype=torch.bool)
         self._compared = torch.empty_like(self.centroids, dtype=torch.float64) if points.cosine else self.centroids
         bounds = prune and max_iter >= MIN_ITERATIONS_FOR_BOUNDS
         self._assigner = assigner = assignment.make_assigner(points, self._compared, exact, bounds)
         self.labels = assigner.labels
         self._assign = _CapturedGraph(streams.current_stream(initial.device), assigner.run)
         self._updater = Updater(points, self.labels, self.centroids, assigner.spare, prune)
+        self.frozen = self._updater.frozen
         self._moved_share, self._expect_empties = 1.0, True  # initial centres are often duplicates
 
     def assign(self) -> None:
@@ -43,18 +43,22 @@ class GraphedSteps:
         self._assign()
 
     def iterate(self, running: list[int]) -> list[float]:
-        self._updater.run(self.frozen, self._moved_share, wait_for_empties=True)
+        self._updater.run(self._moved_share, wait_for_empties=True)
         # The GPU assigns while the host reads the update's report. An empty cluster wastes that work.
         if run_ahead := not self._expect_empties:
             self.assign()
-        reports = self._updater.reports()[running]
-        self._moved_share = float(reports["moved_rows"].sum()) / (len(running) * self.labels.shape[1])
-        self._expect_empties = bool(reports["empty_clusters"].any())
-        if self._expect_empties:
-            self._update_with_relocation(int(reports["empty_clusters"].max()))
-        if self._expect_empties or not run_ahead:
+        shifts, empty_clusters, moved_rows = self._updater.reports()
+        most_empties = int(max(empty_clusters[problem] for problem in running))
+        if most_empties:
+            self._update_with_relocation(most_empties)
+        if most_empties or not run_ahead:
             self.assign()
-        return self._updater.reports()["shift"][running].tolist()
+        if most_empties:
+            shifts = self._updater.reports().shifts
+        share = sum(moved_rows[problem] for problem in running) / (len(running) * self.labels.shape[1])
+        # In a typical fit, the shares of rows that move begin 1, 1/3, 1/5.
+        self._moved_share, self._expect_empties = share / (1 + 2 * share), most_empties > 0
+        return [shifts[problem] for problem in running]
 
     def labels_and_inertia(self) -> tuple[torch.Tensor, torch.Tensor]:
         return self.labels, self.points.weighted_sum(self.squared_distances())
@@ -78,12 +82,12 @@ class GraphedSteps:
         taken &= torch.arange(rows.shape[1], device=rows.device) < counts
         new = torch.searchsorted(is_empty.cumsum(1), taken.cumsum(1), out_int32=True)
         labels.scatter_(1, rows, new.where(taken, old))
-        self._updater.run(counts == 0, rows.shape[1] / n, wait_for_empties=False)
+        self._updater.run(rows.shape[1] / n, wait_for_empties=False, skipped=counts == 0)
         labels.scatter_(1, rows, old)
 
 
 class _CapturedGraph:
-    """Runs `work` plainly until its launches have cost the host as much as a capture, and as a graph from then on."""
+    """Runs `work` plainly until a graph would have saved the host what it costs, and as a graph from then on."""
 
     def __init__(self, stream: streams.Stream, work: Callable[[], object]) -> None:
         self._stream, self._work = stream, work
@@ -98,4 +102,4 @@ class _CapturedGraph:
             else:
                 start = time.perf_counter()
                 self._work()
-                self._spent = 0 if self._spent is None else self._spent + time.perf_counter() - start
+                self._spent = 0 if self._spent is None else self._spent + time.perf_counter() - start - REPLAY_SECONDS

@@ -32,7 +32,7 @@ def checked_points(values: torch.Tensor, kind: ArrayKind, cosine: bool, weights:
     """Refuses any row that would get no label."""
     found = None
     if values.is_cuda and values.is_floating_point() and values.numel():
-        from kernelproof.kmeans.cuda.update.value_range import value_range  # the CPU path needs no Triton
+        from kernelproof.kmeans.cuda.update.value_range import value_range
 
         found = value_range(values)
     if found is None or not math.isfinite(found.peak):
@@ -90,10 +90,14 @@ def variance_of(spread: torch.Tensor, d: int, cosine: bool) -> torch.Tensor:
 
 
 def clusters_used(labels: torch.Tensor, k: int) -> torch.Tensor:
-    """bool [B, K]: which clusters have a row. As a rule the first block of labels shows that all do."""
+    """bool [B, K]: which clusters have a row."""
+    if labels.is_cuda and labels.numel():
+        from kernelproof.kmeans.cuda.update import used as on_gpu
+
+        return on_gpu.clusters_used(labels.contiguous(), k)
     used = labels.new_zeros((len(labels), k), dtype=torch.bool)
     for block in labels.split(max(1, LABELS_AT_ONCE // len(labels)), 1):
-        if used.scatter_(1, block.long(), True).all():
+        if used.scatter_(1, block.long(), True).all():  # as a rule after the first block
             break
     return used
 

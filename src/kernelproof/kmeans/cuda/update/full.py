@@ -63,7 +63,7 @@ def means_program(d: int, centre_dtype: torch.dtype, cosine: bool) -> Program:
 
 
 class Reducer:
-    """After its sorter, fills float64 `sums` [B, K, d] and `totals` [B, K]: all, or those that `changed` marks.
+    """After its sorter, fills float64 `sums` [B, K, d] and `totals` [B, K], but for what `unchanged` marks.
 
     `spare`, with 8 bytes for each label, may be lent by the caller.
     """
@@ -74,7 +74,7 @@ class Reducer:
         sorter: Sorter,
         sums: torch.Tensor,
         totals: torch.Tensor,
-        changed: torch.Tensor | None = None,
+        unchanged: torch.Tensor | None = None,
         spare: torch.Tensor | None = None,
     ) -> None:
         self._stream = stream = streams.current_stream(sums.device)
@@ -97,7 +97,7 @@ class Reducer:
         self._arrivals = stream.empty(max(batch * windows * parts, 1), torch.int32)
         stream.zero(self._arrivals.data_ptr(), self._arrivals.nbytes)
         self._params = rows + _PARAMS.pack(
-            *map(address, (sorter.labels, sorter.order, sorter.offsets, changed, sums, totals, self._split_sums)),
+            *map(address, (sorter.labels, sorter.order, sorter.offsets, unchanged, sums, totals, self._split_sums)),
             address(self._split_totals), self._arrivals.data_ptr(), k, windows, split_bits,
         )  # fmt: skip
 

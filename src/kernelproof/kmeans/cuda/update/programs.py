@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from kernelproof.gpu.jit import Program
+from kernelproof.gpu.streams import Stream
 from kernelproof.kmeans.cuda import addressing
 from kernelproof.kmeans.cuda.rank_programs import DTYPES, work_dtype
 from kernelproof.kmeans.inputs.points import Points
@@ -45,6 +46,11 @@ def program(file: str, layout: Layout, **constants: int) -> Program:
     in_double = work_dtype(dtype) == torch.float64
     constants |= {"DIMS": d, "DTYPE": DTYPES.index(dtype), "WORK_IN_DOUBLE": in_double, "VECTOR": vector}
     return Program(KERNELS / file, {name: int(value) for name, value in constants.items()})
+
+
+def blocks_per_problem(stream: Stream, batch: int, wanted: int, per_multiprocessor: int = 1) -> int:
+    """No more than the GPU holds at once, unless there are more problems than that."""
+    return max(min(wanted, per_multiprocessor * stream.multiprocessors // batch), 1)
 
 
 def power_of_two_above(count: int) -> int:

@@ -3,7 +3,6 @@
 import math
 import struct
 
-import numpy as np
 import torch
 
 from kernelproof.gpu import streams
@@ -31,6 +30,5 @@ def value_range(values: torch.Tensor) -> ValueRange:
     with stream.selected():
         stream.launch_with_params(program, "value_range", blocks, THREADS, params)
         stream.synchronize()
-    peaks, least = found.numpy().reshape(-1, 2).T
-    lowest = np.min(least, where=least > 0, initial=1.0)  # a block that met only zeros gives zero
-    return ValueRange(float(peaks.max()), math.ldexp(0.5, math.frexp(lowest)[1]))
+    peak, minus_lowest = found.numpy().reshape(2, blocks).max(1).tolist()
+    return ValueRange(peak, math.ldexp(0.5, math.frexp(minus_lowest)[1]))

@@ -30,14 +30,14 @@ struct Report {
 struct Params {
   const double *sums, *totals;  // [B, K, DIMS] and [B, K]
   Centre* centroids;            // [B, K, DIMS]
-  const u8* skipped;            // [B]: problems to leave alone
-  u8* changed;                  // [B, K], and
-  u32* moved;                   // [B]: of moves.cu. Both are zeroed for its next run
+  u8* unchanged;                // [B, K], and
+  u32* moved;                   // [B]: of moves.cu. Both are reset for its next run
   double* block_shifts;         // [B, blocks]
   u32* arrivals;                // [B], zero between launches
   Report* reports;              // [B], on the host
   u32 k, blocks;
-  u32 wait_for_empties;  // a problem with an empty cluster keeps all its centres, so that the host can relocate it first
+  const u8* skipped;     // [B]: problems to leave alone
+  u32 wait_for_empties;  // a problem with an empty cluster keeps its centres, so that the host can relocate it first
 };
 
 // A new centre is sums × scale / divisor. There is none if the divisor is not above zero.
@@ -98,7 +98,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MEANS_BLOCKS_PER_SM) move_ce
     if (label >= p.k) continue;
     if (quotient.divisor > 0 && !(empties && p.wait_for_empties))
       shift += move_centre(sums, quotient, p.centroids + cluster * DIMS);
-    if (threadIdx.x % LANES == 0) p.changed[cluster] = 0;
+    if (threadIdx.x % LANES == 0) p.unchanged[cluster] = 1;
   }
 
   shift = lane_sum(shift);

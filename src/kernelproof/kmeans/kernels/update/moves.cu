@@ -1,142 +1,177 @@
 // Finds the rows whose label is not the one that they were last summed under, and either
 //   mark_moves   marks the clusters that they left and joined, for sums.cu to sum again, or
 //   apply_moves  subtracts them from the one and adds them to the other. That is only for points whose sums are exact,
-//                since the order of its atomics changes from run to run.
+//                since the order of its additions changes from run to run.
 //
-// Grid: `blocks` for each problem, which take its tiles in turn. A tile is runs of 32 rows from all over the problem, so
-// that each has a fair share of the moves.
+// Grid: a block per tile. That is runs of 32 rows from all over its problem, so that it has a fair share of the moves.
+#include "marks.cuh"
 #include "rows.cuh"
 
 constexpr int ITEMS = TILE / BLOCK;
-constexpr int COLUMNS = DIMS + 1;  // the last counts the rows
+constexpr int GROUPS = BLOCK / LANES;  // each takes one row at a time
+constexpr int PER_LANE = DIMS > 3 * LANES ? 4 : (DIMS + LANES - 1) / LANES;
+constexpr int LOADS = sizeof(Stored) == 8 ? UNROLL / 2 : UNROLL;  // rows in flight together
+constexpr u32 LEAVES = 1 << 15;  // an entry is a row's place in its tile, with this bit for the cluster that it leaves
+static_assert(TILE <= LEAVES);
 
 struct Params {
   Rows rows;
   const int* labels;      // [B, N]
   int* summed_labels;     // [B, N]
-  const u8* skipped;      // [B]: problems to leave alone
-  u8* changed;            // [B, K]
+  u8* unchanged;          // [B, K]
   u32* moved;             // [B]: grows by the number of moves
   double *sums, *totals;  // [B, K, DIMS] and [B, K]
-  double unit;            // a power of two, of which every value is a multiple
-  u32 k, blocks, tiles;
-  u32 first;              // nothing was summed yet, whatever `summed_labels` holds
-  u32 privatised;         // the block has shared memory for its own [K, COLUMNS] integer sums
+  u32 k, tiles;
+  const u8* skipped;  // [B]: problems to leave alone
+  u32 first;          // nothing was summed yet, whatever `summed_labels` holds
 };
 
-struct Move {
-  u32 row;
-  int from, to;  // -1 for no cluster
+// A thread has the places `item * BLOCK + threadIdx.x`.
+struct Tile {
+  const Params& p;
+  u32 problem, number;
+
+  __device__ u32 row(u32 place) const { return (place / 32 * p.tiles + number) * 32 + place % 32; }
+  __device__ i64 index(u32 place) const { return problem * p.rows.n + row(place); }
+  __device__ int label(u32 place) const { return p.labels[index(place)]; }
+  __device__ int& summed_label(u32 place) const { return p.summed_labels[index(place)]; }
+
+  // Gives -1 for no cluster. Returns a bit for each item whose summed label is out of date.
+  __device__ u32 load(int (&from)[ITEMS], int (&to)[ITEMS]) const {
+    u32 present = 0, differ = 0;
+#pragma unroll
+    for (int item = 0; item < ITEMS; ++item) {
+      const u32 place = item * BLOCK + threadIdx.x, has_row = row(place) < u32(p.rows.n);
+      from[item] = has_row && !p.first ? summed_label(place) : -1;
+      to[item] = has_row ? label(place) : -1;
+      present |= has_row << item;
+    }
+#pragma unroll
+    for (int item = 0; item < ITEMS; ++item) differ |= u32(from[item] != to[item]) << item;
+    return p.first ? present : differ;
+  }
 };
 
-// This thread's rows of a tile. It records their new labels, and returns how many moved.
-__device__ inline u32 find(const Params& p, u32 problem, u32 tile, Move (&moves)[ITEMS]) {
-  const int* labels = p.labels + problem * p.rows.n;
-  int* summed = p.summed_labels + problem * p.rows.n;
-#pragma unroll
-  for (int item = 0; item < ITEMS; ++item) {
-    const u32 row = ((item * BLOCK + threadIdx.x) / 32 * p.tiles + tile) * 32 + threadIdx.x % 32;
-    const bool present = row < u32(p.rows.n);
-    moves[item] = {row, present && !p.first ? summed[row] : -1, present ? labels[row] : -1};
-  }
-  u32 count = 0;
-#pragma unroll
-  for (const Move& move : moves) {
-    count += move.from != move.to;
-    if (move.from != move.to || (p.first && move.row < u32(p.rows.n))) summed[move.row] = move.to;
-  }
-  return count;
+__device__ inline void count_moves(const Tile& tile, u32 stale) {
+  const u32 moved = block_sums<BLOCK>(__popc(stale)).total;
+  if (threadIdx.x == 0 && moved) atomicAdd(tile.p.moved + tile.problem, moved);
 }
 
 extern "C" __global__ void __launch_bounds__(BLOCK) mark_moves(const Params p) {
-  const u32 problem = blockIdx.x / p.blocks;
-  if (p.skipped[problem]) return;
-  u8* changed = p.changed + i64(problem) * p.k;
-  const auto mark = [&](int label) {
-    if (label >= 0 && !changed[label]) changed[label] = 1;  // stores to one place queue up, and loads do not
-  };
-  u32 moved = 0;
-  for (u32 tile = blockIdx.x % p.blocks; tile < p.tiles; tile += p.blocks) {
-    Move moves[ITEMS];
-    moved += find(p, problem, tile, moves);
+  const Tile tile{p, blockIdx.x / p.tiles, blockIdx.x % p.tiles};
+  if (p.skipped[tile.problem]) return;
+  int from[ITEMS], to[ITEMS];
+  const u32 stale = tile.load(from, to);
+  const Marks marks(p.unchanged + i64(tile.problem) * p.k, p.k, 0);
 #pragma unroll
-    for (const Move& move : moves)
-      if (move.from != move.to) mark(move.from), mark(move.to);
-  }
-  moved = block_sums<BLOCK>(moved).total;
-  if (threadIdx.x == 0 && moved) atomicAdd(p.moved + problem, moved);
-}
-
-// Shared memory has no 64-bit addition but a loop of compare-and-swap. Small numbers seldom reach the high word.
-__device__ inline void add_shared(i64* sum, i64 value) {
-  const u32 low = u32(value), before = atomicAdd((u32*)sum, low);
-  if (const u32 high = u32(value >> 32) + (before + low < low)) atomicAdd((u32*)sum + 1, high);
-}
-
-// Calls `add(from, to, column, value)` for each column of each move. The values of a row are multiplied by `scale`.
-template <class Add>
-__device__ inline void for_columns(const Rows& rows, u32 problem, const Move* moves, u32 count, Work scale, Add add) {
-  constexpr int LOADS = 8;
-  for (u32 first = threadIdx.x; first < count * COLUMNS; first += LOADS * BLOCK) {
-    Stored stored[LOADS];
-#pragma unroll
-    for (int load = 0; load < LOADS; ++load) {
-      const u32 index = min(first + load * BLOCK, count * COLUMNS - 1);
-      stored[load] = rows.at(problem, moves[index / COLUMNS].row)[min(index % COLUMNS, DIMS - 1u)];
+  for (int item = 0; item < ITEMS; ++item)
+    if (stale >> item & 1) {
+      marks.mark(from[item]), marks.mark(to[item]);
+      tile.summed_label(item * BLOCK + threadIdx.x) = to[item];
     }
+  marks.flush();
+  count_moves(tile, stale);
+}
+
+// Calls `visit(bin, entry)` for each of this thread's entries.
+template <class Visit>
+__device__ inline void for_entries(const int (&from)[ITEMS], const int (&to)[ITEMS], Visit visit) {
 #pragma unroll
-    for (int load = 0; load < LOADS; ++load) {
-      const u32 index = first + load * BLOCK, column = index % COLUMNS;
-      if (index >= count * COLUMNS) break;
-      const Work value = column < DIMS ? Work(stored[load]) * scale : 1;
-      const Move move = moves[index / COLUMNS];
-      if (value != 0) add(move.from, move.to, column, value);
-    }
+  for (int item = 0; item < ITEMS; ++item) {
+    if (from[item] == to[item]) continue;
+    if (from[item] >= 0) visit(u32(from[item]) % BLOCK, item * BLOCK + threadIdx.x + LEAVES);
+    if (to[item] >= 0) visit(u32(to[item]) % BLOCK, item * BLOCK + threadIdx.x);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK) apply_moves(const Params p) {
-  __shared__ Move listed[TILE];
-  __shared__ u32 counts[2];  // by the tile's parity, so that one can be zeroed while the other is read
-  const u32 problem = blockIdx.x / p.blocks;
-  if (p.skipped[problem]) return;
-  i64* own_sums = (i64*)dynamic_shared();
-  const u32 own_count = p.privatised ? p.k * COLUMNS : 0;
-  for (u32 index = threadIdx.x; index < own_count; index += BLOCK) own_sums[index] = 0;
-  if (threadIdx.x == 0) counts[0] = 0;
-
-  const auto add_global = [&](u32 label, u32 column, double value) {
-    const i64 cluster = i64(problem) * p.k + label;
-    atomicAdd(column < DIMS ? p.sums + cluster * DIMS + column : p.totals + cluster, value);
-  };
-  const Work per_unit = 1 / p.unit;
-  u32 moved = 0;
-  for (u32 tile = blockIdx.x % p.blocks, parity = 0; tile < p.tiles; tile += p.blocks, parity ^= 1) {
-    Move moves[ITEMS];
-    const u32 found = find(p, problem, tile, moves);
-    __syncthreads();
-    if (threadIdx.x == 0) counts[parity ^ 1] = 0;
-    u32 place = reserve(counts + parity, found);
-#pragma unroll
-    for (const Move& move : moves)
-      if (move.from != move.to) listed[place++] = move;
-    __syncthreads();
-    const u32 count = counts[parity];
-    moved += count;
-    if (p.privatised)
-      for_columns(p.rows, problem, listed, count, per_unit, [&](int from, int to, u32 column, Work units) {
-        if (from >= 0) add_shared(own_sums + from * COLUMNS + column, -i64(units));
-        if (to >= 0) add_shared(own_sums + to * COLUMNS + column, i64(units));
-      });
-    else
-      for_columns(p.rows, problem, listed, count, 1, [&](int from, int to, u32 column, Work value) {
-        if (from >= 0) add_global(from, column, -double(value));
-        if (to >= 0) add_global(to, column, double(value));
-      });
-  }
+// A counting sort of the tile's entries by the low bits of their clusters. Returns their number.
+__device__ inline u32 sort_entries(const int (&from)[ITEMS], const int (&to)[ITEMS], u16* entries) {
+  __shared__ u32 bins[BLOCK];
+  bins[threadIdx.x] = 0;
   __syncthreads();
-  for (u32 index = threadIdx.x; index < own_count; index += BLOCK)
-    if (const i64 units = own_sums[index])
-      add_global(index / COLUMNS, index % COLUMNS, double(units) * (index % COLUMNS < DIMS ? p.unit : 1));
-  if (threadIdx.x == 0 && moved) atomicAdd(p.moved + problem, moved);
+  for_entries(from, to, [&](u32 bin, u32) { atomicAdd(bins + bin, 1u); });
+  __syncthreads();
+  const Sums places = block_sums<BLOCK>(bins[threadIdx.x]);
+  bins[threadIdx.x] = places.before;
+  __syncthreads();
+  for_entries(from, to, [&](u32 bin, u32 entry) { entries[atomicAdd(bins + bin, 1u)] = entry; });
+  __syncthreads();
+  return places.total;
+}
+
+// What consecutive entries of one cluster add to a lane's dimensions, which are LANES apart.
+struct Change {
+  int label = -1, members = 0;
+  double sums[PER_LANE] = {};
+
+  __device__ void apply(const Params& p, u32 problem, int first_dim) const {
+    if (label < 0) return;
+    const i64 cluster = i64(problem) * p.k + label;
+#pragma unroll
+    for (int i = 0; i < PER_LANE; ++i)
+      if (first_dim + i * LANES < DIMS) atomicAdd(p.sums + cluster * DIMS + first_dim + i * LANES, sums[i]);
+    if (first_dim == 0 && members) atomicAdd(p.totals + cluster, double(members));
+  }
+
+  // With very few clusters, a warp's groups would all queue at the same addresses.
+  __device__ void merge_groups() {
+    if (__ballot_sync(ALL_LANES, label != __shfl_sync(ALL_LANES, label, 0))) return;
+#pragma unroll
+    for (double& sum : sums) sum = lane_sum<LANES>(sum);
+    members = lane_sum<LANES>(members);
+    if (threadIdx.x % 32 >= LANES) label = -1;
+  }
+};
+
+// Each group takes an equal stretch of the entries, and needs atomics only where the cluster changes.
+__device__ inline void apply_entries(const Tile& tile, const u16* entries, u32 count) {
+  const u32 stretch = max((count + GROUPS - 1) / GROUPS, u32(LOADS));
+  const u32 begin = threadIdx.x / LANES * stretch, end = min(begin + stretch, count);
+#pragma unroll 1
+  for (int part = 0; part < DIMS; part += PER_LANE * LANES) {
+    const int first_dim = part + threadIdx.x % LANES;
+    Change change;
+    for (u32 first = begin; first < end; first += LOADS) {
+      Stored stored[LOADS][PER_LANE];
+      int labels[LOADS];
+#pragma unroll
+      for (int load = 0; load < LOADS; ++load) {
+        const u32 entry = entries[min(first + load, end - 1)], place = entry % LEAVES;
+        const Stored* row = tile.p.rows.at(tile.problem, tile.row(place)) + first_dim;
+#pragma unroll
+        for (int i = 0; i < PER_LANE; ++i) stored[load][i] = first_dim + i * LANES < DIMS ? row[i * LANES] : Stored{};
+        labels[load] = (entry & LEAVES ? tile.p.summed_labels : tile.p.labels)[tile.index(place)];
+      }
+#pragma unroll
+      for (int load = 0; load < LOADS; ++load) {
+        if (first + load >= end) break;
+        if (labels[load] != change.label) {
+          change.apply(tile.p, tile.problem, first_dim);
+          change = {labels[load]};
+        }
+        const bool leaves = entries[first + load] & LEAVES;
+        const double sign = leaves ? -1 : 1;
+        change.members += leaves ? -1 : 1;
+#pragma unroll
+        for (int i = 0; i < PER_LANE; ++i) change.sums[i] += sign * widen(Work(stored[load][i]));
+      }
+    }
+    if constexpr (LANES < 32) change.merge_groups();
+    change.apply(tile.p, tile.problem, first_dim);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT) apply_moves(const Params p) {
+  __shared__ u16 entries[2 * TILE];
+  const Tile tile{p, blockIdx.x / p.tiles, blockIdx.x % p.tiles};
+  if (p.skipped[tile.problem]) return;
+  int from[ITEMS], to[ITEMS];
+  const u32 stale = tile.load(from, to);
+  apply_entries(tile, entries, sort_entries(from, to, entries));
+  __syncthreads();
+  for (u32 items = stale; items; items &= items - 1) {
+    const u32 place = lowest_bit(items) * BLOCK + threadIdx.x;
+    tile.summed_label(place) = tile.label(place);
+  }
+  count_moves(tile, stale);
 }

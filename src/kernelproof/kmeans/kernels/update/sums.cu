@@ -18,7 +18,7 @@ struct Params {
   Rows rows;
   const int* labels;                  // [B, N]
   const u32 *order, *offsets;         // [B, N] and [B, K + 1]: cluster c is order[offsets[c] : offsets[c + 1]]
-  const u8* changed;                  // [B, K]: the clusters to sum, or null for all
+  const u8* unchanged;                // [B, K]: clusters to skip, or null
   double *sums, *totals;              // [B, K, DIMS] and [B, K]
   double *split_sums, *split_totals;  // [B, windows, DIMS] and [B, windows]
   u32* arrivals;                      // [B, windows, PARTS], zero between launches
@@ -97,7 +97,7 @@ extern "C" __global__ void __launch_bounds__(32, 16) sum_clusters(const Params p
   const bool for_window = task < p.windows;
   const u32 label = for_window ? p.labels[problem * p.rows.n + order[(task + 1) << p.split_bits]] : task - p.windows;
   const i64 cluster = i64(problem) * p.k + label;
-  if (label >= p.k || (p.changed && !p.changed[cluster])) return;
+  if (label >= p.k || (p.unchanged && p.unchanged[cluster])) return;
 
   const u32 begin = p.offsets[cluster + problem], size = p.offsets[cluster + problem + 1] - begin;
   const u32 split_rows = 1u << p.split_bits, splits = (size + split_rows - 1) >> p.split_bits;

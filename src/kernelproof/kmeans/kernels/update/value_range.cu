@@ -17,7 +17,7 @@ __device__ inline float difference(float a, float b) { return ieee::subtract(a, 
 
 struct Params {
   Rows rows;
-  double* found;  // [blocks, 2]
+  double* found;  // [2, blocks]: the peak, and minus the lowest bit, or -1 if that is more
   u32 batch, tiles;
 };
 
@@ -56,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK, 4) value_range(const Params 
   }
   peak = block_max(peak), below_least = ~block_max(~below_least);
   if (threadIdx.x == 0) {
-    p.found[2 * blockIdx.x] = widen(number_of(peak));
-    p.found[2 * blockIdx.x + 1] = widen(number_of(below_least + 1));
+    p.found[blockIdx.x] = widen(number_of(peak));
+    p.found[gridDim.x + blockIdx.x] = -widen(number_of(min(below_least, bits_of(Work(1)) - 1) + 1));
   }
 }

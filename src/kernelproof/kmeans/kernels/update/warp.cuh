@@ -7,8 +7,8 @@ __device__ inline double widen(float value) { return ieee::widen(value); }
 __device__ inline double widen(double value) { return value; }
 
 // Over the lanes whose numbers differ only in the bits from FIRST up to END. Each gets the same sum.
-template <int FIRST = 1, int END = 32>
-__device__ inline double lane_sum(double value) {
+template <int FIRST = 1, int END = 32, class T>
+__device__ inline T lane_sum(T value) {
 #pragma unroll
   for (int step = FIRST; step < END; step *= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
   return value;
@@ -22,7 +22,7 @@ __device__ inline T lane_max(T value) {
   return value;
 }
 
-// True for the last of `expected` warps, which then sees by `__ldcg` what the others wrote. It zeroes the counter again.
+// True for the last of `expected` warps, which then sees by `__ldcg` what the others wrote. It resets the counter.
 __device__ inline bool arrives_last(u32* counter, u32 expected) {
   __threadfence();
   __syncwarp();
