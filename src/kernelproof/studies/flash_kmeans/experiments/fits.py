@@ -79,7 +79,8 @@ class Fits(Benchmark[FitCase]):
         iterations = self.workload.iterations
         if provider.timed_alone:  # these return no labels, so their own search gives them
             results = [fit(1)]
-            samples = self.measure({provider.name: lambda: results.append(fit(iterations))}, **SLOW_TIMER)
+            keeping = Contender(lambda: results.append(fit(iterations)))
+            samples = self.measure({provider.name: keeping}, **SLOW_TIMER)
             self._timed[provider.name] = samples, min(result.iterations for result in results[1:])
             centres = results[-1].centres.to(self.device)
             return centres, torch.cat([provider.assign(*problem)() for problem in _problems(self.x, centres)]), centres
