@@ -109,6 +109,7 @@ def _first_rows(vectors: Tensor, shape: Shape, generator: torch.Generator) -> Te
 
 EMBEDDED = {"tokens": "token embeddings", "tokens64": "token embeddings", "quantizer": "product quantizer"}
 USUAL = (*EMBEDDED, "patches", "pixels", "map", "islands")
+NOISE = (1024, "fp16"), (1024, "fp32"), (8192, "fp16")  # K and dtype
 HARD: dict[str, tuple[str, MakePoints]] = {  # in fp16 where that holds them, since the peers are fastest there
     "two islands": ("fp32", partial(_islands, [(2, 100)])),
     "islands within islands": ("fp32", partial(_islands, [(4, 3000), (4, 50)])),
@@ -163,7 +164,7 @@ def load(run: Run) -> tuple[Setup, Sets]:
     found["islands"] = case("islands", common, "fp32", partial(_islands, [(16, 100)]))
 
     usual = [found[name] for name in USUAL if name in names and name in found]
-    noise = [case("Gaussian noise", common._replace(k=k), "fp16", _noise) for k in (1024, 8192) if "noise" in names]
+    noise = [case("Gaussian noise", common._replace(k=k), dtype, _noise) for k, dtype in NOISE if "noise" in names]
     hard = [case(data, common, *recipe) for data, recipe in HARD.items() if "hard" in names]
     long = longer([found["tokens"]] if "tokens" in found else [])
     return setup, Sets(list(dict.fromkeys(usual)), long, list(dict.fromkeys(noise)), hard, missing)
