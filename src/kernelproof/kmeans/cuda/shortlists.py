@@ -17,7 +17,6 @@ from kernelproof.kmeans.inputs.points import Points
 SCRATCH_BYTES = 2**28  # for a chunk of rows
 TILE, SLICE = 128, 32
 CAPACITY, PATIENT_CAPACITY = 512, 4096  # of a shortlist, at least
-SLACK = 16  # entries that a thread may write beyond a shortlist's capacity
 PACK_THREADS = TIGHTEN_THREADS = 128
 LONGEST = 2.0**60
 _FRAME, _CHUNK, _SLAB = map(struct.Struct, ("8q4I", "10q4I", "4I"))  # the parts of Params
@@ -59,7 +58,7 @@ class Plan(NamedTuple):
 
     def chunk_rows(self, patient: bool) -> int:
         vectors = self.dims * (self.stored.itemsize * (1 + self.split) + 2)
-        row_bytes = vectors + 8 * (self.capacity(patient) + SLACK) + self.k * (4 + self.work.itemsize)
+        row_bytes = vectors + 8 * self.capacity(patient) + self.k * (4 + self.work.itemsize)
         return max(SCRATCH_BYTES // row_bytes // TILE, 1) * TILE
 
     def slabs(self, patient: bool) -> Iterator[tuple[int, int]]:
@@ -80,7 +79,7 @@ class Plan(NamedTuple):
 def _program(dims: int, stored: torch.dtype, work: torch.dtype, turing: bool) -> Program:
     constants: dict[str, int | str] = {
         "DIMS": dims, "STORED": _TYPES[stored], "WORK": _TYPES[work], "TURING": int(turing), "STAGES": _stages(turing),
-        "TILE": TILE, "SLACK": SLACK, "PACK_THREADS": PACK_THREADS, "TIGHTEN_THREADS": TIGHTEN_THREADS,
+        "TILE": TILE, "PACK_THREADS": PACK_THREADS, "TIGHTEN_THREADS": TIGHTEN_THREADS,
     }  # fmt: skip
     return Program(Path(__file__).parents[1] / "kernels" / "nearest" / "nearest.cu", constants)
 
@@ -137,7 +136,7 @@ class Frame:
         )
         split_points = stream.empty(2 * stored.numel() * plan.split, plan.work)
         packed = stream.empty(stored.numel(), torch.float16)
-        shortlists = stream.empty(total * (plan.capacity(patient) + SLACK), torch.int64)
+        shortlists = stream.empty(total * plan.capacity(patient), torch.int64)
         lengths, counts, thresholds = stream.empty((3, total), torch.int32)
         buffers = stored, split_points, packed, lengths, shortlists, counts, thresholds, *found
         chunk = self._params + _CHUNK.pack(

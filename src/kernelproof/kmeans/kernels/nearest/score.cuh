@@ -50,13 +50,14 @@ __device__ inline float register_at(const Values& values, int index, int first =
   }
 }
 
-// All the atomics are issued before the first is needed. The order of a shortlist varies, and decides nothing.
+// The four lanes of a row reserve its places with one atomic, and write side by side.
+// The order of a shortlist varies, and decides nothing.
 __device__ inline void shortlist(const Params& params, Cosines& cosines, u32 first_row, u32 problem, u32 first_slot) {
   const auto value = [&](int r, int c) -> float& { return cosines[r / 2][c / 2][r % 2 * 2 + c % 2]; };
-  const auto offset = [](int c) { return c / 2 * 8 + c % 2; };
+  const auto offset = [](u32 c) { return c / 2 * 8 + c % 2; };
   const float* own_lengths = params.centroid_lengths + u64(problem) * params.slots + first_slot;
   float lengths[16];
-  u32 usable = 0, passed[8], places[8];
+  u32 usable = 0, passed[8];
 #pragma unroll
   for (int c = 0; c < 16; ++c) lengths[c] = __ldg(own_lengths + offset(c)), usable |= u32(lengths[c] >= 0) << c;
 #pragma unroll
@@ -71,18 +72,27 @@ __device__ inline void shortlist(const Params& params, Cosines& cosines, u32 fir
     }
     passed[r] = threshold > -infinity() ? signs & usable : 0;
   }
+  const u32 member = lane() % 4, leader = lane() - member;
+  u32 places[2];
 #pragma unroll
-  for (int r = 0; r < 8; ++r)
-    places[r] = passed[r] ? atomicAdd(params.counts + first_row + 8 * r, __popc(passed[r])) : params.capacity;
+  for (int half = 0; half < 2; ++half) {
+    u32 counts = 0;  // a byte for each row
+#pragma unroll
+    for (int r = 0; r < 4; ++r) counts |= __popc(passed[4 * half + r]) << 8 * r;
+    const u32 count = lane_sum<4>(counts) >> 8 * member & 0xFF;
+    places[half] = count ? atomicAdd(params.counts + first_row + 8 * (4 * half + member), count) : 0;
+  }
 #pragma unroll
   for (int r = 0; r < 8; ++r) {
-    if (places[r] >= params.capacity) continue;
-    Entry* next = params.shortlist(first_row + 8 * r) + places[r];
+    Entry* entries = params.shortlist(first_row + 8 * r);
+    u32 bits = passed[r], next = __shfl_sync(ALL_LANES, places[r / 4], leader + r % 4);
 #pragma unroll 1
-    for (u32 bits = passed[r]; bits; bits &= bits - 1) {
-      const int c = lowest_bit(bits);
+    for (u32 writers; (writers = __ballot_sync(ALL_LANES, bits)); bits &= bits - 1) {
+      const u32 beside = writers >> leader & 0xF, place = next + __popc(beside & low_bits(member));
+      const u32 c = lowest_bit(bits) & 15;
       const float score = register_at<16>([&](int i) { return value(r, i); }, c) * __ldg(own_lengths + offset(c));
-      *next++ = {score, first_slot + offset(c)};
+      if (bits && place < params.capacity) entries[place] = {score, first_slot + offset(c)};
+      next += __popc(beside);
     }
   }
 }

@@ -51,7 +51,7 @@ struct Params {
   Work* split_points;
   uint4* packed_points;
   float* point_lengths;
-  Entry* shortlists;  // [B, rows, capacity + SLACK]
+  Entry* shortlists;  // [B, rows, capacity]
   u32* counts;        // [B, rows]: entries, with those that found no room
   float* thresholds;  // [B, rows]
   int* indices;       // [B, rows, k]
@@ -63,7 +63,7 @@ struct Params {
   u32 spans;                 // blocks that share a tile of points
   u32 patient;               // whether no row is given up
 
-  __device__ Entry* shortlist(u32 row) const { return shortlists + u64(row) * (capacity + SLACK); }
+  __device__ Entry* shortlist(u32 row) const { return shortlists + u64(row) * capacity; }
 };
 
 __device__ inline float infinity() { return __uint_as_float(0x7F800000); }

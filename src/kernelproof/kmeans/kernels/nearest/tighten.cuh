@@ -13,15 +13,37 @@ __device__ inline float halfway_in_bits(float low, float high) {
   return __uint_as_float(in_order(int(sum >> 1)));
 }
 
+// A lane's share of a shortlist's scores, of which it keeps the first few in registers. NaN fills those up.
+struct OwnScores {
+  static constexpr int HELD = 8;
+  const Entry* entries;
+  u32 count;
+  float held[HELD];
+
+  __device__ OwnScores(const Entry* entries, u32 count) : entries(entries), count(count) {
+#pragma unroll
+    for (int i = 0; i < HELD; ++i) held[i] = lane() + 32 * i < count ? entries[lane() + 32 * i].score : not_a_number();
+  }
+
+  template <class Visit>
+  __device__ void for_each(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < HELD; ++i) visit(held[i]);
+#pragma unroll 1
+    for (u32 i = lane() + 32 * HELD; i < count; i += 32) visit(entries[i].score);
+  }
+};
+
 // A score that k entries or a few more do not exceed, by bisection. Halving the bits as well copes with outliers.
 __device__ inline float kth_score(const Entry* entries, u32 count, u32 k) {
+  const OwnScores scores(entries, count);
   float low = infinity(), high = -infinity();
-  for (u32 i = lane(); i < count; i += 32) low = fminf(low, entries[i].score), high = fmaxf(high, entries[i].score);
+  scores.for_each([&](float score) { low = fminf(low, score), high = fmaxf(high, score); });
   low = -lane_max(-low), high = lane_max(high);
   for (u32 step = 0, within = count; within > k + k / 16; ++step) {
     const float middle = step < 8 ? (low + high) / 2 : halfway_in_bits(low, high);
     u32 below = 0;
-    for (u32 i = lane(); i < count; i += 32) below += entries[i].score <= middle;
+    scores.for_each([&](float score) { below += score <= middle; });
     below = lane_sum(below);
     const bool last = !(low < middle && middle < high);
     if (below >= k) high = middle, within = below;
@@ -50,6 +72,7 @@ extern "C" __global__ void __launch_bounds__(TIGHTEN_THREADS) tighten(const Para
   const float blur = float((sizeof(Stored) == 4 ? 0x1p-118 : 0x1p-1060) * params.scales[problem]) + 0x1p-120f;
   const float* lengths = params.centroid_lengths + u64(problem) * params.slots;
   float threshold = -infinity();
+#pragma unroll 1
   for (u32 i = lane(); i < count; i += 32) {
     const Entry entry = entries[i];
     if (entry.score <= kth) threshold = fmaxf(threshold, beaten_above(entry.score, point, lengths[entry.slot], blur));
@@ -57,6 +80,7 @@ extern "C" __global__ void __launch_bounds__(TIGHTEN_THREADS) tighten(const Para
   threshold = lane_max(fminf(threshold, params.thresholds[row]));
 
   u32 kept = 0, first_slot = ~0u;
+#pragma unroll 1
   for (u32 first = 0; first < count; first += 32) {
     const bool present = first + lane() < count;
     const Entry entry = entries[present ? first + lane() : first];
