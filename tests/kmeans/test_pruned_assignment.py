@@ -37,6 +37,8 @@ class Pruned:
         assert torch.equal(labels, distances.argmin(2))
 
         workspace, (batch, n) = self.assigner._workspace, labels.shape
+        if workspace.part("extents", torch.int32)[0] & 2**30:  # the next run makes no plan, and needs no bounds
+            return self.assigner.scored_share()
         maps = workspace.part("affine_maps", self.work_dtype)
         padded = -(-self.x.shape[2] // 64) * 64
         distances *= maps[padded :: padded + 8][:batch, None, None].cpu()
@@ -141,8 +143,8 @@ def test_crowded_rows(device):
 def test_planning_rests_where_it_spares_nothing_and_resumes(device):
     x = gaussian(1, 20, 40).float()
     pruned, plans = Pruned(x, gaussian(1, 130, 40, seed=1).float(), device), []
-    for step in range(7):
+    for step in range(10):
         assert pruned.check(gaussian(1, 130, 40, seed=2 + step)) == 1
         plans.append(pruned.assigner._workspace.part("extents", torch.int32)[0].item() > 0)
-    assert plans == [True, True, True, False, True, False, False]
+    assert plans == [True] * 3 + [False] * 2 + [True] + [False] * 4
     assert pruned.check(pruned.centroids.clone()) == 0

@@ -72,7 +72,7 @@ class Assigner:
         if not self._problem.prune:
             return 1.0
         extents = self._workspace.part("extents", torch.int32)[: self._shape.batch * self._shape.row_tiles]
-        return float((extents & (2**31 - 1)).double().mean()) / self._shape.tiles
+        return float((extents & (2**30 - 1)).double().mean()) / self._shape.tiles
 
     def _prepare(self, stream: streams.Stream) -> None:
         launch, params, shape = stream.launch_with_params, self._workspace.params[0], self._shape
@@ -104,10 +104,10 @@ class Assigner:
         launch, shape, crowds = stream.launch_with_params, self._shape, self._programs.crowds
         for params in self._workspace.params if self._problem.exact else ():
             launch(crowds, "plan_crowds", shape.batch * ceil_div(shape.k, THREADS), THREADS, params)
-            launch(crowds, "gather_crowds", self._blocks(THREADS, per_multiprocessor=8), THREADS, params)
+            launch(crowds, "gather_crowds", self._blocks(8 * THREADS, per_multiprocessor=4), THREADS, params)
             blocks = min(shape.batch * shape.most_crowd_tiles, 2 * stream.multiprocessors)
             launch(crowds, "rank_crowds", blocks, THREADS, params)
-        blocks = self._blocks(WARPS, per_multiprocessor=2)
+        blocks = self._blocks(WARPS, per_multiprocessor=6)
         launch(self._programs.refine, "refine", blocks, THREADS, self._workspace.params[0])
 
     def _blocks(self, rows_per_block: int, per_multiprocessor: int) -> int:

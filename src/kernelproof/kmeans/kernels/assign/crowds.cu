@@ -23,8 +23,9 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS) plan_crowds(const Pa
   if (anchor >= params.k) return;
   const i64 index = i64(share.problem) * params.k + anchor;
   const u32 rows = u32(params.crowds[index]), pairings = params.crowds[index] >> 32;
-  params.crowds[index] = 0, params.crowd_cursors[index] = NOT_RANKED;
+  params.crowd_cursors[index] = NOT_RANKED;
   if (rows < CROWD_ROWS && pairings < LEAST_CROWD_PAIRINGS) return;  // only a large crowd's sum can have wrapped
+  params.crowds[index] = 0;  // a crowd that was passed over stays counted, since its rows stay marked
   const u32 first = params.crowd_cursors[index] =
       atomicAdd(&params.counters[share.problem].crowded_rows[params.round], rows);
   CrowdTile* tile =
@@ -33,19 +34,50 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS) plan_crowds(const Pa
     *tile++ = {share.problem, anchor, first + done, min(rows - done, u32(CROWD_ROWS))};
 }
 
+// A few anchors often have most of the rows. A block counts those of one anchor for each bucket in shared memory.
 extern "C" __global__ void __launch_bounds__(BLOCK_THREADS) gather_crowds(const Params params) {
+  constexpr int ITEMS = 8, BUCKETS = 1024;
+  __shared__ u32 owners[BUCKETS], places[BUCKETS];
   const Share share(params);
   const Counters& counters = params.counters[share.problem];
   if (!counters.crowded_rows[params.round]) return;
   const i64 base = i64(share.problem) * params.n;
-  for (u32 number = share.block * BLOCK_THREADS + threadIdx.x; number < counters.pending;
-       number += share.blocks * BLOCK_THREADS) {
-    Pending& entry = params.pending[base + number];
-    if (!(entry.groups & CROWDED)) continue;
-    entry.groups ^= CROWDED;
-    const u32 place =
-        atomicAdd(&params.crowd_cursors[i64(share.problem) * params.k + params.labels[base + entry.row]], 1u);
-    if (place < NOT_RANKED) params.list[base + place] = number;
+  u32* cursors = params.crowd_cursors + i64(share.problem) * params.k;
+  for (u32 first = share.block * BLOCK_THREADS * ITEMS; first < counters.pending;
+       first += share.blocks * BLOCK_THREADS * ITEMS) {
+    const auto number = [&](int i) { return first + i * BLOCK_THREADS + threadIdx.x; };
+    int anchors[ITEMS];
+    u32 own_places[ITEMS];
+#pragma unroll
+    for (int i = 0; i < ITEMS; ++i) {
+      const Pending entry = number(i) < counters.pending ? params.pending[base + number(i)] : Pending{};
+      anchors[i] = entry.groups & CROWDED ? params.labels[base + entry.row] : -1;
+    }
+    for (int bucket = threadIdx.x; bucket < BUCKETS; bucket += BLOCK_THREADS) owners[bucket] = places[bucket] = 0;
+    __syncthreads();
+#pragma unroll
+    for (int anchor : anchors)
+      if (anchor >= 0) atomicMax(&owners[anchor % BUCKETS], u32(anchor));
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < ITEMS; ++i) {
+      if (anchors[i] < 0) continue;
+      const int bucket = anchors[i] % BUCKETS;
+      own_places[i] =
+          owners[bucket] == anchors[i] ? atomicAdd(&places[bucket], 1u) : atomicAdd(&cursors[anchors[i]], 1u);
+    }
+    __syncthreads();
+    for (int bucket = threadIdx.x; bucket < BUCKETS; bucket += BLOCK_THREADS)
+      if (places[bucket]) places[bucket] = atomicAdd(&cursors[owners[bucket]], places[bucket]);
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < ITEMS; ++i) {
+      if (anchors[i] < 0) continue;
+      const int bucket = anchors[i] % BUCKETS;
+      const u32 place = own_places[i] + (owners[bucket] == anchors[i] ? places[bucket] : 0);
+      if (place < NOT_RANKED) params.list[base + place] = number(i);
+    }
+    __syncthreads();
   }
 }
 
@@ -126,11 +158,14 @@ struct Member {
   __device__ void store(const Params& params, u32 problem) const {
     const u32 total = across<4>(count, Sum()), slot = across<4>(winner, Greatest());
     Candidates all = {across<4>(candidates.groups, Union()), across<4>(candidates.classes, Union())};
-    if (!(row_sum(length_squared) < NO_DISTANCE) || threadIdx.x % 4 || row == params.n) return;
+    const bool too_far = !(row_sum(length_squared) < NO_DISTANCE);
+    if (threadIdx.x % 4 || row == params.n) return;
     const i64 base = i64(problem) * params.n;
     Pending& entry = params.pending[base + number];
     if (PRUNE) params.row_bounds[base + row].lower = 0;  // nothing is known of those that it drops
-    if (total == 1) {
+    if (too_far) {
+      entry.groups &= ~CROWDED;
+    } else if (total == 1) {
       params.labels[base + row] = params.label_at(problem, slot), entry.groups = 0;
     } else {
       all.groups &= entry.groups, all.classes &= entry.classes;

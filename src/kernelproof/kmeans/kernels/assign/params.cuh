@@ -9,7 +9,7 @@ constexpr int TILE = 128;                 // slots
 constexpr int CHUNKS = (SLICES + 1) / 2;  // of 64 dimensions
 constexpr int RUN_DIMS = (DIMS + RUN - 1) / RUN * RUN;
 constexpr u32 ALL_GROUPS = (1u << GROUP_BITS) - 1, SEVERAL_GROUPS = 1u << GROUP_BITS, CROWDED = 2u << GROUP_BITS;
-constexpr u32 UNLISTED = 1u << 31;
+constexpr u32 UNLISTED = 1u << 31, UNBOUNDED = 1u << 30;  // all rows in their own order; no bounds are wanted
 
 using Centroid = Pick<CENTROID_DTYPE == 6, float, double>::Type;
 
@@ -49,7 +49,7 @@ struct History {
   // Planning costs time too, so each plan that spares little is followed by a longer rest.
   __device__ void end_planning(const Counters& counters, u32 n) {
     if (plans()) poor_plans = counters.rows_at_level[LEVELS] > n - n / 16 ? poor_plans + 1 : 0;
-    rest_runs = plans() ? min(max(poor_plans, 2u) - 2, 7u) : max(rest_runs, 1u) - 1;
+    rest_runs = !plans() ? max(rest_runs, 1u) - 1 : poor_plans < 3 ? 0 : 1 << min(poor_plans - 2, 3u);
     has_bounds = 1;
   }
 };
@@ -87,7 +87,7 @@ struct Params {
   int *order, *slots;  // [k]: the centroid in each slot, and the slot of each centroid
   float* drifts;       // [k]
   RowBounds* row_bounds;
-  u32* extents;  // [row_tiles_per_problem]: how many tiles to rank, with UNLISTED if the rows go in their own order
+  u32* extents;  // [row_tiles_per_problem]: how many tiles to rank, with the two flags above
 
   u32 problems, n, k, tiles;
   u32 tile_rows, row_tiles_per_problem, row_tiles;  // a row tile is what a ranking block takes at a time

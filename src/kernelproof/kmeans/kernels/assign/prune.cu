@@ -126,8 +126,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS) list_rows(const Para
   u32 *extents = params.extents + i64(share.problem) * params.row_tiles_per_problem;
   const u32 thread = share.block * BLOCK_THREADS + threadIdx.x, threads = share.blocks * BLOCK_THREADS;
   if (!params.histories[share.problem].plans()) {
-    for (u32 tile = thread; tile < params.row_tiles_per_problem; tile += threads)
-      extents[tile] = params.tiles | UNLISTED;
+    const u32 flags = UNLISTED | (params.histories[share.problem].rest_runs > 1 ? UNBOUNDED : 0);
+    for (u32 tile = thread; tile < params.row_tiles_per_problem; tile += threads) extents[tile] = params.tiles | flags;
     return;
   }
   static_assert(LEVELS == 32);

@@ -144,8 +144,8 @@ __device__ inline void consume(const Params& params, Shared& shared) {
       for (int half = 0; half < 2; ++half) argmins[half].update(sums, half, group, bit);
       bit = bit << 2 == SEVERAL_GROUPS ? 1 : bit << 2;
     }
-    Ranked ranked = argmins[0].ranked();
-    if (const Ranked other = argmins[1].ranked(); threadIdx.x % 2) ranked = other;
+    Ranked ranked = argmins[0].ranked(tile.wants_bounds());
+    if (const Ranked other = argmins[1].ranked(tile.wants_bounds()); threadIdx.x % 2) ranked = other;
     store_result(params, tile, stored_row, ranked, threadIdx.x % 2 ? argmins[1].margin : argmins[0].margin,
                  length_squared);
   }

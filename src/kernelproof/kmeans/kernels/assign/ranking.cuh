@@ -14,14 +14,14 @@ struct RowTile {
       : problem(number / params.row_tiles_per_problem), first(number % params.row_tiles_per_problem * rows),
         extent(PRUNE ? __ldg(params.extents + number) : params.tiles | UNLISTED) {}
 
-  __device__ u32 tiles() const { return extent & ~UNLISTED; }
+  __device__ u32 tiles() const { return extent & ~(UNLISTED | UNBOUNDED); }
   __device__ bool listed() const { return !(extent & UNLISTED); }
+  __device__ bool wants_bounds() const { return PRUNE && !(extent & UNBOUNDED); }
 
   // At least n where there is none.
   __device__ u32 row(const Params& params, u32 place) const {
-    if (!PRUNE || first + place >= params.n) return first + place;
-    const u32 from_list = __ldg(params.list + i64(problem) * params.n + first + place);
-    return listed() ? from_list : first + place;
+    if (!listed() || first + place >= params.n) return first + place;
+    return __ldg(params.list + i64(problem) * params.n + first + place);
   }
 };
 
@@ -56,9 +56,9 @@ __device__ inline void store_result(const Params& params, const RowTile& tile, u
   close.groups &= ALL_GROUPS;
   const u32 winner = min(u32(ranked.winner), params.k - 1);
   if (row < params.n) {
-    const int label = params.label_at(tile.problem, winner);
+    const int label = tile.listed() ? params.label_at(tile.problem, winner) : winner;
     bool stays = false;
-    if constexpr (PRUNE) {
+    if (tile.wants_bounds()) {
       const RowBounds planned = tile.listed() ? params.row_bounds[index] : RowBounds{INFINITE, INFINITE};
       const Distances distances(length_squared, margin, params.bounds[tile.problem], params.scale(tile.problem));
       const bool own_unscored = __float_as_int(planned.upper) < 0;

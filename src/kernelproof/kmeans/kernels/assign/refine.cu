@@ -156,15 +156,17 @@ __device__ inline void decide(const Params& params, u32 problem, const Pending& 
     params.labels[index] = -1;
     return;
   }
+  const float lower_of_others = PRUNE ? params.row_bounds[index].lower : 0;
   const Pairings pairings(entry, params.k);
   const float error = underflow_error(row.scale);
   Shortlist shortlist;
   float own_best = INFINITE, own_second = INFINITE, best = INFINITE, upper = INFINITE, limit = NO_DISTANCE;
-  u32 own_slot = 0;
+  int own_label = -1;
   for (u32 first = 0; first < pairings.count; first += TEAMS) {
     const u32 slot = pairings.slot(first);
+    const int label = params.label_at(problem, min(slot, params.k - 1));
     const float square = row.square_in_float(slot);
-    if (square < own_best) own_slot = slot;
+    if (square < own_best) own_label = label;
     own_second = fminf(own_second, fmaxf(own_best, square)), own_best = fminf(own_best, square);
     best = across_teams(own_best, Least());
     upper = best < NO_DISTANCE ? sqrtf(best) * (1 + RELATIVE_ERROR) + error : INFINITE;
@@ -174,18 +176,17 @@ __device__ inline void decide(const Params& params, u32 problem, const Pending& 
   }
   const u32 leader = lowest_bit(__ballot_sync(ALL_LANES, own_best == best));
   const float second = across_teams(threadIdx.x % 32 / TEAM == leader / TEAM ? own_second : own_best, Least());
-  const u32 slot = __shfl_sync(ALL_LANES, own_slot, leader);
   const bool leads = second > limit && best < NO_DISTANCE;
-  const int label = leads ? params.label_at(problem, slot) : shortlist.label(row);
+  const int label = leads ? __shfl_sync(ALL_LANES, own_label, leader) : shortlist.label(row);
   if (threadIdx.x % 32) return;
   params.labels[index] = label;
   if (!PRUNE) return;
   const float lower = leads ? sqrtf(second) * (1 - RELATIVE_ERROR) - error : 0;
-  params.row_bounds[index] = {upper, fminf(params.row_bounds[index].lower, lower)};
+  params.row_bounds[index] = {upper, fminf(lower_of_others, lower)};
 }
 
 // A warp's entries lie far apart, so that a short list is still spread over all the warps.
-extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 2) refine(const Params params) {
+extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, sizeof(Operand) == 4 ? 3 : 2) refine(const Params params) {
   const Share share(params);
   const u32 count = params.counters[share.problem].pending, warps = share.blocks * (BLOCK_THREADS / 32);
   const Pending* pending = params.pending + i64(share.problem) * params.n;

@@ -48,12 +48,14 @@ struct RunningArgmin : ErrorBound {
   }
 
   // Any centroid but the winner differs from it in its group or in its class.
-  __device__ Ranked ranked() const {
+  __device__ Ranked ranked(bool with_second) const {
     const int row_best = across<4>(best, Least());
     const int beyond = __float_as_int(__uint_as_float(row_best) + margin) + 1 + EXACT;  // rounded up, then one more
     int other = second;
+    if (with_second) {
 #pragma unroll
-    for (int t = 0; t < LANE_CLASSES && PRUNE; ++t) other = least[t] > row_best ? min(other, least[t]) : other;
+      for (int t = 0; t < LANE_CLASSES; ++t) other = least[t] > row_best ? min(other, least[t]) : other;
+    }
     return Ranked::joined(classes_below(beyond), close_groups, slot_in(best_group, classes_below(row_best + 1)),
                           __uint_as_float(row_best) - bias, __uint_as_float(other) - bias);
   }
