@@ -102,6 +102,8 @@ def test_every_iteration(device, monkeypatch, architecture, case, by_moves):
     act_as(architecture, device, monkeypatch)
     ways = itertools.cycle(by_moves)
     monkeypatch.setattr(updater.Updater, "_moves_are_cheaper", lambda *_: next(ways))
+    compares = itertools.cycle([True, True, True, False])
+    monkeypatch.setattr(updater.Updater, "_skipping_pays", lambda _: next(compares))
     points, start = problem(*case)
     states, fit = assert_pruning_changes_nothing(points, start, device, 8)
     assert updater.sums_are_exact(moved_to(device, points)) == bool(by_moves)
@@ -139,10 +141,33 @@ def test_with_the_assignment_s_kernels(kernel_device, case):
 )
 def test_many_blocks(monkeypatch, case, capture_seconds):
     monkeypatch.setattr(graphs, "CAPTURE_SECONDS", capture_seconds)
+    monkeypatch.setattr(updater, "LAUNCH_COST", 0)  # as in a larger problem
     points, start = problem(*case)
     _, fit = assert_pruning_changes_nothing(points, start, torch.device("cuda", torch.cuda.current_device()), 30)
     labels = assign(points.values, fit.centroids, metric="cosine" if points.cosine else "euclidean")
     assert torch.equal(labels, fit.labels.cpu())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64], ids=str)
+def test_a_cluster_that_kept_its_rows_is_not_read_again(device, monkeypatch, dtype):
+    """Its rows are spoilt behind the updater's back, which only an unpruned one notices."""
+    monkeypatch.setattr(updater, "LAUNCH_COST", 0)
+    for prune in (True, False):
+        x = oracles.gaussian(1, 700, 130, dtype=dtype).to(device)
+        labels = torch.arange(700, dtype=torch.int32, device=device)[None] % 3
+        centres, spare = (
+            x[:, :3].to(Points(x).centre_dtype, copy=True),
+            ReferenceAssigner(Points(x), None, True, prune).spare,
+        )
+        steps = updater.Updater(Points(x), labels, centres, [part.to(device) for part in spare], prune)
+        for _ in range(3):
+            steps.run()
+            steps.report([0])
+        before = centres.clone()
+        x[labels == 1] = 9
+        labels[0, 0] = 2
+        steps.run()
+        assert (centres == before).all(2).tolist() == [[False, prune, False]]
 
 
 def test_rows_that_all_lie_on_centres_leave_the_rest_empty(device):

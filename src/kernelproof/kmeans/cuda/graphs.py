@@ -35,7 +35,7 @@ class GraphedSteps:
         self._assign = _CapturedGraph(streams.current_stream(initial.device), assigner.run)
         self._updater = Updater(points, self.labels, self.centroids, assigner.spare, prune)
         self.frozen = self._updater.frozen
-        self._moved_share, self._expect_empties = 1.0, True  # initial centres are often duplicates
+        self._expect_empties = True  # initial centres are often duplicates
 
     def assign(self) -> None:
         if self.points.cosine:
@@ -43,22 +43,19 @@ class GraphedSteps:
         self._assign()
 
     def iterate(self, running: list[int]) -> list[float]:
-        self._updater.run(self._moved_share, wait_for_empties=True)
+        self._updater.run()
         # The GPU assigns while the host reads the update's report. An empty cluster wastes that work.
         if run_ahead := not self._expect_empties:
             self.assign()
-        shifts, empty_clusters, moved_rows = self._updater.reports()
-        most_empties = int(max(empty_clusters[problem] for problem in running))
+        shifts, most_empties = self._updater.report(running)
+        self._expect_empties = most_empties > 0
         if most_empties:
             self._update_with_relocation(most_empties)
-        if most_empties or not run_ahead:
             self.assign()
-        if most_empties:
-            shifts = self._updater.reports().shifts
-        share = sum(moved_rows[problem] for problem in running) / (len(running) * self.labels.shape[1])
-        # In a typical fit, the shares of rows that move begin 1, 1/3, 1/5.
-        self._moved_share, self._expect_empties = share / (1 + 2 * share), most_empties > 0
-        return [shifts[problem] for problem in running]
+            return self._updater.report(running)[0]
+        if not run_ahead:
+            self.assign()
+        return shifts
 
     def labels_and_inertia(self) -> tuple[torch.Tensor, torch.Tensor]:
         return self.labels, self.points.weighted_sum(self.squared_distances())
@@ -82,7 +79,7 @@ class GraphedSteps:
         taken &= torch.arange(rows.shape[1], device=rows.device) < counts
         new = torch.searchsorted(is_empty.cumsum(1), taken.cumsum(1), out_int32=True)
         labels.scatter_(1, rows, new.where(taken, old))
-        self._updater.run(rows.shape[1] / n, wait_for_empties=False, skipped=counts == 0)
+        self._updater.run_again(counts == 0, rows.shape[1])
         labels.scatter_(1, rows, old)
 
 

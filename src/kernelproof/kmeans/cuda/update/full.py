@@ -17,7 +17,7 @@ WIDEST_PART = 128  # dimensions
 UNROLL = 8  # loads in flight together
 WANTED_SPLITS, MIN_SPLIT_ROWS, MAX_SPLIT_ROWS = 2**15, 128, 1024
 MEANS_THREADS, MEANS_BLOCKS_PER_SM = 256, 4
-_PARAMS = struct.Struct("9q3I4x")
+_PARAMS = struct.Struct("8q3I4x")
 
 
 def cluster_sums(points: Points, labels: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -63,7 +63,7 @@ def means_program(d: int, centre_dtype: torch.dtype, cosine: bool) -> Program:
 
 
 class Reducer:
-    """After its sorter, fills float64 `sums` [B, K, d] and `totals` [B, K], but for what `unchanged` marks.
+    """After its sorter, fills float64 `sums` [B, K, d] and `totals` [B, K].
 
     `spare`, with 8 bytes for each label, may be lent by the caller.
     """
@@ -74,7 +74,6 @@ class Reducer:
         sorter: Sorter,
         sums: torch.Tensor,
         totals: torch.Tensor,
-        unchanged: torch.Tensor | None = None,
         spare: torch.Tensor | None = None,
     ) -> None:
         self._stream = stream = streams.current_stream(sums.device)
@@ -97,9 +96,11 @@ class Reducer:
         self._arrivals = stream.empty(max(batch * windows * parts, 1), torch.int32)
         stream.zero(self._arrivals.data_ptr(), self._arrivals.nbytes)
         self._params = rows + _PARAMS.pack(
-            *map(address, (sorter.labels, sorter.order, sorter.offsets, unchanged, sums, totals, self._split_sums)),
+            *map(address, (sorter.labels, sorter.order, sorter.offsets, sums, totals, self._split_sums)),
             address(self._split_totals), self._arrivals.data_ptr(), k, windows, split_bits,
         )  # fmt: skip
 
-    def run(self) -> None:
-        self._stream.launch_with_params(self._program, "sum_clusters", self._warps, 32, self._params)
+    def run(self, unchanged: int = 0) -> None:
+        """Skips the clusters marked by the bytes [B, K] at the address `unchanged`, if there is one."""
+        params = self._params + struct.pack("q", unchanged)
+        self._stream.launch_with_params(self._program, "sum_clusters", self._warps, 32, params)

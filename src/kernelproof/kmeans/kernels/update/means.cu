@@ -24,7 +24,15 @@ extern "C" __global__ void __launch_bounds__(BLOCK)
 }
 
 struct Report {
-  double shift, empty_clusters, moved_rows;
+  double shift, empty_clusters, moved_rows, moved_centres;
+};
+
+struct Movement {
+  double shift;  // summed and squared
+  u32 centres;
+
+  __device__ void add(Movement other) { shift += other.shift, centres += other.centres; }
+  __device__ Movement of_warp() const { return {lane_sum(shift), warp_sum(centres)}; }
 };
 
 struct Params {
@@ -32,7 +40,7 @@ struct Params {
   Centre* centroids;            // [B, K, DIMS]
   u8* unchanged;                // [B, K], and
   u32* moved;                   // [B]: of moves.cu. Both are reset for its next run
-  double* block_shifts;         // [B, blocks]
+  Movement* block_movements;    // [B, blocks]
   u32* arrivals;                // [B], zero between launches
   Report* reports;              // [B], on the host
   u32 k, blocks;
@@ -80,7 +88,7 @@ __device__ inline double move_centre(const double* sums, Quotient quotient, Cent
 }
 
 extern "C" __global__ void __launch_bounds__(BLOCK, MEANS_BLOCKS_PER_SM) move_centres(const Params p) {
-  __shared__ double warp_shifts[BLOCK / 32];
+  __shared__ Movement warp_movements[BLOCK / 32];
   const u32 problem = blockIdx.x / p.blocks;
   if (p.skipped[problem]) return;
   const i64 base = i64(problem) * p.k;
@@ -89,34 +97,37 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MEANS_BLOCKS_PER_SM) move_ce
   for (u32 label = threadIdx.x; label < p.k; label += BLOCK) empties += !__double_as_longlong(p.totals[base + label]);
   empties = block_sums<BLOCK>(empties).total;
 
-  double shift = 0;
+  Movement movement = {};
   for (u32 first = blockIdx.x % p.blocks * CLUSTERS_AT_ONCE; first < p.k; first += p.blocks * CLUSTERS_AT_ONCE) {
     const u32 label = first + threadIdx.x / LANES;
     const i64 cluster = base + min(label, p.k - 1);
     const double* sums = p.sums + cluster * DIMS;
     const Quotient quotient = COSINE ? to_unit_length(sums) : Quotient{1, p.totals[cluster]};
-    if (label >= p.k) continue;
-    if (quotient.divisor > 0 && !(empties && p.wait_for_empties))
-      shift += move_centre(sums, quotient, p.centroids + cluster * DIMS);
-    if (threadIdx.x % LANES == 0) p.unchanged[cluster] = 1;
+    const bool moves = label < p.k && quotient.divisor > 0 && !(empties && p.wait_for_empties);
+    const double shift = lane_sum<1, LANES>(moves ? move_centre(sums, quotient, p.centroids + cluster * DIMS) : 0);
+    if (label < p.k && threadIdx.x % LANES == 0) {
+      movement.add({shift, shift != 0});
+      p.unchanged[cluster] = 1;
+    }
   }
 
-  shift = lane_sum(shift);
-  if (threadIdx.x % 32 == 0) warp_shifts[threadIdx.x / 32] = shift;
+  movement = movement.of_warp();
+  if (threadIdx.x % 32 == 0) warp_movements[threadIdx.x / 32] = movement;
   __syncthreads();
   if (threadIdx.x >= 32) return;
-  shift = lane_sum(threadIdx.x < BLOCK / 32 ? warp_shifts[threadIdx.x] : 0);
+  movement = (threadIdx.x < BLOCK / 32 ? warp_movements[threadIdx.x] : Movement{}).of_warp();
   if (p.blocks > 1) {
-    if (threadIdx.x == 0) p.block_shifts[blockIdx.x] = shift;
+    if (threadIdx.x == 0) p.block_movements[blockIdx.x] = movement;
     if (!arrives_last(p.arrivals + problem, p.blocks)) return;
-    shift = 0;
+    const Movement* blocks = p.block_movements + problem * p.blocks;
+    movement = {};
 #pragma unroll 8
     for (u32 block = threadIdx.x; block < p.blocks; block += 32)
-      shift += __ldcg(p.block_shifts + problem * p.blocks + block);
-    shift = lane_sum(shift);
+      movement.add({__ldcg(&blocks[block].shift), __ldcg(&blocks[block].centres)});
+    movement = movement.of_warp();
   }
   if (threadIdx.x == 0) {
-    p.reports[problem] = {shift, double(empties), double(p.moved[problem])};
+    p.reports[problem] = {movement.shift, double(empties), double(p.moved[problem]), double(movement.centres)};
     p.moved[problem] = 0;
   }
 }

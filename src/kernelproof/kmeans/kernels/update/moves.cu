@@ -10,7 +10,8 @@
 constexpr int ITEMS = TILE / BLOCK;
 constexpr int GROUPS = BLOCK / LANES;  // each takes one row at a time
 constexpr int PER_LANE = DIMS > 3 * LANES ? 4 : (DIMS + LANES - 1) / LANES;
-constexpr int LOADS = sizeof(Stored) == 8 ? UNROLL / 2 : UNROLL;  // rows in flight together
+constexpr int LOADS = sizeof(Stored) == 8 ? 2 : 4;  // rows in flight together
+constexpr u32 BINS_PER_THREAD = 3, BINS = BINS_PER_THREAD * BLOCK;
 constexpr u32 LEAVES = 1 << 15;  // an entry is a row's place in its tile, with this bit for the cluster that it leaves
 static_assert(TILE <= LEAVES);
 
@@ -23,7 +24,7 @@ struct Params {
   double *sums, *totals;  // [B, K, DIMS] and [B, K]
   u32 k, tiles;
   const u8* skipped;  // [B]: problems to leave alone
-  u32 first;          // nothing was summed yet, whatever `summed_labels` holds
+  u32 first;          // `summed_labels` holds nothing yet
 };
 
 // A thread has the places `item * BLOCK + threadIdx.x`.
@@ -79,20 +80,26 @@ __device__ inline void for_entries(const int (&from)[ITEMS], const int (&to)[ITE
 #pragma unroll
   for (int item = 0; item < ITEMS; ++item) {
     if (from[item] == to[item]) continue;
-    if (from[item] >= 0) visit(u32(from[item]) % BLOCK, item * BLOCK + threadIdx.x + LEAVES);
-    if (to[item] >= 0) visit(u32(to[item]) % BLOCK, item * BLOCK + threadIdx.x);
+    if (from[item] >= 0) visit(u32(from[item]) % BINS, item * BLOCK + threadIdx.x + LEAVES);
+    if (to[item] >= 0) visit(u32(to[item]) % BINS, item * BLOCK + threadIdx.x);
   }
 }
 
-// A counting sort of the tile's entries by the low bits of their clusters. Returns their number.
+// A counting sort of the tile's entries by their clusters, modulo BINS. Returns their number.
 __device__ inline u32 sort_entries(const int (&from)[ITEMS], const int (&to)[ITEMS], u16* entries) {
-  __shared__ u32 bins[BLOCK];
-  bins[threadIdx.x] = 0;
+  __shared__ u32 bins[BINS];
+  for (u32 bin = threadIdx.x; bin < BINS; bin += BLOCK) bins[bin] = 0;
   __syncthreads();
   for_entries(from, to, [&](u32 bin, u32) { atomicAdd(bins + bin, 1u); });
   __syncthreads();
-  const Sums places = block_sums<BLOCK>(bins[threadIdx.x]);
-  bins[threadIdx.x] = places.before;
+  u32 count = 0;
+  for (u32 bin = threadIdx.x; bin < BINS; bin += BLOCK) count += bins[bin];
+  Sums places = block_sums<BLOCK>(count);
+  for (u32 bin = threadIdx.x; bin < BINS; bin += BLOCK) {
+    count = bins[bin];
+    bins[bin] = places.before;
+    places.before += count;
+  }
   __syncthreads();
   for_entries(from, to, [&](u32 bin, u32 entry) { entries[atomicAdd(bins + bin, 1u)] = entry; });
   __syncthreads();
@@ -161,7 +168,7 @@ __device__ inline void apply_entries(const Tile& tile, const u16* entries, u32 c
   }
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT) apply_moves(const Params p) {
+extern "C" __global__ void __launch_bounds__(BLOCK, 1) apply_moves(const Params p) {
   __shared__ u16 entries[2 * TILE];
   const Tile tile{p, blockIdx.x / p.tiles, blockIdx.x % p.tiles};
   if (p.skipped[tile.problem]) return;

@@ -18,11 +18,11 @@ struct Params {
   Rows rows;
   const int* labels;                  // [B, N]
   const u32 *order, *offsets;         // [B, N] and [B, K + 1]: cluster c is order[offsets[c] : offsets[c + 1]]
-  const u8* unchanged;                // [B, K]: clusters to skip, or null
   double *sums, *totals;              // [B, K, DIMS] and [B, K]
   double *split_sums, *split_totals;  // [B, windows, DIMS] and [B, windows]
   u32* arrivals;                      // [B, windows, PARTS], zero between launches
   u32 k, windows, split_bits;
+  const u8* unchanged;  // [B, K]: clusters to skip, or null
 };
 
 struct PlainSum {
