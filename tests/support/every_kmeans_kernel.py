@@ -24,3 +24,4 @@ for capability in sorted(
     assert torch.equal(assign(narrow, narrow[:, :9]), expected)
 KMeans(5, max_iter=1).fit(x, sample_weight=torch.rand(n, device="cuda"))
 KMeans(300, max_iter=1).fit(torch.randn(2, 20_001, 5, device="cuda"))  # k-means++ on a coreset
+KMeans(40, max_iter=6, tol=None).fit(torch.randn(2, 9001, 130, device="cuda").half())  # sums that follow moved rows
