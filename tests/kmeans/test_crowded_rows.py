@@ -122,3 +122,28 @@ def test_equal_centroids_are_one_candidate(device):
     labels, candidates = run(Points(x.to(device)), centroids.to(device))
     assert labels.tolist() == oracles.nearest(x, centroids)
     assert candidates == 0
+
+
+@pytest.mark.parametrize("cosine", [False, thorough(True)])
+def test_mirror_images_tie_in_float64(kernel_device, cosine):
+    """They would not if a product were fused with the sum that follows it."""
+    x, centroids = torch.zeros(2, 40, 2, 40, dtype=torch.float64)
+    if cosine:
+        x[..., :2] = 2 + gaussian(40, 1, 2) / 9
+        inverse_norms = 1 / x.norm(dim=2)
+        centroids = x * inverse_norms[..., None]
+        centroids[..., 0] += torch.tensor([2.0**-30, -(2.0**-30)])
+    else:
+        centroids[:, 0, :2] = gaussian(40, 2)
+        centroids[:, 1, :2] = centroids[:, 0, :2].flip(1)
+    points = Points(x.to(kernel_device), None, inverse_norms.to(kernel_device) if cosine else None)
+    assert not Assigner(points, centroids.to(kernel_device), True).run().any()
+
+
+def test_twins_are_found_among_sparse_binary_centroids(kernel_device):
+    """A hash that is linear in the dimension would give these 300 vectors some 60 places."""
+    centroids = torch.zeros(1, 300, 40).scatter_(2, torch.combinations(torch.arange(40))[None, :300], 1)
+    centroids = torch.cat([centroids, centroids], 1).to(kernel_device)
+    assigner = Assigner(Points(centroids[:, :300]), centroids, True)
+    assert assigner.run().tolist() == [list(range(300))]
+    assert assigner.pending_share() < 0.3

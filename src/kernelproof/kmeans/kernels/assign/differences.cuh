@@ -38,8 +38,10 @@ __device__ inline Vector<T, RUN> run_of(const Point& point, int first) {
   const Run stored = point.reader.load(first, true);
   Vector<T, RUN> run;
 #pragma unroll
-  for (int i = 0; i < RUN; ++i)
-    run.at[i] = exactly<T>(Work(stored.stored[i])) * (COSINE ? T(point.inverse_norm) : T(1));
+  for (int i = 0; i < RUN; ++i) {
+    run.at[i] = exactly<T>(Work(stored.stored[i]));
+    if (COSINE) run.at[i] = __dmul_rn(run.at[i], point.inverse_norm);  // never fused, so all tiers see one point
+  }
   return run;
 }
 

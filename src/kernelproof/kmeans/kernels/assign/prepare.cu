@@ -8,6 +8,7 @@
 constexpr int AFFINE_THREADS = 512, PADDED_DIMS = 64 * CHUNKS;
 constexpr double LARGEST_HALF = 65504;
 constexpr float BEYOND_HALF = 0x1p126f;  // the half norm of a centroid that fp16 cannot hold
+constexpr u64 HASH_FACTOR = 0x9E3779B97F4A7C15;
 enum Layout { FOR_TRITON, FOR_MMA, FOR_WGMMA };
 
 // Row bounds are in the map's units, so a run that uses them keeps the map.
@@ -99,7 +100,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS) pack_centroids(const
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const u64 bits = values.at[i] == 0 ? 0 : __double_as_longlong(to_double(values.at[i]));  // -0 is 0
-      hash += (bits ^ bits >> 29 ^ dim + i) * 0x9E3779B97F4A7C15ull * (2 * (dim + i) + 1) >> 32;
+      const u64 mixed = (bits ^ bits >> 29 ^ dim + i) * HASH_FACTOR;
+      hash += (mixed ^ mixed >> 32) * HASH_FACTOR >> 32;  // not linear, or sparse vectors would share a few sums
       w[i] = to_double(values.at[i]) * params.scale(problem) - affine[dim + i];
       if (!(fabs(w[i]) <= LARGEST_HALF)) w[i] = 0, square = INFINITE;
     }

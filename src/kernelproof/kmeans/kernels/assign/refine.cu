@@ -82,7 +82,7 @@ struct Row {
 #pragma unroll
       for (int i = 0; i < RUN; ++i) {
         const double gap = (x.at[i] * before - c.at[i] * before) * after;
-        sum += gap * gap;
+        sum += __dmul_rn(gap, gap);  // rounded first, as in the reference, so that mirror images tie
       }
     }
     return across<TEAM>(sum, Sum());
