@@ -37,6 +37,13 @@ def test_ties_go_to_the_lowest_index(device, seed):
     assert assign(x, centres, device) == oracles.nearest_in_fractions(x, centres)
 
 
+def test_copies_of_a_centre_cost_no_direct_differences(device, monkeypatch):
+    """The subsample of k-means++ is mostly copies where a few rows carry the cost."""
+    x, centres = gaussian(50, 3), doubles([[1, 0, 0], [torch.nan, 0, 0], [0, 1, 0], [0, 0, 1]]).repeat_interleave(9, 0)
+    monkeypatch.delattr(reference, "_nearest_candidate")
+    assert assign(x, centres, device) == [(0, 18, 27)[axis] for axis in x.argmax(1)]
+
+
 def test_a_margin_of_one_unit_in_the_last_place_decides(device):
     x = doubles([[1 - 2**-53], [1], [1 + 2**-52]])
     assert assign(x, doubles([[2], [0]]), device) == [1, 0, 0]

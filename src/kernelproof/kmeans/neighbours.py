@@ -5,7 +5,7 @@ import torch
 from kernelproof.kmeans import dispatch
 from kernelproof.kmeans.inputs.points import Points
 from kernelproof.kmeans.inputs.stats import BLOCK_ELEMENTS, blocks
-from kernelproof.kmeans.reference import exponent_of, power_of_two, unit_rows
+from kernelproof.kmeans.reference import exponent_of, power_of_two, spare_copies, unit_rows
 
 MAX_NEIGHBOURS = 1024
 CROWD = 32  # candidates a row, beyond 2k, at which it pays to look for copies among the centroids
@@ -29,14 +29,6 @@ def nearest(points: Points, centroids: torch.Tensor, k: int) -> tuple[torch.Tens
             centres = _as_compared(points, centroids[problem]).double()
             _in_torch(points, problem, centres, indices[problem], distances[problem])
     return indices, distances
-
-
-def spare_copies(centres: torch.Tensor, k: int) -> torch.Tensor:
-    """bool [K]: whether a centre has k copies before it, so that no row can choose it."""
-    _, kinds, copies = centres.contiguous().view(torch.int32).unique(dim=0, return_inverse=True, return_counts=True)
-    kinds, order = kinds.sort(stable=True)
-    earlier = torch.arange(len(kinds), device=kinds.device) - (copies.cumsum(0) - copies)[kinds]
-    return torch.empty_like(order, dtype=torch.bool).scatter_(0, order, earlier >= k)
 
 
 def _as_compared(points: Points, centroids: torch.Tensor) -> torch.Tensor:

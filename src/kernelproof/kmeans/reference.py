@@ -22,6 +22,9 @@ def assign(points: Points, centroids: torch.Tensor, exact: bool = True) -> torch
         if not len(usable):
             continue
         centres = centres[usable]
+        if len(centres.sum(1).unique()) < len(centres):  # each copy would tie with its original for every row near it
+            first = ~spare_copies(centres, 1)
+            usable, centres = usable[first], centres[first]
         origin = centres.median(0).values
         for block, rows in _blocks(points, problem, max(centres.shape)):
             finite = rows.abs().amax(1).isfinite()
@@ -64,6 +67,14 @@ def squared_distances(points: Points, labels: torch.Tensor, centroids: torch.Ten
             cluster = labels[problem, block].long()
             distances[problem, block] = (rows - centres[cluster]).square_().sum(1).where(cluster >= 0, torch.nan)
     return distances
+
+
+def spare_copies(centres: torch.Tensor, k: int) -> torch.Tensor:
+    """bool [K]: whether a centre has k copies before it, so that no row can choose it."""
+    _, kinds, copies = centres.contiguous().view(torch.int32).unique(dim=0, return_inverse=True, return_counts=True)
+    kinds, order = kinds.sort(stable=True)
+    earlier = torch.arange(len(kinds), device=kinds.device) - (copies.cumsum(0) - copies)[kinds]
+    return torch.empty_like(order, dtype=torch.bool).scatter_(0, order, earlier >= k)
 
 
 def unit_rows(rows: torch.Tensor) -> torch.Tensor:

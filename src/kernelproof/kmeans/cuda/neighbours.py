@@ -12,7 +12,7 @@ from kernelproof.gpu.jit import ceil_div
 from kernelproof.kmeans.cuda.shortlists import SLICE, TILE, Frame, Plan
 from kernelproof.kmeans.inputs.points import Points
 from kernelproof.kmeans.inputs.stats import blocks
-from kernelproof.kmeans.neighbours import spare_copies
+from kernelproof.kmeans.reference import spare_copies
 
 ROWS_AT_ONCE = 2**21  # whose crowds are gathered
 FRAME_COST = 2**28  # a further search's launches take about as long as this many elements of direct differences
