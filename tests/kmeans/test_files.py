@@ -156,6 +156,12 @@ def test_a_damaged_file_is_named(saved, damage, message):
             KMeans(**OPTIONS, device="cpu").fit(data)
 
 
+@pytest.mark.parametrize("kind", [str, object])
+def test_a_rank_s_share_of_the_paths_may_be_an_array(saved, kind):
+    share = np.array_split(np.array(saved(X[:100], X[100:], X + 1), kind), 2)[0]
+    assert_same_bits(*(KMeans(**OPTIONS, device="cpu").fit(data) for data in (share, X)))
+
+
 def test_other_mistakes_with_files(saved, tmp_path):
     model = KMeans(**OPTIONS, device="cpu")
     with pytest.raises(FileNotFoundError, match=r"absent\.npy"):

@@ -37,6 +37,27 @@ def test_a_function_gets_each_problem_as_the_caller_s_kind_of_array(device):
     assert_same_bits(model, KMeans(2, x[:, :2], device=device).fit(x))
 
 
+def spoiling(x, k, random_state):
+    x *= 2
+    return x[:k]
+
+
+@pytest.mark.parametrize("kind", [np.array, torch.tensor, scipy.sparse.csr_array])
+def test_a_function_cannot_change_the_caller_s_rows(kind):
+    x, expected = kind(X), KMeans(3, 2 * X[:3], device="cpu").fit(X)
+    assert KMeans(3, spoiling, device="cpu").fit(x).cluster_centers_.tolist() == expected.cluster_centers_.tolist()
+    assert (x != kind(X)).sum() == 0
+    KMeans(3, spoiling, copy_x=False, device="cpu").fit(x)
+    assert (x != kind(2 * X)).sum() == 0
+
+
+def test_a_function_cannot_change_a_mapped_file(tmp_path):
+    np.save(path := tmp_path / "x.npy", X)
+    with pytest.raises(ValueError, match="read-only"):
+        KMeans(3, spoiling, device="cpu").fit(x := np.load(path, mmap_mode="r+"))
+    assert x.flags.writeable and np.array_equal(np.load(path), X)
+
+
 def test_a_function_s_later_draws_come_from_the_checkpoint(tmp_path, monkeypatch):
     versions, write = [], Checkpoint._write
     monkeypatch.setattr(Checkpoint, "_write", lambda *given: write(*given) or versions.append(path.read_bytes()))

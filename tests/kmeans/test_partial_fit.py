@@ -147,6 +147,14 @@ def test_a_failed_call_leaves_the_estimator_as_it_was(device, x, weights, option
     assert {name: oracles.on_host(getattr(model, name)).tolist() for name in before} == before and model.n_steps_ == 1
 
 
+def test_rows_that_the_caller_has_labelled_minus_one_have_no_weight(device):
+    model = KMeans(3, random_state=0, device=device).fit(X[:400])
+    model.labels_[::3] = -1
+    totals = np.bincount(model.labels_[model.labels_ >= 0])
+    expected = running_means(model.cluster_centers_, [(X[400:], None)], totals=totals)
+    np.testing.assert_allclose(model.partial_fit(X[400:]).cluster_centers_, expected, rtol=1e-11)
+
+
 def test_a_fit_without_its_labels_is_not_forgotten_in_silence():
     model = KMeans(3, max_iter=1, device="cpu").fit(X)
     del model.labels_

@@ -63,7 +63,7 @@ class KMeans(Clusterer):
     algorithm : {"lloyd", "elkan"}, default "lloyd"
         scikit-learn's names for two ways to one result. Both run the same here.
     copy_x : bool, default True
-        Has no effect, since the data is never changed.
+        Whether a callable `init` gets a copy of the data, which it may change. Nothing else writes to the data.
     verbose : int or bool, default 0
         Whether to print each iteration's inertia, which costs a pass over the data.
     progress : bool, default False

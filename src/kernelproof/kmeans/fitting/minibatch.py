@@ -67,12 +67,12 @@ def resumed(last: State, centres: torch.Tensor, cosine: bool) -> State:
 
 
 def cluster_weights(labels: torch.Tensor, weights: torch.Tensor | None, k: int) -> torch.Tensor:
-    """float64 [B, K], with the same bits every time. A block at a time, so that its scratch does not grow with N."""
+    """float64 [B, K], with the same bits every time. The label -1 is left out. Its scratch does not grow with N."""
     totals = labels.new_zeros((len(labels), k), dtype=torch.float64)
     for span in spans(labels.shape[1], max(1, LABELS_AT_ONCE // len(labels))):
         block = labels[:, span]
         if weights is None:  # whole numbers add up alike in any order
-            totals.scatter_add_(1, block.long(), totals.new_ones(()).expand(block.shape))
+            totals.scatter_add_(1, block.clamp(min=0).long(), (block >= 0).double())
         else:
             totals += dispatch.sums(Points(weights[:, span, None].to(labels.device)), block.contiguous(), k)[..., 0]
     return totals

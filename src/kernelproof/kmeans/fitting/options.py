@@ -22,6 +22,7 @@ class Options(NamedTuple):
     tol: float | None
     exact: bool
     prune: bool
+    copy_x: bool
     progress: bool
     verbose: bool
     max_points_per_centroid: int | None
@@ -68,6 +69,7 @@ def options_of(model: Any) -> Options:
         tol=None if model.tol is None else float(model.tol),
         exact=bool(model.exact),
         prune=bool(model.prune),
+        copy_x=bool(model.copy_x),
         progress=bool(model.progress),
         verbose=bool(model.verbose),
         max_points_per_centroid=None if most is None else int(most),

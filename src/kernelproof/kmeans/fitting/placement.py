@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import scipy.sparse
 import torch
 
@@ -23,11 +24,11 @@ def open_source(x: Array) -> Source:
         return ArraySource(x)
     if isinstance(x, str | os.PathLike):
         return files.open_file(x)
-    if isinstance(x, Sequence):
-        if not x:
+    if isinstance(x, Sequence) or (isinstance(x, np.ndarray) and x.ndim == 1):  # as `np.array_split(paths)` gives
+        if not len(x):
             raise ValueError(f"x is an empty {type(x).__name__}: it has no rows, and names no files")
         if isinstance(x[0], str | os.PathLike):
-            return files.open_files(x)
+            return files.open_files(list(x))
     if isinstance(x, Iterator):
         raise TypeError(
             f"x is a {type(x).__name__}, but must be read many times. "

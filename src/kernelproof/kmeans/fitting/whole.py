@@ -67,7 +67,7 @@ def begin(
     work = budget.Work(options.k, plusplus=options.plusplus, chunked=chunked)
     with ranks.together():
         data = options.placement.place(source, weights, work)
-        initializer = Initializer(data, source, options.k, options.init, options.n_init, options.seed)
+        initializer = Initializer(data, source, options.k, options.init, options.n_init, options.seed, options.copy_x)
         identity = initializer.options() | _identity(source, columns, options) if chunked else {}
     if ranks.group is not None:
         assert isinstance(data, ChunkedDataset)

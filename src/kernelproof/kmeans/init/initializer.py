@@ -25,8 +25,10 @@ METHODS = {"k-means++": kmeans_plus_plus, "random": random_rows}
 
 
 class Initializer:
-    def __init__(self, data: Dataset, source: Source, k: int, init: Init, n_init: int | str, seed: Seed) -> None:
-        self._data, self._source, self._k = data, source, k
+    def __init__(
+        self, data: Dataset, source: Source, k: int, init: Init, n_init: int | str, seed: Seed, copy_x: bool
+    ) -> None:
+        self._data, self._source, self._k, self._copy_x = data, source, k, copy_x
         if isinstance(init, str) or callable(init):
             self._init, self._seed = init, seed
             self.count = (1 if init == "k-means++" else 10) if n_init == "auto" else int(n_init)
@@ -85,10 +87,11 @@ class Initializer:
 
     def _call(self, problem: int) -> torch.Tensor:
         assert callable(self._init)
-        centres = self._init(self._source.indexable(problem), self._k, random_state=self._rng)
+        centres = self._init(self._source.indexable(problem, self._copy_x), self._k, random_state=self._rng)
         # Rows of a sparse matrix are sparse themselves.
         centres = centres.toarray() if hasattr(centres, "toarray") else centres
-        return self._validated(centres, self._data.placeholder()[:1], self._source.kind._replace(batched=False))
+        centres = self._validated(centres, self._data.placeholder()[:1], self._source.kind._replace(batched=False))
+        return centres.clone()  # a view would keep the whole copy of the rows
 
     def _validated(self, centres: Array, like: torch.Tensor, kind: ArrayKind) -> torch.Tensor:
         tensor = validate_centroids(centres, like, kind.numbered(), "init")

@@ -87,7 +87,7 @@ class FileSource(Source):
             found[places] = self._map(self._files[number])[rows[places] - self._starts[number]]
         return found
 
-    def indexable(self, problem: int) -> Array:
+    def indexable(self, problem: int, protect: bool) -> Array:
         return _Rows(self)
 
 

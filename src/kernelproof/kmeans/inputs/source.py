@@ -57,8 +57,11 @@ class Source(ABC):
         """A copy [B, M, d] of the rows with these numbers [B, M]."""
 
     @abstractmethod
-    def indexable(self, problem: int) -> Array:
-        """One problem for a callable `init`: it has a `shape`, and gives rows by their numbers."""
+    def indexable(self, problem: int, protect: bool) -> Array:
+        """One problem for a callable `init`: it has a `shape`, and gives rows by their numbers.
+
+        With `protect`, no write to it reaches the caller's rows.
+        """
 
     def read(self, span: slice, device: torch.device) -> torch.Tensor:
         """As the kernels take them."""
@@ -127,9 +130,13 @@ class ArraySource(Source):
         index = (problems.numpy(), rows.numpy()) if isinstance(self._array, np.ndarray) else (problems, rows)
         return readable(as_tensor(self._array[index], "x"))
 
-    def indexable(self, problem: int) -> Array:
+    def indexable(self, problem: int, protect: bool) -> Array:
         rows = self._array[problem]
-        return rows if isinstance(rows, np.ndarray) else export(rows, self.kind.library, self.kind.device)
+        if not isinstance(rows, np.ndarray):
+            return export(rows.clone() if protect else rows, self.kind.library, self.kind.device)
+        if protect and self.mapped:  # a copy may not fit the memory
+            return np.lib.stride_tricks.as_strided(rows, writeable=False)
+        return rows.copy() if protect else rows
 
     def read(self, span: slice, device: torch.device) -> torch.Tensor:
         return readable(self.part(span).to(device))
@@ -168,7 +175,7 @@ class _Subset(Source):
     def take(self, rows: torch.Tensor) -> torch.Tensor:
         return self._whole.take(self._rows.gather(1, rows.cpu()))
 
-    def indexable(self, problem: int) -> Array:
+    def indexable(self, problem: int, protect: bool) -> Array:
         rows = self.problems(slice(problem, problem + 1)).read(slice(None), self.kind.device)
         return export(rows[0], self.kind.library, self.kind.device)
 

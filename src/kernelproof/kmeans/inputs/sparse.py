@@ -36,8 +36,8 @@ class SparseSource(Source):
     def take(self, rows: torch.Tensor) -> torch.Tensor:
         return self.subset(rows).read(slice(None), _HOST)
 
-    def indexable(self, problem: int) -> Array:
-        return self._matrix
+    def indexable(self, problem: int, protect: bool) -> Array:
+        return self._matrix.copy() if protect else self._matrix
 
     def read(self, span: slice, device: torch.device) -> torch.Tensor:
         matrix, (first, last, _) = self._matrix, span.indices(self.shape[1])
