@@ -229,7 +229,7 @@ def test_only_data_that_does_not_fit_the_gpu_is_streamed(monkeypatch):
         source = ArraySource(np.broadcast_to(np.zeros(128, "f2"), (10**8, 128)))
         return budget.plan(source, torch.device("cuda", 0), limit, budget.Work(1024, plusplus=True))
 
-    assert plan(30e9).resident and plan(80e9, limit=30 * 10**9).resident  # 25.6 GB, and 32 bytes a row
+    assert plan(31e9).resident and plan(80e9, limit=31 * 10**9).resident  # 25.6 GB, and 44 bytes a row
     assert plan(80e9, limit=10**10) == plan(20e9, limit=10**12) == (False, 2**20)
     with pytest.warns(UserWarning, match="streams it from the host"):
         assert plan(27e9) == (False, 2**20)
