@@ -122,5 +122,6 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS) pack_centroids(const
     raise(&bounds.relative_rounding, beyond_tiny > 0 ? 1.001f * beyond_tiny / fmaxf(length, tiny) : 0);
     if (1.001f * length < __ldcg(&bounds.shortest)) atomicMin((int*)&bounds.shortest, __float_as_int(1.001f * length));
   }
-  drop_twin(params, problem, label, across<32>(hash, Sum()), half_norms);
+  // Which twins are found can vary between runs, and only exact labels do not depend on that.
+  if (EXACT) drop_twin(params, problem, label, across<32>(hash, Sum()), half_norms);
 }
