@@ -170,6 +170,14 @@ def test_a_cluster_that_kept_its_rows_is_not_read_again(device, monkeypatch, dty
         assert (centres == before).all(2).tolist() == [[False, prune, False]]
 
 
+def test_centres_that_all_overflow_leave_no_row_to_relocate(device):
+    x = torch.full((1, 400, 3), 1e308, dtype=torch.float64)
+    x[0, ::2] *= -1
+    _, fit = history(graphs.GraphedSteps(Points(x.to(device)), x[:, :2].to(device), True, True), 3)
+    assert fit.centroids.isinf().all()
+    assert (fit.labels == -1).all()
+
+
 def test_rows_that_all_lie_on_centres_leave_the_rest_empty(device):
     x = torch.tensor([0.1, 0.7, 0.3], dtype=torch.float64).repeat(3 * 50).view(1, -1, 3)
     start = torch.arange(4.0, dtype=torch.float64).view(1, 4, 1).expand(-1, -1, 3).contiguous()

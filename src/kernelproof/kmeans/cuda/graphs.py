@@ -75,7 +75,9 @@ class GraphedSteps:
         counts = is_empty.sum(1, keepdim=True)
         squares, rows = self.points.mask_zero_weights(self.squared_distances()).topk(min(most_empties, n))
         old = labels.gather(1, rows)
-        taken = off_centre(squares, self.centroids.abs().amax(2).gather(1, old.long()), n, self.centroids.shape[2])
+        # Once every centre has overflowed the labels are -1, and their distances of NaN are never taken.
+        peaks = self.centroids.abs().amax(2).gather(1, old.long().clamp_(min=0))
+        taken = off_centre(squares, peaks, n, self.centroids.shape[2])
         taken &= torch.arange(rows.shape[1], device=rows.device) < counts
         new = torch.searchsorted(is_empty.cumsum(1), taken.cumsum(1), out_int32=True)
         labels.scatter_(1, rows, new.where(taken, old))
