@@ -53,7 +53,8 @@ class Costs:
     def savings(self, drawn: torch.Tensor) -> torch.Tensor:
         """For the values [B, count, d] of the last draw: the mass that each would save the rows it is nearest to."""
         savings = self.nearest.new_zeros(drawn.shape[:2])
-        self._add_savings(*_measure(self.data, drawn), savings)
+        labels, squares = _measure(self.data, drawn)
+        self._add_savings(labels, squares, savings)
         return self.data.ranks.sum(savings)
 
     def _draw(self, count: int, offsets: torch.Tensor) -> Drawn:

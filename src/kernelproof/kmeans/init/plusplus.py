@@ -155,13 +155,14 @@ class _Round:
             steps, self._shrink = min(k - done, size // ROWS_PER_PICK), 4
             self._rows, nearest, importance = costs.draw(size, rng)
         self.values = data.values_at(self._rows).to(data.centre_dtype)
+        trials = min(MAX_TRIALS, 2 + int(math.log(k)))
         if size < n and done * MIN_ROWS_PER_CENTRE > size:
             importance = costs.savings(self.values)
-            if costs.units is not None:  # a coreset judges by fewer points. Favouring its best rows makes up for that
-                importance.square_()
+            if costs.units is not None:  # a coreset judges by fewer points. Favouring its best rows offsets that
+                importance, trials = importance.square_(), MAX_TRIALS
         compared = unit_rows(self.values) if data.cosine else self.values
         self._costs = subsample_costs(compared, importance.to(device), nearest.to(device))
-        draws = rng.integers(2**31, size=(batch, steps, min(MAX_TRIALS, 2 + int(math.log(k)))), dtype=np.int32)
+        draws = rng.integers(2**31, size=(batch, steps, trials), dtype=np.int32)
         self._draws = torch.from_numpy(draws).to(device, non_blocking=True)
 
     def pick(self) -> Picks:
