@@ -53,6 +53,7 @@ def run(points, centroids):
         (1, 100, 150, 40, torch.float16, [100]),
         (1, 100, 100, 40, torch.float64, [1e9]),
         thorough(1, 300, 150, 450, torch.float16, [100]),
+        thorough(1, 600, 64, 384, torch.float32, [100]),
         thorough(1, 900, 130, 3, torch.bfloat16, [60]),
         thorough(1, 40, 4000, 40, torch.float32, [300]),
     ],
@@ -62,7 +63,7 @@ def test_islands_leave_few_candidates(device, batch, n, k, d, dtype, scales):
     centroids = islands(k, d, *scales, batch=batch, seed=1).to(Points(x).centre_dtype)
     labels, candidates = run(Points(x.to(device)), centroids.to(device))
     assert labels.tolist() == oracles.nearest(x, centroids)
-    assert candidates < 3  # of the 29 or more that share an island
+    assert candidates < 3  # of the 20 or more that share an island
 
 
 def test_a_crowd_of_several_tiles(device):

@@ -145,6 +145,7 @@ def test_planning_rests_where_it_spares_nothing_and_resumes(device):
     pruned, plans = Pruned(x, gaussian(1, 130, 40, seed=1).float(), device), []
     for step in range(10):
         assert pruned.check(gaussian(1, 130, 40, seed=2 + step)) == 1
-        plans.append(pruned.assigner._workspace.part("extents", torch.int32)[0].item() > 0)
+        order = pruned.assigner._workspace.part("order", torch.int32)[:130]
+        plans.append(order.tolist() != list(range(130)))
     assert plans == [True] * 3 + [False] * 2 + [True] + [False] * 4
     assert pruned.check(pruned.centroids.clone()) == 0

@@ -11,7 +11,7 @@
 
 constexpr u32 NOT_RANKED = 1u << 31;
 constexpr int WINDOW = 1024;  // slots that are screened between two looks at the list's length
-constexpr int STAGE_SLICES = SLICES < 8 ? SLICES : 8;
+constexpr int STAGES = (SLICES + 7) / 8, STAGE_SLICES = (SLICES + STAGES - 1) / STAGES;  // the last may end in zeros
 constexpr float RADIUS_IN_FRAME = 4096;
 // Rounding to fp16 and float32, and the sum of squares behind a half norm.
 constexpr float RELATIVE_ROUNDING = 0x1p-11f + 0x1p-20f + (SLICES * SLICE) * 0x1p-25f;
@@ -188,7 +188,7 @@ __device__ inline void measure(const Params& params, const CrowdTile& tile, cons
     member.point = Point(params, tile.problem, entry.row);
     any.groups |= entry.groups, any.classes |= entry.classes;
   }
-#pragma unroll 3
+#pragma unroll 4
   for (int slice = 0; slice < SLICES; ++slice)
 #pragma unroll
     for (Member& member : members)
@@ -233,14 +233,14 @@ __device__ inline void rank_batch(const Params& params, const CrowdTile& tile, c
   float sums[8][4] = {}, square = 0;
 #pragma unroll 1
   for (int first = 0; first < SLICES; first += STAGE_SLICES) {
-    const int slices = SLICES % STAGE_SLICES ? min(SLICES - first, STAGE_SLICES) : STAGE_SLICES;
-#pragma unroll 3
-    for (int i = 0; i < slices; ++i) {
+    const bool is_last = first + STAGE_SLICES >= SLICES;
+#pragma unroll
+    for (int i = 0; i < STAGE_SLICES; ++i) {
       const Vector<float, RUN> run = frame.offset(centroid, first + i);
       square = add_squares(square, run);
       shared().stage[i][threadIdx.x] = square <= frame.reach_squared ? frame.rounded(run) : uint4{};
     }
-    if (first + slices == SLICES) {
+    if (is_last) {
       square = row_sum(square);
       const bool near = threadIdx.x / 4 < count && square <= frame.reach_squared;
       if (threadIdx.x % 4 == 0)
@@ -250,7 +250,7 @@ __device__ inline void rank_batch(const Params& params, const CrowdTile& tile, c
     }
     __syncthreads();
 #pragma unroll 2
-    for (int i = 0; i < slices && has_rows; ++i) {
+    for (int i = 0; i < STAGE_SLICES && has_rows; ++i) {
       const uint4 upper = frame.rounded(frame.offset(members[0].point, first + i));
       const uint4 lower = frame.rounded(frame.offset(members[1].point, first + i));
 #pragma unroll
@@ -260,7 +260,7 @@ __device__ inline void rank_batch(const Params& params, const CrowdTile& tile, c
         mma(sums[j], {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
       }
     }
-    if (first + slices == SLICES && has_rows)
+    if (is_last && has_rows)
       members[0].update(sums, 0, slots, frame), members[1].update(sums, 1, slots, frame);
     __syncthreads();
   }

@@ -31,6 +31,8 @@ struct alignas(16) Pending {
 struct Counters {
   u32 pending, crowded_rows[CROWD_ROUNDS], crowd_tiles[CROWD_ROUNDS];  // the first problem counts everyone's tiles
   u32 rows_at_level[LEVELS + 1], rows_listed[LEVELS + 1];
+
+  __device__ bool spare_little(u32 n) const { return rows_at_level[LEVELS] > n - n / 16; }
 };
 static_assert(sizeof(Counters) == COUNTERS_BYTES);
 
@@ -48,7 +50,7 @@ struct History {
 
   // Planning costs time too, so each plan that spares little is followed by a longer rest.
   __device__ void end_planning(const Counters& counters, u32 n) {
-    if (plans()) poor_plans = counters.rows_at_level[LEVELS] > n - n / 16 ? poor_plans + 1 : 0;
+    if (plans()) poor_plans = counters.spare_little(n) ? poor_plans + 1 : 0;
     rest_runs = !plans() ? max(rest_runs, 1u) - 1 : poor_plans < 3 ? 0 : 1 << min(poor_plans - 2, 3u);
     has_bounds = 1;
   }

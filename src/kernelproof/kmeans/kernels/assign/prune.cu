@@ -125,7 +125,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS) list_rows(const Para
   u32 *list = params.list + i64(share.problem) * params.n;
   u32 *extents = params.extents + i64(share.problem) * params.row_tiles_per_problem;
   const u32 thread = share.block * BLOCK_THREADS + threadIdx.x, threads = share.blocks * BLOCK_THREADS;
-  if (!params.histories[share.problem].plans()) {
+  if (!params.histories[share.problem].plans() || counters.spare_little(params.n)) {  // rows in order load sooner
     const u32 flags = UNLISTED | (params.histories[share.problem].rest_runs > 1 ? UNBOUNDED : 0);
     for (u32 tile = thread; tile < params.row_tiles_per_problem; tile += threads) extents[tile] = params.tiles | flags;
     return;

@@ -56,7 +56,7 @@ __device__ inline void store_result(const Params& params, const RowTile& tile, u
   close.groups &= ALL_GROUPS;
   const u32 winner = min(u32(ranked.winner), params.k - 1);
   if (row < params.n) {
-    const int label = tile.listed() ? params.label_at(tile.problem, winner) : winner;
+    const int label = tile.wants_bounds() ? params.label_at(tile.problem, winner) : winner;  // else slots are labels
     bool stays = false;
     if (tile.wants_bounds()) {
       const RowBounds planned = tile.listed() ? params.row_bounds[index] : RowBounds{INFINITE, INFINITE};

@@ -66,7 +66,7 @@ struct Row {
 
   __device__ float square_in_float(u32 slot) const {
     float sum = 0;
-#pragma unroll 3
+#pragma unroll 4
     for (int step = 0; step < STEPS; ++step)
       sum = add_squares(sum, difference(point, centroid(slot), first_dimension(step), scale));
     sum = across<TEAM>(sum, Sum());
