@@ -244,10 +244,14 @@ def test_a_progress_bar_on_request(device, capsys):
 
 
 @pytest.mark.gpu
-def test_a_fit_needs_32_bytes_a_point():
+@pytest.mark.parametrize("k", [64, 1024])
+@pytest.mark.parametrize(("prune", "most"), [(False, 32), (True, 44)])
+def test_the_bytes_that_a_fit_needs_for_a_point(k, prune, most):
     x = torch.randn((2**23, 128), generator=torch.Generator("cuda").manual_seed(0), dtype=torch.float16, device="cuda")
-    model = KMeans(256, n_init=2, max_iter=2, random_state=0)
+    model = KMeans(k, n_init=2, max_iter=4, random_state=0, prune=prune)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     model.fit(x)
-    assert torch.cuda.max_memory_allocated() - before <= 32 * len(x)
+    assert (
+        torch.cuda.max_memory_allocated() - before <= most * len(x) + 64 * k * 128
+    )  # and eight float64 copies of the centres

@@ -3,10 +3,12 @@
 import re
 from pathlib import Path
 
-import faiss
 import kmeans_oracles as oracles
 import numpy as np
+import pytest
 import torch
+
+faiss = pytest.importorskip("faiss")
 
 PAGE = Path(__file__).parents[2] / "docs" / "kmeans-recipes.md"
 RECIPES = dict(re.findall(r"^## (.*?)\n.*?^```python\n(.*?)^```", PAGE.read_text(encoding="utf-8"), re.S | re.M))

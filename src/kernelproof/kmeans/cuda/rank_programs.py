@@ -99,9 +99,7 @@ def with_wgmma(problem: Problem) -> Kernel:
     stages = min((SHARED_LIMIT - overflow_bytes) // stage_bytes, 12)
     shared_bytes = overflow_bytes + stages * stage_bytes
     shape = {"REGISTER_SLICES": register_slices, "CONSUMERS": consumers, "STAGES": stages, "SHARED_BYTES": shared_bytes}
-    program = Program(
-        KERNELS / "rank_hopper.cu", assignment_constants(problem) | shape, HOPPER_OPTIONS
-    )
+    program = Program(KERNELS / "rank_hopper.cu", assignment_constants(problem) | shape, HOPPER_OPTIONS)
     return Kernel(program, "wgmma", 64 * consumers, 128 * (consumers + 1), shared_bytes)
 
 
