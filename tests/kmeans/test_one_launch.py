@@ -70,6 +70,7 @@ def kernel(request, kernel_device):
         thorough(FewDimensions, 1, 70, 17, 6, torch.int64),
         (FewCentroids, 1, 1, 1, 40, torch.float32),
         (FewCentroids, 3, 450, 130, 40, torch.float32),
+        (FewCentroids, 1, 1700, 9, 40, torch.float32),
         (FewCentroids, 5, 70, 256, 8, torch.float16),
         (FewCentroids, 1, 40, 33, 200, torch.float16),
         thorough(FewCentroids, 1, 70, 100, 128, torch.float16),
@@ -87,7 +88,8 @@ def test_awkward_shapes(kernel_device, kind, batch, n, k, d, dtype):
     Kernel(kind, d, kernel_device).check(x, centroids)
 
 
-@pytest.mark.parametrize("dtype", [thorough(torch.float16), thorough(torch.bfloat16), torch.float64], ids=str)
+@pytest.mark.thorough
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
 def test_centroids_of_another_dtype(kernel, dtype):
     x, centroids = kernel.near_ties(40, 20, 1e-7)
     kernel.check(x.float(), centroids.to(dtype))
@@ -106,7 +108,8 @@ def test_ties_nearer_than_float32_can_tell(kernel):
     kernel.check(x, centroids)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, thorough(torch.bfloat16)], ids=str)
+@pytest.mark.thorough
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("offset", [0, 100])
 def test_half_precision_points_tell_centroids_apart_that_only_float32_does(kernel, dtype, offset):
     centroids = (kernel.rows(8).repeat(1, 3, 1) + 1e-4 * kernel.rows(24, seed=1) + offset).float()
@@ -131,6 +134,18 @@ def test_integer_points_tell_centroids_apart_that_only_float64_does(kernel, dtyp
 def test_tight_islands_far_apart(kernel, islands, dtype, apart):
     centres = apart * kernel.rows(islands, seed=3)
     x, centroids = (centres[:, torch.arange(n) % islands] + kernel.rows(n, seed=n) for n in (45, 150))
+    kernel.check(x.to(dtype), centroids.to(dtype))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gap"), [(torch.float32, 1e-4), (torch.float64, 1e-4), (torch.float64, 1e-2)], ids=str
+)
+@pytest.mark.parametrize("distances", [(300,), (1e5, 100)], ids=["islands", "nested"])
+def test_near_ties_within_islands(kernel, dtype, gap, distances):
+    x, centroids = kernel.near_ties(30, 37, gap)
+    for seed, apart in enumerate(distances):
+        shift = apart * kernel.rows(1, seed=seed + 3)
+        x, centroids = (torch.stack([part, part + shift], 2).flatten(1, 2) for part in (x, centroids))
     kernel.check(x.to(dtype), centroids.to(dtype))
 
 
@@ -214,7 +229,9 @@ def moving_centroids(centroids, steps):
     """In place: mostly small moves, then a jump, a copy, a NaN and its end."""
     yield
     for step in range(steps):
-        centroids += (0.2 * centroids.std() / (1 + step) * gaussian(*centroids.shape, seed=step)).to(centroids)
+        centroids += (0.2 * centroids.double().std().item() / (1 + step) * gaussian(*centroids.shape, seed=step)).to(
+            centroids
+        )
         yield
     first = centroids[:, 0].clone()
     for value in (centroids[:, -1] * 0.99, centroids[:, 3], centroids[:, 3] * 1.01, torch.nan, first, first):
@@ -268,6 +285,22 @@ def test_a_lead_does_not_outlast_centroids_that_close_in_from_both_sides(kernel_
         centroids[0, :, 0] -= 0.07
 
 
+@pytest.mark.gpu
+def test_the_caller_s_graph_can_run_beside_calls_on_its_own_stream():
+    x, centroids = (gaussian(1, n, 40, seed=n).float().cuda() for n in (200_000, 9))
+    expected, graph, stream = nearest(x, centroids), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    FewCentroids(Points(x), centroids).run()
+    with torch.cuda.graph(graph, stream=stream):
+        replayed = FewCentroids(Points(x), centroids).run()
+    for _ in range(5):
+        replayed.fill_(-7)
+        graph.replay()
+        with torch.cuda.stream(stream):
+            called = FewCentroids(Points(x), centroids).run()
+        torch.cuda.synchronize()
+        assert torch.equal(replayed.cpu(), expected) and torch.equal(called.cpu(), expected)
+
+
 @pytest.mark.parametrize(
     ("card", "k", "d", "expected"),
     [
@@ -278,6 +311,8 @@ def test_a_lead_does_not_outlast_centroids_that_close_in_from_both_sides(kernel_
         ("sm_90", 80, 384, FewCentroids),
         ("sm_90", 257, 40, Assigner),
         ("sm_90", 10, 513, Assigner),
+        ("sm_90", 200, 256, Assigner),
+        ("sm_90", 20, 8, FewDimensions),
     ],
 )
 def test_the_choice_of_kernel(kernel_device, monkeypatch, card, k, d, expected):

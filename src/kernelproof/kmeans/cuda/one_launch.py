@@ -12,7 +12,7 @@ from kernelproof.kmeans.cuda import addressing, rank_programs
 from kernelproof.kmeans.inputs.points import Points
 
 MAX_CENTROIDS, MAX_DIMENSIONS = 256, 512  # of few_centroids.cu: a bit for each in a lane, and a tile in registers
-# Bounds cost 20 bytes per row and a few microseconds, which must stay below a twentieth of reading the points.
+# Bounds cost 12 bytes per row and a few microseconds, which must stay below a twentieth of reading the points.
 LEAST_PRUNED_ROW_BYTES, LEAST_PRUNED_BYTES = 512, 2**29
 _KERNELS = rank_programs.KERNELS / "one_launch"
 
@@ -94,10 +94,10 @@ class Layout(NamedTuple):
     slices: int
     row_tiles: int  # of 16 points, that a warp takes at a time
     warps: int
-    group: int = 32  # centroids
-    resident_blocks: int = 1
-    prefetch: int = 1
-    step_weight: int = 12
+    group: int  # centroids that it ranks at a time
+    prefetched_tiles: int
+    load_hint: int = 4
+    pack_unroll: int = 4
 
     @property
     def padded_d(self) -> int:
@@ -109,8 +109,8 @@ class Layout(NamedTuple):
 
     @property
     def static_shared_bytes(self) -> int:
-        """At most: the candidates, the map's shifts, each centroid's hash and drift, and a few words."""
-        return 32 * 16 * self.row_tiles * self.warps + 8 * self.padded_d + 8 * MAX_CENTROIDS + 512
+        """At most: each warp's candidates and lists, the shifts, each centroid's hash and drift, and a few words."""
+        return (36 * 16 * self.row_tiles + 384) * self.warps + 8 * self.padded_d + 8 * MAX_CENTROIDS + 512
 
     def padded_k(self, k: int) -> int:
         return ceil_div(k, self.group) * self.group
@@ -123,7 +123,14 @@ def layout_for(d: int, dtype: torch.dtype) -> Layout:
     row_tiles = 2 if slices <= 4 else 1
     registers = 8 * slices * row_tiles
     warps = 16 if registers <= 32 else 12 if registers <= 96 else 8
-    return Layout(2 if d <= 8 else 4 if d <= 16 else 8, slices, row_tiles, warps, 64 if d <= 16 else 32)
+    part, group = 2 if d <= 8 else 4 if d <= 16 else 8, 64 if d <= 16 else 32
+    return Layout(part, slices, row_tiles, warps, group, 2 if row_tiles * d * dtype.itemsize <= 512 else 1)
+
+
+@cache
+def _tickets(stream: streams.Stream) -> torch.Tensor:
+    """A counter that each launch leaves at zero, so all of a stream's can share it."""
+    return stream.empty(1, torch.int32).zero_()
 
 
 class FewCentroids(OneLaunch):
@@ -141,19 +148,21 @@ class FewCentroids(OneLaunch):
         vector = math.gcd(16 // size, d, centroids.data_ptr() // size)
         self._program = self._compiled_for(self._operands, layout, vector, stream.capability < (8, 0), prune)
         self._in_float = stream.empty(batch * layout.padded_k(k) * layout.padded_d, torch.float32)
-        problem_tiles = ceil_div(self.labels.shape[1], 16 * layout.row_tiles)
-        tiles = batch * problem_tiles
-        span = ceil_div(tiles, stream.multiprocessors * layout.resident_blocks)
-        span = max(span, min(layout.warps, problem_tiles))
-        self._grid = ceil_div(tiles, span), 32 * layout.warps
         self._shared_bytes = layout.padded_k(k) * layout.centroid_bytes
-        self._prune, for_pruning = prune, (0, 0, 0)
+        problem_chunks = ceil_div(self.labels.shape[1], 32 if prune else 16 * layout.row_tiles)
+        chunks = batch * problem_chunks
+        span = max(ceil_div(chunks, stream.multiprocessors), min(layout.warps, problem_chunks))
+        self._grid = ceil_div(chunks, span), 32 * layout.warps
+        with stream.selected():  # the caller's graph may be replayed on any stream, so it gets a counter of its own
+            self._tickets = stream.empty(1, torch.int32).zero_() if stream.is_capturing() else _tickets(stream)
+        self._prune, for_pruning = prune, (0, 0)
         if prune:
             self._previous = stream.empty(centroids.numel(), centroids.dtype)
             self._leads = stream.empty(self.labels.numel(), torch.float32)
-            for_pruning = self._previous.data_ptr(), self._leads.data_ptr(), self.spare[0].data_ptr()
+            for_pruning = self._previous.data_ptr(), self._leads.data_ptr()
             self.forget()
-        self._arguments += self._in_float.data_ptr(), tiles, span, *for_pruning
+        tickets = self._tickets.data_ptr() if batch == 1 else 0
+        self._arguments += self._in_float.data_ptr(), chunks, span, tickets, *for_pruning
 
     def forget(self) -> None:
         if self._prune:
@@ -184,11 +193,10 @@ class FewCentroids(OneLaunch):
 
 def choose(points: Points, centroids: torch.Tensor, prune: bool = False) -> OneLaunch | None:
     """None where the general kernels are quicker."""
-    _, k, d = centroids.shape
-    if d <= 4:
+    values, (_, k, d) = points.values, centroids.shape
+    if d <= 4 or (d <= 8 and k * d <= 320):
         return FewDimensions(points, centroids)
     if k * d > 2**15 or not FewCentroids.fits(points, centroids):
         return None
-    values = points.values
     pays = d * values.element_size() >= LEAST_PRUNED_ROW_BYTES and values.nbytes >= LEAST_PRUNED_BYTES
     return FewCentroids(points, centroids, prune and pays)

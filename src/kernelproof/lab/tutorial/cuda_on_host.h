@@ -212,6 +212,9 @@ template <class T> T __ldcg(const T* address) { return *address; }
 template <class T> T __ldcs(const T* address) { return *address; }
 template <class T> void __stcs(T* address, T value) { *address = value; }
 template <class T, class V> T atomicAdd(T* target, V value) { return std::exchange(*target, *target + value); }
+inline unsigned atomicInc(unsigned* target, unsigned last) {
+  return std::exchange(*target, *target < last ? *target + 1 : 0);
+}
 template <class T> T atomicOr(T* target, T value) { return std::exchange(*target, *target | value); }
 template <class T> T atomicMin(T* target, T value) { return std::exchange(*target, min(*target, value)); }
 template <class T> T atomicMax(T* target, T value) { return std::exchange(*target, max(*target, value)); }

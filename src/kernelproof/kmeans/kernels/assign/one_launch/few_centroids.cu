@@ -1,32 +1,64 @@
 // The whole assignment for up to 256 centroids, which stay in shared memory while the points stream past.
 //
-// Grid: persistent. The batch's tiles of ROWS points are cut into equal spans, one for each block. A block prepares the
-// centroids of each problem in its span, and its warps then take tiles in turn, with no barrier between them.
+// Grid: persistent, with a block for each SM. A block prepares the centroids, and its warps then take CHUNK rows at a
+// time, with no barrier between them. A lone problem's chunks are handed out by a counter, because SMs get unequal
+// shares of the memory's bandwidth. A batch's are cut into equal spans, so that a block prepares few problems.
 // A warp loads a whole tile at once as the A operand of mma.sync, and ranks it against GROUP centroids at a time.
-// With PRUNE, a block first lists the rows of its span whose label could change, and its tiles come from that list.
-// Shared memory: the packed centroids, and each warp's candidates.
-#include "../../../../gpu/include/mma.cuh"
+// With PRUNE, it queues the rows of its chunks whose label could change, and takes its tiles from that queue.
+// Shared memory: the packed centroids, and each warp's candidates, crowd and queue.
 #include "leads.cuh"
 #include "open_rows.cuh"
+
+constexpr int CHUNK = PRUNE ? 32 : ROWS;
 
 struct Shared {
   ResidentCentroids centroids;
   CentroidSet candidates[WARPS][ROWS];
-  Pruner pruner;
+  u8 crowd_lists[WARPS][MAX_CENTROIDS];
+  Drifts drifts;
+  u32 queues[PRUNE ? WARPS : 1][ROWS + CHUNK];
 };
 static_assert(sizeof(Shared) <= STATIC_SHARED_BYTES && sizeof(EightCentroids) == 8 * CENTROID_BYTES);
 
 using Fragments = u32[SLICES][ROW_TILES][STEPS][4];
 
-// Asks L2 for a tile that is wanted soon.
-__device__ inline void prefetch(const Problem& problem, u32 first_row) {
+// Asks L2 for every `step`-th line, from the one numbered `first`.
+template <class T>
+__device__ inline void prefetch(const T* array, u32 size, u32 first, u32 step) {
 #ifdef __CUDA_ARCH__
-  constexpr int LINE = 128 / sizeof(Stored);
-  const Stored* row = problem.values + min(first_row + threadIdx.x % ROWS, problem.n - 1) * problem.row_stride;
-#pragma unroll
-  for (int dim = threadIdx.x % 32 / ROWS * LINE; dim < DIMS; dim += 32 / ROWS * LINE)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(row + dim));
+#pragma unroll 1
+  for (u32 line = first; line * (128 / sizeof(T)) < size; line += step)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(array + line * (128 / sizeof(T))));
 #endif
+}
+
+// Where one load takes a lane's whole part, nothing reads its line again soon. It then passes L1 by.
+__device__ inline Run stream_run(const RowReader& reader, int slice) {
+#ifdef __CUDA_ARCH__
+  if (LOAD_HINT && sizeof(Run) == 16 && VECTOR == RUN && PART == RUN && (slice + 1) * SLICE <= DIMS) {
+    Run run;
+    u32* words = run.stored_pairs;
+#define LOAD_AS(HINT) asm("ld.global" HINT ".v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(computed_once(reader.row + first_in_slice(0)) + slice * SLICE))
+    if (LOAD_HINT == 2) LOAD_AS(".cs.L2::128B");
+    else if (LOAD_HINT == 5) LOAD_AS(".nc.L1::no_allocate");
+    else LOAD_AS(".nc.L1::no_allocate.L2::128B");
+    return run;
+  }
+#endif
+  return load_run(reader, first_in_slice(slice), (slice + 1) * SLICE > DIMS);
+}
+
+// Adds up a quad's sums, so that each lane gets one. Of two, lanes 0 and 1 get the first.
+__device__ inline float scatter_sums(float (&sums)[LANE_ROWS]) {
+#pragma unroll
+  for (int step = 2, half = LANE_ROWS / 2; step; step /= 2, half /= 2) {
+    const bool upper = threadIdx.x & step;
+    if (!half) sums[0] += __shfl_xor_sync(ALL_LANES, sums[0], step);
+#pragma unroll
+    for (int i = 0; i < half; ++i)
+      sums[i] = (upper ? sums[half + i] : sums[i]) + __shfl_xor_sync(ALL_LANES, upper ? sums[i] : sums[half + i], step);
+  }
+  return sums[0];
 }
 
 // A warp's tile as it is stored. All of its loads are issued before any is waited for.
@@ -41,8 +73,7 @@ struct StoredPoints {
 #pragma unroll
     for (int slice = 0; slice < SLICES; ++slice)
 #pragma unroll
-      for (int r = 0; r < LANE_ROWS; ++r)
-        runs[slice][r] = load_run(readers[r], first_in_slice(slice), (slice + 1) * SLICE > DIMS);
+      for (int r = 0; r < LANE_ROWS; ++r) runs[slice][r] = stream_run(readers[r], slice);
   }
 
   // `zero` is unknown to ptxas, which would otherwise gather a fragment's registers from two loads anew for every MMA.
@@ -66,10 +97,9 @@ struct StoredPoints {
 #pragma unroll
     for (int r = 0; r < LANE_ROWS; ++r)
       lengths[r] = readers[r].length_squared, roundings[r] = readers[r].rounding_squared;
-    scatter_sums(lengths);
-    length_squared = lengths[0];
-    if (!AS_STORED) scatter_sums(roundings);
-    const float margin = error_bound<false>(lengths[0], roundings[0], centroids.bounds, centroids.map.scale).margin;
+    length_squared = scatter_sums(lengths);
+    const float rounding = AS_STORED ? 0 : scatter_sums(roundings);
+    const float margin = error_bound<false>(length_squared, rounding, centroids.bounds, centroids.map.scale).margin;
 #pragma unroll
     for (int r = 0; r < LANE_ROWS; ++r)
       margins[r] = __shfl_sync(ALL_LANES, margin, threadIdx.x & 28 | 4 * r / LANE_ROWS);
@@ -102,7 +132,7 @@ __device__ inline void rank_group(Candidates (&found)[LANE_ROWS], const Fragment
     float own[GROUP / 4];
 #pragma unroll
     for (int i = 0; i < GROUP / 4; ++i) own[i] = scores[r / 2][i / 2][r % 2 * 2 + i % 2];
-    found[r].add(own, [&](float least) { return least + margins[r]; });
+    found[r].add(own, margins[r]);
   }
 }
 
@@ -129,7 +159,6 @@ __device__ inline void rank_tile(CentroidSet* candidates, const Problem& problem
   constexpr bool HALVES = STORED_AS_HALVES && !COSINE;
   if (HALVES && centroids.map.identity) stored.convert<HALVES>(points, margins, centroids, problem.n >> 31);
   else stored.convert<false>(points, margins, centroids);
-  if (PREFETCH > 1 && !PRUNE) prefetch(problem, first_row + WARPS * ROWS);
   Candidates found[LANE_ROWS];
 #pragma unroll 1
   for (int group = (problem.k - 1) / GROUP; group >= 0; --group)
@@ -151,35 +180,62 @@ __device__ inline void rank_tile(CentroidSet* candidates, const Problem& problem
   if (__ballot_sync(ALL_LANES, unbounded)) open_unbounded(candidates, problem, first_row, unbounded, usable);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    assign_few_centroids(const Stored* values, i64 batch_stride, i64 row_stride, const double* inverse_norms,
-                         const Centroid* centroids, int* labels, i64 n, i64 k, float* in_float, i64 tiles, i64 span,
-                         const Centroid* previous, float* leads, u32* lists) {
-  __shared__ Shared shared;
+__device__ inline void assign_tile(Shared& shared, const Problem& problem, const float* in_float, u32 first_row) {
   CentroidSet* candidates = shared.candidates[threadIdx.x / 32];
-  const u32 problem_tiles = (u32(n) + ROWS - 1) / ROWS, padded_k = (u32(k) + GROUP - 1) / GROUP * GROUP;
-  u32 index = blockIdx.x * span / problem_tiles, first = blockIdx.x * span % problem_tiles;
-  for (u32 left = min(span, tiles - blockIdx.x * span); left; ++index, first = 0) {
-    Problem problem(values, batch_stride, row_stride, inverse_norms, centroids, labels, n, k, index);
-    float* const own_in_float = in_float + u64(index) * padded_k * PADDED_DIMS;
-    u32 end = min(first + left, problem_tiles);
-    left -= end - first;
-    if (PREFETCH && !PRUNE) prefetch(problem, (first + threadIdx.x / 32) * ROWS);
-    shared.centroids.prepare(problem, own_in_float);
-    if constexpr (PRUNE) {
-      u32* const list = lists + index * n + first * ROWS;
-      problem.leads = leads + index * n, problem.list = list;
-      problem.n = shared.pruner.list_rows(problem, previous + index * k * DIMS, shared.centroids.map.scale, list,
-                                          first * ROWS, min(end * ROWS, problem.n));
-      first = 0, end = (problem.n + ROWS - 1) / ROWS;
-    }
+  rank_tile(candidates, problem, shared.centroids, first_row);
+  __syncwarp();
+  decide({problem, shared.centroids.map, in_float, candidates, first_row}, shared.crowd_lists[threadIdx.x / 32]);
+  __syncwarp();
+}
+
+// The warps take the chunks `first` to `end`, in turn or by `tickets`. One is drawn for each chunk, so that the counter
+// wraps to zero again.
+__device__ inline void assign_chunks(Shared& shared, const Problem& problem, const float* in_float, u32 first, u32 end,
+                                     u32* tickets) {
+  u32* queue = shared.queues[PRUNE ? threadIdx.x / 32 : 0];
 #pragma unroll 1
-    for (u32 tile = first + threadIdx.x / 32; tile < end; tile += WARPS) {
-      rank_tile(candidates, problem, shared.centroids, tile * ROWS);
-      __syncwarp();
-      OpenRows{problem, shared.centroids.map, own_in_float, candidates, tile * ROWS}.decide();
-      __syncwarp();
+  for (u32 chunk = first + threadIdx.x / 32, queued = 0; chunk < end;) {
+    const u32 ticket = tickets && threadIdx.x % 32 == 0 ? atomicInc(tickets, end - 1) : 0;
+    if constexpr (PRUNE) queued += shared.drifts.queue_rows(problem, chunk * CHUNK, queue + queued);
+    else assign_tile(shared, problem, in_float, chunk * CHUNK);
+    chunk = tickets ? gridDim.x * WARPS + __shfl_sync(ALL_LANES, ticket, 0) : chunk + WARPS;
+#pragma unroll 1
+    while (PRUNE && queued >= (chunk < end ? ROWS : 1)) {
+      Problem part = problem;
+      part.n = min(queued, u32(ROWS)), queued -= part.n, part.list = queue + queued;
+      assign_tile(shared, part, in_float, 0);
     }
+  }
+}
+
+// `tickets` is null for a batch. `previous` has the centroids of the last run.
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    assign_few_centroids(const Stored* values, i64 batch_stride, i64 row_stride, const double* inverse_norms,
+                         const Centroid* centroids, int* labels, i64 n, i64 k, float* in_float, i64 chunks, i64 span,
+                         u32* tickets, const Centroid* previous, float* leads) {
+  __shared__ Shared shared;
+  const u32 problem_chunks = (u32(n) + CHUNK - 1) / CHUNK, padded_k = (u32(k) + GROUP - 1) / GROUP * GROUP;
+  const i64 start = blockIdx.x * (tickets ? WARPS : span);
+  u32 index = start / problem_chunks, first = start % problem_chunks;
+  for (u32 left = min(tickets ? chunks : span, chunks - start); left; ++index, first = 0) {
+    Problem problem(values, batch_stride, row_stride, inverse_norms, centroids, labels, n, k, index);
+    problem.leads = leads + index * n;
+    const u32 end = min(first + left, problem_chunks);
+    left -= end - first;
+
+    // The centroids come first, or their loads would wait behind the points that arrive while they are prepared.
+    prefetch(problem.centroids, problem.k * DIMS, threadIdx.x, THREADS);
+    if (PRUNE) prefetch(previous + index * k * DIMS, problem.k * DIMS, threadIdx.x, THREADS);
+#pragma unroll 1
+    for (u32 turn = 0; turn < PREFETCHED_TILES; ++turn) {
+      const u32 chunk = first + threadIdx.x / 32 + turn * WARPS * (tickets ? gridDim.x : 1);
+      const u32 row = min(chunk * CHUNK + threadIdx.x % ROWS, problem.n - 1);
+      prefetch(problem.values + row * row_stride, DIMS, threadIdx.x % 32 / ROWS, 32 / ROWS);
+    }
+    float* const own_in_float = in_float + u64(index) * padded_k * PADDED_DIMS;
+    shared.centroids.prepare(problem, own_in_float);
+    if (PRUNE) shared.drifts.measure(problem, previous + index * k * DIMS, shared.centroids.map.scale);
+    assign_chunks(shared, problem, own_in_float, first, end, tickets);
     __syncthreads();
   }
 }

@@ -10,28 +10,38 @@ __device__ inline float lead_of(const Distances& distances, float best, float se
 }
 
 // In shared memory.
-struct Pruner {
-  float drifts[MAX_CENTROIDS];
-  u32 largest_drift, listed;
+struct Drifts {
+  float of[MAX_CENTROIDS];
+  u32 largest;  // a float's bits
 
-  // For the whole block. Lists those of the rows `first` to `end` that have no lead left, and returns their number.
-  __device__ u32 list_rows(const Problem& problem, const Centroid* previous, Work scale, u32* list, u32 first, u32 end) {
-    if (threadIdx.x == 0) largest_drift = listed = 0;
+  // For the whole block.
+  __device__ void measure(const Problem& problem, const Centroid* previous, Work scale) {
+    if (threadIdx.x == 0) largest = 0;
     __syncthreads();
     for (u32 eight = threadIdx.x / 32 * 8; eight < problem.k; eight += THREADS / 4)
-      measure_drift(problem, previous, scale, min(eight + threadIdx.x % 32 / 4, problem.k - 1));
+      measure_one(problem, previous, scale, min(eight + threadIdx.x % 32 / 4, problem.k - 1));
     __syncthreads();
-    for (u32 start = first + threadIdx.x / 32 * 32 * ITEMS; start < end; start += THREADS * ITEMS)
-      list_some(problem, list, start + threadIdx.x % 32, end);
-    __syncthreads();
-    return listed;
+  }
+
+  // For a warp. Shortens the leads of 32 rows, queues those that have none left, and returns their number.
+  __device__ u32 queue_rows(const Problem& problem, u32 first_row, u32* queue) const {
+    const u32 lane = threadIdx.x % 32, row = first_row + lane;
+    bool open = false;
+    if (row < problem.n) {
+      const float loss = of[min(u32(problem.labels[row]), problem.k - 1)] + __uint_as_float(largest);
+      const float lead = (problem.leads[row] - loss) * (1 - 0x1p-22f);
+      open = !(lead > 0);
+      if (!open) problem.leads[row] = lead;
+    }
+    const u32 open_lanes = __ballot_sync(ALL_LANES, open);
+    if (open) queue[__popc(open_lanes & low_bits(lane))] = row;
+    __syncwarp();
+    return __popc(open_lanes);
   }
 
  private:
-  static constexpr int ITEMS = 8;
-
   // Rounded up, with room for underflow. Infinite if the centroid is or was not finite.
-  __device__ void measure_drift(const Problem& problem, const Centroid* previous, Work scale, u32 index) {
+  __device__ void measure_one(const Problem& problem, const Centroid* previous, Work scale, u32 index) {
     float square = 0;
 #pragma unroll 4
     for (int slice = 0; slice < SLICES; ++slice) {
@@ -45,31 +55,7 @@ struct Pruner {
       }
     }
     const float drift = float((1.001f * sqrtf(row_sum(square)) + 0x1p-55f) / scale) + 0x1p-100f;
-    drifts[index] = drift < INFINITE ? drift : INFINITE;
-    if (threadIdx.x % 4 == 0) atomicMax(&largest_drift, __float_as_uint(drift < INFINITE ? drift : INFINITE));
-  }
-
-  // A warp's rows stay together and in order, so that a tile is contiguous where nothing is skipped.
-  __device__ void list_some(const Problem& problem, u32* list, u32 first, u32 end) {
-    float leads[ITEMS];
-    u32 labels[ITEMS], open[ITEMS], count = 0;
-#pragma unroll
-    for (int i = 0; i < ITEMS; ++i) {
-      const u32 row = min(first + 32 * i, end - 1);
-      leads[i] = problem.leads[row], labels[i] = problem.labels[row];
-    }
-#pragma unroll
-    for (int i = 0; i < ITEMS; ++i) {
-      const float loss = drifts[min(labels[i], problem.k - 1)] + __uint_as_float(largest_drift);
-      const float lead = (leads[i] - loss) * (1 - 0x1p-22f);
-      if (first + 32 * i < end && lead > 0) problem.leads[first + 32 * i] = lead;
-      open[i] = __ballot_sync(ALL_LANES, first + 32 * i < end && !(lead > 0));
-      count += __popc(open[i]);
-    }
-    const u32 lane = threadIdx.x % 32;
-    u32 place = __shfl_sync(ALL_LANES, lane ? 0 : atomicAdd(&listed, count), 0);
-#pragma unroll
-    for (int i = 0; i < ITEMS; place += __popc(open[i++]))
-      if (open[i] >> lane & 1) list[place + __popc(open[i] & low_bits(lane))] = first + 32 * i;
+    of[index] = drift < INFINITE ? drift : INFINITE;
+    if (threadIdx.x % 4 == 0) atomicMax(&largest, __float_as_uint(drift < INFINITE ? drift : INFINITE));
   }
 };

@@ -12,7 +12,7 @@ struct Problem {
   int* labels;
   u32 n, k;
   float* leads = nullptr;     // with PRUNE
-  const u32* list = nullptr;  // with PRUNE, the n rows that the block ranks
+  const u32* list = nullptr;  // with PRUNE, the n rows that a warp ranks
 
   __device__ Problem(const Stored* values, i64 batch_stride, i64 row_stride, const double* inverse_norms,
                      const Centroid* centroids, int* labels, i64 n, i64 k, i64 index)

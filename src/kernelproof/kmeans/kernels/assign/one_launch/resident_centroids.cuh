@@ -8,8 +8,7 @@
 constexpr int MAX_CENTROIDS = 256, PADDED_DIMS = 4 * PART * SLICES, THREADS = 32 * WARPS;
 
 using Map = AffineMap<PADDED_DIMS>;
-using Floats = Vector<float, PART < 4 ? PART : 4>;
-constexpr int PART_LOADS = PART * sizeof(float) / sizeof(Floats);
+using Part = Vector<float, PART>;
 
 // Eight dimensions fill half of an MMA. The other half then adds what rounding took from the centroids.
 constexpr bool SPLIT = PART == 2;
@@ -26,24 +25,12 @@ struct alignas(16) CentroidSet {
   u32 words[8];
 
   __device__ static int member(int word, int bit) { return word % 2 * 128 + bit / 2 * 8 + word / 2 * 2 + bit % 2; }
-  __device__ void insert(u32 index) {
-    atomicOr(&words[index % 8 / 2 * 2 + index / 128], 1u << (index % 128 / 8 * 2 + index % 2));
-  }
+  __device__ static int word_of(u32 index) { return index % 8 / 2 * 2 + index / 128; }
+  __device__ static u32 bit_of(u32 index) { return 1u << (index % 128 / 8 * 2 + index % 2); }
+  __device__ bool has(u32 index) const { return words[word_of(index)] & bit_of(index); }
+  __device__ void insert(u32 index) { atomicOr(&words[word_of(index)], bit_of(index)); }
   __device__ u64& of_lane() { return ((u64*)words)[threadIdx.x % 4]; }
 };
-
-// Adds up a quad's sums, so that each lane gets a quarter of them. Of two, lanes 0 and 1 get the first.
-template <int COUNT>
-__device__ inline void scatter_sums(float (&sums)[COUNT]) {
-#pragma unroll
-  for (int step = 2, half = COUNT / 2; step; step /= 2, half /= 2) {
-    const bool upper = threadIdx.x & step;
-    if (!half) sums[0] += __shfl_xor_sync(ALL_LANES, sums[0], step);
-#pragma unroll
-    for (int i = 0; i < half; ++i)
-      sums[i] = (upper ? sums[half + i] : sums[i]) + __shfl_xor_sync(ALL_LANES, upper ? sums[i] : sums[half + i], step);
-  }
-}
 
 __device__ inline int first_in_slice(int slice) { return (4 * slice + threadIdx.x % 4) * PART; }
 
@@ -88,19 +75,20 @@ struct ResidentCentroids {
     double square = 0;  // float32 would lose more in a long sum than the error bound allows for
     float rounding = 0, largest = 0;
     u32 hash = 0, not_finite = !real;
-#pragma unroll 4
+    constexpr int UNROLL = PACK_UNROLL;
+#pragma unroll UNROLL
     for (int slice = 0; slice < SLICES; ++slice) {
       const int first = first_in_slice(slice);
       Centroid part[PART];
       load_part<CENTROID_VECTOR>(part, problem.centroid(real ? index : 0), first);
       float mapped[PART], part_square = 0;
-      Floats direct[PART_LOADS];
+      Part direct;
       Pairs negated;
 #pragma unroll
       for (int i = 0; i < PART; ++i) {
         not_finite |= !is_finite(to_wide(part[i]));
         hash = ((hash ^ hash >> 15) + u32(bits_of(part[i]) ^ bits_of(part[i]) >> 32) + first) * 0x9E3779B1;
-        direct[i / 4].at[i % 4] = real ? centroid_in_float(map, part[i], first + i) : INFINITE;
+        direct.at[i] = real ? centroid_in_float(map, part[i], first + i) : INFINITE;
         const float value = map.of_centroid(part[i], first + i);
         largest = fmaxf(largest, fabsf(value));
         mapped[i] = fabsf(value) <= 65504 ? value : 0;
@@ -116,8 +104,7 @@ struct ResidentCentroids {
       for (float lost : mapped) rounding += lost * lost;
       square += part_square;
       packed()[index / 8].negated[slice][threadIdx.x % 32] = negated;
-#pragma unroll
-      for (int i = 0; i < PART_LOADS; ++i) ((Floats*)(in_float + index * PADDED_DIMS + first))[i] = direct[i];
+      *(Part*)(in_float + index * PADDED_DIMS + first) = direct;
     }
     const bool usable = !across<4>(not_finite, Sum()), fits = !across<4>(u32(largest > 65504), Sum());
     const float total = across<4>(square, Sum()), norm = usable && fits ? total : INFINITE;
