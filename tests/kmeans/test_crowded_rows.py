@@ -9,6 +9,7 @@ from kmeans_paths import act_as
 from marks import thorough
 
 from kernelproof.gpu import streams
+from kernelproof.kmeans import assign
 from kernelproof.kmeans.cuda.assignment import Assigner
 from kernelproof.kmeans.inputs.points import Points
 from kernelproof.kmeans.kernels.assign import layout
@@ -148,3 +149,14 @@ def test_twins_are_found_among_sparse_binary_centroids(kernel_device):
     assigner = Assigner(Points(centroids[:, :300]), centroids, True)
     assert assigner.run().tolist() == [list(range(300))]
     assert assigner.pending_share() < 0.3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("d", [7, 24, 96, 160, 224, 256, 288, 384, 520, 768, 1100])
+def test_islands_at_every_number_of_slices(d):
+    """The host build cannot show how NVRTC unrolls the loops over them."""
+    x = islands(20_000, d, 100, count=2).to("cuda", torch.float16 if d % 64 else torch.float32)
+    for k in (60, 700):
+        centroids = x[:, :k].float()
+        expected = torch.cdist(x.double(), centroids.double(), compute_mode="donot_use_mm_for_euclid_dist").argmin(2)
+        assert torch.equal(assign(x, centroids).long(), expected)
