@@ -123,6 +123,19 @@ __device__ inline void score_tile(Shared& shared, Pipeline<STAGES>::State& state
   shared.pipeline.consumer_release(previous_stage);
 }
 
+template <bool WITH_SECOND>
+__device__ inline void rank_tiles(Shared& shared, Pipeline<STAGES>::State& state, const RowTile& tile,
+                                  const AFragments& fragments, const u8* overflow, RunningArgmin (&argmins)[2]) {
+#pragma unroll 1
+  for (u32 group = 0, bit = 1; group < 2 * tile.tiles(); group += 2) {
+    float sums[64];
+    score_tile(shared, state, fragments, overflow, argmins, sums);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) argmins[half].update<WITH_SECOND>(sums, half, group, bit);
+    bit = bit << 2 == SEVERAL_GROUPS ? 1 : bit << 2;
+  }
+}
+
 __device__ inline void consume(const Params& params, Shared& shared) {
   u8* overflow = shared.points(__shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0));
   Pipeline<STAGES>::State state;
@@ -136,14 +149,10 @@ __device__ inline void consume(const Params& params, Shared& shared) {
     AFragments fragments;
     RunningArgmin argmins[2];
     const float length_squared = load_points(params, tile.problem, rows, fragments, overflow, argmins);
-#pragma unroll 1
-    for (u32 group = 0, bit = 1; group < 2 * tile.tiles(); group += 2) {
-      float sums[64];
-      score_tile(shared, state, fragments, overflow, argmins, sums);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) argmins[half].update(sums, half, group, bit);
-      bit = bit << 2 == SEVERAL_GROUPS ? 1 : bit << 2;
-    }
+    // Where rows are narrow the minima take as long as the products, so the second best is not kept for nothing.
+    if (PRUNE && (SLICES > 4 || tile.wants_bounds()))
+      rank_tiles<true>(shared, state, tile, fragments, overflow, argmins);
+    else rank_tiles<false>(shared, state, tile, fragments, overflow, argmins);
     Ranked ranked = argmins[0].ranked(tile.wants_bounds());
     if (const Ranked other = argmins[1].ranked(tile.wants_bounds()); threadIdx.x % 2) ranked = other;
     store_result(params, tile, stored_row, ranked, threadIdx.x % 2 ? argmins[1].margin : argmins[0].margin,

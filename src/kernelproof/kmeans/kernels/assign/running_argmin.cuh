@@ -21,6 +21,7 @@ struct RunningArgmin : ErrorBound {
   }
 
   // A tile is two groups: `group`, whose bit is `bit`, and the next. This row's scores are in `half` of the sums.
+  template <bool WITH_SECOND>
   __device__ void update(const float (&sums)[64], int half, u32 group, u32 bit) {
     const auto score = [&](int g, int t) { return __float_as_int(sums[32 * g + 4 * (t / 2) + 2 * half + t % 2]); };
 #pragma unroll
@@ -33,7 +34,7 @@ struct RunningArgmin : ErrorBound {
       const float behind = __uint_as_float(group_least) - __uint_as_float(best);
       if (behind <= margin) close_groups |= bit << g | SEVERAL_GROUPS;
       if (behind < -margin) close_groups = bit << g;
-      if (PRUNE) second = min(second, max(best, group_least));
+      if (WITH_SECOND) second = min(second, max(best, group_least));
       if (group_least < best) best_group = group + g;
       best = min(best, group_least);
     }
