@@ -47,7 +47,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
 
     def __sklearn_clone__(self) -> Self:
         alone = object.__new__(type(self))
-        vars(alone).update(vars(self), **{_LIVE: None})
+        alone.__dict__.update(vars(self), **{_LIVE: None})
         twin = BaseEstimator.__sklearn_clone__(alone)
         setattr(twin, _LIVE, getattr(self, _LIVE))
         return twin
@@ -71,7 +71,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
 
     def _remember_features(self, columns: list[str], count: int) -> None:
         self.n_features_in_ = count
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if columns:
             self.feature_names_in_ = np.array(columns, dtype=object)
 

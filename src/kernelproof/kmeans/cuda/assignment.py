@@ -132,7 +132,7 @@ def _cuda_kernel(problem: Problem, stream: streams.Stream) -> rank_programs.Kern
 @cache
 def _programs(problem: Problem, centroid_dtype: torch.dtype, turing: bool) -> Programs:
     constants = rank_programs.assignment_constants(problem, centroid_dtype) | {"BLOCK_THREADS": THREADS}
-    own = {
+    own: dict[str, dict[str, int | str]] = {
         "prepare.cu": {},
         "prune.cu": {"SLACK_PER_DRIFT": f"{SLACK_PER_DRIFT}f", "LONGEST_PREFIX": LONGEST_PREFIX},
         "crowds.cu": {"TURING": int(turing), "LEAST_CROWD_PAIRINGS": LEAST_CROWD_PAIRINGS},

@@ -131,8 +131,8 @@ class InMemoryDataset(Dataset):
         self.weights, self.points = weights, replace(self.points, weights=weights)
 
     def problems(self, span: slice) -> Dataset:
-        per_row = (None if part is None else part[span] for part in (self.weights, self.points.inverse_norms))
-        return InMemoryDataset(Points(self.points.values[span], *per_row))
+        weights, norms = (None if part is None else part[span] for part in (self.weights, self.points.inverse_norms))
+        return InMemoryDataset(Points(self.points.values[span], weights, norms))
 
     def subset(self, rows: torch.Tensor) -> Dataset:
         inverse_norms = None if self.points.inverse_norms is None else self.gather(self.points.inverse_norms, rows)

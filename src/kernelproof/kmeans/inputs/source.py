@@ -104,7 +104,8 @@ class ArraySource(Source):
         array = np.asarray(x) if in_parts else as_points(x)
         check_shape(array.shape)
         self._array = array if array.ndim == 3 else array[None]
-        self.shape = tuple(self._array.shape)
+        batch, n, d = self._array.shape
+        self.shape = batch, n, d
         device = torch.device("cpu") if isinstance(array, np.ndarray) else array.device
         self.kind = ArrayKind(library_of(x), device, batched=array.ndim == 3)
 
@@ -144,7 +145,7 @@ class ArraySource(Source):
     def problems(self, span: slice) -> Self:
         part = copy.copy(self)
         part._array = self._array[span]
-        part.shape = tuple(part._array.shape)
+        part.shape = len(part._array), *self.shape[1:]
         return part
 
     def whole_allocation(self) -> torch.Tensor | None:
