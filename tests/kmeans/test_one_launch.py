@@ -51,9 +51,7 @@ class Kernel:
 )
 def kernel(request, kernel_device):
     kind, d = request.param
-    if kind is FewCentroids and not kind.fits(
-        Points(torch.empty(1, 1, d)), torch.empty(1, 150, d, device=kernel_device)
-    ):
+    if kind is FewCentroids and not kind.fits(torch.empty(1, 150, d, device=kernel_device)):
         pytest.skip("this card's shared memory is too small")
     return Kernel(kind, d, kernel_device)
 
@@ -225,66 +223,6 @@ def test_each_run_reads_the_centroids_afresh(kernel):
     assert torch.equal(assigner.run(), 8 - before)
 
 
-def moving_centroids(centroids, steps):
-    """In place: mostly small moves, then a jump, a copy, a NaN and its end."""
-    yield
-    for step in range(steps):
-        centroids += (0.2 * centroids.double().std().item() / (1 + step) * gaussian(*centroids.shape, seed=step)).to(
-            centroids
-        )
-        yield
-    first = centroids[:, 0].clone()
-    for value in (centroids[:, -1] * 0.99, centroids[:, 3], centroids[:, 3] * 1.01, torch.nan, first, first):
-        centroids[:, 0] = value
-        yield
-
-
-@pytest.mark.parametrize(
-    ("d", "dtype", "scale", "offset"),
-    [
-        (40, torch.float32, 1, 0),
-        (40, torch.float32, 1e-30, 1e-29),
-        thorough(40, torch.float32, 1e-41, 0),
-        thorough(40, torch.float64, 1e100, 0),
-        thorough(136, torch.float16, 1, 0),
-        thorough(136, torch.uint8, 20, 128),
-    ],
-)
-def test_pruned_runs_give_the_labels_of_unpruned_ones(kernel_device, d, dtype, scale, offset):
-    flat = gaussian(3, d, seed=9) / 2  # in few true dimensions, leads are large beside the moves
-    x, centroids = (gaussian(3, n, 3, seed=n) @ flat * scale + offset for n in (150, 7))
-    points = Points(x.to(dtype).to(kernel_device))
-    centroids = centroids.to(kernel_device, points.centre_dtype)
-    pruned = FewCentroids(points, centroids, prune=True)
-    for _ in moving_centroids(centroids, 8):
-        expected = oracles.distances(points.values, centroids).nan_to_num(torch.inf).argmin(2).int()
-        assert torch.equal(pruned.run().cpu(), expected)
-        for buffer in pruned.spare:
-            buffer.fill_(-7)
-
-
-def test_a_pruned_run_reads_no_row_that_keeps_its_lead_until_it_forgets(kernel_device):
-    x, centroids = (gaussian(1, n, 40, seed=n).float().to(kernel_device) for n in (300, 7))
-    pruned = FewCentroids(Points(x), centroids, prune=True)
-    before = pruned.run().clone()
-    x.fill_(torch.nan)
-    centroids += 1e-3
-    assert 0.8 < (pruned.run() == before).float().mean() < 1
-    pruned.forget()
-    assert pruned.run().unique().tolist() == [-1]
-
-
-def test_a_lead_does_not_outlast_centroids_that_close_in_from_both_sides(kernel_device):
-    x = torch.zeros(1, 60, 40, device=kernel_device)
-    x[0, :, 0] = torch.linspace(-1, 1, 60)
-    centroids = torch.zeros(1, 2, 40, device=kernel_device)
-    centroids[0, :, 0] = torch.tensor([-3, 3])
-    pruned = FewCentroids(Points(x), centroids, prune=True)
-    for _ in range(12):
-        assert torch.equal(pruned.run().cpu(), nearest(x, centroids))
-        centroids[0, :, 0] -= 0.07
-
-
 @pytest.mark.gpu
 def test_the_caller_s_graph_can_run_beside_calls_on_its_own_stream():
     x, centroids = (gaussian(1, n, 40, seed=n).float().cuda() for n in (200_000, 9))
@@ -302,20 +240,21 @@ def test_the_caller_s_graph_can_run_beside_calls_on_its_own_stream():
 
 
 @pytest.mark.parametrize(
-    ("card", "k", "d", "expected"),
+    ("card", "n", "k", "d", "expected"),
     [
-        ("sm_75", 5000, 2, FewDimensions),
-        ("sm_75", 256, 8, FewCentroids),
-        ("sm_75", 10, 128, FewCentroids),
-        ("sm_75", 80, 384, Assigner),
-        ("sm_90", 80, 384, FewCentroids),
-        ("sm_90", 257, 40, Assigner),
-        ("sm_90", 10, 513, Assigner),
-        ("sm_90", 200, 256, Assigner),
-        ("sm_90", 20, 8, FewDimensions),
+        ("sm_75", 2**20, 5000, 2, FewDimensions),
+        ("sm_75", 2**20, 20, 8, FewDimensions),
+        ("sm_75", 2**20, 256, 8, FewCentroids),
+        ("sm_75", 2**20, 10, 128, FewCentroids),
+        ("sm_90", 2**20, 64, 384, FewCentroids),
+        ("sm_90", 2**20, 80, 384, Assigner),
+        ("sm_90", 1000, 80, 384, FewCentroids),
+        ("sm_75", 1000, 80, 384, Assigner),
+        ("sm_90", 1000, 257, 40, Assigner),
+        ("sm_90", 1000, 10, 513, Assigner),
     ],
 )
-def test_the_choice_of_kernel(kernel_device, monkeypatch, card, k, d, expected):
+def test_the_choice_of_kernel(kernel_device, monkeypatch, card, n, k, d, expected):
     act_as(card, kernel_device, monkeypatch)
-    x, centroids = (torch.zeros(1, n, d, device=kernel_device) for n in (1, k))
-    assert type(make_assigner(Points(x), centroids, exact=True)) is expected
+    centroids = torch.zeros(1, k, d, device=kernel_device)
+    assert type(make_assigner(Points(centroids[:, :1].expand(1, n, d)), centroids, exact=True)) is expected

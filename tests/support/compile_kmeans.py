@@ -18,7 +18,7 @@ from kernelproof.kmeans.inputs.dataset import InMemoryDataset
 from kernelproof.kmeans.inputs.points import Points
 
 card = compile_only.pretend(int(sys.argv[1]))
-card.allowed_spills["assign_few_centroids"] = 192  # addresses, which wait outside the loops over centroids
+card.allowed_spills["assign_few_centroids"] = 320  # addresses, which wait outside the inner loops
 card.allowed_spills |= {"rank_crowds": 160, "rank": 32, "pack_centroids": 8}  # bookkeeping, outside the inner loops
 if card.architecture == 100:  # 256 scores a row leave tensor memory at once, after the loop of products
     card.allowed_spills["rank"] = 512
@@ -42,7 +42,8 @@ def kernels_after(batch, n, k, d, dtype, *cosine):
 
 
 for case in sys.argv[2:]:
-    kernels_after(1, 1000, 10, *case.split(","))  # few centroids have a kernel of their own
+    for few in (10, 17):  # few centroids have two programs of their own
+        kernels_after(1, 1000, few, *case.split(","))
     kernels_after(1, 1_000_000, 2000, *case.split(","))  # and only large problems are pruned
     first = kernels_after(1, 1000, 1000, *case.split(","))
     assert first[1] > 0

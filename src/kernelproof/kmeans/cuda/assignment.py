@@ -147,8 +147,8 @@ def make_assigner(
     points: Points, centroids: torch.Tensor, exact: bool, prune: bool = False
 ) -> Assigner | one_launch.OneLaunch:
     """With `prune`, a run may skip the scores that the runs before it rule out."""
-    if assigner := one_launch.choose(points, centroids, prune):
-        return assigner
+    if kind := one_launch.choose(points, centroids):
+        return kind(points, centroids)
     batch, n, d = points.values.shape
     products = batch * n * max(centroids.shape[1], layout.TILE) * max(d, layout.CHUNK)
     return Assigner(points, centroids, exact, prune and products >= LEAST_PRUNED_PRODUCTS)

@@ -12,8 +12,6 @@ from kernelproof.kmeans.cuda import addressing, rank_programs
 from kernelproof.kmeans.inputs.points import Points
 
 MAX_CENTROIDS, MAX_DIMENSIONS = 256, 512  # of few_centroids.cu: a bit for each in a lane, and a tile in registers
-# Bounds cost 12 bytes per row and a few microseconds, which must stay below a twentieth of reading the points.
-LEAST_PRUNED_ROW_BYTES, LEAST_PRUNED_BYTES = 512, 2**29
 _KERNELS = rank_programs.KERNELS / "one_launch"
 
 
@@ -57,16 +55,13 @@ class OneLaunch:
         return self._stream.empty(rows, torch.int32), self._stream.empty(rows, torch.int64)
 
     def forget(self) -> None:
-        """Call it after writing to `labels`."""
+        """No run depends on the one before."""
 
     def run(self) -> torch.Tensor:
         stream = streams.current_stream(self.labels.device)  # another one, while a graph is captured
         with stream.selected():
-            self._launch(stream)
+            stream.launch(self._program, self.name, *self._grid, *self._arguments, shared_bytes=self._shared_bytes)
         return self.labels
-
-    def _launch(self, stream: streams.Stream) -> None:
-        stream.launch(self._program, self.name, *self._grid, *self._arguments, shared_bytes=self._shared_bytes)
 
 
 class FewDimensions(OneLaunch):
@@ -95,9 +90,7 @@ class Layout(NamedTuple):
     row_tiles: int  # of 16 points, that a warp takes at a time
     warps: int
     group: int  # centroids that it ranks at a time
-    prefetched_tiles: int
-    load_hint: int = 4
-    pack_unroll: int = 4
+    stagger: int = 1
 
     @property
     def padded_d(self) -> int:
@@ -109,22 +102,21 @@ class Layout(NamedTuple):
 
     @property
     def static_shared_bytes(self) -> int:
-        """At most: each warp's candidates and lists, the shifts, each centroid's hash and drift, and a few words."""
-        return (36 * 16 * self.row_tiles + 384) * self.warps + 8 * self.padded_d + 8 * MAX_CENTROIDS + 512
+        """At most: each warp's candidates and anchors, the map's shifts, the centroids' hashes, and a few words."""
+        return (32 * 16 * self.row_tiles + MAX_CENTROIDS) * self.warps + 8 * self.padded_d + 4 * MAX_CENTROIDS + 512
 
     def padded_k(self, k: int) -> int:
         return ceil_div(k, self.group) * self.group
 
 
-@cache
-def layout_for(d: int, dtype: torch.dtype) -> Layout:
-    """As many warps as have registers for their points."""
+def layout_for(k: int, d: int) -> Layout:
+    """As many warps as have registers for their points. K only chooses between two programs."""
     slices = ceil_div(d, rank_programs.SLICE)
     row_tiles = 2 if slices <= 4 else 1
     registers = 8 * slices * row_tiles
     warps = 16 if registers <= 32 else 12 if registers <= 96 else 8
-    part, group = 2 if d <= 8 else 4 if d <= 16 else 8, 64 if d <= 16 else 32
-    return Layout(part, slices, row_tiles, warps, group, 2 if row_tiles * d * dtype.itemsize <= 512 else 1)
+    group = 16 if k <= 16 else 64 if d <= 16 else 32
+    return Layout(2 if d <= 8 else 4 if d <= 16 else 8, slices, row_tiles, warps, group)
 
 
 @cache
@@ -134,69 +126,50 @@ def _tickets(stream: streams.Stream) -> torch.Tensor:
 
 
 class FewCentroids(OneLaunch):
-    """For centroids that fit in shared memory.
-
-    With `prune`, a run reads only the rows whose label could have changed. It needs `labels` as it left them.
-    """
+    """For centroids that fit in shared memory."""
 
     name = "assign_few_centroids"
 
-    def __init__(self, points: Points, centroids: torch.Tensor, prune: bool = False) -> None:
+    def __init__(self, points: Points, centroids: torch.Tensor) -> None:
         super().__init__(points, centroids)
         (batch, k, d), stream = centroids.shape, self._stream
-        layout, size = layout_for(d, points.values.dtype), centroids.element_size()
+        layout, size = layout_for(k, d), centroids.element_size()
         vector = math.gcd(16 // size, d, centroids.data_ptr() // size)
-        self._program = self._compiled_for(self._operands, layout, vector, stream.capability < (8, 0), prune)
+        self._program = self._compiled_for(self._operands, layout, vector, stream.capability < (8, 0))
         self._in_float = stream.empty(batch * layout.padded_k(k) * layout.padded_d, torch.float32)
         self._shared_bytes = layout.padded_k(k) * layout.centroid_bytes
-        problem_chunks = ceil_div(self.labels.shape[1], 32 if prune else 16 * layout.row_tiles)
-        chunks = batch * problem_chunks
-        span = max(ceil_div(chunks, stream.multiprocessors), min(layout.warps, problem_chunks))
-        self._grid = ceil_div(chunks, span), 32 * layout.warps
+        problem_tiles = ceil_div(self.labels.shape[1], 16 * layout.row_tiles)
+        tiles = batch * problem_tiles
+        span = max(ceil_div(tiles, stream.multiprocessors), min(layout.warps, problem_tiles))
+        self._grid = ceil_div(tiles, span), 32 * layout.warps
         with stream.selected():  # the caller's graph may be replayed on any stream, so it gets a counter of its own
             self._tickets = stream.empty(1, torch.int32).zero_() if stream.is_capturing() else _tickets(stream)
-        self._prune, for_pruning = prune, (0, 0)
-        if prune:
-            self._previous = stream.empty(centroids.numel(), centroids.dtype)
-            self._leads = stream.empty(self.labels.numel(), torch.float32)
-            for_pruning = self._previous.data_ptr(), self._leads.data_ptr()
-            self.forget()
-        tickets = self._tickets.data_ptr() if batch == 1 else 0
-        self._arguments += self._in_float.data_ptr(), chunks, span, tickets, *for_pruning
-
-    def forget(self) -> None:
-        if self._prune:
-            self._leads.zero_()
-
-    def _launch(self, stream: streams.Stream) -> None:
-        super()._launch(stream)
-        if self._prune:  # no block can do this while another may still be reading
-            stream.copy(self._previous.data_ptr(), self._centroids.data_ptr(), self._centroids.nbytes)
+        self._arguments += self._in_float.data_ptr(), tiles, span, self._tickets.data_ptr() if batch == 1 else 0
 
     @staticmethod
-    def fits(points: Points, centroids: torch.Tensor) -> bool:
+    def fits(centroids: torch.Tensor) -> bool:
         _, k, d = centroids.shape
         if k > MAX_CENTROIDS or d > MAX_DIMENSIONS:
             return False
-        layout = layout_for(d, points.values.dtype)
+        layout = layout_for(k, d)
         needed = layout.static_shared_bytes + layout.padded_k(k) * layout.centroid_bytes
         return needed <= streams.current_stream(centroids.device).shared_limit
 
     @staticmethod
     @cache
-    def _compiled_for(operands: Operands, layout: Layout, centroid_vector: int, turing: bool, prune: bool) -> Program:
+    def _compiled_for(operands: Operands, layout: Layout, centroid_vector: int, turing: bool) -> Program:
         shape = {name.upper(): value for name, value in layout._asdict().items()}
         sizes = {"CENTROID_BYTES": layout.centroid_bytes, "STATIC_SHARED_BYTES": layout.static_shared_bytes}
-        options = {"CENTROID_VECTOR": centroid_vector, "TURING": int(turing), "PRUNE": int(prune)}
+        options = {"CENTROID_VECTOR": centroid_vector, "TURING": int(turing)}
         return operands.program("few_centroids.cu", shape | sizes | options)
 
 
-def choose(points: Points, centroids: torch.Tensor, prune: bool = False) -> OneLaunch | None:
+def choose(points: Points, centroids: torch.Tensor) -> type[FewDimensions] | type[FewCentroids] | None:
     """None where the general kernels are quicker."""
-    values, (_, k, d) = points.values, centroids.shape
+    _, k, d = centroids.shape
     if d <= 4 or (d <= 8 and k * d <= 320):
-        return FewDimensions(points, centroids)
-    if k * d > 2**15 or not FewCentroids.fits(points, centroids):
-        return None
-    pays = d * values.element_size() >= LEAST_PRUNED_ROW_BYTES and values.nbytes >= LEAST_PRUNED_BYTES
-    return FewCentroids(points, centroids, prune and pays)
+        return FewDimensions
+    # Tight clusters far apart cost it time in proportion to K × d. Beyond these sizes the general kernels are about as
+    # quick on other data, and quicker on that.
+    small = k <= 64 or k * d <= 2**13 or k * points.values.numel() <= 2**33
+    return FewCentroids if small and FewCentroids.fits(centroids) else None

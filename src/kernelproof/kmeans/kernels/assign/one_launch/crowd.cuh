@@ -1,37 +1,42 @@
-// Ranks a tile's crowded rows again, in a frame whose origin is a candidate that they share: their anchor. fp16's error
-// is then relative to their distance from it, and not to the size of the whole data set.
+// Ranks a tile's crowded rows again. A crowd is rows that share a candidate, their anchor. They and all their
+// candidates move to a frame with the anchor at its origin, where fp16's error is relative to their distance from it
+// and not to the size of the whole data set. Crowds share no candidate, so one pass over the centroids serves them all.
 #pragma once
 #include "tile.cuh"
 
-constexpr int BATCH = 32;  // centroids
+constexpr int BATCH = GROUP < 32 ? GROUP : 32;  // centroids
 constexpr float RADIUS_IN_FRAME = 4096;
 // Rounding to fp16 and float32, and the sum of squares behind a half norm.
 constexpr float RELATIVE_ROUNDING = 0x1p-11f + 0x1p-20f + PADDED_DIMS * 0x1p-25f;
 
 // For a whole warp.
-struct Crowd {
+struct Crowds {
   const Tile& tile;
-  u32 members, anchor;  // a bit for each row
-  u8* list;             // in shared memory: every member's candidates
-  u32 size;
+  u8* anchors;                  // of each centroid, in shared memory. One in no crowd is its own
+  u32 members = 0, anchor = 0;  // a bit for each row, and the anchor of row i in lane i
 
-  __device__ Crowd(const Tile& tile, u32 members, u32 anchor, u8* list)
-      : tile(tile), members(members), anchor(anchor), list(list) {
+  // Lane i says whether row i is crowded, and names any of its candidates.
+  __device__ Crowds(const Tile& tile, u8* anchors, bool crowded, int any) : tile(tile), anchors(anchors) {
     const u32 lane = threadIdx.x % 32;
-    u32 byte = 0;
-    for (u32 left = members; left; left &= left - 1) byte |= ((const u8*)&tile.candidates[lowest_bit(left)])[lane];
-    u32 end = warp_inclusive_sum(__popc(byte));
-    size = __shfl_sync(ALL_LANES, end, 31);
+    ((u64*)anchors)[lane] = 0x0706050403020100 + lane * 0x0808080808080808ull;
     __syncwarp();
-    for (; byte; byte &= byte - 1) list[--end] = CentroidSet::member(lane / 4, lane % 4 * 8 + lowest_bit(byte));
+    u32 taken = 0;  // this lane's byte of the set of all crowds' candidates
+    for (u32 left = __ballot_sync(ALL_LANES, crowded); left;) {
+      const u32 shared = __shfl_sync(ALL_LANES, any, lowest_bit(left));
+      const u32 crowd = left & __ballot_sync(ALL_LANES, tile.candidates[lane % ROWS].has(shared));
+      left ^= crowd;
+      u32 byte = 0;
+      for (u32 rows = crowd; rows; rows &= rows - 1) byte |= ((const u8*)&tile.candidates[lowest_bit(rows)])[lane];
+      if (__ballot_sync(ALL_LANES, byte & taken)) continue;
+      taken |= byte, members |= crowd;
+      if (crowd >> lane & 1) anchor = shared;
+      for (; byte; byte &= byte - 1) anchors[CentroidSet::member(lane / 4, lane % 4 * 8 + lowest_bit(byte))] = shared;
+    }
     __syncwarp();
   }
 
-  // In rough instructions.
-  __device__ static u32 cost(u32 size) {
-    constexpr u32 batch_cost = SLICES * PART * (16 + 6 * LANE_ROWS) + 80 * LANE_ROWS;
-    return (size + BATCH - 1) / BATCH * batch_cost + SLICES * PART * 16 + 200;
-  }
+  // In the time of a step of `walk`, as measured on an H100.
+  __device__ static u32 cost(u32 k) { return ((k + BATCH - 1) / BATCH + 1) * (SLICES * PART * BATCH / 170 + 2); }
 
   // Leaves each member the candidates that are still within its margin.
   __device__ void rank() const {
@@ -39,18 +44,12 @@ struct Crowd {
     const float factor = measure(rows);
     float longest = 0;
 #pragma unroll 1
-    for (int first = (size - 1) / BATCH * BATCH; first >= 0; first -= BATCH) rank_batch(rows, first, factor, longest);
+    for (int first = (tile.problem.k - 1) / BATCH * BATCH; first >= 0; first -= BATCH)
+      rank_batch(rows, first, factor, longest);
 #pragma unroll
     for (int r = 0; r < LANE_ROWS; ++r) {
-      CentroidSet& set = tile.candidates[place(r)];
       const u64 close = rows[r].found.within(rows[r].found.best_of_row() + rows[r].margin);
-      const bool replaced = rows[r].ranked && rows[r].margin < INFINITE;
-      if (replaced) set.of_lane() = 0;
-      __syncwarp();
-      for (int half = 0; replaced && half < 2; ++half)
-        for (u32 bits = close >> 32 * half; bits; bits &= bits - 1)
-          if (const u32 at = CentroidSet::member(threadIdx.x % 4 * 2 + half, lowest_bit(bits)); at < size)
-            set.insert(list[at]);
+      if (rows[r].ranked && rows[r].margin < INFINITE) tile.candidates[place(r)].of_lane() &= close;
     }
     __syncwarp();
   }
@@ -58,7 +57,8 @@ struct Crowd {
  private:
   struct Row {
     RowReader reader;
-    float distance = 0, slack = 0, margin;  // from the anchor, and what the float32 operands can have changed it by
+    u32 anchor;
+    float distance, slack, margin;  // from the anchor, and what the float32 operands can have changed it by
     bool ranked;
     Candidates found;
   };
@@ -68,15 +68,16 @@ struct Crowd {
   // Returns the frame's scale: a power of two, but not so large that the error bound's `tiny` misses what underflowed.
   __device__ float measure(Row (&rows)[LANE_ROWS]) const {
 #pragma unroll
-    for (int r = 0; r < LANE_ROWS; ++r) rows[r].reader = tile.reader(place(r));
+    for (int r = 0; r < LANE_ROWS; ++r)
+      rows[r].reader = tile.reader(place(r)), rows[r].anchor = __shfl_sync(ALL_LANES, anchor, place(r));
     float squares[LANE_ROWS] = {}, lengths[LANE_ROWS] = {}, farthest = 0;
 #pragma unroll 2
     for (int slice = 0; slice < SLICES; ++slice) {
-      const Part origin = tile.centroid(anchor, first_in_slice(slice));
+      const int dim = first_in_slice(slice);
 #pragma unroll
       for (int r = 0; r < LANE_ROWS; ++r) {
-        const Part point = tile.point(rows[r].reader, first_in_slice(slice));
-        add_squares(squares[r], point, origin), add_squares(lengths[r], point, {});
+        const Part point = tile.point(rows[r].reader, dim);
+        add_squares(squares[r], point, tile.centroid(rows[r].anchor, dim)), add_squares(lengths[r], point, {});
       }
     }
 #pragma unroll
@@ -105,20 +106,21 @@ struct Crowd {
 
   // A centroid that overflows fp16 gets an infinite norm. The error bound knows that it is too long to matter.
   __device__ void rank_batch(Row (&rows)[LANE_ROWS], u32 first, float factor, float& longest) const {
-    u32 indices[BATCH / 8];
+    u32 origins[BATCH / 8];
 #pragma unroll
-    for (int i = 0; i < BATCH / 8; ++i) indices[i] = first + place(i) < size ? list[first + place(i)] : anchor;
+    for (int i = 0; i < BATCH / 8; ++i) origins[i] = anchors[first + place(i)];
     float products[ROW_TILES][BATCH / 8][4] = {}, squares[BATCH / 8] = {}, unused = 0;
 #pragma unroll 1
     for (int slice = 0; slice < SLICES; ++slice) {
       const int dim = first_in_slice(slice);
-      const Part origin = tile.centroid(anchor, dim);
       Pairs points[LANE_ROWS];
 #pragma unroll
-      for (int r = 0; r < LANE_ROWS; ++r) points[r] = in_frame(tile.point(rows[r].reader, dim), origin, factor, unused);
+      for (int r = 0; r < LANE_ROWS; ++r)
+        points[r] = in_frame(tile.point(rows[r].reader, dim), tile.centroid(rows[r].anchor, dim), factor, unused);
 #pragma unroll
       for (int i = 0; i < BATCH / 8; ++i) {
-        const Pairs b = in_frame(tile.centroid(indices[i], dim), origin, factor, squares[i]);
+        const Part origin = tile.centroid(origins[i], dim);
+        const Pairs b = in_frame(tile.centroid(first + place(i), dim), origin, factor, squares[i]);
 #pragma unroll
         for (int j = 0; j < 2 * STEPS; j += 2)
 #pragma unroll
@@ -132,12 +134,11 @@ struct Crowd {
     float half_norms[BATCH / 4];
 #pragma unroll
     for (int i = 0; i < BATCH / 8; ++i) {
-      const float square = row_sum(squares[i]), norm = square < 6e4f * 6e4f ? square : INFINITE;
-      const float half_norm = first + place(i) < size ? norm / 2 : INFINITE;
+      const float square = row_sum(origins[i] == first + place(i) ? 0 : squares[i]);  // the padding's is NaN
+      const float norm = square < 6e4f * 6e4f ? square : INFINITE;
       longest = fmaxf(longest, 1.001f * sqrtf(norm) + 0x1p-24f * ROOT_DIMS);
 #pragma unroll
-      for (int e = 0; e < 2; ++e)
-        half_norms[2 * i + e] = __shfl_sync(ALL_LANES, half_norm, threadIdx.x % 4 * 8 + 4 * e);
+      for (int e = 0; e < 2; ++e) half_norms[2 * i + e] = __shfl_sync(ALL_LANES, norm / 2, threadIdx.x % 4 * 8 + 4 * e);
     }
     longest = across<32>(longest, Greatest());
 #pragma unroll
@@ -145,9 +146,11 @@ struct Crowd {
       const float slack = rows[r].slack * factor, length = rows[r].distance * factor + slack, square = length * length;
       const ErrorBound bound = error_bound<false>(square, 0x1p-22f * square, {longest, 0, RELATIVE_ROUNDING}, 0);
       rows[r].margin = bound.margin + 1.01f * slack * length;
+      const u32 own = tile.candidates[place(r)].of_lane() >> first / 4;
       float scores[BATCH / 4];
 #pragma unroll
-      for (int i = 0; i < BATCH / 4; ++i) scores[i] = half_norms[i] - products[r / 2][i / 2][r % 2 * 2 + i % 2];
+      for (int i = 0; i < BATCH / 4; ++i)
+        scores[i] = own >> i & 1 ? half_norms[i] - products[r / 2][i / 2][r % 2 * 2 + i % 2] : INFINITE;
       rows[r].found.add(scores, rows[r].margin);
     }
   }

@@ -1,22 +1,16 @@
 // The whole assignment for up to 256 centroids, which stay in shared memory while the points stream past.
 //
-// Grid: persistent, with a block for each SM. A block prepares the centroids, and its warps then take CHUNK rows at a
-// time, with no barrier between them. A lone problem's chunks are handed out by a counter, because SMs get unequal
+// Grid: persistent, with a block for each SM. A block prepares the centroids, and its warps then take tiles of ROWS
+// points, with no barrier between them. A lone problem's tiles are handed out by a counter, because SMs get unequal
 // shares of the memory's bandwidth. A batch's are cut into equal spans, so that a block prepares few problems.
 // A warp loads a whole tile at once as the A operand of mma.sync, and ranks it against GROUP centroids at a time.
-// With PRUNE, it queues the rows of its chunks whose label could change, and takes its tiles from that queue.
-// Shared memory: the packed centroids, and each warp's candidates, crowd and queue.
-#include "leads.cuh"
+// Shared memory: the packed centroids, and each warp's candidates and anchors.
 #include "open_rows.cuh"
-
-constexpr int CHUNK = PRUNE ? 32 : ROWS;
 
 struct Shared {
   ResidentCentroids centroids;
   CentroidSet candidates[WARPS][ROWS];
-  u8 crowd_lists[WARPS][MAX_CENTROIDS];
-  Drifts drifts;
-  u32 queues[PRUNE ? WARPS : 1][ROWS + CHUNK];
+  alignas(8) u8 anchors[WARPS][MAX_CENTROIDS];
 };
 static_assert(sizeof(Shared) <= STATIC_SHARED_BYTES && sizeof(EightCentroids) == 8 * CENTROID_BYTES);
 
@@ -32,20 +26,20 @@ __device__ inline void prefetch(const T* array, u32 size, u32 first, u32 step) {
 #endif
 }
 
-// Where one load takes a lane's whole part, nothing reads its line again soon. It then passes L1 by.
+// A short row whose loads take whole sectors passes L1 by, which then keeps what `decide` reads.
 __device__ inline Run stream_run(const RowReader& reader, int slice) {
+  const bool may_overhang = (slice + 1) * SLICE > DIMS;
 #ifdef __CUDA_ARCH__
-  if (LOAD_HINT && sizeof(Run) == 16 && VECTOR == RUN && PART == RUN && (slice + 1) * SLICE <= DIMS) {
+  if (ROW_TILES == 2 && sizeof(Stored) == 2 && VECTOR == RUN && !may_overhang) {
     Run run;
     u32* words = run.stored_pairs;
-#define LOAD_AS(HINT) asm("ld.global" HINT ".v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(computed_once(reader.row + first_in_slice(0)) + slice * SLICE))
-    if (LOAD_HINT == 2) LOAD_AS(".cs.L2::128B");
-    else if (LOAD_HINT == 5) LOAD_AS(".nc.L1::no_allocate");
-    else LOAD_AS(".nc.L1::no_allocate.L2::128B");
+    asm("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
+        : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+        : "l"(computed_once(reader.row + first_in_slice(0)) + slice * SLICE));
     return run;
   }
 #endif
-  return load_run(reader, first_in_slice(slice), (slice + 1) * SLICE > DIMS);
+  return load_run(reader, first_in_slice(slice), may_overhang);
 }
 
 // Adds up a quad's sums, so that each lane gets one. Of two, lanes 0 and 1 get the first.
@@ -65,7 +59,6 @@ __device__ inline float scatter_sums(float (&sums)[LANE_ROWS]) {
 struct StoredPoints {
   RowReader readers[LANE_ROWS];
   Run runs[SLICES][LANE_ROWS];
-  float length_squared;  // of the row that this lane takes among its quad's
 
   __device__ StoredPoints(const Problem& problem, const Map& map, u32 row) {
 #pragma unroll
@@ -97,9 +90,8 @@ struct StoredPoints {
 #pragma unroll
     for (int r = 0; r < LANE_ROWS; ++r)
       lengths[r] = readers[r].length_squared, roundings[r] = readers[r].rounding_squared;
-    length_squared = scatter_sums(lengths);
-    const float rounding = AS_STORED ? 0 : scatter_sums(roundings);
-    const float margin = error_bound<false>(length_squared, rounding, centroids.bounds, centroids.map.scale).margin;
+    const float length = scatter_sums(lengths), rounding = AS_STORED ? 0 : scatter_sums(roundings);
+    const float margin = error_bound<false>(length, rounding, centroids.bounds, centroids.map.scale).margin;
 #pragma unroll
     for (int r = 0; r < LANE_ROWS; ++r)
       margins[r] = __shfl_sync(ALL_LANES, margin, threadIdx.x & 28 | 4 * r / LANE_ROWS);
@@ -168,74 +160,47 @@ __device__ inline void rank_tile(CentroidSet* candidates, const Problem& problem
   u32 unbounded = 0;
 #pragma unroll
   for (int r = 0; r < LANE_ROWS; ++r) {
-    const float best = found[r].best_of_row(), second = PRUNE ? found[r].second_of_row() : 0;
-    const u32 place = first_row + quad + 8 * r;
-    candidates[quad + 8 * r].of_lane() = found[r].within(best + margins[r]) & usable;
-    if (PRUNE && threadIdx.x % 4 == 4 * r / LANE_ROWS && place < problem.n) {
-      const Distances distances(stored.length_squared, margins[r], centroids.bounds, centroids.map.scale);
-      problem.leads[problem.row_at(place)] = lead_of(distances, best, second, centroids.map.scale);
-    }
+    candidates[quad + 8 * r].of_lane() = found[r].within(found[r].best_of_row() + margins[r]) & usable;
     unbounded |= u32(__float_as_int(margins[r]) == INFINITE_BITS) << r;
   }
   if (__ballot_sync(ALL_LANES, unbounded)) open_unbounded(candidates, problem, first_row, unbounded, usable);
 }
 
-__device__ inline void assign_tile(Shared& shared, const Problem& problem, const float* in_float, u32 first_row) {
-  CentroidSet* candidates = shared.candidates[threadIdx.x / 32];
-  rank_tile(candidates, problem, shared.centroids, first_row);
-  __syncwarp();
-  decide({problem, shared.centroids.map, in_float, candidates, first_row}, shared.crowd_lists[threadIdx.x / 32]);
-  __syncwarp();
-}
-
-// The warps take the chunks `first` to `end`, in turn or by `tickets`. One is drawn for each chunk, so that the counter
-// wraps to zero again.
-__device__ inline void assign_chunks(Shared& shared, const Problem& problem, const float* in_float, u32 first, u32 end,
-                                     u32* tickets) {
-  u32* queue = shared.queues[PRUNE ? threadIdx.x / 32 : 0];
-#pragma unroll 1
-  for (u32 chunk = first + threadIdx.x / 32, queued = 0; chunk < end;) {
-    const u32 ticket = tickets && threadIdx.x % 32 == 0 ? atomicInc(tickets, end - 1) : 0;
-    if constexpr (PRUNE) queued += shared.drifts.queue_rows(problem, chunk * CHUNK, queue + queued);
-    else assign_tile(shared, problem, in_float, chunk * CHUNK);
-    chunk = tickets ? gridDim.x * WARPS + __shfl_sync(ALL_LANES, ticket, 0) : chunk + WARPS;
-#pragma unroll 1
-    while (PRUNE && queued >= (chunk < end ? ROWS : 1)) {
-      Problem part = problem;
-      part.n = min(queued, u32(ROWS)), queued -= part.n, part.list = queue + queued;
-      assign_tile(shared, part, in_float, 0);
-    }
-  }
-}
-
-// `tickets` is null for a batch. `previous` has the centroids of the last run.
+// `tickets` is null for a batch. One is drawn for each tile, so that the counter wraps to zero again.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     assign_few_centroids(const Stored* values, i64 batch_stride, i64 row_stride, const double* inverse_norms,
-                         const Centroid* centroids, int* labels, i64 n, i64 k, float* in_float, i64 chunks, i64 span,
-                         u32* tickets, const Centroid* previous, float* leads) {
+                         const Centroid* centroids, int* labels, i64 n, i64 k, float* in_float, i64 tiles, i64 span,
+                         u32* tickets) {
   __shared__ Shared shared;
-  const u32 problem_chunks = (u32(n) + CHUNK - 1) / CHUNK, padded_k = (u32(k) + GROUP - 1) / GROUP * GROUP;
+  const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const u32 problem_tiles = (u32(n) + ROWS - 1) / ROWS, padded_k = (u32(k) + GROUP - 1) / GROUP * GROUP;
   const i64 start = blockIdx.x * (tickets ? WARPS : span);
-  u32 index = start / problem_chunks, first = start % problem_chunks;
-  for (u32 left = min(tickets ? chunks : span, chunks - start); left; ++index, first = 0) {
-    Problem problem(values, batch_stride, row_stride, inverse_norms, centroids, labels, n, k, index);
-    problem.leads = leads + index * n;
-    const u32 end = min(first + left, problem_chunks);
+  u32 index = start / problem_tiles, first = start % problem_tiles;
+  for (u32 left = min(tickets ? tiles : span, tiles - start); left; ++index, first = 0) {
+    const Problem problem(values, batch_stride, row_stride, inverse_norms, centroids, labels, n, k, index);
+    const u32 end = min(first + left, problem_tiles);
     left -= end - first;
 
-    // The centroids come first, or their loads would wait behind the points that arrive while they are prepared.
+    // The first points arrive while the centroids are prepared. Those are asked for first, or they would wait behind.
+    const auto prefetch_tile = [&](int turn) {
+      const u32 tile = first + warp + turn * WARPS * (tickets ? gridDim.x : 1);
+      prefetch(problem.reader(tile * ROWS + lane % ROWS, 1).row, DIMS, lane / ROWS, 32 / ROWS);
+    };
     prefetch(problem.centroids, problem.k * DIMS, threadIdx.x, THREADS);
-    if (PRUNE) prefetch(previous + index * k * DIMS, problem.k * DIMS, threadIdx.x, THREADS);
-#pragma unroll 1
-    for (u32 turn = 0; turn < PREFETCHED_TILES; ++turn) {
-      const u32 chunk = first + threadIdx.x / 32 + turn * WARPS * (tickets ? gridDim.x : 1);
-      const u32 row = min(chunk * CHUNK + threadIdx.x % ROWS, problem.n - 1);
-      prefetch(problem.values + row * row_stride, DIMS, threadIdx.x % 32 / ROWS, 32 / ROWS);
-    }
+    if (STAGGER & 1) prefetch_tile(0);
     float* const own_in_float = in_float + u64(index) * padded_k * PADDED_DIMS;
-    shared.centroids.prepare(problem, own_in_float);
-    if (PRUNE) shared.drifts.measure(problem, previous + index * k * DIMS, shared.centroids.map.scale);
-    assign_chunks(shared, problem, own_in_float, first, end, tickets);
+    shared.centroids.prepare(problem, own_in_float, [&](int phase) {
+      if (STAGGER >> phase & 1) prefetch_tile(__popc(STAGGER & low_bits(phase)));
+    });
+#pragma unroll 1
+    for (u32 tile = first + warp; tile < end;) {
+      const u32 ticket = tickets && !lane ? atomicInc(tickets, end - 1) : 0;
+      rank_tile(shared.candidates[warp], problem, shared.centroids, tile * ROWS);
+      __syncwarp();
+      decide({problem, shared.centroids.map, own_in_float, shared.candidates[warp], tile * ROWS}, shared.anchors[warp]);
+      __syncwarp();
+      tile = tickets ? gridDim.x * WARPS + __shfl_sync(ALL_LANES, ticket, 0) : tile + WARPS;
+    }
     __syncthreads();
   }
 }

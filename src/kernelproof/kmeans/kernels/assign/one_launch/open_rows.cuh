@@ -7,7 +7,7 @@
 
 constexpr int TEAM = SLICES > 8 ? 16 : SLICES > 4 ? 8 : SLICES > 2 ? 4 : SLICES;
 constexpr int TEAM_PARTS = (4 * SLICES + TEAM - 1) / TEAM;  // of a row, for each lane
-constexpr u32 LEAST_CROWDED = 4;                            // candidates
+constexpr u32 LEAST_CROWDED = 3;                            // candidates
 
 // The members of a set, one at a time, then -1.
 struct Walk {
@@ -77,41 +77,27 @@ __device__ inline void walk(const Tile& tile, u32 place, bool wanted) {
     if (__ballot_sync(ALL_LANES, close))
       nearest.measure<TEAM>(tile.problem, tile.first_row + place, max(index, 0), close);
   }
-  if (wanted && threadIdx.x % TEAM == 0)
-    tile.problem.labels[tile.problem.row_at(tile.first_row + place)] = tied ? nearest.index : label;
+  if (wanted && threadIdx.x % TEAM == 0) tile.problem.labels[tile.first_row + place] = tied ? nearest.index : label;
 }
 
-// Of walking every lane's `count` candidates, in rough instructions. A step waits for its centroids.
-__device__ inline u32 walking_cost(u32 count) {
-  return max(across<32>(count, Greatest()), across<32>(count, Sum()) * TEAM / 32) * 8 * (TEAM_PARTS * PART + 5);
+// Of walking every lane's `count` candidates.
+__device__ inline u32 walking_steps(u32 count) {
+  return max(across<32>(count, Greatest()), across<32>(count, Sum()) * TEAM / 32);
 }
 
-// Lane i has row i. A crowd is the rows that share the first one's anchor. After progress, they may form finer ones.
-__device__ inline void thin_crowds(const Tile& tile, u8* list, u32& count, int& any) {
-  const u32 lane = threadIdx.x % 32;
-  bool crowded = count >= LEAST_CROWDED;
-  while (const u32 lanes = __ballot_sync(ALL_LANES, crowded)) {
-    const u32 anchor = __shfl_sync(ALL_LANES, any, lowest_bit(lanes)), before = count;
-    const bool member = crowded && tile.candidates[lane % ROWS].has(anchor);
-    const Crowd crowd(tile, __ballot_sync(ALL_LANES, member), anchor, list);
-    if (Crowd::cost(crowd.size) < walking_cost(member ? count : 0)) {
-      crowd.rank();
-      count = tile.count_candidates(any);
-    }
-    const bool progress = __ballot_sync(ALL_LANES, 4 * count < 3 * before) && !__ballot_sync(ALL_LANES, count > before);
-    if (member) crowded = progress && count >= LEAST_CROWDED;
-  }
-}
-
-__device__ inline void decide(const Tile& tile, u8* crowd_list) {
+// Lane i has row i.
+__device__ inline void decide(const Tile& tile, u8* anchors) {
   const Problem& problem = tile.problem;
   int label;
   u32 count = tile.count_candidates(label);
-  if (__ballot_sync(ALL_LANES, count >= LEAST_CROWDED) && walking_cost(count > 1 ? count : 0) > Crowd::cost(1))
-    thin_crowds(tile, crowd_list, count, label);
+  for (u32 before = ~0u; __ballot_sync(ALL_LANES, count >= LEAST_CROWDED);) {  // again for crowds within crowds
+    const u32 steps = walking_steps(count >= LEAST_CROWDED ? count : 0);
+    if (steps <= Crowds::cost(problem.k) || steps > before / 4 * 3) break;
+    Crowds(tile, anchors, count >= LEAST_CROWDED, label).rank();
+    count = tile.count_candidates(label), before = steps;
+  }
   const u32 lane = threadIdx.x % 32, open = __ballot_sync(ALL_LANES, count > 1);
-  if (count <= 1 && lane < ROWS && tile.first_row + lane < problem.n)
-    problem.labels[problem.row_at(tile.first_row + lane)] = label;
+  if (count <= 1 && lane < ROWS && tile.first_row + lane < problem.n) problem.labels[tile.first_row + lane] = label;
 #pragma unroll 1
   for (u32 rank = 0; rank < __popc(open); rank += 32 / TEAM) {
     const bool wanted = rank + lane / TEAM < __popc(open);

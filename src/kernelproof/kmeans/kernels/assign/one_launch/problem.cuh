@@ -11,8 +11,6 @@ struct Problem {
   const Centroid* centroids;
   int* labels;
   u32 n, k;
-  float* leads = nullptr;     // with PRUNE
-  const u32* list = nullptr;  // with PRUNE, the n rows that a warp ranks
 
   __device__ Problem(const Stored* values, i64 batch_stride, i64 row_stride, const double* inverse_norms,
                      const Centroid* centroids, int* labels, i64 n, i64 k, i64 index)
@@ -20,16 +18,14 @@ struct Problem {
         centroids(centroids + index * k * DIMS), labels(labels + index * n), n(n), k(k) {}
 
   // Past the end, the last row again.
-  __device__ u32 row_at(u32 place) const { return PRUNE ? list[min(place, n - 1)] : min(place, n - 1); }
-
-  __device__ RowReader reader(u32 place, Work scale) const {
-    return RowReader(values + row_at(place) * row_stride, scale, inverse_norms + row_at(place));
+  __device__ RowReader reader(u32 row, Work scale) const {
+    return RowReader(values + min(row, n - 1) * row_stride, scale, inverse_norms + min(row, n - 1));
   }
 
   // As the reference has it.
-  __device__ double coordinate(u32 place, int dim) const {
-    const double value = to_double(values[row_at(place) * row_stride + dim]);
-    return COSINE ? __dmul_rn(value, inverse_norms[row_at(place)]) : value;
+  __device__ double coordinate(u32 row, int dim) const {
+    const double value = to_double(values[min(row, n - 1) * row_stride + dim]);
+    return COSINE ? __dmul_rn(value, inverse_norms[min(row, n - 1)]) : value;
   }
 
   __device__ const Centroid* centroid(u32 index) const { return centroids + u64(index) * DIMS; }

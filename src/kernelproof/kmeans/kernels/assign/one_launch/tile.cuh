@@ -14,17 +14,14 @@ __device__ inline Run load_run(const RowReader& reader, int first, bool may_over
 
 // A lane's candidates for one row, a bit for each of its columns. Scores come in falling order of the centroids.
 struct Candidates {
-  float best = 3e38f, second = INFINITE;
+  float best = 3e38f;
   u32 low = 0, high = 0;
 
   template <int COUNT>
   __device__ void add(const float (&scores)[COUNT], float margin) {
     float least = best;
 #pragma unroll
-    for (float score : scores) {
-      if (PRUNE) second = fminf(second, fmaxf(least, score));
-      least = fminf(least, score);
-    }
+    for (float score : scores) least = fminf(least, score);
     const float limit = least + margin;
     if (best > limit) low = high = 0;
     best = least;
@@ -34,12 +31,6 @@ struct Candidates {
   }
 
   __device__ float best_of_row() const { return across<4>(best, Least()); }
-
-  __device__ float second_of_row() const {
-    const float other = __shfl_xor_sync(ALL_LANES, best, 1), of_pair = fminf(best, other);
-    const float loser = fminf(fmaxf(best, other), fmaxf(of_pair, __shfl_xor_sync(ALL_LANES, of_pair, 2)));
-    return across<4>(fminf(second, loser), Least());
-  }
 
   __device__ u64 within(float limit) const { return best > limit ? 0 : u64(high) << 32 | low; }
 };
