@@ -54,9 +54,6 @@ class OneLaunch:
         rows = self.labels.numel()
         return self._stream.empty(rows, torch.int32), self._stream.empty(rows, torch.int64)
 
-    def forget(self) -> None:
-        """No run depends on the one before."""
-
     def run(self) -> torch.Tensor:
         stream = streams.current_stream(self.labels.device)  # another one, while a graph is captured
         with stream.selected():
