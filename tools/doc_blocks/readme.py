@@ -19,6 +19,7 @@ CLAIMS = (
 )
 COMPARISONS = (
     *("bpe.latency", "bpe.tokenizers_1", "bpe.every_length", "bpe.list_of_str"),
+    *("kmeans.whole_fit", "kmeans.long_fit", "kmeans.hard_fit"),
     *("kmeans.assign", "kmeans.iteration", "kmeans.short_fit"),
     *("tbe.forward_family", "tbe.family"),
     *("lce.time", "lce.release", "lce.with_host"),
