@@ -105,6 +105,15 @@ def test_an_iteration_is_judged_on_the_release_at_its_best(judged):
     assert losses(samples)[["we lose at", "to"]].to_numpy().tolist() == [[str(small), style.FLASHLIB]]
 
 
+def test_a_baseline_that_stalls_at_one_size_gives_no_best_case(judged):
+    grid = small, headline = Case(SMALL), Case(END_TO_END)
+    times = {small: {DESIGN: 1, style.FAST_PYTORCH: 200}, headline: {DESIGN: 8, style.FAST_PYTORCH: 120}}
+    samples = pd.concat(timed(*each) for each in times.items())
+    found = judged("23_kmeans_end_to_end", samples=samples, grid=grid, judged=headline, faiss_note="")
+    assert found["speedup_baseline"]["design"]["value"] == 15
+    assert f"leaves out {SMALL}" in found["speedup_baseline"]["departures"][0]
+
+
 def first_calls(case, same_config):
     steps = timed(case, {DESIGN: 1.5, Autotuned.name: 300.0}).drop_duplicates()
     return {

@@ -42,7 +42,9 @@ _RECORDED = {
     "23_kmeans_end_to_end": Seconds(Timed(163, 14), Timed(37, 4), 11),
     "24_kmeans_first_result": Seconds(Timed(36, 2), Timed(55, 0), 7),
     "25_kmeans_out_of_core": Seconds(Timed(82, 13), Timed(63, 13), 15),
-    "26_kmeans_whole_fits": Seconds(None, Timed(49, 0), 21),  # lean is assumed to be 20's, which compiles as much
+    "26_kmeans_whole_fits": Seconds(
+        Timed(146, 76), Timed(49, 0), 21
+    ),  # lean is assumed to be 20's, which compiles as much
     "30_tbe_forward": Seconds(Timed(135, 2), Timed(116, 0), 8),
     "31_tbe_backward": Seconds(Timed(80, 3), Timed(47, 1), 7),
     "32_tbe_overheads": Seconds(Timed(24, 3), Timed(35, 2), 7),

@@ -26,6 +26,7 @@ from kernelproof.studies.flash_kmeans.parameters import Setup
 from kernelproof.studies.flash_kmeans.providers import Call, CuVS, FlashKMeans, KMeansProvider, Lloyd
 from kernelproof.studies.flash_kmeans.workloads import END_TO_END, KI, Case, short
 
+STALL = 1.5  # beyond the noise between two times that are both mostly launches
 CLAIMS = {  # by the baseline that each is about
     style.FAST_PYTORCH: "flash_kmeans.speedup_baseline",
     style.FAISS_GPU: "flash_kmeans.speedup_faiss",
@@ -172,7 +173,10 @@ def judge(suite: Suite, samples: pd.DataFrame, grid: Sequence[Case], headline: C
     }
 
     def departures(case: Case, over: str) -> list[str]:
-        shrunk = _shrunk(suite, samples, _cases_of(over, grid, headline), over)
+        cases = _cases_of(over, grid, headline)
+        shrunk = _shrunk(suite, samples, cases, over)
+        for stall in _stalls(samples, cases, over):
+            shrunk.append(f"leaves out {stall.shape}, where {over} took longer than on more points")
         if over != style.FAST_PYTORCH:
             main, *others = differences[over]
             return [*shrunk, f"{main}; the paper's grid is wider than ours", *others, f"the best case is {case.shape}"]
@@ -183,7 +187,25 @@ def judge(suite: Suite, samples: pd.DataFrame, grid: Sequence[Case], headline: C
         return [*shrunk, *others, *stronger, *Case(case.shape).departure_from(END_TO_END)]
 
     for baseline, claim in CLAIMS.items():
-        judge_best_speedup(suite, claim, samples, _cases_of(baseline, grid, headline), [baseline], departures)
+        cases = _cases_of(baseline, grid, headline)
+        stalls = _stalls(samples, cases, baseline)
+        judge_best_speedup(
+            suite, claim, samples, [each for each in cases if each not in stalls], [baseline], departures
+        )
+
+
+def _stalls(samples: pd.DataFrame, cases: Sequence[Case], baseline: str) -> list[Case]:
+    """Where the baseline took clearly longer than on more points. The best of the ratios would pick just those."""
+    timed = {case: select(samples, case=case, contender=baseline) for case in cases}
+    medians = {case: rows["seconds"].median() for case, rows in timed.items() if not rows.empty}
+    return [
+        case
+        for case, seconds in medians.items()
+        if any(
+            other.shape.k == case.shape.k and other.shape.n > case.shape.n and seconds > STALL * more
+            for other, more in medians.items()
+        )
+    ]
 
 
 def _cases_of(baseline: str, grid: Sequence[Case], headline: Case) -> list[Case]:
