@@ -87,7 +87,6 @@ class Layout(NamedTuple):
     row_tiles: int  # of 16 points, that a warp takes at a time
     warps: int
     group: int  # centroids that it ranks at a time
-    stagger: int = 1
 
     @property
     def padded_d(self) -> int:

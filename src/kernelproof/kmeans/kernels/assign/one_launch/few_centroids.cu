@@ -182,16 +182,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     left -= end - first;
 
     // The first points arrive while the centroids are prepared. Those are asked for first, or they would wait behind.
-    const auto prefetch_tile = [&](int turn) {
-      const u32 tile = first + warp + turn * WARPS * (tickets ? gridDim.x : 1);
-      prefetch(problem.reader(tile * ROWS + lane % ROWS, 1).row, DIMS, lane / ROWS, 32 / ROWS);
-    };
     prefetch(problem.centroids, problem.k * DIMS, threadIdx.x, THREADS);
-    if (STAGGER & 1) prefetch_tile(0);
+    prefetch(problem.reader((first + warp) * ROWS + lane % ROWS, 1).row, DIMS, lane / ROWS, 32 / ROWS);
     float* const own_in_float = in_float + u64(index) * padded_k * PADDED_DIMS;
-    shared.centroids.prepare(problem, own_in_float, [&](int phase) {
-      if (STAGGER >> phase & 1) prefetch_tile(__popc(STAGGER & low_bits(phase)));
-    });
+    shared.centroids.prepare(problem, own_in_float);
 #pragma unroll 1
     for (u32 tile = first + warp; tile < end;) {
       const u32 ticket = tickets && !lane ? atomicInc(tickets, end - 1) : 0;

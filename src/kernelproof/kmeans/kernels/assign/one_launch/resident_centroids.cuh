@@ -57,16 +57,13 @@ struct ResidentCentroids {
 
   // For the whole block. `in_float` [padded K, PADDED_DIMS] gets the operands of the direct differences. It is in
   // global memory, where every block of the problem writes the same values before it reads any.
-  template <class Between>
-  __device__ void prepare(const Problem& problem, float* in_float, Between between) {
+  __device__ void prepare(const Problem& problem, float* in_float) {
     if (threadIdx.x < 8) excluded.words[threadIdx.x] = 0;
     if (threadIdx.x == 0) bounds = {0, INFINITE, 0};
     map.choose<THREADS, true>(problem.centroids, problem.k);
-    between(1);
     const u32 padded_k = (problem.k + GROUP - 1) / GROUP * GROUP;
     for (u32 index = threadIdx.x / 4; index < padded_k; index += THREADS / 4) pack(problem, index, in_float);
     __syncthreads();
-    between(2);
     for (u32 index = threadIdx.x; index < MAX_CENTROIDS; index += THREADS)
       if (index >= problem.k || is_copy(problem, index)) excluded.insert(index);
     __syncthreads();
