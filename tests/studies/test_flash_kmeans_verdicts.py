@@ -200,7 +200,9 @@ def test_the_recorded_tables_give_the_recorded_findings(folder, verdict_cell):
     suite = Suite(run := Run(folder.name, device="cpu", profile="full"))
     for name, case, reason in tables["left_out"].to_numpy():
         suite.leave_out(name, "" if case == "all" else case, reason)
-    names = manifest["parameters"] | tables | other_names(folder.name[:2], tables, run)
+    if "data" in (given := manifest["parameters"]) and given["vectors"]:  # as the cell that loads the data says
+        run.depart(f"the data includes {', '.join(given['vectors'])}")
+    names = given | tables | other_names(folder.name[:2], tables, run)
     verdict_cell(run, manifest["gpu"], suite=suite, **names)
     findings = run.results().manifest["findings"]
     assert findings.keys() == manifest["findings"].keys()
