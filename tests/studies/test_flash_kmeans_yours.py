@@ -174,6 +174,7 @@ def as_on_a_gpu(run_cells, monkeypatch, tmp_path):
     for provider in stand_ins:
         for operation in "assign", "update", "fit", "stream":
             monkeypatch.setattr(provider, operation, getattr(Ours, operation))
+        monkeypatch.setattr(provider, "_estimator", staticmethod(Ours()._estimator), raising=False)
     monkeypatch.setattr(providers.FastKMeans, "stream_settings", lambda *_: None)
     monkeypatch.setattr(providers.KMeansProvider, "import_and_load", load)
     monkeypatch.setattr(Run, "__init__", start)

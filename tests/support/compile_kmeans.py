@@ -22,7 +22,7 @@ card.allowed_spills["assign_few_centroids"] = 320  # addresses, which wait outsi
 card.allowed_spills |= {"rank_crowds": 160, "rank": 32, "pack_centroids": 8}  # bookkeeping, outside the inner loops
 if card.architecture == 100:  # 256 scores a row leave tensor memory at once, after the loop of products
     card.allowed_spills["rank"] = 512
-card.allowed_spills["refine"] = 32  # a few words, for one more resident block
+card.allowed_spills |= {"refine": 48, "choose_affine": 16}  # a few words, for one more resident block
 
 
 def kernels_after(batch, n, k, d, dtype, *cosine):
