@@ -11,7 +11,7 @@ from kernelproof.kmeans.inputs.points import Points
 
 def assign(points: Points, centroids: torch.Tensor, exact: bool = True) -> torch.Tensor:
     """int32 [B, N]. A non-finite row gets -1, and a non-finite centroid is never chosen. Does not synchronise."""
-    centroids = _as_compared(points, centroids)
+    centroids = as_compared(points, centroids)
     if not points.values.is_cuda:
         return reference.assign(points, centroids, exact)
     from kernelproof.kmeans.cuda.assignment import make_assigner
@@ -57,7 +57,7 @@ def update_from_sums(added: torch.Tensor, centroids: torch.Tensor, cosine: bool)
 
 def squared_distances(points: Points, labels: torch.Tensor, centroids: torch.Tensor) -> torch.Tensor:
     """float64 [B, N]: from each row to its own centroid, unweighted; NaN where the label is -1."""
-    centroids = _as_compared(points, centroids)
+    centroids = as_compared(points, centroids)
     if not points.values.is_cuda:
         return reference.squared_distances(points, labels, centroids)
     from kernelproof.kmeans.cuda import distances
@@ -92,5 +92,5 @@ def _check_labels(labels: torch.Tensor, k: int) -> None:
         raise IndexError(f"labels: {place} has the label {int(labels[problem, row])}, outside -1 to {k - 1}")
 
 
-def _as_compared(points: Points, centroids: torch.Tensor) -> torch.Tensor:
+def as_compared(points: Points, centroids: torch.Tensor) -> torch.Tensor:
     return (reference.unit_rows(centroids) if points.cosine else centroids).contiguous()

@@ -5,7 +5,7 @@ import torch
 from kernelproof.kmeans import dispatch
 from kernelproof.kmeans.inputs.points import Points
 from kernelproof.kmeans.inputs.stats import BLOCK_ELEMENTS, blocks
-from kernelproof.kmeans.reference import exponent_of, power_of_two, spare_copies, unit_rows
+from kernelproof.kmeans.reference import exponent_of, power_of_two, spare_copies
 
 MAX_NEIGHBOURS = 1024
 CROWD = 32  # candidates a row, beyond 2k, at which it pays to look for copies among the centroids
@@ -23,16 +23,12 @@ def nearest(points: Points, centroids: torch.Tensor, k: int) -> tuple[torch.Tens
     elif points.values.is_cuda:
         from kernelproof.kmeans.cuda import neighbours
 
-        neighbours.nearest(points, _as_compared(points, centroids), indices, distances)
+        neighbours.nearest(points, dispatch.as_compared(points, centroids), indices, distances)
     else:
         for problem in range(len(centroids)):
-            centres = _as_compared(points, centroids[problem]).double()
+            centres = dispatch.as_compared(points, centroids[problem]).double()
             _in_torch(points, problem, centres, indices[problem], distances[problem])
     return indices, distances
-
-
-def _as_compared(points: Points, centroids: torch.Tensor) -> torch.Tensor:
-    return unit_rows(centroids) if points.cosine else centroids
 
 
 def _rows(points: Points, *place: int | slice | torch.Tensor) -> torch.Tensor:
@@ -45,7 +41,7 @@ def _assigned(points: Points, centroids: torch.Tensor, labels: torch.Tensor, dis
     roots = dispatch.squared_distances(points, labels, centroids).sqrt_()
     distances.copy_(roots)
     if torch.float64 in (points.values.dtype, centroids.dtype):  # whose squares can leave the range
-        centres = _as_compared(points, centroids)
+        centres = dispatch.as_compared(points, centroids)
         for places in ((roots < 2.0**-450) | roots.isinf()).nonzero().split(BLOCK_ELEMENTS // centres.shape[2]):
             problem, row = places.T
             square = _squares(_rows(points, problem, row), centres[problem, labels[problem, row]].double())

@@ -36,7 +36,7 @@ __device__ inline double pack(const Stored* vector, const Stored* origin, uint4*
       square += value * value;
     }
   }
-  const float length = sqrtf(lane_sum<4>(square)), inverse = length > 0 ? 1 / length : 0;
+  const float length = sqrtf(lane_sum<1, 4>(square)), inverse = length > 0 ? 1 / length : 0;
 
   packed += u64(place / TILE) * TILE_PIECES + place % TILE;
   for (int first = own; first < DIMS; first += SLICE) {

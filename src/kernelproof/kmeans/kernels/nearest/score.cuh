@@ -79,7 +79,7 @@ __device__ inline void shortlist(const Params& params, Cosines& cosines, u32 fir
     u32 counts = 0;  // a byte for each row
 #pragma unroll
     for (int r = 0; r < 4; ++r) counts |= __popc(passed[4 * half + r]) << 8 * r;
-    const u32 count = lane_sum<4>(counts) >> 8 * member & 0xFF;
+    const u32 count = lane_sum<1, 4>(counts) >> 8 * member & 0xFF;
     places[half] = count ? atomicAdd(params.counts + first_row + 8 * (4 * half + member), count) : 0;
   }
 #pragma unroll

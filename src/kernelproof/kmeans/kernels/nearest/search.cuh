@@ -4,8 +4,7 @@
 // centroids as their distances do. Each point has a shortlist of centroids, with a lower bound of each one's score,
 // and a threshold: a centroid whose score is above that is not among the point's nearest k.
 #pragma once
-#include "../../../gpu/include/block.cuh"
-#include "../../../gpu/include/ieee.cuh"
+#include "../lanes.cuh"
 
 // Points and centroids come as Stored, padded with zeros to DIMS. Distances are Work. Where Work is the narrower,
 // each element is split into two of them.
@@ -70,26 +69,8 @@ __device__ inline float infinity() { return __uint_as_float(0x7F800000); }
 __device__ inline float not_a_number() { return __uint_as_float(0x7FC00000); }
 __device__ inline u32 lane() { return threadIdx.x % 32; }
 
-__device__ inline double widened(float value) { return ieee::widen(value); }
-__device__ inline double widened(double value) { return value; }
-
 // e such that magnitude / 2^e is near 1, and 2^e and 2^-e are both normal numbers.
 __device__ inline int exponent_of(double magnitude) {
   return min(max(int(__double_as_longlong(magnitude) >> 52) - 1023, -1022), 1022);
 }
 __device__ inline double power_of_two(int exponent) { return __longlong_as_double(i64(exponent + 1023) << 52); }
-
-// Over each LANES neighbouring lanes, which all get the same bits.
-template <int LANES = 32, class T>
-__device__ inline T lane_sum(T value) {
-#pragma unroll
-  for (int step = 1; step < LANES; step *= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
-  return value;
-}
-
-template <int LANES = 32, class T>
-__device__ inline T lane_max(T value) {
-#pragma unroll
-  for (int step = 1; step < LANES; step *= 2) value = max(value, __shfl_xor_sync(ALL_LANES, value, step));
-  return value;
-}

@@ -51,7 +51,7 @@ __device__ inline Work estimate(const Work* point, const Work* centroid) {
       sums[i] += difference * difference;
     }
   }
-  return lane_sum<TEAM>((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  return lane_sum<1, TEAM>((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
 // By the warp.
@@ -66,7 +66,7 @@ __device__ inline Square measure(const Stored* point, const Stored* centroid, in
   }
   double sum = 0;
   for (int i = lane(); i < DIMS; i += 32) {
-    const double difference = (widened(point[i]) * before - widened(centroid[i]) * before) * after;
+    const double difference = (widen(point[i]) * before - widen(centroid[i]) * before) * after;
     sum += difference * difference;
   }
   sum = lane_sum(sum);
