@@ -34,7 +34,7 @@ def test_a_second_start_builds_nothing(tmp_path, monkeypatch, host_stream):
 
     assert ids() == [256, 99]
     monkeypatch.setattr(tables, "build", None)
-    monkeypatch.setattr(vocabulary, "_merges", None)
+    monkeypatch.setattr(vocabulary, "derive", None)
     assert ids() == [256, 99]
 
 

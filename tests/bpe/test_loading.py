@@ -12,7 +12,8 @@ from kernelproof.bpe.cuda import tables
 from kernelproof.bpe.pretokenize import patterns
 from kernelproof.bpe.pretokenize.unicode import Kind, kinds
 from kernelproof.bpe.vocab import loading
-from kernelproof.bpe.vocabulary import Merge, Vocabulary
+from kernelproof.bpe.vocab.merges import Merge
+from kernelproof.bpe.vocabulary import Vocabulary
 
 BYTES = {bytes([byte]): byte for byte in range(256)}
 POSSESSIVE = {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": patterns.known()["cl100k"].regex}}

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from kernelproof.bpe import reference, texts
+from kernelproof.bpe.pretokenize.preparation import Preparer, Stretch
 from kernelproof.bpe.texts import Text
 from kernelproof.bpe.transformers.batch_encoding import RowLayout
 from kernelproof.bpe.transformers.offsets import Alignment, character_of_each_byte
@@ -18,18 +19,21 @@ from kernelproof.bpe.vocabulary import Vocabulary
 
 class _Encoded(NamedTuple):
     ids: list[int]
-    byte_starts: list[int]  # in `text`
-    text: str  # as it was split
-    origins: Sequence[int]  # of its characters in the original
-    original_size: int
+    byte_starts: list[int]  # in the joined `stretches`
+    stretches: list[Stretch]
+    size: int  # their bytes
+    original_size: int  # in characters
 
 
 class CpuEncoder:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
 
-    def encode(self, text: Text, allowed: Collection[str], disallowed: Collection[str]) -> torch.Tensor:
-        return _tensor(self.encode_to_list(text, allowed, disallowed), torch.int32)
+    def encode(
+        self, text: Text, allowed: Collection[str], disallowed: Collection[str], continues: bool = False
+    ) -> torch.Tensor:
+        """A text that `continues` another, from a cut, gets no space in front."""
+        return _tensor(self._encode(text, None, allowed, disallowed, continues).ids, torch.int32)
 
     def encode_to_list(self, text: Text, allowed: Collection[str], disallowed: Collection[str]) -> list[int]:
         return self._encode(text, None, allowed, disallowed).ids
@@ -48,46 +52,66 @@ class CpuEncoder:
     def align(self, batch: Sequence[Text], allowed: Collection[str], disallowed: Collection[str]) -> Alignment:
         rows = [self._encode(text, index, allowed, disallowed) for index, text in enumerate(batch)]
         first_characters = [0, *accumulate(row.original_size for row in rows)]
-        first_bytes = [0, *accumulate(len(row.text.encode()) for row in rows)]
+        first_bytes = [0, *accumulate(row.size for row in rows)]
         byte_starts = [
             first + start for row, first in zip(rows, first_bytes, strict=False) for start in row.byte_starts
         ]
-        origins = [first + origin for row, first in zip(rows, first_characters, strict=False) for origin in row.origins]
-        text = torch.from_numpy(np.frombuffer("".join(row.text for row in rows).encode(), np.uint8).copy())
-        characters = _tensor(origins)[character_of_each_byte(text)]
+        placed = [(first, each) for row, first in zip(rows, first_characters, strict=False) for each in row.stretches]
+        origins = _tensor([first + origin for first, each in placed for origin in each.origins])
+        in_added = _tensor([bool(each.token) for _, each in placed for _ in each.text], torch.bool)
+        text = torch.from_numpy(np.frombuffer("".join(each.text for _, each in placed).encode(), np.uint8).copy())
+        by_byte = character_of_each_byte(text)
         ids, id_starts = _flat([row.ids for row in rows])
-        return Alignment(ids, id_starts, _tensor(byte_starts), characters, _tensor(first_characters), text)
+        characters = origins[by_byte], _tensor(first_characters)
+        return Alignment(ids, id_starts, _tensor(byte_starts), *characters, text, in_added[by_byte])
 
     def pad_rows(
         self, layout: RowLayout, ids: torch.Tensor, token_offsets: torch.Tensor | None, names: Sequence[str]
     ) -> list[torch.Tensor]:
         return layout.fill_on_cpu(ids, token_offsets, names)
 
-    def _encode(self, text: Text, index: int | None, allowed: Collection[str], disallowed: Collection[str]) -> _Encoded:
+    def _encode(
+        self,
+        text: Text,
+        index: int | None,
+        allowed: Collection[str],
+        disallowed: Collection[str],
+        continues: bool = False,
+    ) -> _Encoded:
         data, vocabulary = texts.on_host(text), self._vocabulary
         try:
             original = data.decode()
         except UnicodeDecodeError as error:
             raise texts.not_utf8(error.start, index) from None
         texts.refuse_any_of(disallowed, data, index)
-        added = [token for token in vocabulary.added if not token.special or token.content in allowed]
-        stripping = {token.content for token in added if token.lstrip}
-        string, origins = original, range(len(original))
-        if vocabulary.nfc or stripping:
-            raw = [token.content for token in added if not (vocabulary.nfc and token.normalized)]
-            string, origins = reference.rewrite(original, raw, stripping, vocabulary.nfc)  # type: ignore[assignment]
-        added_ids, ranks = {token.content: token.id for token in added}, vocabulary.ranks
-        ids, byte_starts = [], []
-        for token, start in reference.locate(string, self._tokens_of, added_ids, vocabulary.pattern):
-            ids.append(added_ids[token] if isinstance(token, str) else ranks[token])
-            byte_starts.append(start)
-        return _Encoded(ids, byte_starts, string, origins, len(original))
+        stretches = list(self._preparer.stretches(original, allowed, continues))
+        ids, byte_starts, offset = [], [], 0
+        for stretch in stretches:
+            if stretch.token:
+                ids.append(stretch.token.id)
+                byte_starts.append(offset + len(stretch.text[: stretch.stripped].encode()))
+                offset += len(stretch.text.encode())
+                continue
+            for piece in (
+                reference.pieces(stretch.text, vocabulary.pattern) if vocabulary.pattern else [stretch.text.encode()]
+            ):
+                start, offset = offset, offset + len(piece)
+                for token in self._tokens_of(piece):
+                    ids.append(vocabulary.ranks[token])
+                    byte_starts.append(start)
+                    start += len(token)
+        return _Encoded(ids, byte_starts, stretches, offset, len(original))
 
     def _tokens_of(self, piece: bytes) -> list[bytes]:
         vocabulary = self._vocabulary
         if piece in (vocabulary.ranks if vocabulary.whole_pieces else self._priorities):
             return [piece]
-        return reference.merge(piece.translate(None, vocabulary.dropped_bytes), self._priorities)
+        characters = vocabulary.ranks if vocabulary.metaspace else None
+        return reference.merge(piece.translate(None, vocabulary.dropped_bytes), self._priorities, characters)
+
+    @cached_property
+    def _preparer(self) -> Preparer:
+        return Preparer(self._vocabulary.preparation, self._vocabulary.added)
 
     @cached_property
     def _priorities(self) -> dict[bytes, int]:

@@ -1,42 +1,42 @@
-"""A byte-level BPE vocabulary, checked for everything that the kernels rely on.
+"""A BPE vocabulary, checked for everything that the kernels rely on.
 
 Pickled tokenizers name this module and its class, so neither can move.
 """
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kernelproof.bpe.pretokenize import patterns
-from kernelproof.bpe.reference import merge
+from kernelproof.bpe.pretokenize.preparation import Metaspace, Prefix, Preparation
 from kernelproof.bpe.vocab import added_tokens
 from kernelproof.bpe.vocab.added_tokens import AddedToken
 from kernelproof.bpe.vocab.disk_cache import Arrays
+from kernelproof.bpe.vocab.merges import Merge, derive
 
 MAX_ID = (1 << 22) - 1
 MAX_TOKENS = 1 << 19
 MAX_WHOLE_BYTES = 32
 UTF8_BYTES = [*range(0xC0), *range(0xC2, 0xF5)]
-_FORMAT = 1
-
-
-class Merge(NamedTuple):
-    left: int
-    right: int
-    merged: int
+_FORMAT = 2
+_DEFAULTS = {"metaspace": None, "prefix": "never", "decoder": "bytes", "byte_fallback": [], "spare": []}
 
 
 class Vocabulary:
     """Tokens with their ids, how they merge, and how a text is prepared for that.
 
     By default the rule is tiktoken's: the ids are merge ranks, and a piece that is a token stays whole. `pairs` gives
-    Hugging Face's: only those pairs merge, in that order, and bytes without a token are dropped.
+    Hugging Face's: only those pairs merge, in that order, and bytes without a token are dropped. An empty
+    `pattern` does not split. `Preparation` explains `nfc`, `metaspace` and `prefix`.
+
+    With `metaspace` it is SentencePiece-style: merges start from characters, and each ▁ is spelt as a space. A
+    character without a token becomes its bytes, whose ids `byte_fallback` has. No text encodes to a token in `spare`.
     """
 
     def __init__(
@@ -49,23 +49,35 @@ class Vocabulary:
         whole_pieces: bool = True,
         added: Sequence[AddedToken] = (),
         nfc: bool = False,
+        metaspace: Metaspace = None,
+        prefix: Prefix = "never",
+        byte_fallback: Mapping[int, int] | None = None,
+        spare: Mapping[int, bytes] | None = None,
+        decoder: str = "bytes",
     ) -> None:
+        name = pattern and patterns.find(pattern).name
         every_added = [*(AddedToken(token, id_) for token, id_ in special_tokens.items()), *added]
-        facts = {"format": _FORMAT, "pattern": patterns.find(pattern).name, "whole_pieces": whole_pieces, "nfc": nfc}
-        added_tokens.check(every_added, nfc)
-        _check_tokens(ranks, every_added)
+        _check_added(every_added, special_tokens, Preparation(nfc, metaspace, prefix))
+        ranks, spare = _with_bytes(ranks, byte_fallback or {}, spare or {})
+        _check_tokens(ranks, spare, every_added, special_tokens)
         missing = [byte for byte in range(256) if bytes([byte]) not in ranks]
-        if missing and pairs is None:
-            raise ValueError(f"the vocabulary has no token for the byte {missing[0]:#04x}")
-        merges = _merges(ranks, pairs)
-        made = {merge.merged for merge in merges}
-        whole_only = [token for token, id_ in ranks.items() if whole_pieces and len(token) > 1 and id_ not in made]
-        if too_long := [token for token in whole_only if len(token) > MAX_WHOLE_BYTES]:
-            raise ValueError(
-                f"the token {too_long[0]!r} does not merge from two others; "
-                f"that is supported for tokens of up to {MAX_WHOLE_BYTES} bytes"
-            )
-        facts |= {"added": every_added, "dropped_bytes": [byte for byte in missing if byte in UTF8_BYTES]}
+        dropped = [byte for byte in missing if byte in UTF8_BYTES]
+        if (lacking := dropped if metaspace else missing) and (pairs is None or metaspace):
+            raise ValueError(f"the vocabulary has no token for the byte {lacking[0]:#04x}")
+        merges = derive(ranks, pairs, by_characters=metaspace is not None)
+        whole_only = _whole_only(ranks, merges, bool(name) and not metaspace) if whole_pieces else []
+
+        # Later facts are left out where they have their defaults, so that the digest in a corpus's manifest holds.
+        later = {"metaspace": metaspace, "prefix": prefix, "decoder": decoder}
+        later_lists = {
+            "byte_fallback": sorted((byte_fallback or {}).items()),
+            "spare": [(id_, token.hex()) for id_, token in sorted(spare.items())],
+        }
+        extras = {key: value for key, value in (later | later_lists).items() if value != _DEFAULTS[key]}
+        listed = [token if token.rstrip or token.single_word else token[:5] for token in every_added]
+        is_first_format = not extras and name and all(len(fields) == 5 for fields in listed)
+        facts = {"format": 1 if is_first_format else _FORMAT, "pattern": name, "whole_pieces": whole_pieces, "nfc": nfc}
+        facts |= {"added": listed, "dropped_bytes": dropped} | extras
         self._adopt(
             {
                 "facts": np.frombuffer(json.dumps(facts).encode(), np.uint8),
@@ -73,7 +85,7 @@ class Vocabulary:
                 "sizes": np.array(list(map(len, ranks)), np.int32),
                 "ids": np.array(list(ranks.values()), np.int32),
                 "merges": np.array(merges, np.int32).reshape(-1, 3),
-                "whole_only": np.array([ranks[token] for token in whole_only], np.int32),
+                "whole_only": np.array(whole_only, np.int32),
             }
         )
 
@@ -85,13 +97,19 @@ class Vocabulary:
         return vocabulary
 
     def _adopt(self, arrays: Arrays) -> None:
-        facts = json.loads(arrays["facts"].tobytes())
+        facts = _DEFAULTS | json.loads(arrays["facts"].tobytes())
         if facts["format"] > _FORMAT:
             raise ValueError("this vocabulary was stored by a later release of kernelproof")
         self.arrays = arrays
         self.pattern: str = facts["pattern"]
         self.whole_pieces: bool = facts["whole_pieces"]
         self.nfc: bool = facts["nfc"]
+        self.metaspace: Metaspace = facts["metaspace"]
+        self.prefix: Prefix = facts["prefix"]
+        self.preparation = Preparation(self.nfc, self.metaspace, self.prefix)
+        self.decoder: str = facts["decoder"]
+        self.byte_fallback: dict[int, int] = dict(facts["byte_fallback"])
+        self.spare = {id_: bytes.fromhex(token) for id_, token in facts["spare"]}
         self.dropped_bytes = bytes(facts["dropped_bytes"])
         self.added = [AddedToken(*fields) for fields in facts["added"]]
         self.special_tokens = {token.content: token.id for token in self.added if token.special}
@@ -119,7 +137,7 @@ class Vocabulary:
     def bytes_of(self) -> dict[int, bytes]:
         """Of two added tokens with one id, as in o200k_harmony, the first is its text."""
         added = {token.id: token.content.encode() for token in reversed(self.added)}
-        return {id_: token for token, id_ in self.ranks.items()} | added
+        return self.spare | added | {id_: token for token, id_ in self.ranks.items()}
 
     @cached_property
     def merges(self) -> list[Merge]:
@@ -128,40 +146,53 @@ class Vocabulary:
 
     @cached_property
     def max_id(self) -> int:
-        return max([int(self.arrays["ids"].max()), *(token.id for token in self.added)])
+        return max([int(self.arrays["ids"].max()), *self.spare, *(token.id for token in self.added)])
 
 
-def _check_tokens(ranks: Mapping[bytes, int], added: Sequence[AddedToken]) -> None:
+def _check_added(added: Sequence[AddedToken], of_tiktoken: Collection[str], preparation: Preparation) -> None:
+    added_tokens.check_contents(added)
+    normalized = [preparation.spelling(token) for token in added if token.normalized]
+    added_tokens.check_spellings([token.content for token in added], normalized)
+    if both := added_tokens.overlapping(of_tiktoken):  # tiktoken picks between them by the order of a hash map
+        raise ValueError(f"the special tokens {both[0]!r} and {both[1]!r} can overlap, which is not supported")
+
+
+def _with_bytes(
+    ranks: Mapping[bytes, int], byte_fallback: Mapping[int, int], spare: Mapping[int, bytes]
+) -> tuple[Mapping[bytes, int], Mapping[int, bytes]]:
+    """A byte's fallback token is spare if the byte is a character with a token of its own."""
+    tokens = {bytes([byte]): id_ for byte, id_ in byte_fallback.items()}
+    unused = {id_: token for token, id_ in tokens.items() if token in ranks}
+    return {**tokens, **ranks} if tokens else ranks, {**spare, **unused}
+
+
+def _check_tokens(
+    ranks: Mapping[bytes, int], spare: Mapping[int, bytes], added: Sequence[AddedToken], of_tiktoken: Mapping[str, int]
+) -> None:
+    """Hugging Face's added tokens may have any token's id: GPT-2 gives an added "é" that of the byte 0xE9."""
     if not 0 < len(ranks) + len(added) <= MAX_TOKENS or not ranks:
         raise ValueError(f"the vocabulary has {len(ranks):,} tokens; 1 to {MAX_TOKENS:,} are supported")
     if strange := [token for token in ranks if not isinstance(token, bytes) or not token]:
         raise ValueError(f"the vocabulary has the token {strange[0]!r}; a token is one or more bytes")
-    ids = [*ranks.values(), *(token.id for token in added)]
+    ids = [*ranks.values(), *spare, *(token.id for token in added)]
     if stray := [id_ for id_ in ids if type(id_) is not int or not 0 <= id_ <= MAX_ID]:
         raise ValueError(f"the vocabulary has the id {stray[0]!r}; ids from 0 to {MAX_ID:,} are supported")
     token_of = {id_: token for token, id_ in ranks.items()}
-    shared = [id_ for token, id_ in ranks.items() if token_of[id_] != token]
-    shared += [token.id for token in added if token_of.get(token.id) not in (None, token.content.encode())]
+    shared = [id_ for token, id_ in ranks.items() if token_of[id_] != token] + [id_ for id_ in spare if id_ in token_of]
+    shared += [id_ for token, id_ in of_tiktoken.items() if token_of.get(id_) not in (None, token.encode())]
     if shared:
         raise ValueError(f"the vocabulary gives two tokens the same id, {shared[0]}")
 
 
-def _merges(ranks: Mapping[bytes, int], pairs: Sequence[tuple[bytes, bytes]] | None) -> list[Merge]:
-    """Wherever a token forms, it forms from the same two parts: those that its own bytes merge into.
-
-    Every other pair that spells it never gets its turn. So under either rule a token has one merge, or none.
-    """
-    place_of = None if pairs is None else {pair: place for place, pair in enumerate(pairs)}
-    for left, right in place_of or ():
-        if unknown := [token for token in (left, right, left + right) if token not in ranks]:
-            raise ValueError(f"the merge of {left!r} and {right!r} needs {unknown[0]!r}, which is not a token")
-    priorities: dict[bytes, int] = {}
-    merges = {}
-    for token in sorted(ranks, key=len):
-        parts = merge(token, priorities)
-        if len(parts) == 2:
-            priority = ranks[token] if place_of is None else place_of.get((parts[0], parts[1]))
-            if priority is not None:
-                priorities[token] = priority
-                merges[priority] = Merge(ranks[parts[0]], ranks[parts[1]], ranks[token])
-    return [merges[priority] for priority in sorted(merges)]
+def _whole_only(ranks: Mapping[bytes, int], merges: Sequence[Merge], splits_bytes: bool) -> list[int]:
+    """The ids of the tokens that no merge makes."""
+    made = {merge.merged for merge in merges}
+    tokens = [token for token, id_ in ranks.items() if len(token) > 1 and id_ not in made]
+    if tokens and not splits_bytes:
+        raise ValueError("ignore_merges is supported only for byte-level BPE with a split pattern")
+    if too_long := [token for token in tokens if len(token) > MAX_WHOLE_BYTES]:
+        raise ValueError(
+            f"the token {too_long[0]!r} does not merge from two others; "
+            f"that is supported for tokens of up to {MAX_WHOLE_BYTES} bytes"
+        )
+    return [ranks[token] for token in tokens]

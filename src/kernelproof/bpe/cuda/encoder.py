@@ -115,7 +115,7 @@ class GpuEncoder:
         assert byte_starts is not None and split is not None
         characters = character_of_each_byte(torch.nn.functional.pad(text.memory, (0, 1)))  # the last text's end too
         by_byte = characters[:-1] if origins is None else characters[origins]
-        return Alignment(ids, offsets, byte_starts, by_byte, characters[text.starts], split)
+        return Alignment(ids, offsets, byte_starts, by_byte, characters[text.starts], split, None)
 
     def pad_rows(
         self, layout: RowLayout, ids: torch.Tensor, token_offsets: torch.Tensor | None, names: Sequence[str]

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from kernelproof.bpe.cuda import text_tables
 from kernelproof.bpe.cuda.variant import Variant
-from kernelproof.bpe.vocab.added_tokens import MAX_SPECIAL_TOKENS
+from kernelproof.bpe.vocab.added_tokens import MAX_ADDED_TOKENS as MAX_SPECIAL_TOKENS
 from kernelproof.bpe.vocab.merge_schedule import chains, schedule_levels
 from kernelproof.bpe.vocabulary import MAX_WHOLE_BYTES, Vocabulary
 

@@ -8,13 +8,12 @@ from numpy.typing import NDArray
 from kernelproof.bpe.pretokenize import normalization, patterns, unicode
 from kernelproof.bpe.pretokenize.dfa import MAX_CLASSES, MAX_STATES, compile_pattern
 from kernelproof.bpe.pretokenize.unicode import CODE_POINTS, Kind
-from kernelproof.bpe.vocab.added_tokens import MAX_PREFIXES
 from kernelproof.bpe.vocabulary import Vocabulary
 
 _REWRITTEN_CODE_POINTS = 0x30000  # no later one is white space or normalized
 _MAX_PARTS = 4096
 _MAX_COMPOSITIONS = 1024
-_TOKEN_ENDS = MAX_PREFIXES + 1
+_TOKEN_ENDS = 0x8000
 
 CONSTANTS = {
     "CODE_POINTS": CODE_POINTS,

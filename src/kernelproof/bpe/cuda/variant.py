@@ -5,7 +5,6 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from kernelproof.bpe.pretokenize import patterns
-from kernelproof.bpe.vocab.added_tokens import MAX_SPECIAL_BYTES
 from kernelproof.bpe.vocabulary import MAX_TOKENS, Vocabulary
 
 _NARROW_CODES = 0xFFFE  # 16 bits, less two marks
@@ -38,7 +37,7 @@ class Variant(NamedTuple):
             drops_bytes=bool(vocabulary.dropped_bytes),
             applies_nfc=vocabulary.nfc,
             strips_space=any(token.lstrip for token in vocabulary.added),
-            special_bytes=MAX_SPECIAL_BYTES if long_specials else cls().special_bytes,
+            special_bytes=64 if long_specials else cls().special_bytes,
         )
 
     @property

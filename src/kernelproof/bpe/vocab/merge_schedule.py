@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from kernelproof.bpe.vocabulary import Merge
+from kernelproof.bpe.vocab.merges import Merge
 
 
 def chains(merges: Sequence[Merge]) -> Iterator[list[Merge]]:
