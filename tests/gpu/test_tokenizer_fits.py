@@ -14,7 +14,8 @@ from triton_scripts import require_compilers
 
 from kernelproof.bpe.cuda import program, upload
 from kernelproof.bpe.cuda.encoder import GpuEncoder
-from kernelproof.bpe.cuda.program import HUGE_SEGMENT, LONG_SEGMENT, PinnedSummary, Summary
+from kernelproof.bpe.cuda.plan import Find, Plan
+from kernelproof.bpe.cuda.program import HUGE_SEGMENT, LONG_SEGMENT, PinnedSummary, Step, Summary
 from kernelproof.bpe.cuda.stages import Engine, TiledText
 from kernelproof.bpe.cuda.string_memory import all_code_points
 from kernelproof.bpe.cuda.variant import Variant
@@ -27,14 +28,18 @@ from kernelproof.studies.gputok.design.rebuild import PaperTokenizer
 from kernelproof.studies.gputok.design.released import LONGEST_CUT, SEQUENCE_BYTES
 
 LARGE = Variant(wide_codes=True, split_by_automaton=True)
+METASPACE = Variant(renumbered=True, unsplit=True, by_characters=True, marks_tokens=True)
 VARIANTS = {
     "GPT-2": Variant(),
     "o200k": LARGE,
     "Llama 3": LARGE._replace(renumbered=True, whole_only_tokens=True),
     "Qwen": LARGE._replace(applies_nfc=True),
-    "RoBERTa": Variant(renumbered=True, strips_space=True),
+    "RoBERTa": Variant(renumbered=True, strips_space=True, marks_tokens=True),
+    "Llama 2": METASPACE._replace(adds_prefix=True),
+    "Gemma": METASPACE._replace(wide_codes=True),
+    "DeepSeek": LARGE._replace(marks_tokens=True, special_bytes=64),
     "SmolLM2": Variant(split_by_automaton=True, drops_bytes=True),
-    "every feature": Variant(*[True] * 7, special_bytes=64),
+    "every feature": Variant(*[True] * 7, adds_prefix=True, marks_tokens=True, special_bytes=64),
 }
 BYTES = Vocabulary({bytes([byte]): byte for byte in range(256)} | {b"ab": 256}, {})
 
@@ -54,7 +59,7 @@ def launched(card):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "name"), on_every_card(*VARIANTS, in_ci=[(75, "every feature"), (90, "GPT-2"), (120, "GPT-2")])
+    ("architecture", "name"), on_every_card(*VARIANTS, in_ci=[(75, "every feature"), (90, "Llama 2"), (120, "GPT-2")])
 )
 def test_the_tokenizer(card, name, monkeypatch):
     """No kernel runs, so each stage is called with the summary that would send a text to it."""
@@ -67,9 +72,10 @@ def test_the_tokenizer(card, name, monkeypatch):
     kernels, tile = program.kernels_for(variant, card.shared_per_multiprocessor), program.tile_bytes(variant)
     engine = Engine(kernels, 0, tile, variant.slot_bytes, PinnedSummary(card))
     for length in 0, 1, tile - 1, tile, HUGE_SEGMENT + 1, 2**31 + 1, MAX_BYTES:
-        tiled = TiledText(engine, card, upload.resident(card.empty(length)), 0, True)
+        tiled = TiledText(engine, card, upload.resident(card.empty(length)), Plan((), True, 0, 0, None), True)
+        tiled.find(Find(0, False, True, False))
         tiled.encode()
-        tiled.rewrite(0, tiled.measure_rewrite(0), length, aligned=False)
+        tiled.rewrite(Step.NFC, tiled.measure_rewrite(Step.NFC), Summary(length, length, 0, 0, 0))
         tiled.finish(Summary(length, length, length // LONG_SEGMENT, 0, 0))
         tiled.finish(Summary(length, length, 0, 0, 0, unresolved=1))
         tiled.gather(card.empty(length, torch.int32), 0)

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from kernelproof.bpe import texts
 from kernelproof.bpe.cuda import program, tables
-from kernelproof.bpe.cuda.program import TILE_THREADS, PinnedSummary, Rule, Summary
+from kernelproof.bpe.cuda.plan import Find, Plan, plan_for
+from kernelproof.bpe.cuda.program import TILE_THREADS, PinnedSummary, Step, Summary
 from kernelproof.bpe.cuda.stages import Engine, TiledText
 from kernelproof.bpe.cuda.upload import DeviceText, TextUploader
 from kernelproof.bpe.cuda.variant import Variant
@@ -26,17 +27,7 @@ from kernelproof.gpu.streams import Stream
 
 PINNED_IDS = 1 << 18  # up to here, ids meant for the host are written straight to it
 GUESSED_BYTES = 8 << 20  # up to here, waiting for the number of ids before gathering them is a noticeable cost
-KEPT_RULES = 64
-
-
-class _Rules(NamedTuple):
-    """Addresses of a Rule for each added token, or 0 where no token has one."""
-
-    memory: torch.Tensor
-    as_given: int
-    while_rewriting: int
-    once_rewritten: int
-    rewrites: bool
+KEPT_PLANS = 64
 
 
 class _Encoded(NamedTuple):
@@ -45,17 +36,18 @@ class _Encoded(NamedTuple):
     byte_starts: torch.Tensor | None = None
     origins: torch.Tensor | None = None  # of each byte, if the text was rewritten
     text: torch.Tensor | None = None  # the bytes that were split
+    in_added: torch.Tensor | None = None
 
 
 class GpuEncoder:
     def __init__(self, vocabulary: Vocabulary, device: torch.device) -> None:
         self._device = device
-        self._added, self._nfc = vocabulary.added, vocabulary.nfc
+        self._vocabulary = vocabulary
         self._ids_per_byte = 0.0  # in the last call
         self._lock = threading.Lock()  # the pinned buffers serve one call at a time
-        self._known_rules: dict[tuple[frozenset[str], frozenset[str]], _Rules] = {}
-        variant = Variant.of(vocabulary)
-        built = disk_cache.cached([b"tables", vocabulary.digest], lambda: {"tables": tables.build(vocabulary)})
+        self._plans: dict[tuple[frozenset[str], frozenset[str], bool], Plan] = {}
+        built = disk_cache.cached([b"tables", vocabulary.digest], lambda: _built(vocabulary))
+        self._variant = variant = Variant(*built["variant"].tolist())
         stream = streams.current_stream(device)
         kernels = program.kernels_for(variant, stream.shared_per_multiprocessor)
         with stream.selected():
@@ -67,17 +59,19 @@ class GpuEncoder:
         sizes = program.tile_bytes(variant), variant.slot_bytes
         self._engine = Engine(kernels, self._tables.data_ptr(), *sizes, self._summary)
 
-    def encode(self, text: Text, allowed: Collection[str], disallowed: Collection[str]) -> torch.Tensor:
+    def encode(
+        self, text: Text, allowed: Collection[str], disallowed: Collection[str], continues: bool = False
+    ) -> torch.Tensor:
         stream = self._stream()
         with self._lock, stream.selected():
-            rules = self._rules(stream, allowed, disallowed)
-            return self._to_tensor(stream, self._uploader.single(stream, text), rules)
+            plan = self._plan(stream, allowed, disallowed, continues)
+            return self._to_tensor(stream, self._uploader.single(stream, text), plan)
 
     def encode_to_list(self, text: Text, allowed: Collection[str], disallowed: Collection[str]) -> list[int]:
         stream = self._stream()
         with self._lock, stream.selected():
-            rules = self._rules(stream, allowed, disallowed)
-            ids, total, *_ = self._run(stream, self._uploader.single(stream, text), rules, 0, lambda: self._pinned_ids)
+            plan = self._plan(stream, allowed, disallowed)
+            ids, total, *_ = self._run(stream, self._uploader.single(stream, text), plan, 0, lambda: self._pinned_ids)
             return (self._pinned_array[:total] if ids is self._pinned_ids else ids.cpu().numpy()).tolist()
 
     def encode_batch(
@@ -85,9 +79,9 @@ class GpuEncoder:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         stream = self._stream()
         with self._lock, stream.selected():
-            rules = self._rules(stream, allowed, disallowed)
+            plan = self._plan(stream, allowed, disallowed)
             offsets = stream.empty(len(batch) + 1, torch.int64)
-            return self._to_tensor(stream, self._uploader.batch(stream, batch), rules, offsets.data_ptr()), offsets
+            return self._to_tensor(stream, self._uploader.batch(stream, batch), plan, offsets.data_ptr()), offsets
 
     def encode_rows(
         self, batch: Sequence[Text], allowed: Collection[str], disallowed: Collection[str]
@@ -100,22 +94,22 @@ class GpuEncoder:
             return ids, offsets.cpu().numpy()
         stream = self._stream()
         with self._lock, stream.selected():
-            rules = self._rules(stream, allowed, disallowed)
-            ids = self._to_tensor(stream, self._uploader.batch(stream, batch), rules, self._pinned_ids.data_ptr())
+            plan = self._plan(stream, allowed, disallowed)
+            ids = self._to_tensor(stream, self._uploader.batch(stream, batch), plan, self._pinned_ids.data_ptr())
             stream.synchronize()
             return ids, self._pinned_array.view(np.int64)[: len(batch) + 1].copy()
 
     def align(self, batch: Sequence[Text], allowed: Collection[str], disallowed: Collection[str]) -> Alignment:
         stream = self._stream()
         with self._lock, stream.selected():
-            rules = self._rules(stream, allowed, disallowed)
+            plan = self._plan(stream, allowed, disallowed)
             offsets = stream.empty(len(batch) + 1, torch.int64)
             text = self._uploader.batch(stream, batch)
-            ids, _, byte_starts, origins, split = self._run(stream, text, rules, offsets.data_ptr(), None)
+            ids, _, byte_starts, origins, split, in_added = self._run(stream, text, plan, offsets.data_ptr(), None)
         assert byte_starts is not None and split is not None
         characters = character_of_each_byte(torch.nn.functional.pad(text.memory, (0, 1)))  # the last text's end too
         by_byte = characters[:-1] if origins is None else characters[origins]
-        return Alignment(ids, offsets, byte_starts, by_byte, characters[text.starts], split, None)
+        return Alignment(ids, offsets, byte_starts, by_byte, characters[text.starts], split, in_added)
 
     def pad_rows(
         self, layout: RowLayout, ids: torch.Tensor, token_offsets: torch.Tensor | None, names: Sequence[str]
@@ -140,25 +134,20 @@ class GpuEncoder:
         refuse_forked_process()
         return streams.current_stream(self._device)
 
-    def _rules(self, stream: Stream, allowed: Collection[str], disallowed: Collection[str]) -> _Rules:
-        key = frozenset(allowed), frozenset(disallowed)
-        if key not in self._known_rules:
-            if len(self._known_rules) == KEPT_RULES:
-                self._known_rules.clear()
-            given = np.array([program.rule_of(token, *key) for token in self._added], np.uint8)
-            kept = given & np.uint8(Rule.ALLOWED | Rule.STRIPS)
-            raw = kept * np.array([not (self._nfc and token.normalized) for token in self._added], bool)
-            stages = np.stack([given, raw, kept])
-            memory = torch.from_numpy(stages).to(stream.device)
-            addresses = [memory[row].data_ptr() if rules.any() else 0 for row, rules in enumerate(stages)]
-            rewrites = self._nfc or bool((given & Rule.STRIPS).any())
-            self._known_rules[key] = _Rules(memory, addresses[0], addresses[1], addresses[2], rewrites)
-        return self._known_rules[key]
+    def _plan(
+        self, stream: Stream, allowed: Collection[str], disallowed: Collection[str], continues: bool = False
+    ) -> Plan:
+        key = frozenset(allowed), frozenset(disallowed), continues
+        if key not in self._plans:
+            if len(self._plans) == KEPT_PLANS:
+                self._plans.clear()
+            self._plans[key] = plan_for(self._vocabulary, self._variant, stream.device, *key)
+        return self._plans[key]
 
-    def _to_tensor(self, stream: Stream, text: DeviceText, rules: _Rules, id_starts: int = 0) -> torch.Tensor:
+    def _to_tensor(self, stream: Stream, text: DeviceText, plan: Plan, id_starts: int = 0) -> torch.Tensor:
         """Guesses the output's size from the last call. The result never holds on to much more memory than it uses."""
         guess = int(1.25 * self._ids_per_byte * text.length) + 16
-        ids, total, *_ = self._run(stream, text, rules, id_starts, lambda: stream.empty(guess, torch.int32))
+        ids, total, *_ = self._run(stream, text, plan, id_starts, lambda: stream.empty(guess, torch.int32))
         self._ids_per_byte = total / max(text.length, 1)
         return ids.resize_(total) if ids.numel() <= 2 * total + 16 else ids[:total].clone()
 
@@ -166,7 +155,7 @@ class GpuEncoder:
         self,
         stream: Stream,
         text: DeviceText,
-        rules: _Rules,
+        plan: Plan,
         id_starts: int,
         likely_output: Callable[[], torch.Tensor] | None,
     ) -> _Encoded:
@@ -175,32 +164,47 @@ class GpuEncoder:
         For a short text, the gather into `likely_output()` is launched before the ids are counted. It is repeated
         into a tensor of the exact size only if they do not fit, or a later stage was needed.
         """
-        aligned = likely_output is None
-        tiled = TiledText(self._engine, stream, text, rules.as_given, not aligned)
-        tiled.encode()
-        new_sizes = tiled.measure_rewrite(rules.while_rewriting) if rules.rewrites else None
-        tiled.count()
-        speculative = None
-        if likely_output and text.length <= GUESSED_BYTES:
-            speculative = tiled.gather(likely_output(), id_starts)
-        found = self._summary.read(stream)
-        if found.not_utf8 or found.disallowed:
-            raise self._first_error(found, text)
-        is_done = not (found.long_segments or found.unresolved or found.rewritten)
-        if speculative is not None and is_done and found.total <= speculative.numel():
-            return _Encoded(speculative, found.total)
-        del speculative  # before more memory is taken
+        aligned, origins, stages = likely_output is None, None, plan.stages
+        tiled = TiledText(self._engine, stream, text, plan, not aligned)
+        while True:
+            unlikely = None  # a rewrite that has been measured, in the hope that it changes nothing
+            for place, stage in enumerate(stages):
+                if isinstance(stage, Find):
+                    tiled.find(stage)
+                    continue
+                sizes = tiled.measure_rewrite(stage)
+                if Step.VALIDATES not in stage:
+                    unlikely = stage, sizes, stages[place + 1 :]
+                elif (found := self._checked(tiled.sum_sizes(sizes), text)).rewritten:
+                    tiled, sources = tiled.rewrite(stage, sizes, found)
+                    origins = sources if origins is None else origins[sources]
+            tiled.encode()
+            tiled.count()
+            speculative = None
+            if likely_output and tiled.text.length <= GUESSED_BYTES:
+                speculative = tiled.gather(likely_output(), id_starts)
+            found = self._checked(self._summary.read(stream), text)
+            is_done = not (found.long_segments or found.unresolved or found.rewritten)
+            if speculative is not None and is_done and found.total <= speculative.numel():
+                return _Encoded(speculative, found.total)
+            del speculative  # before more memory is taken
+            if not (unlikely and found.rewritten):
+                break
+            steps, sizes, stages = unlikely
+            tiled, origins = tiled.rewrite(steps, sizes, tiled.sum_sizes(sizes))
 
-        if new_sizes is not None and found.rewritten:
-            text, origins = tiled.rewrite(rules.while_rewriting, new_sizes, found.length, aligned)
-            del tiled
-            rules = rules._replace(as_given=rules.once_rewritten, rewrites=False)
-            return self._run(stream, text, rules, id_starts, likely_output)._replace(origins=origins)
         total = tiled.finish(found).total
         ids, byte_starts = stream.empty(total, torch.int32), stream.empty(total, torch.int64) if aligned else None
         tiled.gather(ids, id_starts, 0 if byte_starts is None else byte_starts.data_ptr())
         stream.record_stream(self._tables)
-        return _Encoded(ids, total, byte_starts, text=text.memory if aligned else None)
+        if not aligned:
+            return _Encoded(ids, total)
+        return _Encoded(ids, total, byte_starts, origins, tiled.text.memory, tiled.in_added())
+
+    def _checked(self, found: Summary, text: DeviceText) -> Summary:
+        if found.not_utf8 or found.disallowed:
+            raise self._first_error(found, text)
+        return found
 
     def _first_error(self, found: Summary, text: DeviceText) -> texts.TextError:
         """The earliest text's error, and within a text bad UTF-8 first: the order in which the CPU finds them."""
@@ -217,5 +221,10 @@ class GpuEncoder:
             errors.append(texts.not_utf8(*locate(~found.not_utf8)))
         if found.disallowed:
             offset, token = divmod(~found.disallowed, 1 << 16)
-            errors.append(texts.disallowed(self._added[token].content, *locate(offset)))
+            errors.append(texts.disallowed(self._vocabulary.added[token].content, *locate(offset)))
         return min(errors, key=lambda error: error.index or 0)
+
+
+def _built(vocabulary: Vocabulary) -> disk_cache.Arrays:
+    variant = Variant.of(vocabulary)
+    return {"variant": np.array(variant, np.int64), "tables": tables.build(vocabulary, variant)}

@@ -1,6 +1,5 @@
 """The constants and structs that the kernels share with their launchers."""
 
-from collections.abc import Collection
 from enum import IntFlag
 from functools import cache
 from pathlib import Path
@@ -10,7 +9,6 @@ import torch
 
 from kernelproof.bpe.cuda import tables
 from kernelproof.bpe.cuda.variant import Variant
-from kernelproof.bpe.vocab.added_tokens import AddedToken
 from kernelproof.gpu.jit import Program
 from kernelproof.gpu.streams import Stream
 from kernelproof.gpu.upload import ROW_BYTES
@@ -22,6 +20,7 @@ HUGE_THREADS = 1024
 SUM_THREADS = 1024
 TRANSCODE_CHARACTERS = 8 * TILE_THREADS
 STATUS_BYTES = 32
+MARKS_WORDS = 5  # in `struct Marks`
 
 
 class Rule(IntFlag):
@@ -29,15 +28,22 @@ class Rule(IntFlag):
 
     ALLOWED = 1
     DISALLOWED = 2
-    STRIPS = 4
+    NORMALIZED = 4
+    LSTRIP = 8
+    RSTRIP = 16
+    SINGLE_WORD = 32
 
 
-def rule_of(token: AddedToken, allowed: Collection[str], disallowed: Collection[str]) -> Rule:
-    if token.content in disallowed:
-        return Rule.DISALLOWED
-    if token.special and token.content not in allowed:
-        return Rule(0)
-    return Rule.ALLOWED | Rule.STRIPS if token.lstrip else Rule.ALLOWED
+class Step(IntFlag):
+    """What one pass of `kernels/rewrite.cuh` does."""
+
+    NFC = 1  # goes with none of the next three
+    METASPACE = 2
+    PREFIX_TEXTS = 4
+    PREFIX_AFTER_TOKENS = 8
+    IN_NORMALIZER = 16  # before the normalized tokens are found; and a stretch that starts with a space gets another
+    CONTINUES = 32  # the first text gets no prefix
+    VALIDATES = 64  # the UTF-8, since the text is not split as it stands
 
 
 def tile_bytes(variant: Variant) -> int:
@@ -52,7 +58,7 @@ def kernels_for(variant: Variant, shared_per_multiprocessor: int) -> Program:
         Path(__file__).parents[1] / "kernels" / "bpe.cu",
         {
             **tables.constants(variant),
-            **{str(rule.name): rule.value for rule in Rule},
+            **{str(rule.name): rule.value for rule in (*Rule, *Step)},
             "TILE_THREADS": TILE_THREADS,
             "TILE": tile_bytes(variant),
             "LONG_SEGMENT": LONG_SEGMENT,

@@ -5,19 +5,24 @@ from typing import NamedTuple
 import torch
 
 from kernelproof.bpe import texts
+from kernelproof.bpe.cuda.plan import Find, Plan
 from kernelproof.bpe.cuda.program import (
     HUGE_SEGMENT,
     HUGE_THREADS,
     LONG_SEGMENT,
+    MARKS_WORDS,
     STATUS_BYTES,
     SUM_THREADS,
     TILE_THREADS,
     PinnedSummary,
+    Step,
     Summary,
 )
 from kernelproof.bpe.cuda.upload import DeviceText, resident
 from kernelproof.gpu.jit import Program, ceil_div
 from kernelproof.gpu.streams import Stream
+
+_MOST_GROWTH = 3  # of a text's bytes under NFC
 
 
 class Engine(NamedTuple):
@@ -31,24 +36,42 @@ class Engine(NamedTuple):
 
 
 class TiledText:
-    """`rules` is the address of a Rule for each added token, or 0. Without `may_cut`, offsets are as on the CPU."""
+    """Of `plan`, it uses the rules and not the stages. Without `may_cut`, offsets are as on the CPU."""
 
-    def __init__(self, engine: Engine, stream: Stream, text: DeviceText, rules: int, may_cut: bool) -> None:
-        self._engine, self._stream, self.text = engine, stream, text
+    def __init__(self, engine: Engine, stream: Stream, text: DeviceText, plan: Plan, may_cut: bool) -> None:
+        self._engine, self._stream, self.text, self._plan, self._may_cut = engine, stream, text, plan, may_cut
         self._tiles = tiles = text.length // engine.tile + 1  # the text's end lies in a tile too, for a batch's last id
         slot_bytes = engine.slot_bytes * engine.tile * tiles
-        self._workspace = stream.empty(slot_bytes + STATUS_BYTES + 4 * (3 * tiles + 1 + text.length // LONG_SEGMENT))
+        zeroed = STATUS_BYTES + (4 * MARKS_WORDS * (text.length // 32 + 1) if plan.has_marks else 0)
+        self._workspace = stream.empty(slot_bytes + zeroed + 4 * (3 * tiles + 1 + text.length // LONG_SEGMENT))
         self._slots = self._workspace.data_ptr()
         self._status = self._slots + slot_bytes
-        self._counts = self._status + STATUS_BYTES
+        self._marks = self._status + STATUS_BYTES if plan.has_marks else 0
+        self._counts = self._status + zeroed
         self._offsets = self._counts + 4 * tiles
         self._boundaries = self._offsets + 4 * (tiles + 1)
         self._long_starts = self._boundaries + 4 * tiles
         self._source = engine.tables, text.address
         self._length = text.length, text.exact_length_address
         self._batch = (0, 0) if text.starts is None else (text.starts.data_ptr(), len(text.starts))
-        self._options = rules, may_cut
-        stream.zero(self._status, STATUS_BYTES)
+        self._options = plan.rules, self._marks, may_cut
+        stream.zero(self._status, zeroed)
+
+    def find(self, stage: Find) -> None:
+        text, blocks = (*self._source, *self._length, *self._batch), self.text.length // (16 * TILE_THREADS) + 1
+        arguments = stage.rules, stage.normalized, self._marks, self._slots, self._status
+        self._launch("find_added", blocks, TILE_THREADS, *text, *arguments)
+        if stage.strips:
+            options = stage.normalized, stage.keeps_spaces, self._marks
+            self._launch("strip_spaces", ceil_div(blocks, 2), TILE_THREADS, *text, *options)
+
+    def in_added(self) -> torch.Tensor | None:
+        """Whether an added token takes each byte, if there are marks."""
+        if not self._marks:
+            return None
+        marks = self._workspace[self._marks - self._slots : self._counts - self._slots].view(-1, MARKS_WORDS, 4)
+        bits = torch.arange(8, dtype=torch.uint8, device=marks.device)
+        return ((marks[:, 0] | marks[:, 1]).reshape(-1, 1) >> bits & 1).view(-1)[: self.text.length].bool()
 
     def encode(self, entry_states: int = 0) -> None:
         self._stream.launch(
@@ -58,8 +81,7 @@ class TiledText:
 
     def count(self) -> None:
         """Also writes the summary."""
-        arguments = self._counts, self._tiles, self._offsets, *self._length, self._status, self._engine.summary.address
-        self._stream.launch(self._engine.kernels, "sum_tiles", 1, SUM_THREADS, *arguments)
+        self._sum(self._counts, self._offsets)
 
     def gather(self, ids: torch.Tensor, id_starts: int, byte_starts: int = 0) -> torch.Tensor:
         arguments = self._slots, self._offsets, *self._batch, id_starts, ids.data_ptr(), ids.numel(), byte_starts
@@ -76,24 +98,37 @@ class TiledText:
             found = self._recount()
         return found
 
-    def measure_rewrite(self, rules: int) -> torch.Tensor:
-        """The size of each tile's new text."""
-        sizes = self._stream.empty(self._tiles, torch.int32)
-        arguments = *self._source, *self._length, *self._batch, rules, sizes.data_ptr(), self._status
-        self._launch("measure_rewrite", self._tiles, TILE_THREADS, *arguments)
+    def measure_rewrite(self, steps: Step) -> torch.Tensor:
+        """The size of each tile's new text, with room after them for `sum_sizes`."""
+        sizes = self._stream.empty(2 * self._tiles + 1, torch.int32)
+        arguments = *self._source, *self._length, *self._batch, self._plan.allowed_rules, self._marks, steps.value
+        self._launch("measure_rewrite", self._tiles, TILE_THREADS, *arguments, sizes.data_ptr(), self._status)
         return sizes
 
-    def rewrite(self, rules: int, sizes: torch.Tensor, length: int, aligned: bool) -> tuple[DeviceText, torch.Tensor]:
-        """The new text, and if `aligned`, the old offset of each of its bytes."""
-        stream, tiles = self._stream, length // self._engine.tile + 1
-        ends = sizes[:tiles].cumsum(0)
-        texts.check_size(new_length := int(ends[-1]))
-        text, starts = stream.empty(new_length), stream.empty(self._batch[1], torch.int64)
-        origins = stream.empty(new_length if aligned else 0, torch.int64)
-        outputs = text.data_ptr(), starts.data_ptr(), origins.data_ptr() if aligned else 0, self._status
-        arguments = *self._source, length, *self._batch, rules, ends.data_ptr(), *outputs
-        self._launch("write_rewrite", tiles, TILE_THREADS, *arguments)
-        return resident(text, None if self.text.starts is None else starts), origins
+    def sum_sizes(self, sizes: torch.Tensor) -> Summary:
+        """Its `total` is the new text's length."""
+        self._sum(sizes.data_ptr(), sizes.data_ptr() + 4 * self._tiles)
+        if _MOST_GROWTH * self.text.length > texts.MAX_BYTES:  # that sum has 32 bits
+            texts.check_size(int(sizes[: self._tiles].sum()))
+        return self._engine.summary.read(self._stream)
+
+    def rewrite(self, steps: Step, sizes: torch.Tensor, found: Summary) -> tuple["TiledText", torch.Tensor]:
+        """The new text, and without `may_cut` the old offset of each of its bytes. This one cannot be used again."""
+        stream, plan = self._stream, self._plan._replace(rules=self._plan.allowed_rules)
+        if not self._marks:
+            del self._workspace  # before more memory is taken
+        text, starts = stream.empty(found.total), stream.empty(self._batch[1], torch.int64)
+        new = TiledText(self._engine, stream, resident(text, starts if len(starts) else None), plan, self._may_cut)
+        origins = stream.empty(0 if self._may_cut else found.total, torch.int64)
+        old = *self._source, found.length, *self._batch, plan.rules, self._marks, self._slots
+        outputs = text.data_ptr(), starts.data_ptr(), new._marks, new._slots, 0 if self._may_cut else origins.data_ptr()
+        options = (steps & ~Step.VALIDATES).value, sizes.data_ptr() + 4 * self._tiles
+        self._launch("write_rewrite", found.length // self._engine.tile + 1, TILE_THREADS, *old, *options, *outputs)
+        return new, origins
+
+    def _sum(self, counts: int, offsets: int) -> None:
+        arguments = counts, self._tiles, offsets, *self._length, self._status, self._engine.summary.address
+        self._stream.launch(self._engine.kernels, "sum_tiles", 1, SUM_THREADS, *arguments)
 
     def _launch(self, name: str, blocks: int, threads: int, *arguments: int) -> None:
         self._stream.launch(self._engine.kernels, name, blocks, threads, *arguments)

@@ -1,14 +1,14 @@
 """A vocabulary as the kernels read it: one block of bytes, laid out as `struct Tables` in `kernels/tables.cuh`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelproof.bpe.cuda import text_tables
+from kernelproof.bpe.cuda import added_tables, text_tables
 from kernelproof.bpe.cuda.variant import Variant
-from kernelproof.bpe.vocab.added_tokens import MAX_ADDED_TOKENS as MAX_SPECIAL_TOKENS
+from kernelproof.bpe.vocab.boundaries import joinable_bytes, joinable_characters
 from kernelproof.bpe.vocab.merge_schedule import chains, schedule_levels
 from kernelproof.bpe.vocabulary import MAX_WHOLE_BYTES, Vocabulary
 
@@ -23,6 +23,7 @@ def constants(variant: Variant) -> dict[str, int]:
     return {
         **{name.upper(): int(value) for name, value in variant._asdict().items()},
         **text_tables.CONSTANTS,
+        **added_tables.CONSTANTS,
         "CUTS_CHARACTERS": int(variant.cuts_characters),
         "LINE": _LINE,
         "CODES": variant.codes,
@@ -31,13 +32,12 @@ def constants(variant: Variant) -> dict[str, int]:
         "WORD_BYTES": variant.word_bytes,
         "HASH_BITS": variant.hash_bits,
         "LONG_WORD_BITS": variant.long_word_bits,
-        "MAX_SPECIAL_TOKENS": MAX_SPECIAL_TOKENS,
         **{f"FACTOR_{index}": factor for index, factor in enumerate(_FACTORS.tolist())},
     }
 
 
-def build(vocabulary: Vocabulary) -> NDArray[np.uint8]:
-    variant, ranks = Variant.of(vocabulary), vocabulary.ranks
+def build(vocabulary: Vocabulary, variant: Variant) -> NDArray[np.uint8]:
+    ranks = vocabulary.ranks
     ids = _ids_by_code(vocabulary) if variant.renumbered else np.arange(vocabulary.max_id + 1)
     code_of = np.zeros(vocabulary.max_id + 1, np.uint32)
     code_of[ids] = np.arange(len(ids))
@@ -46,22 +46,24 @@ def build(vocabulary: Vocabulary) -> NDArray[np.uint8]:
 
     # Those that no merge makes come first, since no other path finds them.
     findable = [*vocabulary.whole_only.tolist(), *(id_ for token, id_ in ranks.items() if len(token) == 1)]
+    if variant.by_characters:
+        findable += [id_ for token, id_ in ranks.items() if len(token) <= 4 and len(token.decode(errors="ignore")) == 1]
     findable += [merge.merged for merge in vocabulary.merges]
     words = dict(zip(map(vocabulary.bytes_of.__getitem__, findable), code_of[findable].tolist(), strict=True))
     slot = f"u{variant.slot_bytes}"
     tables = [
         np.array([len(ids) - len(vocabulary.whole_only), in_order_bit], np.uint32),
         np.array([words.get(bytes([byte]), variant.no_token - 1) for byte in range(256)], slot),
-        _joinable(vocabulary),
-        _joinable_characters(vocabulary) if variant.cuts_characters else np.zeros(1, np.uint8),
+        np.packbits(joinable_bytes(vocabulary), bitorder="little"),
+        np.packbits(joinable_characters(vocabulary) if variant.cuts_characters else [0], bitorder="little"),
         _byte_pairs(vocabulary, code_of, variant).astype(slot),
         _words(words, variant),
         *_long_words(words, len(vocabulary.whole_only), variant),
         _pairs(left, right, merged, levels, variant),
         _scattered(variant.codes, merged, levels, np.uint16),
         _scattered(variant.codes, np.arange(len(ids)), ids, np.int32),
-        _scattered(MAX_SPECIAL_TOKENS, np.arange(len(vocabulary.added)), [code_of[t.id] for t in vocabulary.added]),
-        *text_tables.build(vocabulary),
+        *text_tables.build(vocabulary, [spelling[0] for spelling in added_tables.spellings(vocabulary, variant)[0]]),
+        *added_tables.build(vocabulary, variant, code_of),
     ]
     flat = (np.ascontiguousarray(table).reshape(-1).view(np.uint8) for table in tables)
     return np.concatenate([np.pad(table, (0, -len(table) % _LINE)) for table in flat])
@@ -88,34 +90,6 @@ def _schedule(vocabulary: Vocabulary) -> tuple[NDArray[np.uint32], int]:
     if levels.max(initial=0) >= NO_LEVEL:
         raise ValueError(f"the vocabulary's merges need more than {NO_LEVEL - 1:,} rounds, which is not supported")
     return levels, int(bool(chained))
-
-
-def _merge_boundaries(vocabulary: Vocabulary) -> Iterator[tuple[bytes, bytes]]:
-    """The bytes on each side of every boundary that some token crosses."""
-    bytes_of = vocabulary.bytes_of
-    yield from ((bytes_of[left], bytes_of[right]) for left, right, _ in vocabulary.merges)
-    for token in map(bytes_of.__getitem__, vocabulary.whole_only.tolist()):
-        yield from ((token[:place], token[place:]) for place in range(1, len(token)))
-
-
-def _joinable(vocabulary: Vocabulary) -> NDArray[np.uint8]:
-    """One bit for each two bytes: whether they are neighbours in any token. If not, no merge crosses them."""
-    joinable = np.zeros((256, 256), bool)
-    for left, right in _merge_boundaries(vocabulary):
-        joinable[left[-1], right[0]] = True
-    dropped = list(vocabulary.dropped_bytes)
-    joinable[dropped, :] = joinable[:, dropped] = True  # their neighbours meet
-    return np.packbits(joinable, bitorder="little")
-
-
-def _joinable_characters(vocabulary: Vocabulary) -> NDArray[np.uint8]:
-    """The same for two bytes on each side, where two longer characters meet. Any byte can lie beyond a lone one."""
-    joinable, any_byte = np.zeros((64,) * 4, bool), slice(None)
-    for left, right in _merge_boundaries(vocabulary):
-        if left[-1] >= 0x80 and right[0] >= 0xC0:
-            before, after = left[-2] & 63 if left[1:] else any_byte, right[1] & 63 if right[1:] else any_byte
-            joinable[before, left[-1] & 63, right[0] & 63, after] = True
-    return np.packbits(joinable, bitorder="little")
 
 
 def _byte_pairs(vocabulary: Vocabulary, code_of: Table, variant: Variant) -> Table:

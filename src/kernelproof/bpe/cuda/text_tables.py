@@ -13,7 +13,6 @@ from kernelproof.bpe.vocabulary import Vocabulary
 _REWRITTEN_CODE_POINTS = 0x30000  # no later one is white space or normalized
 _MAX_PARTS = 4096
 _MAX_COMPOSITIONS = 1024
-_TOKEN_ENDS = 0x8000
 
 CONSTANTS = {
     "CODE_POINTS": CODE_POINTS,
@@ -22,15 +21,14 @@ CONSTANTS = {
     "REWRITTEN_CODE_POINTS": _REWRITTEN_CODE_POINTS,
     "MAX_PARTS": _MAX_PARTS,
     "MAX_COMPOSITIONS": _MAX_COMPOSITIONS,
-    "TOKEN_ENDS": _TOKEN_ENDS,
 }
 
 
-def build(vocabulary: Vocabulary) -> list[NDArray[Any]]:
-    pattern = patterns.known()[vocabulary.pattern]
+def build(vocabulary: Vocabulary, special_openers: list[int]) -> list[NDArray[Any]]:
+    pattern = patterns.known()[vocabulary.pattern or patterns.GPT2]
     byte = np.arange(256)
     continues, beyond_ascii = byte >> 6 == 2, byte >= 0x80
-    opens_special = np.isin(byte, [token.content.encode()[0] for token in vocabulary.added])
+    opens_special = np.isin(byte, special_openers)
     kind = np.where(beyond_ascii, Kind.OTHER, unicode.kinds()[:256])
     flags = [kind == Kind.LETTER, kind == Kind.NUMBER, kind == Kind.SPACE, continues]  # as in `enum Class`
     flags += [byte == ord(" "), byte == ord("'"), beyond_ascii, opens_special]
@@ -44,7 +42,6 @@ def build(vocabulary: Vocabulary) -> list[NDArray[Any]]:
         marked_classes.astype(np.uint8),
         *_automaton(pattern),
         *_rewriting(),
-        _trie(vocabulary),
     ]
 
 
@@ -72,18 +69,3 @@ def _rewriting() -> list[NDArray[Any]]:
     pairs = sorted(ord(pair[0]) << 42 | ord(pair[1]) << 21 | ord(char) for pair, char in rules.composed.items())
     pairs += [(1 << 64) - 1] * (_MAX_COMPOSITIONS - len(pairs))
     return [properties, np.pad(np.array(parts, np.uint32), (0, _MAX_PARTS - len(parts))), np.array(pairs, np.uint64)]
-
-
-def _trie(vocabulary: Vocabulary) -> NDArray[np.uint16]:
-    """By node and byte: 0 for no token, the next node, or _TOKEN_ENDS plus the token's index."""
-    nodes = [np.zeros(256, np.uint16)]
-    for index, token in enumerate(vocabulary.added):
-        *beginning, last = token.content.encode()
-        node = nodes[0]
-        for byte in beginning:
-            if not node[byte]:
-                node[byte] = len(nodes)
-                nodes.append(np.zeros(256, np.uint16))
-            node = nodes[node[byte]]
-        node[last] = _TOKEN_ENDS + index
-    return np.stack(nodes)

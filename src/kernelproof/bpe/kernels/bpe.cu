@@ -3,6 +3,7 @@
 // All run on one stream, and no block waits for another: whatever crosses blocks goes through global memory to a later
 // kernel. They need no dynamic shared memory and no tensor cores. tiling.cuh defines the terms.
 #include "transcode.cuh"
+#include "find_added.cuh"
 #include "rewrite.cuh"
 #include "encode_tiles.cuh"
 #include "resolve_states.cuh"

@@ -117,7 +117,7 @@ __device__ inline void look_up(const Tables& tables, TileMemory& tile, const Win
 // With `entry_states`, this is the second launch, for the tiles that the first left unresolved.
 extern "C" __global__ void __launch_bounds__(TILE_THREADS, RESIDENT_BLOCKS)
 encode_tiles(const Tables* __restrict__ vocabulary, const u8* text, i64 length, const u32* exact_length,
-             const i64* batch_starts, i64 batch_size, SpecialRules rules, i64 may_cut, Slot* slots, u32* counts,
+             const i64* batch_starts, i64 batch_size, const u8* rules, const Marks* marks, i64 may_cut, Slot* slots, u32* counts,
              u32* long_starts, Status* status, BoundaryStates* boundaries, const BoundaryStates* entry_states) {
   __shared__ TileMemory tile;
   const Tables& tables = *vocabulary;
@@ -130,19 +130,20 @@ encode_tiles(const Tables* __restrict__ vocabulary, const u8* text, i64 length, 
   }
   if (threadIdx.x == 0) tile.segment_count = tile.miss_count = 0;
   const uint4 span = load_window(tile.window, bounds, text, {batch_starts, batch_size});
-  const Split split = SPLIT_BY_AUTOMATON
-                          ? split_by_automaton(tables, tile.window, bounds, span, rules, tile.lookup.automaton,
+  const AddedTokens added{rules, marks};
+  const Split split = UNSPLIT ? split_nowhere(tables, tile.window, bounds, span, added, status) : SPLIT_BY_AUTOMATON
+                          ? split_by_automaton(tables, tile.window, bounds, span, added, tile.lookup.automaton,
                                                entry_states ? entry_states + blockIdx.x : nullptr,
                                                boundaries[blockIdx.x], status)
-                          : split_window(tables, tile.window, bounds, span, rules, tile.lookup.classes, status);
+                          : split_window(tables, tile.window, bounds, span, added, tile.lookup.classes, status);
   if (split.unresolved) {
     if (threadIdx.x == 0) counts[blockIdx.x] = 0, status->unresolved = true;
     return;
   }
 
-  // Cuts are optional, and ordinary English has none worth finding.
+  // Cuts are optional, and ordinary English that has been split has none worth finding.
   u32 starts = split.starts;
-  if ((split.beyond_ascii || !starts) && (may_cut || !DROPS_BYTES))
+  if ((UNSPLIT || split.beyond_ascii || !starts) && (may_cut || !DROPS_BYTES))
     starts |= free_cuts(tables, tile.window) & ~split.in_special;
   if (CUTS_CHARACTERS && split.beyond_ascii)
     starts |= cuts_between_characters(tables, tile.window, starts | split.in_special);
@@ -159,7 +160,7 @@ encode_tiles(const Tables* __restrict__ vocabulary, const u8* text, i64 length, 
     tile.lookup.segments[index++] = first + lowest_bit(segments);
   for (u32 specials = wanted & split.in_special; specials; specials &= specials - 1) {
     const int at = first + lowest_bit(specials);
-    tile.slots[at] = tables.special_tokens[special_at(tables, tile.window, at).index];
+    tile.slots[at] = special_slot(tables, tile.window, bounds, at, added, slots);
   }
   __syncthreads();
 

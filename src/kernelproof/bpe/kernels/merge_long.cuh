@@ -75,7 +75,7 @@ struct LongSegment {
     end = kept;
   }
 
-  // Like the two methods after it, this returns the lowest level that the thread has seen and left for later.
+  // Like the three methods after it, this returns the lowest level that the thread has seen and left for later.
   __device__ u32 start(const u8* text) const {
     const auto token_at = [&](u32 at) { return DROPS_BYTES ? slots[at] : tables.byte_token(text[at]); };
     u32 lowest = NO_LEVEL;
@@ -83,6 +83,25 @@ struct LongSegment {
       const u32 token = token_at(at);
       if (!DROPS_BYTES) slots[at] = token;
       lowest = min(lowest, set_level(at, token, at + 1 < end ? token_at(at + 1) : NO_TOKEN));
+    }
+    return lowest;
+  }
+
+  // As `start`, with one token for each longer character that has one.
+  __device__ u32 start_from_characters(const u8* text) const {
+    for (u32 at = begin + threadIdx.x; at < end; at += THREADS) {
+      u32 lead = at;
+      while (text[lead] >> 6 == 2) --lead;
+      int size;
+      const u32 token = text[lead] >= 0xC0 ? tables.character_token(text + lead, min(end - lead, 4u), size) : NO_TOKEN;
+      slots[at] = token == NO_TOKEN ? tables.byte_token(text[at]) : at == lead ? token : NO_TOKEN;
+    }
+    __syncthreads();
+    u32 lowest = NO_LEVEL;
+    for (u32 at = begin + threadIdx.x; at < end; at += THREADS) {
+      const u32 right = token_after(at);
+      if (slots[at] == NO_TOKEN) levels[at] = ABSORBED;
+      else lowest = min(lowest, set_level(at, slots[at], right < end ? slots[right] : NO_TOKEN));
     }
     return lowest;
   }
@@ -200,7 +219,7 @@ __device__ inline void merge_segment(const Tables& tables, const u8* text, u32 b
   if (DROPS_BYTES) segment.drop_bytes(text);
   if (segment.end == begin && threadIdx.x == 0) slots[begin] = DROPPED, atomicAdd(counts + begin / TILE, ~0u);
   const u32 in_order_bit = tables.in_order_bit;
-  u32 level = block_min<THREADS>(segment.start(text));
+  u32 level = block_min<THREADS>(BY_CHARACTERS ? segment.start_from_characters(text) : segment.start(text));
   while (level != NO_LEVEL) {
     if (level & in_order_bit) segment.merge_in_order(level);  // which leaves merge_level only to find the next
     level = block_min<THREADS>(segment.merge_level(level));

@@ -34,10 +34,27 @@ __device__ inline int drop_bytes(const Tables& tables, u8* bytes, int size) {
   return max(kept, 1);
 }
 
+// Makes one token of each longer character that has one. Returns the slots that are left.
+__device__ inline u32 join_characters(const Tables& tables, const u8* bytes, int size, Slot* slots, Slot* pair_tokens) {
+  u32 filled = low_bits(size);
+  for (int at = 0, before = -1, step; at < size; at += step) {
+    step = 1;
+    const u32 token = bytes[at] >= 0xC0 ? tables.character_token(bytes + at, size - at, step) : NO_TOKEN;
+    if (token != NO_TOKEN) {
+      slots[at] = token;
+      for (int inside = at + 1; inside < at + step; ++inside) slots[inside] = NO_TOKEN, filled ^= 1u << inside;
+    }
+    if (before >= 0 && (bytes[before] | bytes[at]) >= 0x80) pair_tokens[before] = tables.merge_of(slots[before], slots[at]).token();
+    before = at;
+  }
+  return filled;
+}
+
 // The lowest code that a pair can become goes first.
 __device__ inline void merge_short(const Tables& tables, const u8* bytes, int size, Slot* slots, PairRow* rows) {
   const int pairs = size - 1;
   Slot* pair_tokens = reinterpret_cast<Slot*>(rows);
+  u32 all_bytes = bytes[pairs];
 #pragma unroll 1
   for (int first = 0; first < pairs; first += 4) {
     u32 tokens[4];
@@ -45,13 +62,14 @@ __device__ inline void merge_short(const Tables& tables, const u8* bytes, int si
     for (int i = 0; i < 4; ++i) {
       const int at = first + i;
       tokens[i] = at < pairs ? tables.byte_pair_token(bytes[at], bytes[at + 1]) : NO_TOKEN;
-      if (at < pairs) slots[at] = tables.byte_token(bytes[at]);
+      if (at < pairs) slots[at] = tables.byte_token(bytes[at]), all_bytes |= bytes[at];
     }
     rows[first / 4] = make_row(tokens);
   }
   slots[pairs] = tables.byte_token(bytes[pairs]);
 
-  for (u32 filled = low_bits(size);;) {
+  u32 filled = BY_CHARACTERS && all_bytes >= 0x80 ? join_characters(tables, bytes, size, slots, pair_tokens) : low_bits(size);
+  for (;;) {
     u32 best = ~0u;
 #pragma unroll
     for (int first = 0; first < SHORT_SEGMENT; first += 4) {

@@ -82,7 +82,7 @@ struct Split {
 
 // The whole block calls this on a loaded window. `exchange` is shared memory for TILE_THREADS entries.
 __device__ inline Split split_window(const Tables& tables, Window& window, const WindowBounds& bounds, uint4 span,
-                                     SpecialRules rules, SpanClasses* exchange, Status* status) {
+                                     AddedTokens added, SpanClasses* exchange, Status* status) {
   const int first = threadIdx.x * SPAN;
   SpanClasses own = classify_bytes(tables, span);
   if (own[BEYOND_ASCII]) {
@@ -93,7 +93,7 @@ __device__ inline Split split_window(const Tables& tables, Window& window, const
     });
   }
   exchange[threadIdx.x] = own;
-  const bool has_special = __syncthreads_or(mark_specials(tables, window, bounds, own[OPENS_SPECIAL], rules, status));
+  const bool has_special = __syncthreads_or(mark_specials(tables, window, bounds, own[OPENS_SPECIAL], added, status));
 
   // The first and last threads wrap around: what they find lies too deep in the halo to matter.
   const Surroundings classes{exchange[(threadIdx.x - 1) % TILE_THREADS], own, exchange[(threadIdx.x + 1) % TILE_THREADS]};
@@ -104,4 +104,15 @@ __device__ inline Split split_window(const Tables& tables, Window& window, const
   }
   const u32 starts = piece_starts(classes, edges, window.bytes() + first - CONTEXT) >> CONTEXT;
   return {((starts & ~in_special) | edges >> CONTEXT) & 0xFFFF, in_special, own[BEYOND_ASCII] != 0};
+}
+
+// For a vocabulary without a pattern: pieces start only at the edges.
+__device__ inline Split split_nowhere(const Tables& tables, Window& window, const WindowBounds& bounds, uint4 span,
+                                      AddedTokens added, Status* status) {
+  SpanClasses own{};
+  if (added.rules || (span.x | span.y | span.z | span.w) & 0x80808080) own = classify_bytes(tables, span);
+  if (own[BEYOND_ASCII]) read_characters(window, bounds, own[BEYOND_ASCII], own[CONTINUATION], status, [](int, u32) {});
+  mark_specials(tables, window, bounds, own[OPENS_SPECIAL], added, status);
+  __syncthreads();
+  return {u32(window.text_edges.own_span() | window.special_edges.own_span()), window.in_special.own_span(), own[BEYOND_ASCII] != 0};
 }

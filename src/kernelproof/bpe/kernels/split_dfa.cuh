@@ -78,12 +78,12 @@ __device__ inline Reading read_span(const Automaton& automaton, uint4 classes, u
 
 // As split_window. `entry_states` is null, or this tile's states from resolve_states.cuh.
 __device__ inline Split split_by_automaton(const Tables& tables, Window& window, const WindowBounds& bounds, uint4 span,
-                                           SpecialRules rules, AutomatonMemory& memory, const BoundaryStates* entry_states,
+                                           AddedTokens added, AutomatonMemory& memory, const BoundaryStates* entry_states,
                                            BoundaryStates& boundary, Status* status) {
   const Automaton& automaton = tables.text.automaton;
   const int first = threadIdx.x * SPAN;
   const ClassifiedSpan own = classify_span(tables, window, bounds, span, memory, status);
-  const bool has_special = __syncthreads_or(mark_specials(tables, window, bounds, own.opens_special, rules, status));
+  const bool has_special = __syncthreads_or(mark_specials(tables, window, bounds, own.opens_special, added, status));
   const u32 edges = window.text_edges.from(first) | (has_special ? window.special_edges.from(first) : 0);
   const u32 in_special = has_special ? window.in_special.own_span() : 0;
 

@@ -3,6 +3,7 @@
 #pragma once
 #include "tiling.cuh"
 #include "text_tables.cuh"
+#include "added_tables.cuh"
 
 constexpr int LONG_WORDS = 1 << LONG_WORD_BITS;
 
@@ -45,8 +46,8 @@ struct Tables {
   alignas(LINE) uint2 pairs[1 << HASH_BITS];
   u16 levels[CODES];  // of the merge that makes each token
   int ids[CODES];
-  u32 special_tokens[MAX_SPECIAL_TOKENS];
   TextTables text;
+  alignas(LINE) AddedTables added;  // last, since its size varies
 
   __device__ u32 byte_token(u32 byte) const { return __ldg(byte_tokens + byte); }
   __device__ u32 byte_pair_token(u32 left, u32 right) const { return __ldg(byte_pairs + (left << 8 | right)); }
@@ -70,7 +71,14 @@ struct Tables {
     }
   }
 
-  // The same for up to 32 bytes. NO_TOKEN here does not rule out that merging them gives one token.
+  // The token of the character that starts these `room` bytes, or NO_TOKEN; and its size.
+  __device__ u32 character_token(const u8* bytes, int room, int& size) const {
+    u32 word = bytes[0];
+    for (size = 1; size < min(room, 4) && bytes[size] >> 6 == 2; ++size) word |= u32(bytes[size]) << 8 * size;
+    return word_token({word, 0, 0, 0}, size);
+  }
+
+  // As word_token, for up to 32 bytes. NO_TOKEN here does not rule out that merging them gives one token.
   __device__ u32 long_word_token(uint4 low_bytes, uint4 high_bytes, int size) const {
     const uint4 low = padded(low_bytes, size), high = padded(high_bytes, size - 16);
     const auto same = [](uint4 a, uint4 b) { return a.x == b.x && a.y == b.y && a.z == b.z && a.w == b.w; };

@@ -41,9 +41,6 @@ struct TextTables {
   u32 parts[MAX_PARTS];
   u64 compositions[MAX_COMPOSITIONS];  // first << 42 | second << 21 | composed, sorted
 
-  // The added tokens' trie comes last, since its size varies.
-  __device__ const u16* trie() const { return reinterpret_cast<const u16*>(compositions + MAX_COMPOSITIONS); }
-
   __device__ Properties properties(u32 code_point) const {
     return {code_point < REWRITTEN_CODE_POINTS ? __ldg(character_properties + code_point) : 0};
   }

@@ -26,7 +26,8 @@ using Slot = u16;
 #endif
 constexpr int VECTOR_SLOTS = 16 / sizeof(Slot), SPAN_VECTORS = SPAN / VECTOR_SLOTS;
 constexpr u32 EMPTY_SLOTS = WIDE_CODES ? NO_TOKEN : ~0u;  // as many as fill 32 bits
-constexpr u32 DROPPED = NO_TOKEN - 1;                     // a segment starts here, but its byte has no token
+constexpr u32 DROPPED = NO_TOKEN - 1;                     // a segment starts here with no token: a dropped byte, or stripped space
+constexpr bool HAS_DROPPED = DROPS_BYTES || STRIPS_SPACE;
 
 // Starts as zeros. The errors are kept inverted, so that atomicMax leaves the first one and 0 means none.
 struct Status {
@@ -35,7 +36,7 @@ struct Status {
   u32 long_segments;
   u32 huge_segments;
   u32 unresolved;  // some tile could not be split from its own window
-  u32 rewritten;  // normalizing or stripping changes the text
+  u32 rewritten;  // rewrite.cuh would change the text
 };
 
 // The byte offsets at which a batch's texts start, followed by the end of the last. Empty for a single text.
@@ -67,7 +68,7 @@ __device__ inline u32 element(uint4 eight, int index) {
 
 __device__ inline u32 slot_of(uint4 slots, int index) { return WIDE_CODES ? word_of(slots, index) : element(slots, index); }
 
-__device__ inline bool is_token(u32 slot) { return DROPS_BYTES ? slot < DROPPED : slot != NO_TOKEN; }
+__device__ inline bool is_token(u32 slot) { return HAS_DROPPED ? slot < DROPPED : slot != NO_TOKEN; }
 
 // One bit for each slot of a vector: whether it holds a token.
 __device__ inline u32 filled_slots(uint4 slots) {
@@ -80,7 +81,7 @@ __device__ inline u32 filled_slots(uint4 slots) {
 // The same, counted. Narrow slots go two at a time.
 __device__ inline u32 count_filled(uint4 slots) {
   if (WIDE_CODES) return __popc(filled_slots(slots));
-  const auto two = [](u32 both) { return __vminu2(~both & (DROPS_BYTES ? 0xFFFEFFFE : ~0u), 0x10001); };
+  const auto two = [](u32 both) { return __vminu2(~both & (HAS_DROPPED ? 0xFFFEFFFE : ~0u), 0x10001); };
   const u32 halves = two(slots.x) + two(slots.y) + two(slots.z) + two(slots.w);
   return (halves & 0xFFFF) + (halves >> 16);
 }

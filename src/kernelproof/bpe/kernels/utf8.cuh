@@ -18,6 +18,27 @@ __device__ inline Character decode(u32 bytes) {
   return valid ? Character{code_point, size} : Character{0, 0};
 }
 
+// A text in global memory, from `at` on. Bad UTF-8, which encode_tiles reports, reads as one NUL for each byte.
+struct Cursor {
+  const u8* text;
+  i64 at, end;
+
+  __device__ Character peek() const {
+    if (at >= end) return {0, 0};
+    u32 bytes = text[at];
+    if (bytes < 0x80) return {bytes, 1};
+    for (int i = 1; i < 4 && at + i < end; ++i) bytes |= u32(text[at + i]) << 8 * i;
+    const Character character = (bytes & 0xFF) >= 0xC0 ? decode(bytes) : Character{0, 0};
+    return character.size ? character : Character{0, 1};
+  }
+
+  __device__ u32 next() {
+    const Character character = peek();
+    at += character.size;
+    return character.code_point;
+  }
+};
+
 __device__ inline int utf8_size(u32 code_point) {
   return 1 + (code_point >= 0x80) + (code_point >= 0x800) + (code_point >= 0x10000);
 }

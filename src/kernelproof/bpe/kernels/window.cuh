@@ -64,20 +64,20 @@ __device__ inline u32 own_bytes_between(int begin, int end) {
 
 __device__ inline u32 byte_of(uint4 span, int index) { return __byte_perm(word_of(span, index / 4), 0, 0x4440 + index % 4); }
 
+// The bytes from `begin` up to `end` of the 16 at `source`, and zeros around them.
+__device__ inline uint4 load_span(const u8* source, int begin, int end) {
+  if (begin <= 0 && end >= SPAN && reinterpret_cast<u64>(source) % 16 == 0) return __ldcs(reinterpret_cast<const uint4*>(source));
+  u32 words[4] = {};
+#pragma unroll
+  for (int i = 0; i < SPAN; ++i)
+    if (i >= begin && i < end) words[i / 4] |= u32(source[i]) << 8 * (i % 4);
+  return {words[0], words[1], words[2], words[3]};
+}
+
 // Fills the window and returns this thread's bytes. Whatever lies outside the text reads as zeros.
 __device__ inline uint4 load_window(Window& window, const WindowBounds& bounds, const u8* text, Batch batch) {
   const int at = threadIdx.x * SPAN;
-  const u8* source = text + bounds.origin + at;
-  uint4 span;
-  if (at >= bounds.begin && at + SPAN <= bounds.end && reinterpret_cast<u64>(source) % 16 == 0) {
-    span = __ldcs(reinterpret_cast<const uint4*>(source));
-  } else {
-    u32 words[4] = {};
-#pragma unroll
-    for (int i = 0; i < SPAN; ++i)
-      if (at + i >= bounds.begin && at + i < bounds.end) words[i / 4] |= u32(source[i]) << 8 * (i % 4);
-    span = {words[0], words[1], words[2], words[3]};
-  }
+  const uint4 span = load_span(text + bounds.origin + at, bounds.begin - at, bounds.end - at);
   window.spans[threadIdx.x + 1] = span;
 
   if (threadIdx.x < Bitmap::WORDS) {

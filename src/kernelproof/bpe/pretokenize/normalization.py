@@ -50,12 +50,13 @@ def _changeable() -> re.Pattern[str]:
 
 def interferes_with(token: str) -> bool:
     """Whether normalizing the text around it could change the token, or make it out of other characters."""
+    return any(char in _involved() or "가" <= char <= "힣" for char in token)
+
+
+@cache
+def _involved() -> frozenset[str]:
     known = rules()
-    made_from_others = {part for char in known.unstable for part in known.decomposed[char]}
-    return any(
-        char in known.joining or char in known.decomposed or char in made_from_others or "가" <= char <= "힣"
-        for char in token
-    )
+    return known.joining.union(known.decomposed, *(known.decomposed[char] for char in known.unstable))
 
 
 def normalize(text: str) -> tuple[str, list[int]]:

@@ -39,6 +39,11 @@ class Preparation(NamedTuple):
     def normalizes(self) -> bool:
         return self.nfc or "normalizer" in (self.metaspace, self.prefix)
 
+    @property
+    def is_usually_idle(self) -> bool:
+        """Whether it has at most one step, and that leaves most texts as they are."""
+        return self.prefix == "never" and not (self.nfc and self.metaspace)
+
     def spelling(self, token: AddedToken) -> str:
         """As it is looked for."""
         if not (token.normalized and self.normalizes):
