@@ -95,7 +95,10 @@ def test_the_libraries_import_only_what_the_base_package_installs():
         # CuPy and cuda.bindings are needed only with a GPU.
         return package not in installed and (found.on_load or package not in ("cupy", "cuda"))
 
-    assert offences([*LIBRARIES, "readers", "gpu", "_utils"], is_wrong) == []
+    # These modules load only when `accelerate` is called, and its argument comes from transformers.
+    allowed = r".*accelerated/(?!__init__)\w+\.py:\d+ imports (transformers|tokenizers|packaging)\b"
+    found = offences([*LIBRARIES, "readers", "gpu", "_utils"], is_wrong)
+    assert [offence for offence in found if not re.match(allowed, offence)] == []
 
 
 def test_no_modules_import_each_other_as_they_load():

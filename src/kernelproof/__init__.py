@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kernelproof.bpe import Tokenizer
+    from kernelproof.bpe import Tokenizer, accelerate
     from kernelproof.kmeans import KMeans
     from kernelproof.lce import linear_compress
     from kernelproof.tbe import EmbeddingOptimizer, ShardedEmbeddingBag, TableBatchedEmbeddingBag
@@ -15,6 +15,7 @@ __all__ = [
     "ShardedEmbeddingBag",
     "TableBatchedEmbeddingBag",
     "Tokenizer",
+    "accelerate",
     "linear_compress",
 ]
 __version__ = "0.1.0"
@@ -26,6 +27,7 @@ _LIBRARY_OF = {
     "ShardedEmbeddingBag": "tbe",
     "TableBatchedEmbeddingBag": "tbe",
     "Tokenizer": "bpe",
+    "accelerate": "bpe",
     "linear_compress": "lce",
 }
 
