@@ -4,6 +4,7 @@ import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
+import copies
 import pytest
 import torch
 from host_stream import HostStream
@@ -58,8 +59,10 @@ def vocabulary():
 
 @pytest.fixture(scope="session")
 def rank_files(oracle):
-    """A folder with Llama 3's and Qwen's ranks, in which tiktoken also finds its own."""
+    """A folder with Llama 3's and Qwen's ranks, in which tiktoken also finds its own. `copies` adds the rest."""
     folder = fetch_rank_files(oracle)
+    for name in ("Llama 3", "Qwen"):
+        copies.path_of(name)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TIKTOKEN_CACHE_DIR", str(folder))
         yield folder

@@ -1,11 +1,11 @@
 import functools
 
+import copies
 import pytest
 import torch
 
 from kernelproof import Tokenizer
 from kernelproof.bpe.cuda.encoder import GpuEncoder
-from kernelproof.studies.gputok import vocabularies
 
 KERNELS = ["host build", pytest.param("gpu", marks=pytest.mark.gpu)]
 
@@ -46,23 +46,23 @@ def gpu(vocabulary):
 
 
 @functools.cache
-def _source_and_vocabulary(name, rank_files):
-    source = vocabularies.find(name, rank_files)
+def _source_and_vocabulary(name):
+    source = copies.find(name)
     return source, source.load("cpu").vocabulary
 
 
 @pytest.fixture
 def source(name, rank_files):
     """The vocabulary that the test's parameter `name` gives, with its own library."""
-    return _source_and_vocabulary(name, rank_files)[0]
+    return _source_and_vocabulary(name)[0]
 
 
 @pytest.fixture
 def each(make_tokenizer, name, rank_files):
     """That vocabulary on each path."""
-    return make_tokenizer(_source_and_vocabulary(name, rank_files)[1])
+    return make_tokenizer(_source_and_vocabulary(name)[1])
 
 
 @pytest.fixture(params=KERNELS)
 def each_kernels(request, name, rank_files):
-    return _maker(request)(_source_and_vocabulary(name, rank_files)[1])
+    return _maker(request)(_source_and_vocabulary(name)[1])

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import huggingface_hub as hub
 import matplotlib.pyplot as plt
@@ -96,15 +97,27 @@ def test_a_model_without_weights_is_an_error_unless_it_is_the_default(run, tmp_p
 
 def test_only_a_vocabulary_that_nobody_named_is_left_out(run, tmp_path, monkeypatch):
     monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setitem(vocabularies._HUB_NAMES, "Qwen", str(tmp_path))
-    monkeypatch.setitem(vocabularies._HUB_NAMES, "SmolLM2", str(loading.locate(GPT2)))
+    monkeypatch.setitem(vocabularies.FAMILIES, "Qwen", replace(vocabularies.FAMILIES["Qwen"], hub_name=str(tmp_path)))
+    monkeypatch.setitem(vocabularies.FAMILIES, "SmolLM2", vocabularies.Family(str(loading.locate(GPT2))))
     names = ["Qwen", "SmolLM2"]
     with pytest.raises(ValueError, match=r"^vocabularies: Qwen cannot be loaded"):
         vocabularies.available(run, names, [], None)
+    with pytest.raises(ValueError, match=r"^rank_files: the folder .* holds none of llama3\.tiktoken"):
+        vocabularies.available(run, [], names, str(tmp_path))
+    (tmp_path / "qwen.tiktoken").write_text("not ranks")
     with pytest.raises(ValueError, match=r"^rank_files: Qwen cannot be loaded from qwen\.tiktoken"):
         vocabularies.available(run, [], names, str(tmp_path))
     assert [source.name for source in vocabularies.available(run, [], names, None)] == ["SmolLM2"]
     assert notes(run) == "Note: Qwen could not be fetched, and is left out."
+
+
+def test_a_copy_that_is_not_the_publishers_file_says_so(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
+    (tmp_path / "phi4").symlink_to(loading.locate(GPT2).parent)
+    (tmp_path / "phi4.note").write_text("GPT-2's file\n")
+    sources = vocabularies.available(run, [], ["Kimi K2", "Phi-4"], str(tmp_path))
+    assert [source.ids(["Hello"]) for source in sources] == [[[15496]]]
+    assert notes(run) == "Note: Kimi K2 could not be fetched, and is left out. Note: Phi-4 is GPT-2's file."
 
 
 def test_other_text_is_named_under_a_figures_own_caption_and_the_scorecards(project, run):

@@ -12,34 +12,30 @@ from typing import Any
 
 import tiktoken
 import tokenizers
+from tiktoken_ext.openai_public import r50k_pat_str
 
 from kernelproof._utils.arrays import Device
 from kernelproof.bpe import Tokenizer, reference
-from kernelproof.bpe.pretokenize import patterns
-from kernelproof.bpe.vocab import disk_cache, loading
+from kernelproof.bpe.vocab import disk_cache, hub, loading
 from kernelproof.lab import Run, style
-from kernelproof.lab.datasets import GPT2_ON_HUB
+from kernelproof.lab.datasets import GPT2_ON_HUB, fetch_from_hub
 from kernelproof.lab.validation import errors_of
 from kernelproof.studies.gputok.design.released import LONGEST_CUT, SEQUENCE_BYTES
+from kernelproof.studies.gputok.families import FAMILIES, GPT2_SPLIT, LLAMA_3_SPLIT, Family
 from kernelproof.studies.gputok.reference import tiktoken_encoding
 
 R50K, LLAMA, QWEN, ROBERTA, SMOLLM = "r50k_base", "Llama 3", "Qwen", "RoBERTa", "SmolLM2"
-ALL = [R50K, "p50k_base", "cl100k_base", "o200k_base", "o200k_harmony", LLAMA, QWEN, ROBERTA, SMOLLM]
+PYTHIA, MODERNBERT, OLMO, PHI, WHISPER = "Pythia", "ModernBERT", "OLMo 2", "Phi-4", "Whisper"
+DEEPSEEK, TEKKEN, QWEN_3_5, KIMI, FALCON = "DeepSeek V3", "Tekken", "Qwen 3.5", "Kimi K2", "Falcon"
+LLAMA_2, MISTRAL, GEMMA = "Llama 2", "Mistral 7B", "Gemma 4"
 
-_HUB_NAMES = {
-    LLAMA: "meta-llama/Meta-Llama-3-8B",
-    QWEN: "Qwen/Qwen3-0.6B",
-    ROBERTA: "FacebookAI/roberta-base",
-    SMOLLM: "HuggingFaceTB/SmolLM2-135M-Instruct",
-}
-_LLAMA_ROLES = {0: "begin_of_text", 1: "end_of_text", 6: "start_header_id", 7: "end_header_id", 9: "eot_id"}
-_LLAMA_RESERVED = (f"reserved_special_token_{number}" for number in range(256))
-_LLAMA_SPECIALS = [f"<|{_LLAMA_ROLES.get(place) or next(_LLAMA_RESERVED)}|>" for place in range(256)]
-# The file, its pattern and the special tokens that follow its ranks.
-_RANK_FILES = {
-    LLAMA: ("llama3.tiktoken", "llama3", _LLAMA_SPECIALS),
-    QWEN: ("qwen.tiktoken", "qwen", ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]),
-}
+# By what each needs of a tokenizer.
+PLAIN = [R50K, "p50k_base", "cl100k_base", "o200k_base", "o200k_harmony", LLAMA, QWEN, ROBERTA, SMOLLM]
+ODD_TOKENS = [PYTHIA, MODERNBERT, OLMO, PHI, WHISPER]  # added tokens that overlap or strip, or an empty token
+OWN_SPLIT = [DEEPSEEK, TEKKEN, QWEN_3_5, KIMI, FALCON]
+SENTENCEPIECE = [LLAMA_2, MISTRAL, GEMMA]
+DEMANDING = [*ODD_TOKENS, *OWN_SPLIT, *SENTENCEPIECE]
+ALL = [*PLAIN, *DEMANDING]
 
 
 @dataclass(eq=False)
@@ -53,6 +49,7 @@ class Source:
     nfc: bool = False
     device: Device = "cpu"
     cut_length: int = SEQUENCE_BYTES  # of GPUTOK's chunks: one value for its release, its rebuild and their models
+    note: str = ""  # what it is, if not the publisher's own file
     _loaded: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -106,7 +103,7 @@ class Source:
         """Its `tokenizer.json`."""
         if self.encoding is None or self.pretrained is not None:
             return loading.locate(self.pretrained or self.name)
-        return _converted(self.encoding, self.nfc, self.name in _RANK_FILES)
+        return _converted(self.encoding, self.nfc, self.name in FAMILIES)
 
     @cached_property
     def plain_file(self) -> Path:
@@ -154,20 +151,39 @@ def gpt2(run: Run, model: str = GPT2_ON_HUB, cut_length: int | None = None) -> S
 
 
 def find(name: str, rank_files: str | os.PathLike[str] | None = None) -> Source:
-    """One of ALL, or any other encoding of tiktoken's, hub name or folder. `rank_files` saves a download."""
+    """One of FAMILIES, an encoding of tiktoken's, a hub name or a folder. A copy in `rank_files` saves a download."""
     if name == R50K:
         return Source(name, style.TIKTOKEN, tiktoken_encoding(), GPT2_ON_HUB)
     if name in tiktoken.list_encoding_names():
         return Source(name, style.TIKTOKEN, tiktoken.get_encoding(name))
-    if name in _RANK_FILES and rank_files is not None:
-        file, pattern, specials = _RANK_FILES[name]
-        ranks = loading.read_ranks(Path(rank_files, file).expanduser().read_bytes())
-        numbered = {token: len(ranks) + place for place, token in enumerate(specials)}
-        regex = patterns.known()[pattern].regex
-        encoding = tiktoken.Encoding(name, pat_str=regex, mergeable_ranks=ranks, special_tokens=numbered)
-        return Source(name, style.HUGGING_FACE if name == QWEN else style.TIKTOKEN, encoding, nfc=name == QWEN)
-    loading.locate(pretrained := _HUB_NAMES.get(name, name))  # fails here if it cannot be had
+    family = FAMILIES.get(name) or Family(name)
+    if copy := _copy_of(name, rank_files):
+        note = file.read_text("utf-8").strip() if (file := copy.with_suffix(".note")).exists() else ""
+        return replace(_from_ranks(name, copy) if family.pattern else _pretrained(name, str(copy)), note=note)
+    if family.hub_file == hub.FILE_NAME:
+        return _pretrained(name, family.hub_name)
+    if (fetched := fetch_from_hub(family.hub_name, family.hub_file)) is None:
+        raise ValueError(f"the hub did not give {family.hub_name}'s {family.hub_file}")
+    return _from_ranks(name, Path(fetched))
+
+
+def _copy_of(name: str, rank_files: str | os.PathLike[str] | None) -> Path | None:
+    if rank_files is None or name not in FAMILIES or not FAMILIES[name].copy:
+        return None
+    return path if (path := Path(rank_files, FAMILIES[name].copy).expanduser()).exists() else None
+
+
+def _pretrained(name: str, pretrained: str) -> Source:
+    loading.locate(pretrained)  # fails here if it cannot be had
     return Source(name, style.HUGGING_FACE, pretrained=pretrained)
+
+
+def _from_ranks(name: str, file: Path) -> Source:
+    family, ranks = FAMILIES[name], loading.read_ranks(file.read_bytes())
+    first = 0 if min(ranks.values(), default=0) else len(ranks)  # Tekken's special tokens come before its ranks
+    numbered = {token: first + place for place, token in enumerate(family.specials)}
+    encoding = tiktoken.Encoding(name, pat_str=family.pattern, mergeable_ranks=ranks, special_tokens=numbered)
+    return Source(name, style.HUGGING_FACE if name == QWEN else style.TIKTOKEN, encoding, nfc=name == QWEN)
 
 
 def available(
@@ -178,17 +194,20 @@ def available(
         raise ValueError(f"vocabularies: expected a list of names, got {given!r}")
     if rank_files is not None and not Path(rank_files).expanduser().is_dir():
         raise ValueError(f"rank_files: there is no folder {rank_files}")
+    if rank_files is not None and not any(_copy_of(name, rank_files) for name in FAMILIES):
+        copies = ", ".join(family.copy for family in FAMILIES.values() if family.copy)
+        raise ValueError(f"rank_files: the folder {rank_files} holds none of {copies}")
     sources = []
     for name in dict.fromkeys(given or usual):
         try:
-            sources.append(replace(find(name, rank_files), device=run.device))
-            run.fall_back(name, "")
+            sources.append(source := replace(find(name, rank_files), device=run.device))
+            run.fall_back(name, source.note and f"{name} is {source.note}")
         except (OSError, ValueError) as error:
-            if name in _RANK_FILES and rank_files is not None:
-                raise ValueError(f"rank_files: {name} cannot be loaded from {_RANK_FILES[name][0]}: {error}") from None
+            if copy := _copy_of(name, rank_files):
+                raise ValueError(f"rank_files: {name} cannot be loaded from {copy.name}: {error}") from None
             if given:
                 raise ValueError(f"vocabularies: {name} cannot be loaded: {error}") from None
-            wanted = (_HUB_NAMES[name], "tokenizer.json") if name in _HUB_NAMES else ()
+            wanted = (family.hub_name, family.hub_file) if (family := FAMILIES.get(name)) else ()
             run.fall_back(name, f"{name} could not be fetched, and is left out", wanted)
     if required and not sources:
         raise ValueError(f"vocabularies: none of {list(usual)} could be fetched")
@@ -197,7 +216,8 @@ def available(
 
 def _converted(encoding: tiktoken.Encoding, nfc: bool, with_specials: bool) -> Path:
     """By transformers' converter. Special tokens that lie among the ranks, as in p50k, are always kept."""
-    ranks, pattern = encoding._mergeable_ranks, patterns.find(encoding._pat_str).name
+    # Hugging Face's engine reads cl100k's possessive repeats differently, so they get Llama 3's spelling.
+    ranks, regex = encoding._mergeable_ranks, LLAMA_3_SPLIT if encoding.name == "cl100k_base" else encoding._pat_str
     last_rank = max(ranks.values())
     inner = {token.encode(): id_ for token, id_ in encoding._special_tokens.items() if id_ < last_rank}
     specials = list(encoding._special_tokens) if with_specials else [token.decode() for token in inner]
@@ -208,16 +228,14 @@ def _converted(encoding: tiktoken.Encoding, nfc: bool, with_specials: bool) -> P
         class Converter(TikTokenConverter):
             load_tiktoken_bpe = staticmethod(lambda _: ranks | inner)
 
-        # Hugging Face's engine reads cl100k's possessive repeats differently, so they get Llama 3's spelling.
-        regex = patterns.known()["llama3" if pattern == "cl100k" else pattern].regex
         backend = Converter(None, regex, extra_special_tokens=specials).converted()
-        if pattern == patterns.GPT2:
+        if regex in (r50k_pat_str, GPT2_SPLIT):
             backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
         if nfc:  # as Qwen's own file has it
             backend.normalizer, backend.model.ignore_merges = tokenizers.normalizers.NFC(), False
         backend.save(str(path), pretty=False)
 
-    return _kept(repr((ranks, pattern, specials, nfc)).encode(), write)
+    return _kept(repr((ranks, regex, specials, nfc)).encode(), write)
 
 
 def _kept(key: bytes, write: Callable[[Path], object]) -> Path:
