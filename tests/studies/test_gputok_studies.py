@@ -21,7 +21,7 @@ from kernelproof.studies.gputok.experiments import (
 from kernelproof.studies.gputok.experiments.latency import Latency
 from kernelproof.studies.gputok.experiments.throughput import STR_LIST, Resident, Throughput
 from kernelproof.studies.gputok.providers import Ours, Tiktoken, TokenizerProvider
-from kernelproof.studies.gputok.workloads import Batch, Bulk, Prompt, Text
+from kernelproof.studies.gputok.workloads import Batch, Bulk, Prompt, Texts
 
 
 class Constant(TokenizerProvider):
@@ -111,28 +111,31 @@ def test_the_first_input_notebook(execute):
     tables = execute("16_bpe_first_input", vocabularies=[vocabularies.R50K], lengths=[16, 64], texts=3).tables
     assert {style.OURS, style.TIKTOKEN, style.HUGGING_FACE} <= set(tables["batch"]["contender"])
     assert set(tables["prompts"]["tokens"]) == {16, 64}
+    assert len(tables["accelerate"].groupby(["call", "tokens", "contender"])) == 8
+    (messages, tokens, ids), *others = tables["chat"][["messages", "tokens", "ids"]].drop_duplicates().to_numpy()
+    assert (messages, tokens, others) == (9, 2000, []) and 2000 + 4 * messages < ids < 2200
 
 
 @pytest.mark.thorough
-def test_each_second_start_is_given_to_its_vocabulary(project, rank_files):
+def test_each_start_is_given_to_its_vocabulary(project, rank_files):
     run = Run("16_bpe_first_input", device="cpu")
     sources = vocabularies.available(run, [vocabularies.R50K, "p50k_base"], [], None)
-    starts = first_input.second_start(sources, samples=2)
-    assert starts["vocabulary"].tolist() == [vocabularies.R50K] * 2 + ["p50k_base"] * 2
-    assert starts["call"].tolist() == ["from_pretrained"] * 2 + ["from_tiktoken"] * 2
+    starts = first_input.starts(sources, samples=1)
+    assert starts["vocabulary"].tolist() == [vocabularies.R50K] * 3 + ["p50k_base"] * 3
+    assert starts["contender"].tolist() == [first_input.FIRST_LOAD, style.OURS, "Hugging Face (backend)"] * 2
+    assert starts["call"].tolist() == [*["from_pretrained"] * 2, "from_file", *["from_tiktoken"] * 2, "from_file"]
     assert (starts["seconds"] > 0).all()
-    assert first_input.second_start(sources[1:], samples=1)["vocabulary"].tolist() == ["p50k_base"]
 
 
 def test_wrong_ids_are_counted_for_a_peer_and_fatal_for_ours(run):
     suite, source = Suite(run, [Ours(), Constant()]), vocabularies.find(vocabularies.R50K)
-    counts = suite.measure(parity.TextParity, [Text(source, ("a", "b", "c"))], timed=False).checks
+    counts = suite.measure(parity.TextParity, [Texts(source, ("a", "b", "c"))], timed=False).checks
     assert counts.set_index("contender")["wrong"]["other"] == 2
     rates = suite.measure(Resident, [Bulk(source, "Some text.", 100)], [Ours.name], samples=1).samples
     assert set(rates["bytes"]) == {99}
     source.ids = lambda texts: [[64] * len(text) for text in texts]
     for benchmark, workload in [
-        (parity.TextParity, Text(source, ("b",))),
+        (parity.TextParity, Texts(source, ("b",))),
         (first_input.ModelInput, Batch(source, "b", 2)),
         (partial(Latency, strict=False), Prompt(source, "b c", 2)),
     ]:

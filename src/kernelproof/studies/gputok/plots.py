@@ -14,8 +14,10 @@ from matplotlib.text import Text
 from kernelproof.lab import Results, milliseconds, speedups, style, summarize
 from kernelproof.lab.bench.tidy import has, join, select
 from kernelproof.lab.claims.register import number
+from kernelproof.lab.plotting import canvas
 from kernelproof.lab.plotting.bar_charts import mark_speedups, published_claim
 from kernelproof.studies import hardware
+from kernelproof.studies.gputok.experiments.acceleration import relative_times
 from kernelproof.studies.gputok.experiments.breakdown import API_PARTS, PROGRAMS, WARM, WHOLE_PROCESS
 from kernelproof.studies.gputok.experiments.generation import differences
 from kernelproof.studies.gputok.experiments.parity import out_of
@@ -24,11 +26,12 @@ from kernelproof.studies.gputok.experiments.tutorial import RESIDENT, WHOLE_CALL
 from kernelproof.studies.gputok.providers import (
     AUTHORS_BASELINE,
     DESIGN_SHIFT,
+    Accelerated,
     OursToList,
     TiktokenAsPublished,
     Tokenizers,
 )
-from kernelproof.studies.gputok.workloads import BATCH_CHARACTERS, PAPER_TOKENS
+from kernelproof.studies.gputok.workloads import BATCH_CHARACTERS, PAPER_TOKENS, TENSORS
 
 _REBUILD = f"“{style.DESIGN}” is our rebuild."
 
@@ -259,8 +262,7 @@ def long_pieces(results: Results) -> Figure:
 
 
 def vocabulary_latency(results: Results) -> Figure:
-    samples = results.tables["latency"]
-    figure = plt.figure(figsize=(13, 1.8 + 0.3 * samples["vocabulary"].nunique()))
+    samples, figure = _vocabularies_of_this_page(results, "latency", width=13, margin=1.8)
     for ax, rows in _panels(figure, milliseconds(samples, ["text", "vocabulary"]), "text", sharex=True):
         _by_vocabulary(ax, rows)
         ax.set_xlabel(f"ms for {samples['tokens'].iloc[0]:,} tokens")
@@ -271,10 +273,10 @@ def vocabulary_latency(results: Results) -> Figure:
 def resident(results: Results) -> Figure | None:
     if "resident" not in results.tables:
         return None
-    summary = rates(results.tables["resident"], ["text", "vocabulary"])
+    samples, figure = _vocabularies_of_this_page(results, "resident", width=9.5, margin=1.5)
+    summary, ax = rates(samples, ["text", "vocabulary"]), figure.subplots()
     table, low, high = (summary.pivot_table(of, "vocabulary", "text", sort=False) for of in ("median", "low", "high"))
     cells = table.map("{:.3g}".format) + low.map("  [{:.3g}, ".format) + high.map("{:.3g}]".format)
-    figure, ax = plt.subplots(figsize=(9.5, 1.5 + 0.35 * len(table)))
     key = {"label": "GB of text per second"}
     sns.heatmap(table, annot=cells, fmt="", annot_kws={"size": "small"}, cmap="Blues", vmin=0, cbar_kws=key, ax=ax)
     ax.set(title="Our tokenizer on text that is already on the GPU", xlabel="", ylabel="")
@@ -293,12 +295,33 @@ def prompts(results: Results) -> Figure:
 
 
 def batch(results: Results) -> Figure:
-    samples = results.tables["batch"]
-    figure, ax = plt.subplots(figsize=(9, 2.2 + 0.3 * samples["vocabulary"].nunique()))
-    _by_vocabulary(ax, milliseconds(samples, "vocabulary"))
+    samples, figure = _vocabularies_of_this_page(results, "batch", width=9, margin=2.2)
+    _by_vocabulary(ax := figure.subplots(), milliseconds(samples, "vocabulary"))
     characters = results.manifest["parameters"].get("text_characters", BATCH_CHARACTERS)
     size = "1 KB" if characters == BATCH_CHARACTERS else f"{characters:,} characters"
     ax.set(title=f"{samples['texts'].iloc[0]:,} texts of {size} to padded tensors", xlabel="milliseconds")
+    style.legend(figure)
+    return figure
+
+
+def accelerate(results: Results) -> Figure | None:
+    if "accelerate" not in results.tables:
+        return None
+    samples = results.tables["accelerate"]
+    figure, (time_ax, ratio_ax) = plt.subplots(1, 2, figsize=(11, 4.8))
+    panels = {
+        time_ax: milliseconds(samples, ["call", "tokens"]),
+        ratio_ax: relative_times(samples).rename(columns={"ratio": "median"}).assign(contender=Accelerated.name),
+    }
+    for ax, table in panels.items():
+        names = table["contender"] + ", " + table["call"]
+        style.lines(ax, table.assign(contender=names), "tokens", dashed=set(names[table["call"] == TENSORS]))
+        style.log_axis(ax, "x")
+        style.log_axis(ax, "y")
+        ax.set_xlabel("tokens in the text")
+    ratio_ax.axhline(1, color=style.colour(style.HUGGING_FACE), linewidth=1.2)
+    time_ax.set(title=f"The same call: {samples['vocabulary'].iloc[0]}", ylabel="milliseconds")
+    ratio_ax.set(title="With accelerate", ylabel="time relative to transformers")
     style.legend(figure)
     return figure
 
@@ -337,6 +360,15 @@ def _by_length(ax: Axes, summary: pd.DataFrame, y: str) -> None:
     style.lines(ax, summary, "tokens", y, dashed=second_calls)
     style.log_axis(ax, "x")
     style.log_axis(ax, "y")
+
+
+def _vocabularies_of_this_page(results: Results, name: str, width: float, margin: float) -> tuple[pd.DataFrame, Figure]:
+    """Their rows of a table, and a figure with room for them and for the notes on stand-ins. Sizes are in inches."""
+    table, row = results.tables[name], 0.27
+    margin += 0.16 * len(" ".join(results.notes)) / (14 * canvas.room(width)[0])
+    names = list(table["vocabulary"].unique())
+    names = canvas.this_page(names, [row] * len(names), margin)
+    return select(table, vocabulary=names), plt.figure(figsize=(width, margin + row * len(names)))
 
 
 def _by_vocabulary(ax: Axes, summary: pd.DataFrame) -> None:

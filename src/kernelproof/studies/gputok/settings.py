@@ -11,6 +11,7 @@ WINDOWS, PROMPT_CHARACTERS = 16, 384  # the authors'
 
 _MOST = {
     "characters": 10**8,
+    "chat_tokens": 2**22,
     "document_characters": 10**8,
     "length": 2**22,
     "lengths": 2**24,

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+GREETING = "hello"
+
 _RUNTIME_API, _ENTER = 2, 0  # CUPTI_CB_DOMAIN_RUNTIME_API and CUPTI_API_ENTER
 _KINDS = {b"Malloc": "allocation", b"Free": "allocation", b"Memcpy": "copies"}  # the rest launch and wait
 
@@ -65,9 +67,19 @@ def first_allocation(gpu: int) -> float:
     return time.perf_counter() - began
 
 
-def first_result(method: str, vocabulary: str, device: str) -> float:
+def first_result(method: str, vocabulary: str, device: str) -> tuple[float, list[int]]:
     began = time.perf_counter()
     from kernelproof import Tokenizer
 
-    getattr(Tokenizer, method)(vocabulary, device)("hello", return_tensors="pt").input_ids.tolist()
+    tokenizer = getattr(Tokenizer, method)(vocabulary, device)
+    (ids,) = tokenizer(GREETING, add_special_tokens=False, return_tensors="pt").input_ids.tolist()
+    return time.perf_counter() - began, ids
+
+
+def first_result_of_tokenizers(file: str) -> float:
+    began = time.perf_counter()
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(file)  # named, so that freeing it is not timed
+    tokenizer.encode(GREETING)
     return time.perf_counter() - began

@@ -4,22 +4,28 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cached_property, partial
+from itertools import chain
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import pandas as pd
 import tiktoken
 import torch
 
-from kernelproof.bpe import Tokenizer
-from kernelproof.lab import Clock, Contender, Entries, break_even, speedup, style
+from kernelproof.bpe.vocab import hub
+from kernelproof.lab import Clock, Contender, Entries, Process, break_even, speedup, style
 from kernelproof.lab.bench.tidy import fastest
 from kernelproof.lab.bench.worker import Worker
 from kernelproof.studies.gputok.experiments import cold_start
 from kernelproof.studies.gputok.experiments.latency import Encode
-from kernelproof.studies.gputok.providers import PAD_ID, TokenizerProvider
+from kernelproof.studies.gputok.providers import PAD_ID, TokenizerProvider, Tokenizers
 from kernelproof.studies.gputok.reference import require
 from kernelproof.studies.gputok.vocabularies import Source
 from kernelproof.studies.gputok.workloads import Batch, Prompt
+
+FIRST_LOAD = f"{style.OURS}, first load"
+_CACHES = "KERNELPROOF_CACHE", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH"  # NVRTC keeps its own in the last
 
 
 class ModelInput(Encode[Prompt | Batch]):
@@ -66,25 +72,35 @@ def level_from(samples: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["peer", "tokens", "low", "high"])
 
 
-def second_start(sources: Sequence[Source], samples: int) -> pd.DataFrame:
-    """In new processes, up to the first result. They all import torch at once, untimed, and then take turns."""
+def starts(sources: Sequence[Source], samples: int) -> pd.DataFrame:
+    """New processes, up to the first result: one with empty caches, and then `samples` with the caches that it left.
+
+    Ours all import torch at once, untimed, and then take turns. Hugging Face's library needs no torch and no cache.
+    """
     rows = []
     with ExitStack() as stack:
-        workers = [stack.enter_context(Worker()) for _ in range(samples * len(sources))]
-        with ThreadPoolExecutor(len(workers)) as pool:
-            list(pool.map(lambda worker: worker.call(exec, "import torch"), workers))
+        workers = {}
         for source in sources:
-            method, name = _way_to_load(source)
-            getattr(Tokenizer, method)(name, source.device).encode("fills the caches")
-            for _ in range(samples):
-                with workers.pop() as worker:
-                    seconds = worker.call(cold_start.first_result, method, name, str(source.device))
-                rows.append((source.name, style.OURS, method, seconds))
+            scratch = stack.enter_context(TemporaryDirectory())
+            process = Process(env={name: str(Path(scratch, name)) for name in _CACHES})
+            workers[source] = [stack.enter_context(Worker(process)) for _ in range(1 + samples)]
+        with ThreadPoolExecutor(len(sources) * (1 + samples)) as pool:
+            list(pool.map(lambda worker: worker.call(exec, "import torch"), chain(*workers.values())))
+        for source in sources:
+            (method, name), (expected,) = _way_to_load(source), source.ids([cold_start.GREETING])
+            for contender, worker in zip([FIRST_LOAD, *[style.OURS] * samples], workers[source], strict=True):
+                with worker:
+                    seconds, ids = worker.call(cold_start.first_result, method, name, str(source.device))
+                require(ids == expected)
+                rows.append((source.name, contender, method, seconds))
+            with Worker() as worker:
+                seconds = worker.call(cold_start.first_result_of_tokenizers, str(source.file))
+            rows.append((source.name, Tokenizers.name, "from_file", seconds))
     return pd.DataFrame(rows, columns=["vocabulary", "contender", "call", "seconds"])
 
 
 def _way_to_load(source: Source) -> tuple[str, str]:
-    """Tokenizer's method and its argument: the vocabulary's name, if it has one."""
+    """Tokenizer's method and its argument. A hub name gives way to its folder, so that no request is timed."""
     if source.pretrained is None and source.name in tiktoken.list_encoding_names():
         return "from_tiktoken", source.name
-    return "from_pretrained", source.pretrained or str(source.file)
+    return "from_pretrained", str(source.file.parent if source.file.name == hub.FILE_NAME else source.file)

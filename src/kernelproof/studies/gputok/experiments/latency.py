@@ -62,6 +62,10 @@ class Latency(Encode[Prompt]):
 
     operation = "encode"
 
+    @cached_property
+    def expected(self) -> list[int]:
+        return self.workload.ids.tolist()
+
     def prepare(self, provider: TokenizerProvider) -> Any:
         return partial(provider.encode, self.tokenizer(provider))
 

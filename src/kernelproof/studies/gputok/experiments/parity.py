@@ -1,6 +1,7 @@
 """Do the tokenizers agree, and how far do the ids drift without GPT-2's split?"""
 
 import zlib
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -9,14 +10,15 @@ import numpy as np
 import pandas as pd
 
 from kernelproof.bpe import reference
-from kernelproof.lab import Row, style
+from kernelproof.lab import Row, Suite, style
+from kernelproof.lab.bench.tidy import select
 from kernelproof.studies.gputok.design.released import encode_unsplit
 from kernelproof.studies.gputok.experiments.latency import Encode
 from kernelproof.studies.gputok.providers import TokenizerProvider
 from kernelproof.studies.gputok.reference import mismatches, require
 from kernelproof.studies.gputok.texts import spell
 from kernelproof.studies.gputok.vocabularies import Source
-from kernelproof.studies.gputok.workloads import Text
+from kernelproof.studies.gputok.workloads import Text, Texts
 
 
 class Parity(Encode[Text]):
@@ -42,15 +44,29 @@ class OwnReference(Encode[Text]):
         return {"tokens": max(len(ids), len(chunked)), "mismatches": wrong[0], "mismatches without its cuts": wrong[1]}
 
 
-class TextParity(Encode[Text]):
+class _Loads(Encode[Text]):
+    def check(self, provider: TokenizerProvider, call: Any) -> None:
+        call()
+
+
+def providers_of(suite: Suite, sources: Sequence[Source]) -> dict[Source, set[str]]:
+    """Those that can load each. The suite keeps the others' reasons.
+
+    Hugging Face's old library is far behind and would take most of the time, so it runs only as the reference.
+    """
+    tried = {Text(s, "a"): set(suite.providers) - ({style.HUGGING_FACE} - {s.library}) for s in sources}
+    loaded = suite.measure(_Loads, tried, timed=False).checks
+    return {source: set(select(loaded, vocabulary=source.name)["contender"]) for source in sources}
+
+
+class TextParity(Encode[Texts]):
     """Counts the texts that get other ids than the vocabulary's own library gives. Ours must get none."""
 
     operation = "encode"
 
     @cached_property
     def _cases(self) -> list[tuple[str, list[int]]]:
-        texts = list(map(self.source.without_specials, self.workload.content))
-        return list(zip(texts, self.source.ids(texts), strict=True))
+        return [(text, ids.tolist()) for text, ids in zip(self.workload.strings, self.workload.ids, strict=True)]
 
     def check(self, provider: TokenizerProvider, call: Any) -> Row:
         def is_wrong(text: str, expected: list[int]) -> bool:
@@ -80,6 +96,22 @@ def drift_examples(source: Source, text: str, count: int = 5) -> pd.DataFrame:
         if len(rows) == count:
             break
     return pd.DataFrame(rows, columns=["text", "times", "GPT-2's tokens", "without the split"])
+
+
+def features(sources: Sequence[Source]) -> pd.DataFrame:
+    """What each vocabulary asks of a tokenizer, and where its reference ids come from."""
+    rows = [
+        {
+            "vocabulary": source.name,
+            "tokens": len(source.ours),
+            "added": len(source.ours.vocabulary.added),
+            "merges": "characters" if source.ours.vocabulary.metaspace else "bytes",
+            "reference": source.library,
+            "stand-in": source.note,
+        }
+        for source in sources
+    ]
+    return pd.DataFrame(rows)
 
 
 def out_of(table: pd.DataFrame) -> pd.Series:

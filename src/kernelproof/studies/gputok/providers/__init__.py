@@ -1,5 +1,6 @@
 """Every tokenizer that the notebooks compare."""
 
+from kernelproof.studies.gputok.providers.accelerated import Accelerated, Wrapped
 from kernelproof.studies.gputok.providers.base import PAD_ID, Ours, OursToList, TokenizerProvider, Transformers, Yours
 from kernelproof.studies.gputok.providers.paper import (
     AS_RETURNED,
@@ -19,6 +20,7 @@ from kernelproof.studies.gputok.providers.peers import (
     TiktokenToArray,
     Tokenizers,
     Tokenizers1,
+    Tokenizers1InProcess,
     TokTier,
 )
 from kernelproof.studies.gputok.providers.shards import GigatokenInParts, GigatokenWholeFile, OursToShards, ShardWriter
@@ -28,6 +30,7 @@ __all__ = [
     "AUTHORS_BASELINE",
     "DESIGN_SHIFT",
     "PAD_ID",
+    "Accelerated",
     "Design",
     "Fastokens",
     "Gigatoken",
@@ -47,7 +50,9 @@ __all__ = [
     "TokenizerProvider",
     "Tokenizers",
     "Tokenizers1",
+    "Tokenizers1InProcess",
     "Transformers",
     "Unsplit",
+    "Wrapped",
     "Yours",
 ]

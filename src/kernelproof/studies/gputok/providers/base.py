@@ -178,7 +178,9 @@ def _as_ids(output: Any) -> torch.Tensor:
 
 
 def upload(ids: NDArray[Any] | torch.Tensor, device: torch.device) -> torch.Tensor:
-    return (ids if isinstance(ids, torch.Tensor) else as_tensor(ids.view(np.int32), "ids")).to(device)
+    if not isinstance(ids, torch.Tensor):
+        ids = as_tensor(ids.view(np.int32) if ids.dtype == np.uint32 else ids, "ids")
+    return ids.to(device)
 
 
 def attention_mask(lengths: NDArray[Any], width: int, device: torch.device) -> torch.Tensor:

@@ -2,7 +2,9 @@
 
 import hashlib
 import math
+import sys
 from collections.abc import Callable
+from importlib.util import module_from_spec, spec_from_file_location
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,7 +13,7 @@ import torch
 
 from kernelproof.bpe.vocab import disk_cache
 from kernelproof.gpu.device import resolve_device
-from kernelproof.lab import Process, Unavailable, style
+from kernelproof.lab import Peer, Process, Unavailable, style
 from kernelproof.lab.bench.host import usable_cores
 from kernelproof.lab.bench.releases import locate
 from kernelproof.studies.gputok.providers.base import (
@@ -94,8 +96,8 @@ class Tokenizers1(Tokenizers):
     longest_prompt, bulk_bytes = math.inf, 64e6
 
     def __init__(self, authors_code: str | None = None, *, variant: str = "") -> None:
-        folder = locate(authors_code, "tokenizers-[1-9]*.dist-info")
-        super().__init__(variant=variant, process=Process(path=[folder]) if folder else None)
+        self.folder = locate(authors_code, "tokenizers-[1-9]*.dist-info")
+        super().__init__(variant=variant, process=Process(path=[self.folder]) if self.folder else None)
 
     def load(self, device: torch.device) -> None:
         if not hasattr(tokenizers.Tokenizer, "compile"):
@@ -113,6 +115,35 @@ class Tokenizers1(Tokenizers):
 
     def encode_batch(self, tokenizer: Any, texts: list[str]) -> Any:
         return tokenizer.encode_batch(texts, add_special_tokens=False)
+
+
+class Tokenizers1InProcess(Tokenizers1):
+    """Imported under another name, for many vocabularies: another process would load one again for each workload."""
+
+    module = "tokenizers1"
+
+    def __init__(self, authors_code: str | None = None) -> None:
+        super().__init__(authors_code)
+        self.process = None
+
+    def import_and_load(self, device: torch.device, importer: Callable[..., Peer]) -> list[Peer]:
+        if self.folder is None:
+            raise Unavailable("is not under authors_code")
+        if self.module not in sys.modules:
+            spec: Any = spec_from_file_location(self.module, self.folder / "tokenizers" / "__init__.py")
+            sys.modules[self.module] = module_from_spec(spec)
+            spec.loader.exec_module(sys.modules[self.module])
+        return [importer(self.module, f"tokenizers ({self.name})")]
+
+    @staticmethod
+    def make(source: Source) -> Any:
+        return sys.modules[Tokenizers1InProcess.module].Tokenizer.from_file(str(source.plain_file)).compile()
+
+    def encode_flat(self, tokenizer: Any, texts: list[str]) -> Flat:
+        if len(texts) == 1:
+            return (ids := np.from_dlpack(self.encode(tokenizer, texts[0]).ids_dlpack)), np.array([len(ids)])
+        rows = [np.from_dlpack(row.ids_dlpack) for row in self.encode_batch(tokenizer, texts)]
+        return np.concatenate(rows, dtype=np.int32), np.array(list(map(len, rows)))
 
 
 class TokTier(TokenizerProvider):
