@@ -59,7 +59,8 @@ class _LineReader(ABC):
 
     def blocks(self, part: Part, size: int, allocate: Allocator) -> Iterator[Block]:
         left = part.size if part.source.is_seekable else sys.maxsize
-        rest, line, at_start = bytearray(), 0, part.start == 0
+        rest, line = bytearray(), 0
+        at_start = is_first = part.start == 0
         with part.source.opened(part.start) as (stream, file):
             while True:
                 wanted = min(max(size, len(rest)), left)  # doubling keeps a long record's copies linear
@@ -73,14 +74,18 @@ class _LineReader(ABC):
                 if len(data) > records.MAX_RECORD_BYTES:
                     self.check_length(data, uncut, part, line)
                 if got < wanted or not left:
-                    yield self._block(data, line, part.size, part.end == part.source.size)
+                    yield self._block(data, line, part.size, part.end == part.source.size)._replace(
+                        starts_file=is_first
+                    )
                     return
                 if cut := self.last_cut(data[uncut:].data):
                     cut += uncut
                 rest, data = bytearray(data[cut:].data), data[:cut]
                 if cut:
-                    yield (block := self._block(data, line, file.tell() - part.start, False))
-                    line += block.lines
+                    yield (
+                        block := self._block(data, line, file.tell() - part.start, False)._replace(starts_file=is_first)
+                    )
+                    line, is_first = line + block.lines, False
                 self.shorten(rest)
 
     def shorten(self, uncut: bytearray) -> None:  # noqa: B027
@@ -111,11 +116,11 @@ class TextReader(_LineReader):
 
     def batch(self, block: Block, check_utf8: bool) -> Batch:
         if not check_utf8 or is_utf8(data := block.data.tobytes()):
-            return Batch(block.data, [], block.ends_file)
+            return Batch(block.data, [], block.ends_file, not block.starts_file)
         numbered = enumerate(data.split(b"\n"), block.first_line)
         bad_records = [BadRecord(number, NOT_IN_ENCODING) for number, line in numbered if not is_utf8(line)]
         repaired = bytearray(data.decode(errors="replace").encode())
-        return Batch(np.frombuffer(repaired, np.uint8), bad_records, block.ends_file)
+        return Batch(np.frombuffer(repaired, np.uint8), bad_records, block.ends_file, not block.starts_file)
 
 
 class JsonLinesReader(_LineReader):
@@ -145,7 +150,7 @@ class JsonLinesReader(_LineReader):
 
     def _block(self, data: Bytes, first_line: int, bytes_read: int, ends_file: bool) -> Block:
         line_ends = find_line_ends(data)
-        return Block(data, len(data), first_line, len(line_ends), bytes_read, ends_file, line_ends)
+        return Block(data, len(data), first_line, len(line_ends), bytes_read, ends_file, line_ends=line_ends)
 
     def _text(self, line: bytes) -> str | None:
         if len(line) > records.MAX_RECORD_BYTES:

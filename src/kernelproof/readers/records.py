@@ -34,6 +34,7 @@ class Block(NamedTuple):
     lines: int
     bytes_read: int  # of its part on disk, so far
     ends_file: bool = False
+    starts_file: bool = False
     line_ends: NDArray[np.intp] | None = None  # if counting the lines has found them
 
 
@@ -53,6 +54,7 @@ class Batch(NamedTuple):
     texts: list[str] | Column | Bytes  # records, or a stretch of one plain text
     bad_records: list[BadRecord]
     ends_documents: bool = True  # if not, the plain text goes on in the next batch
+    continues: bool = False  # the plain text of the batch before
 
 
 class Reader(Protocol):

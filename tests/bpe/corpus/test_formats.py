@@ -129,9 +129,9 @@ def test_memory_does_not_grow_with_the_file(run, tmp_path, cpu, monkeypatch, nam
             tracemalloc.stop()
 
     # The reference is slow, and its own memory is not at issue.
-    encode = cpu.encode_batch_to_tensor
-    monkeypatch.setattr(cpu, "encode_batch_to_tensor", lambda texts, **_: encode(["a"] * len(texts)))
-    monkeypatch.setattr(cpu, "encode_to_tensor", lambda text, **_: encode(["a"])[0])
+    encode = cpu._encoder.encode_batch
+    monkeypatch.setattr(cpu._encoder, "encode_batch", lambda texts, *_: encode(["a"] * len(texts), (), ()))
+    monkeypatch.setattr(cpu._encoder, "encode", lambda text, *_: encode(["a"], (), ())[0])
     peak(1)
     assert peak(10_000) < peak(1000) + (1 << 20)
 

@@ -171,8 +171,8 @@ def test_a_run_that_wrote_nothing_does_not_bind_its_folder(run, tmp_path):
 
 
 def test_a_file_that_changes_while_it_is_read_is_refused(run, cpu, files, monkeypatch):
-    encode = cpu.encode_to_tensor
-    monkeypatch.setattr(cpu, "encode_to_tensor", lambda *a, **k: (os.utime(files[0], (1, 1)), encode(*a, **k))[1])
+    encode = cpu._encoder.encode
+    monkeypatch.setattr(cpu._encoder, "encode", lambda *a, **k: (os.utime(files[0], (1, 1)), encode(*a, **k))[1])
     with pytest.raises(ValueError, match="changed while"):
         run(files)
 

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 
 from kernelproof.bpe.corpus.plan import Settings
-from kernelproof.bpe.pretokenize.special_rules import Specials
-from kernelproof.bpe.texts import Bytes, Packed
+from kernelproof.bpe.pretokenize.special_rules import NOTHING
+from kernelproof.bpe.texts import Bytes, Packed, accept, accept_batch
 from kernelproof.bpe.tokenizer import Tokenizer
 from kernelproof.gpu import streams
 from kernelproof.readers.records import Batch, Column
@@ -19,10 +19,7 @@ class Worker:
 
     def __init__(self, tokenizer: Tokenizer, settings: Settings) -> None:
         self._tokenizer, self._dtype, self._end_token = tokenizer, np.dtype(settings.dtype), settings.end_token
-        self._specials: dict[str, Specials] = {
-            "allowed_special": "all" if settings.allow_special else (),
-            "disallowed_special": (),
-        }
+        self._allowed = frozenset(tokenizer.special_tokens_set) if settings.allow_special else NOTHING
         size = 2 * settings.block_bytes  # a block, with what the one before left over
         if tokenizer.device.type == "cuda":
             stream = streams.current_stream(tokenizer.device)
@@ -50,9 +47,10 @@ class Worker:
         texts: list[str] | Bytes | Column | Packed = batch.texts
         tokenizer = self._tokenizer
         if isinstance(texts, np.ndarray):
-            ids = tokenizer.encode_to_tensor(torch.from_numpy(texts).to(tokenizer.device), **self._specials)
+            text = accept(torch.from_numpy(texts).to(tokenizer.device))
+            ids = tokenizer._encoder.encode(text, self._allowed, NOTHING, batch.continues)
             return ids, np.array([len(ids)] if batch.ends_documents else [], np.int64)
         if isinstance(texts, Column):
             texts = Packed(torch.as_tensor(texts.data, device=tokenizer.device), texts.starts)
-        ids, offsets = tokenizer.encode_batch_to_tensor(texts, **self._specials)
+        ids, offsets = tokenizer._encoder.encode_batch(accept_batch(texts), self._allowed, NOTHING)
         return ids, offsets[1:].cpu().numpy()
