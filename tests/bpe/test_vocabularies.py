@@ -1,5 +1,6 @@
 """Each vocabulary gives the ids of its own library."""
 
+import functools
 import random
 from itertools import pairwise
 
@@ -7,17 +8,20 @@ import pytest
 import tokenizers
 from marks import thorough
 from samples import CORPORA, MANUAL
+from transformers import PreTrainedTokenizerFast
 
 from kernelproof.bpe.cuda import program, upload
 from kernelproof.bpe.cuda.variant import Variant
 from kernelproof.bpe.pretokenize import unicode
 from kernelproof.studies.gputok import stress, vocabularies
 
-# test_ids.py covers r50k_base, and test_transformers_call.py RoBERTa. The others are close to r50k and o200k_harmony.
-THOROUGH = "r50k_base", "RoBERTa", "p50k_base", "o200k_base"
-NAMES = [thorough(name) if name in THOROUGH else name for name in vocabularies.ALL]
-pytestmark = pytest.mark.parametrize("name", NAMES, scope="module")
+# test_ids.py covers r50k_base, and test_transformers_call.py RoBERTa. Each of the rest is close to one of these.
+IN_CI = "cl100k_base", "o200k_harmony", "Llama 3", "Qwen", "SmolLM2", "Pythia", "DeepSeek V3", "Falcon", "Llama 2"
+EVERY = [*vocabularies.ALL, "Llama 4", "GLM-4", "StarCoder", "Mistral v3", "Gemma 3", "Phi-3"]
+pytestmark = pytest.mark.parametrize("name", [n if n in IN_CI else thorough(n) for n in EVERY], scope="module")
 
+# The others treat each character as one of these does.
+EVERY_CODE_POINT = *vocabularies.PLAIN, *vocabularies.OWN_SPLIT, "Llama 2", "Gemma 4"
 TAILS = bytes(range(0x80, 0xC0))
 
 
@@ -40,7 +44,7 @@ def test_random_strings(each, source):
 def test_code_points(each, source):
     """A GPU takes them all. Elsewhere a sample does, with both sides of a third of the edges between classes."""
     codes = range(unicode.CODE_POINTS)
-    if each.device.type != "cuda":
+    if each.device.type != "cuda" or source.name not in EVERY_CODE_POINT:
         rng = random.Random(source.name)
         edges = [code for code, (a, b) in enumerate(pairwise(unicode.symbols().tolist())) if a != b]
         codes = [
@@ -57,9 +61,15 @@ def test_runs_longer_than_a_tile(each_kernels, source):
     assert [each_kernels.encode_ordinary("".join(runs))] == source.ids(["".join(runs)])
 
 
+def test_runs_of_each_length(each, source):
+    """Several merges make each token of such a run, and a file may rank them far apart."""
+    check(each, source, [f"a{unit * size}{end}" for unit in " \n\t=-*.0" for size in range(100) for end in ("", "b")])
+
+
 def test_each_position_across_a_tile_edge(each_kernels, source):
     tile = program.tile_bytes(Variant.of(each_kernels.vocabulary))
     feature = " 1234567 \n\n  We'LL e\u0323\u0301HTTPServer\x04水水 Llanfairpwllgwyngyllgogerychwyrn" + "8" * 70
+    feature += "▁ ▁мир, ...のー🙂\U00040000$x"
     size = len(feature.encode())
     filler = "to be " * tile
     text = filler[: tile - size - 2] + (feature + filler[: tile + 1 - size]) * (size + 4)
@@ -91,14 +101,68 @@ def test_long_strings_are_transcoded_first(each_kernels, source, monkeypatch):
     assert [each_kernels.encode_ordinary(text)] == source.ids([text])
 
 
-def test_special_tokens(each, source):
-    specials = random.Random(0).choices(sorted(each.special_tokens_set), k=20)
-    texts = stress.random_strings(1, 1000, [*specials, *(token[:-1] for token in specials), "\u0338"])
+def with_added_tokens(vocabulary, count):
+    """Those that are not special are few beside the reserved special ones, so they are drawn apart."""
+    rng = random.Random(0)
+    kinds = [[token.content for token in vocabulary.added if token.special == kind] for kind in (True, False)]
+    tokens = [token for kind in kinds if kind for token in rng.choices(kind, k=20) + kind[:3] + kind[-3:]]
+    tokens += [token for token in kinds[1] if not token.strip("▁ \n\t")][::4]
+    fragments = [*tokens, *(token[:-1] for token in tokens), "\u0338"]
+    return stress.random_strings(1, count, fragments) + stress.around_tokens(0, count, tokens)
+
+
+def test_added_tokens(each, source):
+    texts = with_added_tokens(each.vocabulary, 1000)
+    texts.append("".join(texts))
     if source.library == "tiktoken":
         expected = [source.encoding.encode(text, allowed_special="all") for text in texts]
     else:
         backend = tokenizers.Tokenizer.from_file(str(source.file))
-        expected = [row.ids for row in backend.encode_batch(texts, add_special_tokens=False)]
-    assert each.encode_batch(texts, allowed_special="all") == expected
+        expected = [row.ids for row in backend.encode_batch_fast(texts, add_special_tokens=False)]
+    for text, ours, theirs in zip(texts, each.encode_batch(texts, allowed_special="all"), expected, strict=True):
+        assert ours == theirs, ascii(text[:300])
+    check(each, source, texts)
     with pytest.raises(ValueError, match=r"disallowed special token .* at byte offset 4"):
-        each.encode("e\u0301 " + specials[0])
+        each.encode("e\u0301 " + min(each.special_tokens_set))
+
+
+@functools.lru_cache(1)
+def of_transformers(source):
+    """The class that follows the file. AutoTokenizer rebuilds some pipelines."""
+    if source.pretrained is None:
+        return source.load_transformers()
+    return PreTrainedTokenizerFast.from_pretrained(source.pretrained)
+
+
+def test_decoding(source):
+    """Of real ids, and of ids at random, which break characters and put byte tokens side by side."""
+    tok, rng = source.load("cpu"), random.Random(0)
+    rows = source.ids([MANUAL[:2000], *with_added_tokens(tok.vocabulary, 300)])
+    assert tok.decode(rows[0]) == MANUAL[:2000]
+    ids = sorted(tok.vocabulary.bytes_of)
+    pools = ids, ids[:300], [*ids[:5], *ids[-5:], *rows[0][:20], *(token.id for token in tok.vocabulary.added[:50])]
+    rows += [rng.choices(pool, k=size) for pool in pools for size in (1, 2, 3, 12) * 100]
+    for row in rows:
+        if source.library == "tiktoken":
+            assert tok.decode_bytes(row) == source.encoding.decode_bytes(row), row
+        else:
+            for skip in (False, True):
+                expected = of_transformers(source).decode(row, skip_special_tokens=skip)
+                assert tok.decode(row, skip_special_tokens=skip) == expected, row
+
+
+def test_the_template_and_offsets(each, source):
+    if source.library == "tiktoken":
+        pytest.skip("tiktoken has neither")
+    tok = source.load("cpu")
+    tok.device, tok._encoder = each.device, each._encoder
+    dropped = set(tok.vocabulary.dropped_bytes)  # past one of these, Hugging Face's offsets slip
+    texts = with_added_tokens(tok.vocabulary, 300)
+    texts = ["".join(char for char in text if dropped.isdisjoint(char.encode())) for text in [*texts, "".join(texts)]]
+    outputs = dict.fromkeys(["return_offsets_mapping", "return_special_tokens_mask", "return_token_type_ids"], True)
+    for arguments in ([texts], [texts[:200], texts[-200:]]):
+        result, expected = tok(*arguments, **outputs), of_transformers(source)(*arguments, verbose=False, **outputs)
+        assert result.keys() == expected.keys()
+        for output, rows in expected.items():
+            for ours, theirs, *given in zip(result[output], rows, *arguments, strict=True):
+                assert ours == theirs, (output, ascii(given)[:300])
