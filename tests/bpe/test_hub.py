@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import constants
 
 from kernelproof import Tokenizer
-from kernelproof.bpe.vocab.tokenizer_json import name_of
+from kernelproof.bpe.vocab.decoders import name_of
 
 NAME, CONFIG, LEGACY = "org/model", "tokenizer_config.json", "special_tokens_map.json"
 TOKENIZER = {

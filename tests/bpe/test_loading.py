@@ -17,6 +17,11 @@ from kernelproof.bpe.vocabulary import Vocabulary
 
 BYTES = {bytes([byte]): byte for byte in range(256)}
 POSSESSIVE = {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": patterns.known()["cl100k"].regex}}
+DIGITS = {"type": "Digits", "individual_digits": True}
+
+
+def after(step, add_prefix_space=False):
+    return {"type": "Sequence", "pretokenizers": [step, {"type": "ByteLevel", "add_prefix_space": add_prefix_space}]}
 
 
 @pytest.fixture
@@ -47,23 +52,24 @@ def test_folders_and_files_as_editors_save_them(tmp_path, description, encoding)
     [
         (lambda d: d.update(normalizer={"type": "NFKC"}), "normalizer NFKC"),
         (lambda d: d.update(pre_tokenizer={"type": "Metaspace"}), "pre-tokenizer Metaspace"),
-        (lambda d: d["pre_tokenizer"].update(add_prefix_space=True), "add_prefix_space"),
+        (lambda d: d.update(pre_tokenizer=after(DIGITS, add_prefix_space=True)), "add_prefix_space after a split"),
         (lambda d: d["model"].update(type="WordPiece"), "model WordPiece"),
         (lambda d: d["model"].update(dropout=0.1), "dropout"),
         (lambda d: d.update(decoder={"type": "WordPiece"}), "decoder WordPiece"),
-        (lambda d: d["added_tokens"][0].update(rstrip=True), "rstrip"),
+        (lambda d: d["added_tokens"][0].update(content=" ", rstrip=True), "white space that strips"),
+        (lambda d: d["model"].update(end_of_word_suffix="</w>"), "end_of_word_suffix"),
         (lambda d: d.update(model={"type": "Unigram", "vocab": []}), "model Unigram"),
         (lambda d: d.update(post_processor={"type": "Other"}), "post-processor Other"),
         (lambda d: d.update(post_processor={"type": "RobertaProcessing", "cls": ["", 9**9], "sep": ["", 0]}), "id 387"),
         (lambda d: d.update(post_processor={"type": "TemplateProcessing", "single": [], "pair": []}), "text once"),
-        (lambda d: d.update(pre_tokenizer={"type": "Sequence", "pretokenizers": [POSSESSIVE]}), "use from_tiktoken"),
+        (lambda d: d.update(pre_tokenizer=after(POSSESSIVE)), "use from_tiktoken"),
         (lambda d: d["model"]["merges"].append("q q"), "needs b'qq', which is not a token"),
         (lambda d: d["model"]["merges"].append("q"), "not two tokens"),
         (lambda d: d["model"]["vocab"].update({"!": 1}), "same id"),
         (lambda d: d["model"]["vocab"].update({"!": "0"}), "the id '0'"),
         (lambda d: d["model"]["vocab"].update({"▁the": 400}), "byte-level alphabet"),
         (lambda d: d["model"].update(unk_token="a") or d["model"]["vocab"].pop("!"), "unk_token"),
-        (lambda d: d.pop("model"), "not a byte-level BPE"),
+        (lambda d: d.pop("model"), "not a BPE"),
     ],
 )
 def test_other_tokenizers_are_refused_by_name(tmp_path, description, change, message):
@@ -102,8 +108,6 @@ def test_the_hubs_options(tmp_path):
         ({"pad_token": "[PAD]"}, "PAD.* has no id"),
         ({"image_token": "<image>"}, "<image>.* has no id"),
         ({"additional_special_tokens": "<x>"}, "additional_special_tokens must be a list"),
-        ({"add_prefix_space": True}, "add_prefix_space"),
-        ({"fix_mistral_regex": True}, "fix_mistral_regex"),
         ({"fast_tokenizer_files": ["tokenizer.4.0.0.json"]}, "fast_tokenizer_files"),
         ({"clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output": True}, "clean_up_tokenization"),
         ({"auto_map": {"AutoTokenizer": [None, "own.Tokenizer"]}}, "auto_map"),
@@ -180,7 +184,7 @@ def test_another_pattern_is_refused():
         ({b"ab": 1 << 22}, {}, "4194304"),
         ({}, {"<a>": 256, "<a>b": 257}, "overlap"),
         ({}, {"|x|": 256}, "overlap"),
-        ({}, {"<" + "x" * 63 + ">": 256}, "64 bytes"),
+        ({}, {"<" + "x" * 255 + ">": 256}, "256 bytes"),
     ],
 )
 def test_what_the_kernels_cannot_do_exactly_is_refused(tokens, special_tokens, message):

@@ -60,12 +60,14 @@ def test_a_bad_setting_in_a_file(folder, name, value):
         Tokenizer.from_pretrained(folder, "cpu")
 
 
-@pytest.mark.parametrize("name", ["add_eos_token", "add_prefix_space", "pading_side"])
-def test_a_setting_that_would_have_no_effect(folder, name):
-    with pytest.raises(TypeError, match=f"{name} is not a setting"):
-        Tokenizer.from_pretrained(folder, "cpu", **{name: True})
-    with pytest.raises(AttributeError, match=f"{name} is not a setting"):
-        setattr(Tokenizer.from_pretrained(folder, "cpu"), name, True)
+def test_a_setting_that_would_have_no_effect(folder):
+    with pytest.raises(TypeError, match="pading_side is not a setting"):
+        Tokenizer.from_pretrained(folder, "cpu", pading_side="left")
+    with pytest.warns(UserWarning, match="add_prefix_space has no effect"):
+        Tokenizer.from_pretrained(folder, "cpu", add_prefix_space=True)
+    for name in ("add_eos_token", "add_prefix_space", "pading_side"):
+        with pytest.raises(AttributeError, match=f"{name} is not a setting"):
+            setattr(Tokenizer.from_pretrained(folder, "cpu"), name, True)
 
 
 def test_a_misspelt_model_input(folder):
@@ -77,7 +79,7 @@ def test_a_misspelt_model_input(folder):
 
 
 def test_the_loaders_own_options(folder):
-    for option, value in {"local_files_only": "no", "revision": 1, "token": 1, "cache_dir": 1}.items():
+    for option, value in {"local_files_only": "no", "revision": 1, "token": 1, "cache_dir": 1, "legacy": 1}.items():
         with pytest.raises(TypeError, match=option):
             Tokenizer.from_pretrained(folder, "cpu", **{option: value})
     with pytest.raises(TypeError, match="nfc"):

@@ -1,34 +1,39 @@
-"""What a model expects around its tokens, as transformers reads it from a tokenizer's files.
+"""What a model expects around its tokens, and the settings of transformers' call.
 
 Pickled tokenizers name this module and its classes, so none of them can move.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from kernelproof._utils.validation import check_choice, check_flag
-from kernelproof.bpe.vocabulary import Vocabulary
 
 UNLIMITED = int(1e30)  # transformers' value for a model without a longest input
 
-# transformers' classes supply these names when the files do not.
+# For vocabularies whose files do not say which token has which role.
 _USUAL_NAMES = {
-    "bos_token": ("<s>", "<|begin_of_text|>", "<|startoftext|>", "<|endoftext|>"),
-    "eos_token": ("</s>", "<|end_of_text|>", "<|endoftext|>"),
+    "bos_token": (
+        "<s>",
+        "<|begin_of_text|>",
+        "<|startoftext|>",
+        "<|endoftext|>",
+        "<bos>",
+        "<\uff5cbegin▁of▁sentence\uff5c>",
+    ),
+    "eos_token": ("</s>", "<|end_of_text|>", "<|endoftext|>", "<eos>", "<\uff5cend▁of▁sentence\uff5c>"),
     "pad_token": ("<pad>",),
     "unk_token": ("<unk>", "<|endoftext|>"),
     "cls_token": ("<s>",),
     "sep_token": ("</s>",),
     "mask_token": ("<mask>",),
 }
-_ROLES = tuple(_USUAL_NAMES)
+ROLES = tuple(_USUAL_NAMES)
 _SIDES = ("padding_side", "truncation_side")
 CALL_SETTINGS = (*_SIDES, "model_max_length", "model_input_names", "split_special_tokens")
 _MODEL_INPUTS = ("input_ids", "token_type_ids", "attention_mask", "special_tokens_mask", "position_ids")
-_PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")  # they add nothing to the files
 
 
 class Part(NamedTuple):
@@ -64,6 +69,19 @@ class Conventions:
             raise ValueError("this tokenizer's template for pairs does not hold each of the two texts once")
         return [part for part in (self.pair if has_pairs else self.single) if with_tokens or part.text is not None]
 
+    def surround(self, first: int | None, last: int | None) -> None:
+        """Each text of the template gets these ids around it."""
+        before, after = ([] if id_ is None else [Part(token=id_)] for id_ in (first, last))
+        self.single = [*before, Part(0), *after]
+        self.pair = [*self.single, *(part._replace(type_id=1) for part in (*before, Part(1), *after))]
+
+    def check_template(self, max_id: int) -> None:
+        if _texts(self.single) != [0]:
+            raise ValueError("its template does not hold the text once")
+        for part in (*self.single, *self.pair):
+            if type(part.token) is not int or type(part.type_id) is not int or not 0 <= part.token <= max_id:
+                raise ValueError(f"its template has the id {part.token!r}, which is not a token")
+
 
 def usual(special_tokens: Collection[str]) -> Conventions:
     conventions = Conventions()
@@ -74,7 +92,7 @@ def usual(special_tokens: Collection[str]) -> Conventions:
 
 def checked(name: str, value: Any) -> Any:
     """A setting's value as it is kept, whether it comes from a file, a keyword or an attribute."""
-    if name in _ROLES:
+    if name in ROLES:
         if not isinstance(value, str | None):
             raise TypeError(f"{name} must be a str or None, not {value!r}")
     elif name in _SIDES:
@@ -98,96 +116,5 @@ def checked(name: str, value: Any) -> Any:
     return value
 
 
-def named_tokens(config: Mapping[str, Any]) -> Iterator[str]:
-    """Those that `tokenizer_config.json` gives a role, such as `eos_token` or `image_token`: they are special."""
-    named = [checked(role, _content(config.get(role))) for role in _ROLES]
-    for key in ("additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens"):
-        if not isinstance(more := config.get(key) or [], list | dict):
-            raise TypeError(f"{key} must be a list of tokens, not {more!r}")
-        named += more.values() if isinstance(more, dict) else more
-    named += [value for key, value in config.items() if key.endswith("_token") and isinstance(value, str | dict)]
-    return filter(None, map(_content, named))
-
-
-def _content(token: Any) -> Any:
-    return token["content"] if isinstance(token, dict) else token
-
-
 def _texts(template: list[Part]) -> list[int]:
     return sorted(part.text for part in template if part.text is not None)
-
-
-def with_defaults(pipeline: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
-    """`config`, which is `tokenizer_config.json`, over the settings that `pipeline` has from `tokenizer.json`."""
-    defaults = {"model_max_length": config.get("max_len")}
-    if padding := pipeline.get("padding"):
-        defaults |= {"pad_token": padding["pad_token"], "padding_side": padding["direction"].lower()}
-    if truncation := pipeline.get("truncation"):
-        defaults["truncation_side"] = truncation.get("direction", "Right").lower()
-    return defaults | dict(config)
-
-
-def from_files(vocabulary: Vocabulary, pipeline: Mapping[str, Any], config: Mapping[str, Any]) -> Conventions:
-    config, kind = with_defaults(pipeline, config), str(config.get("tokenizer_class"))
-    conventions = _of_class(kind, vocabulary.special_tokens)
-    conventions.library = "transformers"
-    for name in (*_ROLES, *CALL_SETTINGS):
-        if name in config and (name in _ROLES or config[name] is not None):
-            setattr(conventions, name, checked(name, _content(config[name]) if name in _ROLES else config[name]))
-
-    step = pipeline.get("post_processor")
-    first, last = (vocabulary.special_tokens.get(str(name)) for name in (conventions.cls_token, conventions.sep_token))
-    if kind.startswith(("Roberta", "Bart")) and None not in (first, last):  # these classes replace the file's
-        step = {"type": "RobertaProcessing", "cls": ("", first), "sep": ("", last), "add_prefix_space": False}
-    if step and step["type"] == "RobertaProcessing" and "trim_offsets" in config and kind not in _PLAIN_CLASSES:
-        check_flag("trim_offsets", config["trim_offsets"])
-        step = {**step, "trim_offsets": config["trim_offsets"]}
-    _apply_post_processor(conventions, step)
-    if _texts(conventions.single) != [0]:
-        raise ValueError("its template does not hold the text once")
-    for part in (*conventions.single, *conventions.pair):
-        if type(part.token) is not int or type(part.type_id) is not int or not 0 <= part.token <= vocabulary.max_id:
-            raise ValueError(f"its template has the id {part.token!r}, which is not a token")
-    return conventions
-
-
-def _of_class(kind: str, special_tokens: Collection[str]) -> Conventions:
-    """The roles that a class of transformers' fills in when the files do not."""
-    if kind in _PLAIN_CLASSES:
-        return Conventions()
-    conventions = usual({"<|endoftext|>"}.intersection(special_tokens) if kind.startswith("GPT2") else special_tokens)
-    if kind.startswith("Qwen2") and "<|endoftext|>" in special_tokens:
-        conventions.bos_token, conventions.pad_token = None, conventions.pad_token or "<|endoftext|>"
-    return conventions
-
-
-def _apply_post_processor(conventions: Conventions, step: Mapping[str, Any] | None) -> None:
-    if step is None:
-        return
-    kind = step["type"]
-    if kind == "Sequence":
-        for inner in step["processors"]:
-            _apply_post_processor(conventions, inner)
-    elif kind == "TemplateProcessing":
-        conventions.single, conventions.pair = (_template(step, form) for form in ("single", "pair"))
-    elif kind == "RobertaProcessing":
-        first, last = Part(token=step["cls"][1]), Part(token=step["sep"][1])
-        conventions.single, conventions.pair = [first, Part(0), last], [first, Part(0), last, last, Part(1), last]
-    elif kind == "BertProcessing":
-        conventions.single = [Part(token=step["cls"][1]), Part(0), Part(token=step["sep"][1])]
-        conventions.pair = [*conventions.single, Part(1, type_id=1), Part(None, step["sep"][1], 1)]
-    elif kind != "ByteLevel":
-        raise ValueError(f"it uses the post-processor {kind}, which is not supported")
-    if kind in ("ByteLevel", "RobertaProcessing") and step.get("trim_offsets", True):
-        conventions.trims_offsets, conventions.keeps_first_space = True, step.get("add_prefix_space", True)
-
-
-def _template(step: Mapping[str, Any], form: str) -> list[Part]:
-    parts = []
-    for item in step[form]:
-        if text := item.get("Sequence"):
-            parts.append(Part("AB".index(text["id"]), type_id=text["type_id"]))
-        else:
-            token = item["SpecialToken"]
-            parts += [Part(None, id_, token["type_id"]) for id_ in step["special_tokens"][token["id"]]["ids"]]
-    return parts

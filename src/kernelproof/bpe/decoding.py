@@ -1,10 +1,10 @@
 """Ids back to text, and single tokens either way, on the CPU."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, TypeAlias
+from typing import Any, AnyStr, TypeAlias
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ import torch
 from kernelproof._utils.validation import check_flag
 from kernelproof.bpe.conventions import Conventions
 from kernelproof.bpe.texts import utf8
-from kernelproof.bpe.vocab.tokenizer_json import name_of, spelling_of
+from kernelproof.bpe.vocab import decoders
 from kernelproof.bpe.vocabulary import Vocabulary
 
 Ids: TypeAlias = Iterable[int] | torch.Tensor
@@ -30,17 +30,14 @@ class Decoder:
 
     def decode_tokens_bytes(self, tokens: Ids) -> list[bytes]:
         """The bytes of each token. An unknown id raises an error that is both KeyError and ValueError."""
-        try:
-            return list(map(self.vocabulary.bytes_of.__getitem__, _integers(tokens)))
-        except KeyError as error:
-            raise UnknownTokenError(f"ids holds {error.args[0]}, which is not a token of this vocabulary") from None
+        return _looked_up(self.vocabulary.bytes_of, _integers(tokens))
 
     def decode_single_token_bytes(self, token: int) -> bytes:
         """The bytes of the token with this id."""
         return self.decode_bytes([token])
 
     def decode_bytes(self, ids: Ids) -> bytes:
-        """The bytes of all the tokens, joined. They need not be valid UTF-8."""
+        """The bytes of all the tokens, joined. They need not be valid UTF-8, and keep a space that was put in front."""
         return b"".join(self.decode_tokens_bytes(ids))
 
     def decode_bytes_batch(self, batch: Iterable[Ids], *, num_threads: int | None = None) -> list[bytes]:
@@ -71,7 +68,7 @@ class Decoder:
             `skip_special_tokens`, which comes second in transformers.
         skip_special_tokens : bool, default False
         clean_up_tokenization_spaces : bool, optional
-            Has no effect on byte-level text, as in transformers.
+            Has no effect on BPE, as in transformers.
 
         Returns
         -------
@@ -138,7 +135,10 @@ class Decoder:
             kept = [id_ for id_ in kept if id_ not in self._special_ids]
         if skips_unknown:
             kept = [id_ for id_ in kept if id_ in known or id_ < 0]
-        return self.decode_bytes(kept).decode("utf-8", errors)
+        if self.vocabulary.decoder != decoders.BYTE_LEVEL:
+            return decoders.decode(self.vocabulary.decoder, _looked_up(self._decoded_names, kept), errors)
+        spellings = self._decoded_bytes if self.conventions.library == "transformers" else known
+        return b"".join(_looked_up(spellings, kept)).decode("utf-8", errors)
 
     def decode_with_offsets(self, tokens: Ids) -> tuple[str, list[int]]:
         """The text, and the index of the character in which each token starts. The bytes must be UTF-8.
@@ -148,7 +148,7 @@ class Decoder:
         """
         parts = self.decode_tokens_bytes(tokens)
         begun = accumulate((sum(byte >> 6 != 2 for byte in part) for part in parts), initial=0)
-        offsets = [max(count - (part[0] >> 6 == 2), 0) for part, count in zip(parts, begun, strict=False)]
+        offsets = [max(count - (b"\x80" <= part < b"\xc0"), 0) for part, count in zip(parts, begun, strict=False)]
         return b"".join(parts).decode(), offsets
 
     def encode_single_token(self, text_or_bytes: str | bytes) -> int:
@@ -167,7 +167,7 @@ class Decoder:
         Parameters
         ----------
         tokens : str or iterable of str
-            Such as "Ġthe" and "<|eot_id|>". An unknown one raises.
+            Such as "Ġthe", "▁the", "<0x0A>" and "<|eot_id|>". An unknown one raises.
 
         Returns
         -------
@@ -181,7 +181,11 @@ class Decoder:
         """
 
         def id_of(name: str) -> int:
-            return self.encode_single_token(name if utf8(name) in self.vocabulary.added_ids else spelling_of(name))
+            if not isinstance(name, str):
+                raise TypeError(f"a token's name is a str, not {type(name).__name__}")
+            if (id_ := self.vocabulary.added_ids.get(utf8(name))) is None and (id_ := self._ids.get(name)) is None:
+                raise UnknownTokenError(f"{name!r} is not one token of this vocabulary")
+            return id_
 
         return id_of(tokens) if isinstance(tokens, str) else list(map(id_of, tokens))
 
@@ -203,9 +207,7 @@ class Decoder:
         >>> tok.convert_ids_to_tokens([15496, 995])
         ['Hello', 'Ġworld']
         """
-        numbers, added = _integers([ids] if _is_one_id(ids) else ids), set(self.vocabulary.added_ids.values())
-        spelt = zip(numbers, self.decode_tokens_bytes(numbers), strict=True)
-        names = [token.decode() if id_ in added else name_of(token) for id_, token in spelt]
+        names = _looked_up(self._names, _integers([ids] if _is_one_id(ids) else ids))
         return names[0] if _is_one_id(ids) else names
 
     def is_special_token(self, token: int) -> bool:
@@ -215,6 +217,34 @@ class Decoder:
     @cached_property
     def _special_ids(self) -> frozenset[int]:
         return frozenset(self.vocabulary.special_tokens.values())
+
+    @cached_property
+    def _names(self) -> dict[int, str]:
+        return decoders.names(self.vocabulary)
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        return {name: id_ for id_, name in self._names.items()}
+
+    @cached_property
+    def _decoded_names(self) -> dict[int, str]:
+        """An added token decodes as it is looked for, which can be with a space in front."""
+        spelling = self.vocabulary.preparation.spelling
+        return self._names | {token.id: spelling(token) for token in self.vocabulary.added}
+
+    @cached_property
+    def _decoded_bytes(self) -> dict[int, bytes]:
+        """Hugging Face reads an added token in the byte-level alphabet too, if it can be."""
+        added = [token for token in self.vocabulary.added if not token.content.isascii()]
+        read = {t.id: decoders.spelling_of(t.content) for t in added if decoders.BYTE_OF.keys() >= set(t.content)}
+        return self.vocabulary.bytes_of | read if read else self.vocabulary.bytes_of
+
+
+def _looked_up(table: Mapping[int, AnyStr], ids: list[int]) -> list[AnyStr]:
+    try:
+        return list(map(table.__getitem__, ids))
+    except KeyError as error:
+        raise UnknownTokenError(f"ids holds {error.args[0]}, which is not a token of this vocabulary") from None
 
 
 def _is_one_id(ids: object) -> bool:

@@ -74,7 +74,7 @@ class Vocabulary:
             "spare": [(id_, token.hex()) for id_, token in sorted(spare.items())],
         }
         extras = {key: value for key, value in (later | later_lists).items() if value != _DEFAULTS[key]}
-        listed = [token if token.rstrip or token.single_word else token[:5] for token in every_added]
+        listed = [token if any(token[5:]) else token[:5] for token in every_added]
         is_first_format = not extras and name and all(len(fields) == 5 for fields in listed)
         facts = {"format": 1 if is_first_format else _FORMAT, "pattern": name, "whole_pieces": whole_pieces, "nfc": nfc}
         facts |= {"added": listed, "dropped_bytes": dropped} | extras

@@ -48,7 +48,7 @@ class Preparation(NamedTuple):
         """As it is looked for."""
         if not (token.normalized and self.normalizes):
             return token.content
-        return _normalized(self, Stretch(token.content, range(len(token.content))), True).text
+        return _normalized(self, Stretch(token.content, range(len(token.content))), not token.user_defined).text
 
 
 class Stretch(NamedTuple):

@@ -5,6 +5,7 @@ from typing import Any
 
 from kernelproof.bpe.conventions import checked
 from kernelproof.bpe.decoding import Decoder, UnknownTokenError
+from kernelproof.bpe.transformers import lacking
 from kernelproof.bpe.transformers.padding import count
 
 
@@ -70,4 +71,5 @@ NAMES = [name for name, value in vars(Settings).items() if isinstance(value, _Se
 def refuse_unknown(names: Iterable[str], error: type[Exception]) -> None:
     for name in names:
         if name not in NAMES:
-            raise error(f"{name} is not a setting of this tokenizer; it has {', '.join(NAMES)}")
+            hint = f". {lacking.advice(name)}" if name in lacking.NAMES else ""
+            raise error(f"{name} is not a setting of this tokenizer; it has {', '.join(NAMES)}{hint}")

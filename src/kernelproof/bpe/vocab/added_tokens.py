@@ -19,6 +19,7 @@ class AddedToken(NamedTuple):
     normalized: bool = False  # it is looked for after the others, in the normalized text between them
     rstrip: bool = False  # it takes the white space after it
     single_word: bool = False  # it is ordinary text beside a letter, digit or underscore
+    user_defined: bool = False  # SentencePiece's: `normalized`, but looked for without a space in front
 
 
 def check_contents(tokens: Sequence[AddedToken]) -> None:

@@ -10,6 +10,8 @@ from kernelproof._utils.validation import check_flag
 from kernelproof.bpe.vocab import disk_cache
 
 FILE_NAME = "tokenizer.json"
+_FILE_NAMES = (FILE_NAME, "tekken.json", "tokenizer.model")  # the first that a model has is its vocabulary
+_ANY_FILE = f"{', '.join(_FILE_NAMES[:-1])} or {_FILE_NAMES[-1]}"
 OPTIONS = ("revision", "token", "cache_dir", "local_files_only")  # for the hub's client
 
 
@@ -22,12 +24,15 @@ def find(name: str | os.PathLike[str], **options: Any) -> "Local | Revision":
 
 
 class Local:
-    """A folder, or a `tokenizer.json` that stands alone."""
+    """A folder, or a vocabulary's file that stands alone."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self.tokenizer = path, path / FILE_NAME if path.is_dir() else path
-        if not self.tokenizer.is_file():
-            raise ValueError(f"the folder {self.tokenizer.parent} holds no {FILE_NAME}")
+        self._path, self.is_alone = path, not path.is_dir()
+        if self.is_alone and not path.is_file():
+            raise ValueError(f"{path} is not a regular file")
+        if (found := path if self.is_alone else next(filter(None, map(self.beside, _FILE_NAMES)), None)) is None:
+            raise ValueError(f"the folder {path} holds no {_ANY_FILE}")
+        self.tokenizer = found
 
     def beside(self, file: str) -> Path | None:
         """Another of its files, or None if it has none of that name."""
@@ -44,6 +49,8 @@ class Revision:
     The cache is read here, because importing the hub's client takes longer than all the rest of a start.
     """
 
+    is_alone = False
+
     def __init__(self, name: str, options: dict[str, Any]) -> None:
         from huggingface_hub import constants
 
@@ -51,46 +58,63 @@ class Revision:
         self._is_offline = bool(options.get("local_files_only") or constants.HF_HUB_OFFLINE)
         cache = Path(options.get("cache_dir") or constants.HF_HUB_CACHE).expanduser()
         self._repository = cache / "--".join(["models", *name.split("/")])
-        if (path := (self._cached_tokenizer() if self._is_offline else None) or self._download(FILE_NAME)) is None:
-            raise ValueError(f"name {name!r} is no file or folder, and the hub has no {FILE_NAME} for it")
-        self.tokenizer = path
+        self.tokenizer = (self._cached_tokenizer() if self._is_offline else None) or self._downloaded_tokenizer()
+
+    def _downloaded_tokenizer(self) -> Path:
+        for place, file in enumerate(_FILE_NAMES):
+            if path := self._download(file):
+                for missing in _FILE_NAMES[:place]:
+                    self._note_missing(path.parent, missing)
+                return path
+        raise ValueError(f"name {self._name!r} is no file or folder, and the hub has no {_ANY_FILE} for it")
 
     def beside(self, file: str) -> Path | None:
         """Another file of that commit. None only if the hub has said, now or earlier, that there is none."""
         snapshot = self.tokenizer.parent
         if (snapshot / file).is_file():
             return snapshot / file
-        if (self._repository / ".no_exist" / snapshot.name / file).exists() or self._is_unlisted(file):
-            return None
-        if self._is_offline and self._marker(file).exists():
+        if self._is_missing(snapshot, file, self._is_offline):
             return None
         if (path := self._download(file)) is None:
-            with suppress(OSError):
-                self._marker(file).parent.mkdir(parents=True, exist_ok=True)
-                self._marker(file).touch()
+            self._note_missing(snapshot, file)
         elif path.parent.name != snapshot.name:
             raise ValueError(f"{self._name} changed on the hub while it was being loaded: load it again")
         return path
 
-    def _marker(self, file: str) -> Path:
+    def _is_missing(self, snapshot: Path, file: str, is_offline: bool) -> bool:
+        if (self._repository / ".no_exist" / snapshot.name / file).exists() or self._is_unlisted(snapshot, file):
+            return True
+        return is_offline and self._marker(snapshot, file).exists()
+
+    def _note_missing(self, snapshot: Path, file: str) -> None:
+        with suppress(OSError):
+            self._marker(snapshot, file).parent.mkdir(parents=True, exist_ok=True)
+            self._marker(snapshot, file).touch()
+
+    def _marker(self, snapshot: Path, file: str) -> Path:
         """Our record of a 404. A mirror's leaves none in the hub's cache, and may be a proxy's passing fault.
 
         So it lies apart from that cache, which transformers reads too, and counts only offline.
         """
-        return disk_cache.folder() / "not-on-hub" / self._repository.name / self.tokenizer.parent.name / file
+        return disk_cache.folder() / "not-on-hub" / self._repository.name / snapshot.name / file
 
     def _cached_tokenizer(self) -> Path | None:
         commit = self._options.get("revision") or "main"
         with suppress(OSError, ValueError):
             commit = (self._repository / "refs" / commit).read_text()
-        path = self._repository / "snapshots" / commit / FILE_NAME
-        return path if os.path.isfile(path) else None  # noqa: PTH113 (a name may be too long for a file's)
+        snapshot = self._repository / "snapshots" / commit
+        for file in _FILE_NAMES if os.path.isdir(snapshot) else ():  # noqa: PTH112 (a name may be too long for a file's)
+            if (snapshot / file).is_file():
+                return snapshot / file
+            if not self._is_missing(snapshot, file, True):
+                break
+        return None
 
-    def _is_unlisted(self, file: str) -> bool:
+    def _is_unlisted(self, snapshot: Path, file: str) -> bool:
         """`hf download` leaves no markers, but a list of the commit's files."""
         with suppress(OSError, ValueError, KeyError):
-            listing = json.loads((self._repository / "trees" / f"{self.tokenizer.parent.name}.json").read_bytes())
-            return FILE_NAME in listing["files"] and file not in listing["files"]
+            listing = json.loads((self._repository / "trees" / f"{snapshot.name}.json").read_bytes())
+            return any(name in listing["files"] for name in _FILE_NAMES) and file not in listing["files"]
         return False
 
     def _download(self, file: str) -> Path | None:
@@ -105,10 +129,10 @@ class Revision:
             if type(cause) is errors.HfHubHTTPError and cause.response.status_code == 404:
                 return None  # from a mirror, which leaves out the hub's error code
             is_unreachable = not isinstance(error, OSError | ValueError)
-            if file == FILE_NAME and is_unreachable and (cached := self._cached_tokenizer()):
-                return cached
             has_no_connection = cause is not None and not isinstance(cause, OSError)  # an HTTP status is an OSError
-            if file != FILE_NAME and has_no_connection and self._marker(file).exists():
+            if (is_unreachable or has_no_connection) and file in _FILE_NAMES and (cached := self._cached_tokenizer()):
+                return cached
+            if file not in _FILE_NAMES and has_no_connection and self._marker(self.tokenizer.parent, file).exists():
                 return None
             raise ValueError(self._failure(file, cause or error)) from error
 

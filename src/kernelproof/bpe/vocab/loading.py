@@ -1,10 +1,12 @@
-"""Vocabularies from Hugging Face files, tiktoken and rank files, by way of the disk cache."""
+"""Vocabularies from models' files, tiktoken and rank files, by way of the disk cache."""
 
 import base64
+import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,9 +14,10 @@ import numpy as np
 
 from kernelproof._utils.io import encoding_of
 from kernelproof._utils.validation import check_flag
-from kernelproof.bpe import conventions
 from kernelproof.bpe.conventions import Conventions
-from kernelproof.bpe.vocab import disk_cache, hub, tokenizer_json
+from kernelproof.bpe.transformers import auto_tokenizer
+from kernelproof.bpe.vocab import disk_cache, hub, sentencepiece_model, tekken, tokenizer_json
+from kernelproof.bpe.vocab.tokenizer_json import Json
 from kernelproof.bpe.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -42,7 +45,17 @@ def from_tiktoken(encoding: "tiktoken.Encoding | str") -> Vocabulary:
 
 def _from_encoding(encoding: "tiktoken.Encoding") -> disk_cache.Arrays:
     with _errors_of(f"encoding {encoding.name!r}"):
-        return Vocabulary(encoding._mergeable_ranks, encoding._special_tokens, pattern=encoding._pat_str).arrays
+        return _of_ranks(encoding._mergeable_ranks, encoding._special_tokens, encoding._pat_str)
+
+
+def _of_ranks(
+    ranks: Mapping[bytes, int], special_tokens: Mapping[str, int], pattern: str, nfc: bool = False
+) -> disk_cache.Arrays:
+    if not pattern:
+        raise ValueError("the pattern is empty")
+    spare = {ranks[b""]: b""} if b"" in ranks else {}  # Whisper has an empty token
+    tokens = {token: id_ for token, id_ in ranks.items() if token != b""} if spare else ranks
+    return Vocabulary(tokens, special_tokens, pattern=pattern, nfc=nfc, spare=spare).arrays
 
 
 def from_rank_file(
@@ -60,7 +73,7 @@ def from_rank_file(
 
     def build() -> disk_cache.Arrays:
         with _errors_of(file):
-            return Vocabulary(read_ranks(data), specials, pattern=pattern, nfc=bool(nfc)).arrays
+            return _of_ranks(read_ranks(data), specials, pattern, bool(nfc))
 
     return Vocabulary.from_arrays(disk_cache.cached([data, ascii((pattern, specials, bool(nfc))).encode()], build))
 
@@ -72,7 +85,7 @@ def read_ranks(data: bytes) -> dict[bytes, int]:
             continue
         try:
             spelling, rank = line.split()
-            token, id_ = base64.b64decode(spelling, validate=True), int(rank)
+            token, id_ = b"" if spelling == "=" else base64.b64decode(spelling, validate=True), int(rank)
         except ValueError:
             raise ValueError(f"line {number} is not a token in base64 and its rank: {line[:60]!r}") from None
         if ranks.setdefault(token, id_) != id_:
@@ -81,7 +94,7 @@ def read_ranks(data: bytes) -> dict[bytes, int]:
 
 
 def locate(name: str | os.PathLike[str], **hub_options: Any) -> Path:
-    """The `tokenizer.json` of a hub name, a folder or the file itself."""
+    """The vocabulary's file, for a hub name, a folder or that file itself."""
     return hub.find(name, **hub_options).tokenizer
 
 
@@ -89,42 +102,77 @@ def from_pretrained(name: str | os.PathLike[str]) -> Vocabulary:
     return with_conventions(name)[0]
 
 
-def with_conventions(
-    name: str | os.PathLike[str], settings: Mapping[str, Any] | None = None, **hub_options: Any
-) -> tuple[Vocabulary, Conventions]:
-    """`settings` take the place of those in the files, so a token that they give a role is special."""
-    files = hub.find(name, **hub_options)
-    file, config = files.tokenizer, _config(files) | dict(settings or {})
-    data = file.read_bytes()
-    key = {name: value for name, value in config.items() if name not in conventions.CALL_SETTINGS}
+def from_backend(text: str) -> Vocabulary:
+    """From `tokenizers.Tokenizer.to_str()`. Only what decides the ids of one text is read."""
 
     def build() -> disk_cache.Arrays:
-        description = _object(data)
-        pipeline = json.dumps({key: description.get(key) for key in ("post_processor", "padding", "truncation")})
-        arrays = tokenizer_json.vocabulary(description, config).arrays
-        return {**arrays, "pipeline": np.frombuffer(pipeline.encode(), np.uint8)}
+        with _errors_of("the tokenizer"):
+            return tokenizer_json.vocabulary(_object(data) | {"decoder": None}).arrays
+
+    data = text.encode()
+    return Vocabulary.from_arrays(disk_cache.cached([b"backend", data], build))
+
+
+def with_conventions(
+    name: str | os.PathLike[str], keywords: Mapping[str, Any] | None = None, **hub_options: Any
+) -> tuple[Vocabulary, Conventions]:
+    """`keywords` take the place of the settings in the files, so a token that they give a role is special."""
+    files, keywords = hub.find(name, **hub_options), keywords or {}
+    file = files.tokenizer
+    if "tekken" in file.name:
+        return _from_tekken(file, keywords, files.is_alone)
+    config, data = _config(files) | dict(keywords), file.read_bytes()
+    parse: Callable[[bytes], Json] = _object
+    if ".model" in file.suffixes and file.suffix != ".json":
+        parse = sentencepiece_model.as_sentencepiece if files.is_alone else sentencepiece_model.as_transformers
+    key, description = [parse.__name__.encode(), hashlib.sha256(data).digest()], cache(lambda: parse(data))
 
     with _errors_of(f"{file} with the settings beside it" if config else file):
-        arrays = disk_cache.cached([data, ascii(key).encode()], build)
-        pipeline = json.loads(arrays.pop("pipeline").tobytes())
+        outline = json.loads(disk_cache.cached(key, lambda: _outline(description()))["json"].tobytes())
+        loaded = auto_tokenizer.Loaded(outline, config, cache(lambda: _read(files, "config.json")))
+        changes = loaded.changes()
+
+        def build() -> disk_cache.Arrays:
+            return tokenizer_json.vocabulary(auto_tokenizer.with_changes(description(), changes)).arrays
+
+        vocabulary = Vocabulary.from_arrays(disk_cache.cached([*key, ascii(changes).encode()], build))
+        return vocabulary, loaded.conventions(vocabulary)
+
+
+def _outline(description: Json) -> disk_cache.Arrays:
+    """All that the settings are read against, so that a second load need not parse the tokens."""
+    tokenizer_json.refuse_other_models(model := description["model"])
+    outline = {**description, "model": None, "vocab_size": len(model["vocab"])}
+    return {"json": np.frombuffer(json.dumps(outline).encode(), np.uint8)}
+
+
+def _from_tekken(file: Path, keywords: Mapping[str, Any], is_alone: bool) -> tuple[Vocabulary, Conventions]:
+    """A folder's settings are those of transformers' wrapper of mistral-common, which reads no other file."""
+    data = file.read_bytes()
+    with _errors_of(file):
+        arrays = disk_cache.cached([b"tekken", data], lambda: tekken.vocabulary(_object(data)).arrays)
         vocabulary = Vocabulary.from_arrays(arrays)
-        return vocabulary, conventions.from_files(vocabulary, pipeline, config)
+        config = {"split_special_tokens": True} | ({} if is_alone else {"add_bos_token": True, "padding_side": "left"})
+        outline = {"pre_tokenizer": {"type": "ByteLevel"}}
+        return vocabulary, auto_tokenizer.Loaded(outline, {**config, **keywords}, dict).conventions(vocabulary)
 
 
 def _config(files: hub.Local | hub.Revision) -> dict[str, Any]:
     """`tokenizer_config.json`, with what older releases of transformers kept in two more files."""
-
-    def read(file: str) -> dict[str, Any]:
-        path = files.beside(file)
-        with _errors_of(path):
-            return _object(path.read_bytes()) if path else {}
-
-    config = read("tokenizer_config.json")
+    config = _read(files, "tokenizer_config.json")
     if "added_tokens_decoder" not in config:
-        config |= read("special_tokens_map.json")
-        if added := read("added_tokens.json"):
+        config |= _read(files, "special_tokens_map.json")
+        if added := _read(files, "added_tokens.json"):
             config["added_tokens"] = added
-    return config
+    if files.tokenizer.name == hub.FILE_NAME:  # which has the template
+        config = {key: value for key, value in config.items() if key not in ("add_bos_token", "add_eos_token")}
+    return {"model_max_length": config["max_len"]} | config if "max_len" in config else config
+
+
+def _read(files: hub.Local | hub.Revision, file: str) -> dict[str, Any]:
+    path = files.beside(file)
+    with _errors_of(path):
+        return _object(path.read_bytes()) if path else {}
 
 
 def _object(data: bytes) -> dict[str, Any]:
@@ -142,6 +190,6 @@ def _errors_of(source: object) -> Iterator[None]:
     try:
         yield
     except (LookupError, AttributeError) as error:
-        raise ValueError(f"{source} is not a byte-level BPE tokenizer: {error!r}") from error
+        raise ValueError(f"{source} is not a BPE tokenizer: {error!r}") from error
     except (TypeError, ValueError) as error:
         raise ValueError(f"{source}: {error}") from error

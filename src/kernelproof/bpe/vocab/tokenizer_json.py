@@ -1,104 +1,158 @@
 """Hugging Face's `tokenizer.json` as a vocabulary. Whatever else would change the ids is refused by name."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
 
-from kernelproof.bpe.conventions import named_tokens, with_defaults
+from kernelproof.bpe import reference
 from kernelproof.bpe.pretokenize import patterns
+from kernelproof.bpe.pretokenize.preparation import METASPACE, Metaspace, Prefix
+from kernelproof.bpe.vocab import decoders
 from kernelproof.bpe.vocab.added_tokens import AddedToken
 from kernelproof.bpe.vocabulary import Vocabulary
 
 Json = Mapping[str, Any]
 
-# Keys of `tokenizer_config.json` with which transformers gives other ids or other text.
-_REFUSED_SETTINGS = (
-    "add_prefix_space",
-    "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output",
-    "fast_tokenizer_files",
-    "fix_mistral_regex",
-)
+_INNER = ("normalizers", "pretokenizers", "decoders", "processors")
+_FLAGS = AddedToken._fields[2:]
 
 
-def vocabulary(description: Json, config: Json) -> Vocabulary:
-    """`config` is `tokenizer_config.json`, which can list more added tokens."""
+class _Pipeline(NamedTuple):
+    pattern: str
+    nfc: bool
+    metaspace: Metaspace
+    prefix: Prefix
+    splits_at_spaces: bool = False
+
+
+def vocabulary(description: Json) -> Vocabulary:
     model = description["model"]
-    _refuse_other_models(model)
-    _refuse_settings(config)
-    for step in _steps(description.get("decoder"), "decoders"):
-        _refuse_if(step["type"] != "ByteLevel", f"the decoder {step['type']}")
-    nfc, pattern = _is_nfc(description.get("normalizer")), _pattern(description.get("pre_tokenizer"))
-    added = _added_tokens(description, with_defaults(description, config))
-
+    refuse_other_models(model)
+    pipeline = _pipeline(description)
+    decoder = decoders.name(steps(description.get("decoder")), pipeline.metaspace is not None)
+    vocab: dict[str, int] = model["vocab"]
+    added = _added_tokens(description.get("added_tokens") or [], vocab)
     named_pairs = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
-    if malformed := [pair for pair in named_pairs if len(pair) != 2]:
-        raise ValueError(f"the merge {malformed[0]!r} is not two tokens")
-    merging = {name for left, right in named_pairs for name in (left, right, left + right)}
-    added_names = {token.content for token in added}
-    ranks = {
-        spelling_of(name): id_
-        for name, id_ in model["vocab"].items()
-        if name and (name not in added_names or name in merging or name in _BYTE_OF)
-    }
-    pairs = [(spelling_of(left), spelling_of(right)) for left, right in named_pairs]
+    if set(map(len, named_pairs)) - {2}:
+        raise ValueError(f"the merge {next(pair for pair in named_pairs if len(pair) != 2)!r} is not two tokens")
     whole_pieces = bool(model.get("ignore_merges"))
-    result = Vocabulary(ranks, {}, pattern=pattern, pairs=pairs, whole_pieces=whole_pieces, added=added, nfc=nfc)
+
+    byte_fallback = {}
+    if pipeline.metaspace:
+        refuse_if(not model.get("byte_fallback"), "SentencePiece-style BPE without byte_fallback")
+        refuse_if(whole_pieces, "ignore_merges in SentencePiece-style BPE")
+        byte_fallback = {byte: vocab[name] for name, byte in decoders.FALLBACK_BYTES.items() if name in vocab}
+        spare = {name for name in vocab if " " in name or not name}  # the text has no space left
+        if spare - {""}:
+            named_pairs = [pair for pair in named_pairs if spare.isdisjoint(pair)]
+        if pipeline.splits_at_spaces:
+            named_pairs = [pair for pair in named_pairs if not pair[1].startswith(METASPACE)]
+    else:
+        spare = vocab.keys() & {""}
+    parts = list(chain.from_iterable(named_pairs))
+    apart = {token.content for token in added if token.content in vocab and not _is_unit(token.content, pipeline)}
+    apart |= decoders.FALLBACK_BYTES.keys() & vocab if pipeline.metaspace else set()
+    merging = apart.intersection(chain(parts, map("".join, named_pairs))) if apart else set()
+    refuse_if(pipeline.metaspace and merging & decoders.FALLBACK_BYTES.keys(), "merges of <0x..> tokens")
+    if whole_pieces:
+        merging.update(name for name in apart if _is_piece(name, pipeline.pattern))
+    apart = apart - merging | spare
+
+    names = [name for name in vocab if name not in apart]
+    spellings = _spellings(parts, pipeline)
+    result = Vocabulary(
+        dict(zip(_spellings(names, pipeline), map(vocab.__getitem__, names), strict=True)),
+        {},
+        pattern=pipeline.pattern,
+        pairs=list(zip(spellings[::2], spellings[1::2], strict=True)),
+        whole_pieces=whole_pieces,
+        added=added,
+        nfc=pipeline.nfc,
+        metaspace=pipeline.metaspace,
+        prefix=pipeline.prefix,
+        byte_fallback=byte_fallback,
+        spare={vocab[name]: name.encode() for name in spare},
+        decoder=decoder,
+    )
     for name in ("unk_token", "byte_fallback"):
-        _refuse_if(result.dropped_bytes and model.get(name), f"{name} for bytes without a token")
+        refuse_if(result.dropped_bytes and model.get(name), f"{name} for bytes without a token")
     return result
 
 
-def _refuse_if(used: object, feature: str) -> None:
+def refuse_if(used: object, feature: str) -> None:
     if used:
         raise ValueError(f"it uses {feature}, which is not supported")
 
 
-def _refuse_settings(config: Json) -> None:
-    for name in _REFUSED_SETTINGS:
-        _refuse_if(config.get(name), name)
-    if isinstance(code := config.get("auto_map") or {}, list) or "AutoTokenizer" in code:
-        raise ValueError(
-            "its auto_map names a tokenizer of the model's own, whose code is not run here: "
-            "name its tokenizer.json to load that file alone"
-        )
-
-
-def _refuse_other_models(model: Json) -> None:
+def refuse_other_models(model: Json) -> None:
     # Old files leave the type out.
     implied = "BPE" if "merges" in model else "Unigram" if isinstance(model.get("vocab"), list) else "WordPiece"
     kind = model.get("type", implied)
-    _refuse_if(kind != "BPE", f"the model {kind}")
+    refuse_if(kind != "BPE", f"the model {kind}")
     for name in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
-        _refuse_if(model.get(name), name)
+        refuse_if(model.get(name), name)
 
 
-def _steps(step: Json | None, inner_key: str) -> list[Json]:
+def steps(step: Json | None) -> list[Json]:
+    """Those of a normalizer, pre-tokenizer, decoder or post-processor, with each Sequence unpacked."""
     if step and step["type"] == "Sequence":
-        return [each for inner in step[inner_key] for each in _steps(inner, inner_key)]
+        return [each for key in _INNER for inner in step.get(key, ()) for each in steps(inner)]
     return [step] if step else []
 
 
-def _is_nfc(normalizer: Json | None) -> bool:
-    steps = _steps(normalizer, "normalizers")
-    for step in steps:
-        _refuse_if(step["type"] != "NFC", f"the normalizer {step['type']}")
-    return bool(steps)
+def is_byte_level(description: Json) -> bool:
+    return any(step["type"] == "ByteLevel" for step in steps(description.get("pre_tokenizer")))
 
 
-def _pattern(pre_tokenizer: Json | None) -> str:
+def _pipeline(description: Json) -> _Pipeline:
+    nfc = replaces = prepends = False
+    byte_level = is_byte_level(description)
+    for step in steps(description.get("normalizer")):
+        kind = step["type"]
+        if kind == "NFC":
+            nfc = True
+        elif (
+            not byte_level and kind == "Replace" and (step["pattern"], step["content"]) == ({"String": " "}, METASPACE)
+        ):
+            replaces = True
+        elif not byte_level and kind == "Prepend" and step["prepend"] == METASPACE and not prepends:
+            prepends = True
+        else:
+            refuse_if(True, f"the normalizer {kind}")
+    splits = steps(description.get("pre_tokenizer"))
+    if byte_level:
+        prefixing = [step for step in splits if step["type"] == "ByteLevel" and step.get("add_prefix_space")]
+        refuse_if(any(step is not splits[0] for step in prefixing), "add_prefix_space after a split, on every piece")
+        return _Pipeline(_pattern(splits), nfc, None, "always" if prefixing else "never")
+
+    if replaces:  # Gemma splits at spaces when none is left
+        splits = [step for step in splits if step.get("pattern") != {"String": " "} or step.get("invert")]
+    for step in splits:
+        is_metaspace = step["type"] == "Metaspace" and step is splits[0]
+        refuse_if(not is_metaspace, f"the pre-tokenizer {step['type']} without ByteLevel")
+    refuse_if(not splits and not replaces, "BPE with neither ByteLevel nor Metaspace")
+    refuse_if(prepends and (splits or not replaces), "the normalizer Prepend with Metaspace")
+    if not splits:
+        return _Pipeline("", nfc, "normalizer", "normalizer" if prepends else "never")
+    refuse_if(splits[0].get("replacement") != METASPACE, f"the pre-tokenizer Metaspace without {METASPACE}")
+    prefix, metaspace = decoders.prepend_scheme(splits[0]), "normalizer" if replaces else "pre_tokenizer"
+    return _Pipeline("", nfc, metaspace, prefix, splits[0].get("split") is not False)  # type: ignore[arg-type]
+
+
+def _pattern(steps: list[Json]) -> str:
     """The steps as a spelling that a pattern's file can list."""
-    steps, spellings = _steps(pre_tokenizer, "pretokenizers"), []
+    spellings = []
     for step in steps:
         kind = step["type"]
         if kind == "ByteLevel":
-            _refuse_if(step.get("add_prefix_space"), "add_prefix_space")
-            _refuse_if(step is not steps[-1], "a pre-tokenizer after ByteLevel")
+            refuse_if(step is not steps[-1], "a pre-tokenizer after ByteLevel")
             spellings += [patterns.known()[patterns.GPT2].regex] * step.get("use_regex", True)
         elif kind == "Split":
             # These patterns match every character, so keeping only the matches is the same as isolating them.
             keeps_matches = step["behavior"] == "Isolated" or (step["behavior"] == "Removed" and step.get("invert"))
-            _refuse_if(not keeps_matches, f"the pre-tokenizer Split with the behavior {step['behavior']}")
-            _refuse_if("Regex" not in step["pattern"], f"the pre-tokenizer Split at {step['pattern']}")
+            refuse_if(not keeps_matches, f"the pre-tokenizer Split with the behavior {step['behavior']}")
+            refuse_if("Regex" not in step["pattern"], f"the pre-tokenizer Split at {step['pattern']}")
             if re.search(r"\d}\+", regex := step["pattern"]["Regex"]):
                 raise ValueError(
                     f"the pattern {regex} is not supported here, since Hugging Face's library reads {{m,n}}+ as two "
@@ -106,55 +160,37 @@ def _pattern(pre_tokenizer: Json | None) -> str:
                 )
             spellings.append(regex)
         else:
-            _refuse_if(kind != "Digits" or not step.get("individual_digits"), f"the pre-tokenizer {kind}")
+            refuse_if(kind != "Digits" or not step.get("individual_digits"), f"the pre-tokenizer {kind}")
             spellings.append(kind)
-    _refuse_if(not steps or steps[-1]["type"] != "ByteLevel", "BPE without the pre-tokenizer ByteLevel")
-    _refuse_if(not spellings, "use_regex=false without a Split")
-    return ", then ".join(spellings)
+    refuse_if(not steps or steps[-1]["type"] != "ByteLevel", "BPE without the pre-tokenizer ByteLevel")
+    refuse_if(not spellings, "use_regex=false without a Split")
+    return patterns.find(", then ".join(spellings)).name
 
 
-def _added_tokens(description: Json, config: Json) -> list[AddedToken]:
-    vocab = description["model"]["vocab"]
-    entries = {entry["content"]: entry for entry in description.get("added_tokens") or []}
-    for id_, entry in sorted((config.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0])):
-        entries[entry["content"]] = {**entry, "id": int(id_)}
-    for content, id_ in sorted(config.get("added_tokens", {}).items(), key=lambda item: item[1]):
-        entries.setdefault(content, {"id": id_, "normalized": True})
-    for content in named_tokens(config):
-        if content not in entries and content not in vocab:
-            raise ValueError(f"the special token {content!r} has no id: load and save it with transformers to add one")
-        entries[content] = {**entries.get(content, {}), "special": True}
+def _is_unit(name: str, pipeline: _Pipeline) -> bool:
+    """Whether merging can start from it."""
+    return len(name) == 1 and (pipeline.metaspace is not None or name in decoders.BYTE_OF)
 
-    # Hugging Face's library numbers them itself, and takes the file's ids only as a hint.
+
+def _is_piece(name: str, pattern: str) -> bool:
+    """Whether `ignore_merges` can find it in a text."""
+    if not decoders.BYTE_OF.keys() >= set(name):
+        return False
+    text = decoders.spelling_of(name).decode(errors="replace")
+    return bool(pattern) and next(reference.split(text, pattern), None) == text
+
+
+def _spellings(names: Sequence[str], pipeline: _Pipeline) -> list[bytes]:
+    if pipeline.metaspace:
+        return [name.replace(METASPACE, " ").encode() for name in names]
+    return decoders.spellings_of(names)
+
+
+def _added_tokens(entries: Iterable[Json], vocab: Mapping[str, int]) -> list[AddedToken]:
+    """Hugging Face's library numbers them itself, and takes the file's ids only as a hint."""
     tokens, next_id, taken = [], len(vocab), set(vocab.values())
-    for content, entry in entries.items():
-        for name in ("rstrip", "single_word"):
-            _refuse_if(entry.get(name), f"the added token {content!r} with {name}")
+    for content, entry in {entry["content"]: entry for entry in entries if entry["content"] != ""}.items():
         id_ = vocab.get(content, entry.get("id") if next_id in taken else next_id)
         next_id = max(next_id, id_ + 1)
-        tokens.append(
-            AddedToken(content, id_, *(bool(entry.get(name)) for name in ("special", "lstrip", "normalized")))
-        )
+        tokens.append(AddedToken(content, id_, *(bool(entry.get(name)) for name in _FLAGS)))
     return tokens
-
-
-def _byte_alphabet() -> dict[str, int]:
-    """These files spell a visible Latin-1 byte as itself, and the others as U+0100 onwards."""
-    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-    invisible = sorted(set(range(256)) - set(visible))
-    return {chr(byte): byte for byte in visible} | {chr(256 + n): byte for n, byte in enumerate(invisible)}
-
-
-_BYTE_OF = _byte_alphabet()
-_LETTER_OF = {byte: letter for letter, byte in _BYTE_OF.items()}
-
-
-def name_of(token: bytes) -> str:
-    return "".join(map(_LETTER_OF.__getitem__, token))
-
-
-def spelling_of(name: str) -> bytes:
-    try:
-        return bytes(map(_BYTE_OF.__getitem__, name))
-    except KeyError:
-        raise ValueError(f"the token {name!r} is not written in the byte-level alphabet") from None
