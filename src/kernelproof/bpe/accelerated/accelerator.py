@@ -107,7 +107,7 @@ class Accelerator:
         if rows.cpu_cost < self._least_cost:
             return on_cpu()
         gpu = self._current(backend)
-        if gpu is _OUT_OF_DATE and self._seconds_lost >= self._patience and not self._building.locked():
+        if gpu is _OUT_OF_DATE and self._has_waited() and not self._building.locked():
             self.update(backend)
             gpu = self._current(backend)
         if isinstance(gpu, Gpu):
@@ -141,6 +141,9 @@ class Accelerator:
         is_current = built and source._current(original) is built.gpu
         if built and is_current and (version := Version(its_copy)).matches(built.version):
             self._adopt(version, built.gpu)
+
+    def _has_waited(self) -> bool:
+        return self._seconds_lost >= self._patience
 
     def _adopt(self, version: Version, gpu: Gpu | str) -> None:
         self._built = _Built(version, gpu)
