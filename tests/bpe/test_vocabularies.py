@@ -2,7 +2,6 @@
 
 import functools
 import random
-from itertools import pairwise
 
 import pytest
 import tokenizers
@@ -46,7 +45,7 @@ def test_code_points(each, source):
     codes = range(unicode.CODE_POINTS)
     if each.device.type != "cuda" or source.name not in EVERY_CODE_POINT:
         rng = random.Random(source.name)
-        edges = [code for code, (a, b) in enumerate(pairwise(unicode.symbols().tolist())) if a != b]
+        edges = [edge - 1 for name in ("Lu", "Ll", "L", "M", "N", "space") for edge in unicode.named(name).edges]
         codes = [
             *range(0x400),
             *rng.sample(codes, 500),

@@ -5,19 +5,17 @@ import re
 from collections.abc import Collection, Container, Iterator, Mapping
 
 from kernelproof.bpe.pretokenize import patterns
-from kernelproof.bpe.pretokenize.unicode import representatives
 
 _LONGER_CHARACTER = re.compile(rb"[\xc0-\xff][\x80-\xbf]+")
 
 
 def split(text: str, pattern: str = patterns.GPT2) -> Iterator[str]:
-    """The pieces: no token spans two of them."""
-    matches = patterns.known()[pattern].over_representatives.finditer(text.translate(representatives()))
-    return (text[match.start() : match.end()] for match in matches)
+    """The pieces: no token spans two of them. A part of a character, as Falcon can leave, is shown as escapes."""
+    return (piece.decode(errors="backslashreplace") for piece in pieces(text, pattern))
 
 
 def pieces(text: str, pattern: str) -> Iterator[bytes]:
-    return map(str.encode, split(text, pattern))
+    return patterns.find(pattern).pieces(text)
 
 
 def around(tokens: Collection[str], text: str) -> list[str]:

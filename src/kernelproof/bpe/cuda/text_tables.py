@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelproof.bpe.pretokenize import normalization, patterns, unicode
-from kernelproof.bpe.pretokenize.dfa import MAX_CLASSES, MAX_STATES, compile_pattern
+from kernelproof.bpe.pretokenize.dfa import MAX_CLASSES, MAX_STATES, Automaton
 from kernelproof.bpe.pretokenize.unicode import CODE_POINTS, Kind
 from kernelproof.bpe.vocabulary import Vocabulary
 
@@ -25,7 +25,7 @@ CONSTANTS = {
 
 
 def build(vocabulary: Vocabulary, special_openers: list[int]) -> list[NDArray[Any]]:
-    pattern = patterns.known()[vocabulary.pattern or patterns.GPT2]
+    pattern = patterns.find(vocabulary.pattern or patterns.GPT2)
     byte = np.arange(256)
     continues, beyond_ascii = byte >> 6 == 2, byte >= 0x80
     opens_special = np.isin(byte, special_openers)
@@ -33,26 +33,25 @@ def build(vocabulary: Vocabulary, special_openers: list[int]) -> list[NDArray[An
     flags = [kind == Kind.LETTER, kind == Kind.NUMBER, kind == Kind.SPACE, continues]  # as in `enum Class`
     flags += [byte == ord(" "), byte == ord("'"), beyond_ascii, opens_special]
 
-    classes = compile_pattern(pattern).class_of.astype(np.uint8)[unicode.symbols()]
-    marked_classes = np.where(beyond_ascii, MAX_CLASSES - 1, classes[:256])
+    classes = pattern.automaton.class_of
+    marked_classes = np.where(beyond_ascii, pattern.automaton.continuations[byte & 63], classes[:256])
     marked_classes = marked_classes | opens_special << 5 | continues << 6 | beyond_ascii << 7
     return [
         np.stack(flags, axis=1).astype(np.uint8),
         unicode.kinds() if pattern.name == patterns.GPT2 else classes,
         marked_classes.astype(np.uint8),
-        *_automaton(pattern),
+        *_automaton(pattern.automaton),
         *_rewriting(),
     ]
 
 
-def _automaton(pattern: patterns.Pattern) -> list[NDArray[Any]]:
-    """A class that the pattern does not have, as for a byte that continues a character, leaves the state as it is."""
-    _, *dfas, answers = compile_pattern(pattern)
-    transitions = np.tile(np.arange(MAX_STATES, dtype=np.uint8)[:, None], (2, 1, MAX_CLASSES))
+def _automaton(automaton: Automaton) -> list[NDArray[Any]]:
+    dfas = automaton.from_left, automaton.from_right
+    transitions = np.zeros((2, MAX_STATES, MAX_CLASSES), np.uint8)
     for table, dfa in zip(transitions, dfas, strict=True):
         table[: len(dfa.transitions), : dfa.transitions.shape[1]] = dfa.transitions
-    starts = np.pad(answers, [(0, MAX_STATES - size) for size in answers.shape])
-    return [transitions, starts, np.array([dfa.exact for dfa in dfas], np.uint32)]
+    starts = np.pad(automaton.starts, [(0, MAX_STATES - size) for size in automaton.starts.shape])
+    return [transitions, starts, np.array([*(dfa.exact for dfa in dfas), automaton.splits_characters], np.uint32)]
 
 
 def _rewriting() -> list[NDArray[Any]]:

@@ -27,7 +27,7 @@ struct AutomatonMemory {
 
 struct ClassifiedSpan {
   uint4 classes;
-  u32 opens_special, continuation, beyond_ascii;
+  u32 opens_special, never_starts, beyond_ascii;
 };
 
 // Also leaves the classes in `memory`.
@@ -46,8 +46,10 @@ __device__ inline ClassifiedSpan classify_span(const Tables& tables, const Windo
   ClassifiedSpan own{{plain(0), plain(1), plain(2), plain(3)}, mask_of(Automaton::OPENS_SPECIAL), 0, 0};
   memory.classes[threadIdx.x] = own.classes;
   if ((span.x | span.y | span.z | span.w) & 0x80808080) {
-    own.continuation = mask_of(Automaton::CONTINUATION), own.beyond_ascii = mask_of(Automaton::BEYOND_ASCII);
-    read_characters(window, bounds, own.beyond_ascii, own.continuation, status, [&](int i, u32 code_point) {
+    const u32 continuation = mask_of(Automaton::CONTINUATION);
+    own.beyond_ascii = mask_of(Automaton::BEYOND_ASCII);
+    own.never_starts = __ldg(&tables.text.automaton.splits_characters) ? 0 : continuation;
+    read_characters(window, bounds, own.beyond_ascii, continuation, status, [&](int i, u32 code_point) {
       reinterpret_cast<u8*>(memory.classes + threadIdx.x)[i] = __ldg(tables.text.kinds + code_point);
     });
     own.classes = memory.classes[threadIdx.x];
@@ -103,7 +105,7 @@ __device__ inline Split split_by_automaton(const Tables& tables, Window& window,
     changed = __syncthreads_or(reading.leaving != left_before);
   }
 
-  const u32 free_to_start = ~own.continuation & ~in_special & ~edges;
+  const u32 free_to_start = ~own.never_starts & ~in_special & ~edges;
   const u32 needed = own_bytes_between(max(bounds.begin, HALO - SHORT_SEGMENT), min(bounds.end, HALO + TILE + SHORT_SEGMENT));
   const bool unresolved = __syncthreads_or(reading.answers >> SPAN & free_to_start & needed);
   if (first == FIRST_READ + TILE) boundary.states[FROM_LEFT] = entering.left;

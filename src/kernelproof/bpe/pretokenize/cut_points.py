@@ -4,7 +4,6 @@ The second half must be encoded as one that `continues` the first, which gives i
 """
 
 from collections.abc import Callable, Iterable
-from functools import cache
 from itertools import pairwise
 from typing import TypeAlias
 
@@ -12,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelproof.bpe.pretokenize import normalization, patterns, unicode
-from kernelproof.bpe.pretokenize.dfa import Answer, compile_pattern
 from kernelproof.bpe.pretokenize.preparation import METASPACE
 from kernelproof.bpe.vocab.boundaries import joinable_bytes, joinable_characters
 from kernelproof.bpe.vocabulary import Vocabulary
@@ -29,7 +27,8 @@ class Cuts:
     """Judges a position by the character before it and the two after, so any range of a file can be searched alone."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._separates = _by_pattern(vocabulary.pattern) if vocabulary.pattern else _by_merges(vocabulary)
+        pattern = vocabulary.pattern
+        self._separates = patterns.find(pattern).automaton.separates if pattern else _by_merges(vocabulary)
         self._unsteady = np.zeros(unicode.CODE_POINTS, bool)
         self._unsteady[0xDC80:0xDD00] = True  # bytes that are not UTF-8, or are part of a character outside the window
         if vocabulary.nfc:
@@ -90,24 +89,5 @@ def _by_merges(vocabulary: Vocabulary) -> Separates:
     return separates
 
 
-def _by_pattern(pattern: str) -> Separates:
-    class_of, splits = _sure_splits(pattern)
-    return lambda codes: splits[class_of[codes[:-1]], class_of[codes[1:]]]
-
-
 def _pair(first: int | NDArray[np.int64], second: int | NDArray[np.int64]) -> int | NDArray[np.int64]:
     return first * unicode.CODE_POINTS + second
-
-
-@cache
-def _sure_splits(pattern: str) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
-    """Each code point's class, and for two classes whether a cut between them leaves every piece as it is.
-
-    A piece must start there in every state of both automata. No pattern looks behind, so the second half then splits as
-    before. The first does if its last character leaves the leftward DFA in the state that it would at a text's end.
-    """
-    automaton = compile_pattern(patterns.known()[pattern])
-    left, right = (dfa.transitions[: dfa.exact] for dfa in (automaton.from_left, automaton.from_right))
-    starts = automaton.starts[left[:, None, :, None], right[None, :, None, :]] == Answer.YES  # [left, right, a, b]
-    as_at_the_end = right[right] == right[0]  # [right, b, a]
-    return automaton.class_of.astype(np.uint8)[unicode.symbols()], starts.all((0, 1)) & as_at_the_end.all(0).T

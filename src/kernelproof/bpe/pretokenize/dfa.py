@@ -1,30 +1,29 @@
-"""Compiles a pattern into two small DFAs, so that the GPU can start splitting anywhere in a text.
-
-One reads leftwards and knows from which nodes of the pattern a match can still succeed. That settles every choice that
-an engine would make by backtracking. The other reads rightwards and knows, for each state of the first, at which node
-the match stands. A table of the two states says whether a piece starts here. Such a pair is called a bimachine.
+"""A pre-tokenizer's bimachine as the kernels run it, starting anywhere in a text.
 
 A DFA that starts in mid-text is in a set of states. Those sets are states too, and a few characters mostly shrink
 them to one.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
-from functools import cache
-from typing import NamedTuple, TypeAlias, TypeVar
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelproof.bpe.pretokenize.nfa import END, Graph, Node
-from kernelproof.bpe.pretokenize.patterns import Pattern
-from kernelproof.bpe.pretokenize.unicode import ALPHABET
+from kernelproof.bpe.pretokenize.bimachine import Budget, Transitions, compose, explore
+from kernelproof.bpe.pretokenize.charset import Partition
+from kernelproof.bpe.pretokenize.steps import Step
+from kernelproof.bpe.pretokenize.syntax import UnsupportedError
+from kernelproof.bpe.vocab.disk_cache import Arrays
 
-MAX_STATES = 128  # of each automaton, sets included
-MAX_CLASSES = 32  # with the one for bytes that continue a character
+MAX_STATES = 128  # of each DFA, sets included
+MAX_CLASSES = 32  # with those of the bytes that continue a character
 
-State = TypeVar("State", bound=Hashable)
-Transitions: TypeAlias = NDArray[np.int64]  # [state, class]
+_CONTINUATIONS = (0x10000, 12), (0x800, 6), (0x80, 0)  # the least code point with each such byte, and its bits' place
+_NONE = -1  # in place of the class of a byte that a shorter character lacks
 
 
 class Answer(IntEnum):
@@ -39,101 +38,104 @@ class Dfa(NamedTuple):
     transitions: Transitions
     exact: int
 
+    def read(self, classes: list[NDArray[np.int64]], from_edge: bool) -> list[NDArray[np.int64]]:
+        """Many short texts at once, from the edge or from any state: before the first byte, and after each."""
+        states = [np.full(len(classes[0]), 0 if from_edge else self.exact)]
+        for each in classes:
+            states.append(np.where(each == _NONE, states[-1], self.transitions[states[-1], each]))
+        return states
 
-class Automaton(NamedTuple):
-    class_of: NDArray[np.int64]  # by symbol
-    from_left: Dfa  # its state is that before the character
-    from_right: Dfa  # and its state includes the character
-    starts: NDArray[np.uint8]  # [left state, right state]: an Answer
+    def states(self, classes: bytes) -> NDArray[np.uint8]:
+        """From the edge: before the first byte, and after each."""
+        rows = self.transitions.tolist()
+        return np.frombuffer(bytes(accumulate(classes, lambda state, which: rows[state][which], initial=0)), np.uint8)
 
 
-class _Future(NamedTuple):
-    succeeding: frozenset[Node]
-    ending: frozenset[Node]  # of those, the nodes whose best move is to end the piece here
+class Automaton:
+    """It reads a class for each byte: a character's first byte has that of its code point."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        self._arrays = arrays
+        self.continuations: NDArray[np.int64] = arrays["continuations"]  # the classes of the bytes 0x80 to 0xBF
+        self.splits_characters = bool(arrays["splits_characters"])  # if not, their answers do not count
+        self.from_left = Dfa(arrays["left"], int(arrays["exact"][0]))  # its state is that before the byte
+        self.from_right = Dfa(arrays["right"], int(arrays["exact"][1]))  # and its state includes the byte
+        self.starts: NDArray[np.uint8] = arrays["starts"]  # [left state, right state]: an Answer
+
+    @cached_property
+    def class_of(self) -> NDArray[np.uint8]:
+        """By code point."""
+        return Partition(self._arrays["intervals"], self._arrays["classes"]).table()
+
+    def splits_as(self, other: "Automaton") -> bool:
+        return all(np.array_equal(array, other._arrays[name]) for name, array in self._arrays.items())
+
+    def piece_starts(self, text: str) -> NDArray[np.int64]:
+        """The byte offsets, in linear time."""
+        data = np.frombuffer(text.encode(), np.uint8)
+        continues = data >> 6 == 2
+        classes = self.continuations.astype(np.uint8)[data & 63]
+        classes[~continues] = self.class_of[np.frombuffer(text.encode("utf-32-le"), "<u4")]
+        left, right = self.from_left.states(classes.tobytes()), self.from_right.states(classes[::-1].tobytes())
+        return np.flatnonzero(self.starts[left[:-1], right[:0:-1]] & (~continues | self.splits_characters))
+
+    def separates(self, codes: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """For each two neighbouring code points, whether a cut between them leaves every piece as it is.
+
+        In any context a piece must start there, and each DFA must forget the other half within one character.
+        """
+        spelt = [self.class_of[codes].astype(int)]
+        if self.splits_characters:
+            spelt += [
+                np.where(codes < least, _NONE, self.continuations[codes >> at & 63]) for least, at in _CONTINUATIONS
+            ]
+        first, second, size = [each[:-1] for each in spelt], [each[1:] for each in spelt], len(spelt)
+        both = first + second
+        left, right = self.from_left.read(both, False), self.from_right.read(both[::-1], False)[::-1]
+        cut_left = left[:size] + self.from_left.read(second, True)
+        cut_right = self.from_right.read(first[::-1], True)[:0:-1] + right[size:]
+        safe = (
+            (self.starts[left[size], right[size]] == Answer.YES)
+            & (left[-1] == cut_left[-1])
+            & (right[0] == cut_right[0])
+        )
+        for inside in *range(1, size), *range(size + 1, 2 * size):
+            answer, cut_answer = (
+                self.starts[left[inside], right[inside]],
+                self.starts[cut_left[inside], cut_right[inside]],
+            )
+            safe &= (both[inside] == _NONE) | ((answer == cut_answer) & (answer != Answer.UNKNOWN))
+        return np.asarray(safe)
 
 
-@cache
-def compile_pattern(pattern: Pattern) -> Automaton:
-    graph = Graph(pattern)
-    class_of = _numbered([tuple(symbol in tested for tested in graph.classes) for symbol in ALPHABET])
-    letters = [ALPHABET[index] for index in np.unique(class_of, return_index=True)[1]]
-    left, right, starts = _bimachine(pattern, graph.root, letters)
-    left, left_kept = _minimized(left, starts)
-    right, right_kept = _minimized(right, starts.T)
-    starts = starts[left_kept][:, right_kept]
-    (left_sets, from_left), (right_sets, from_right) = _with_sets(left), _with_sets(right)
-    if max(len(left_sets), len(right_sets)) > MAX_STATES or len(letters) >= MAX_CLASSES:
-        raise ValueError(f"the pattern {pattern.name} needs more states or classes than the kernels hold")
+def compile_steps(steps: Sequence[Step]) -> Arrays:
+    """What an `Automaton` is made from."""
+    budget = Budget()
+    alphabet, (left, right, starts) = compose(steps, budget)
+    if left.shape[1] > MAX_CLASSES:
+        raise UnsupportedError(f"needs more classes of characters than the {MAX_CLASSES} that the kernels hold")
+    (left_sets, from_left), (right_sets, from_right) = _with_sets(left, budget), _with_sets(right, budget)
     can_start, can_go_on = (left_sets @ table @ right_sets.T for table in (starts, ~starts))
-    answers = np.where(can_start & can_go_on, Answer.UNKNOWN, can_start).astype(np.uint8)
-    return Automaton(class_of, from_left, from_right, answers)
+    return {
+        "intervals": alphabet.leads.starts,
+        "classes": alphabet.leads.classes,
+        "continuations": alphabet.continuations,
+        "splits_characters": np.array(any(step.on_bytes for step in steps)),
+        "left": from_left,
+        "right": from_right,
+        "exact": np.array(starts.shape),
+        "starts": np.where(can_start & can_go_on, Answer.UNKNOWN, can_start).astype(np.uint8),
+    }
 
 
-def _bimachine(pattern: Pattern, root: Node, letters: list[str]) -> tuple[Transitions, Transitions, NDArray[np.bool_]]:
-    moves = cache(lambda node, symbol: list(node.moves(symbol)))
-    nodes = [root]
-    for node in nodes:
-        nodes += {move: None for letter in letters for move in moves(node, letter) if move and move not in nodes}
-
-    def viable(node: Node, symbol: str, later: _Future) -> list[Node | None]:
-        return [move for move in moves(node, symbol) if move is None or move in later.succeeding]
-
-    def step_back(later: _Future, symbol: str) -> _Future:
-        best = {node: found[0] for node in nodes if (found := viable(node, symbol, later))}
-        if symbol != END and best.get(root) is None:
-            raise ValueError(f"the pattern {pattern.name} can skip {symbol!r}, which is not supported")
-        return _Future(frozenset(best), frozenset(node for node, move in best.items() if move is None))
-
-    futures, right = _explore([step_back(_Future(frozenset(), frozenset()), END)], step_back, letters)
-
-    @cache
-    def advance(node: Node | None, letter: int, later: int) -> Node | None:
-        found = viable(node, letters[letter], futures[later]) if node else []
-        return (found and found[0]) or viable(root, letters[letter], futures[later])[0]
-
-    def step_on(node_by_future: tuple[Node | None, ...], letter: int) -> tuple[Node | None, ...]:
-        return tuple(advance(node_by_future[now], letter, later) for later, now in enumerate(right[:, letter]))
-
-    at_edge: tuple[Node | None, ...] = (None,) * len(futures)
-    pasts, left = _explore([at_edge], step_on, range(len(letters)))
-    starts = [[not node or node in future.ending for node, future in zip(past, futures, strict=True)] for past in pasts]
-    return left, right, np.array(starts)
-
-
-def _explore(
-    first: list[State], step: Callable[..., State], letters: Sequence[object]
-) -> tuple[list[State], Transitions]:
-    """Every state that can be reached, and the transitions between them."""
-    states, index_of, transitions = list(first), {state: index for index, state in enumerate(first)}, []
-    for state in states:
-        for letter in letters:
-            following = step(state, letter)
-            transitions.append(index_of.setdefault(following, len(states)))
-            if transitions[-1] == len(states):
-                states.append(following)
-    return states, np.array(transitions).reshape(len(states), -1)
-
-
-def _numbered(keys: Sequence[Hashable]) -> NDArray[np.int64]:
-    """Equal keys get equal numbers, in order of appearance."""
-    numbers: dict[Hashable, int] = {}
-    return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
-
-
-def _minimized(transitions: Transitions, answers: NDArray[np.bool_]) -> tuple[Transitions, NDArray[np.int64]]:
-    """Joins the states that no text tells apart. Also returns one old state for each new one."""
-    groups = _numbered([row.tobytes() for row in answers])
-    while (finer := _numbered(list(zip(groups, *groups[transitions].T, strict=True)))).max() > groups.max():
-        groups = finer
-    kept = np.unique(groups, return_index=True)[1]
-    return groups[transitions[kept]], kept
-
-
-def _with_sets(transitions: Transitions) -> tuple[NDArray[np.bool_], Dfa]:
-    """Each state's members, and the DFA."""
+def _with_sets(transitions: Transitions, budget: Budget) -> tuple[NDArray[np.bool_], Transitions]:
+    """Each state's members, and the transitions."""
     exact = len(transitions)
-    first = [*(frozenset([state]) for state in range(exact)), frozenset(range(exact))]
-    sets, set_transitions = _explore(
-        first, lambda states, c: frozenset(transitions[list(states), c]), range(transitions.shape[1])
-    )
-    return np.array([[state in members for state in range(exact)] for members in sets]), Dfa(set_transitions, exact)
+    if exact < MAX_STATES:
+        singles = np.eye(exact, dtype=bool)
+        targets = singles[transitions].reshape(exact, -1).astype(np.float32)
+        first = np.vstack([singles, np.ones(exact, bool)])
+        sets, set_transitions = explore(first, lambda sets: sets @ targets > 0, transitions.size, budget)
+        if len(sets) <= MAX_STATES:
+            return sets, set_transitions
+    raise UnsupportedError(f"needs more states than the {MAX_STATES} that the kernels hold")

@@ -1,99 +1,149 @@
-"""A pattern as an NFA whose choices are in the order that a backtracking engine tries them.
+"""A regular expression as an NFA whose choices are in the order that a backtracking engine tries them."""
 
-It takes what the patterns use: classes, groups, `(?i:…)`, greedy and possessive repeats, a look at one character, `$`.
-"""
-
-import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import reduce
+from graphlib import TopologicalSorter
 from typing import TypeAlias
 
-from kernelproof.bpe.pretokenize.patterns import BRACKETS, Pattern
-from kernelproof.bpe.pretokenize.unicode import ALPHABET
+import numpy as np
+from numpy.typing import NDArray
 
-END = ""  # in place of a symbol: the text is over
-_ANYTHING = frozenset([*ALPHABET, END])
-_REPEAT = re.compile(r"(?:[?*+]|\{\d+,\d+\})\+?")
-_TOKEN = re.compile(rf"{BRACKETS}|\((?:\?(?:i?:|!))?|{_REPEAT.pattern}|\\.|.", re.DOTALL)
+from kernelproof.bpe.pretokenize.charset import CharSet
+from kernelproof.bpe.pretokenize.syntax import (
+    Ahead,
+    Atomic,
+    Behind,
+    Choice,
+    Concat,
+    Expression,
+    Repeat,
+    UnsupportedError,
+)
+
+MAX_NODES = 2000
+
+FAIL, ACCEPT = 0, 1  # the first two nodes, and the first two outcomes
 
 
-@dataclass(eq=False)
-class Node:
-    """Passed if the next symbol is one of `symbols`, which a node that `takes` also consumes."""
+@dataclass(frozen=True)
+class _Take:
+    chars: CharSet
+    then: int
 
-    choices: list["Node"] = field(default_factory=list)
-    symbols: frozenset[str] = _ANYTHING
-    takes: bool = False
 
-    def moves(self, symbol: str) -> Iterator["Node | None"]:
-        """Where the match can be after `symbol`, best first. None means that it ends before it."""
-        if symbol not in self.symbols:
-            return
-        if self.takes:
-            yield self.choices[0]
-        elif not self.choices:
-            yield None
+@dataclass(frozen=True)
+class _Branch:
+    """On to `yes` if a match from `test` succeeds, else to `no`. An ordinary choice tests `yes` itself."""
+
+    test: int
+    yes: int
+    no: int
+
+
+_Node: TypeAlias = _Take | _Branch | Behind | None
+
+
+class Nfa:
+    """Between two characters a match stands at one of the `entries`: FAIL, ACCEPT, the root, or a node after a take."""
+
+    ROOT = 2
+
+    def __init__(self, expression: Expression) -> None:
+        self._nodes: list[_Node] = [None, None]
+        self._number_of: dict[_Node, int] = {}
+        self._added = 0
+        root = self._build(expression, ACCEPT)
+        # One that is taken to ACCEPT has not ended before that character, so it needs an entry of its own.
+        later = dict.fromkeys(node.then for node in self._nodes if isinstance(node, _Take))
+        self.entries = [FAIL, ACCEPT, root, *later]
+        self._entry_of = {node: entry for entry, node in enumerate(self.entries)}
+        needs = {n: (b.test, b.yes, b.no) if isinstance(b, _Branch) else () for n, b in enumerate(self._nodes)}
+        self._order = list(TopologicalSorter(needs).static_order())
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def tests(self, before: NDArray[np.int64], codes: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """[node, letter]: whether its set holds. A letter is a character and the one before; -1 stands for none."""
+        passed = np.zeros((len(self), len(codes)), bool)
+        for number, node in enumerate(self._nodes):
+            if isinstance(node, _Take | Behind):
+                passed[number] = node.chars.holds(codes) if isinstance(node, _Take) else node.body.holds(before)
+        return passed
+
+    def outcomes(self, tests: NDArray[np.bool_], later: NDArray[np.bool_]) -> NDArray[np.int16]:
+        """[row, letter, entry]: the match fails, or ends before the letter, or takes it and stands at that entry.
+
+        `later[row, letter, entry]` says whether a match from there succeeds on the text after the letter.
+        """
+        outcome = np.zeros((len(self), *later.shape[:2]), np.int16)
+        outcome[ACCEPT] = ACCEPT
+        for number in self._order:
+            match self._nodes[number]:
+                case _Take(then=then):
+                    entry = self._entry_of[then]
+                    outcome[number] = (tests[number] & later[..., entry]) * entry
+                case _Branch(test, yes, no):
+                    outcome[number] = np.where(outcome[test], outcome[yes], outcome[no])
+                case Behind():
+                    outcome[number] = tests[number]
+        return np.moveaxis(outcome[self.entries], 0, -1)
+
+    def _add(self, node: _Node) -> int:
+        """Equal nodes are shared. None reserves a place for one that a loop leads back to."""
+        self._added += 1
+        if self._added > MAX_NODES:
+            raise UnsupportedError(f"needs more states than can be explored: its NFA has over {MAX_NODES} nodes")
+        if node is not None and node in self._number_of:
+            return self._number_of[node]
+        self._number_of[node] = len(self)
+        self._nodes.append(node)
+        return len(self) - 1
+
+    def _build(self, expression: Expression, after: int) -> int:
+        match expression:
+            case CharSet():
+                return self._add(_Take(expression, after))
+            case Concat(items):
+                return reduce(lambda rest, item: self._build(item, rest), reversed(items), after)
+            case Choice(branches):
+                nodes = [self._build(branch, after) for branch in reversed(branches)]
+                return reduce(lambda rest, node: self._add(_Branch(node, node, rest)), nodes)
+            case Repeat():
+                return self._repeat(expression, after)
+            case Atomic(body):
+                return self._continued(self._build(body, ACCEPT), after)
+            case Ahead(body, negated) | Behind(body, negated):
+                test = self._build(body, ACCEPT) if isinstance(expression, Ahead) else self._add(expression)
+                return self._add(_Branch(test, FAIL, after) if negated else _Branch(test, after, FAIL))
+
+    def _repeat(self, repeat: Repeat, after: int) -> int:
+        def optional(then: int) -> _Branch:
+            again = self._build(repeat.body, then)
+            return _Branch(after, after, again) if repeat.lazy else _Branch(again, again, after)
+
+        if repeat.most is None:
+            node = self._add(None)
+            self._nodes[node] = optional(node)
         else:
-            for choice in self.choices:
-                yield from choice.moves(symbol)
+            node = reduce(lambda rest, _: self._add(optional(rest)), range(repeat.most - repeat.least), after)
+        return reduce(lambda rest, _: self._build(repeat.body, rest), range(repeat.least), node)
 
+    def _continued(self, start: int, after: int) -> int:
+        """A copy that leads on to `after`. It keeps the original's tests, so what follows sways none of its choices."""
+        copies, waiting = {FAIL: FAIL, ACCEPT: after}, []
 
-Fragment: TypeAlias = Callable[[Node], Node]  # given what follows it, builds its own nodes
+        def copy_of(number: int) -> int:
+            if number not in copies:
+                copies[number] = self._add(None)
+                waiting.append(number)
+            return copies[number]
 
-
-class Graph:
-    def __init__(self, pattern: Pattern) -> None:
-        self._name = pattern.name
-        self._tokens = _TOKEN.findall(pattern.over_representatives.pattern + ")")[::-1]
-        self.classes: set[frozenset[str]] = set()  # every set of symbols that the pattern tests for
-        self.root = self._alternatives(re.NOFLAG)(Node())
-
-    def _alternatives(self, flags: re.RegexFlag) -> Fragment:
-        branches: list[list[Fragment]] = [[]]
-        while (token := self._tokens.pop()) != ")":
-            if token == "|":
-                branches.append([])
-            else:
-                branches[-1].append(self._item(token, flags))
-        return lambda after: Node([reduce(lambda rest, item: item(rest), items[::-1], after) for items in branches])
-
-    def _item(self, token: str, flags: re.RegexFlag) -> Fragment:
-        if token == r"\Z":
-            return lambda after: Node([after], frozenset([END]))
-        if token == "(?!":
-            allowed = _ANYTHING - self._symbols(self._tokens.pop(), flags)
-            self._require(self._tokens.pop() == ")", "a look ahead of more than one character")
-            return lambda after: Node([after], allowed)
-        if token.startswith("("):
-            return self._repeated(self._alternatives(re.IGNORECASE if token == "(?i:" else flags), None)
-        symbols = self._symbols(token, flags)
-        return self._repeated(lambda after: Node([after], symbols, takes=True), symbols)
-
-    def _symbols(self, token: str, flags: re.RegexFlag) -> frozenset[str]:
-        self._require(token[0] not in "?*+{^(", f"{token} in this place")
-        self.classes.add(symbols := frozenset(filter(re.compile(token, flags).fullmatch, ALPHABET)))
-        return symbols
-
-    def _repeated(self, once: Fragment, symbols: frozenset[str] | None) -> Fragment:
-        if not _REPEAT.fullmatch(self._tokens[-1]):
-            return once
-        token = self._tokens.pop()
-        self._require(symbols is not None or token == "?", f"{token} after a group")
-        possessive = len(token) > 1 and token.endswith("+")
-        least, most = {"?": (0, 1), "*": (0, None), "+": (1, None)}.get(token[0]) or map(int, re.findall(r"\d+", token))
-
-        def build(after: Node) -> Node:
-            stop = Node([after], _ANYTHING - symbols) if possessive and symbols else after
-            if most is None:
-                node = Node()
-                node.choices += [once(node), stop]
-            else:
-                node = reduce(lambda rest, _: Node([once(rest), stop]), range(most - (least or 0)), after)
-            return reduce(lambda rest, _: once(rest), range(least or 0), node)
-
-        return build
-
-    def _require(self, supported: bool, feature: str) -> None:
-        if not supported:
-            raise ValueError(f"the pattern {self._name} uses {feature}, which is not supported")
+        first = copy_of(start)
+        for number in waiting:
+            match self._nodes[number]:
+                case _Take(chars, then):
+                    self._nodes[copies[number]] = _Take(chars, copy_of(then))
+                case _Branch(test, yes, no):
+                    self._nodes[copies[number]] = _Branch(test, copy_of(yes), copy_of(no))
+        return first

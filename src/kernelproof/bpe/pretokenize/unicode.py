@@ -11,21 +11,22 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-CODE_POINTS = 0x110000
+from kernelproof.bpe.pretokenize.charset import ANY, CharSet
+from kernelproof.bpe.pretokenize.charset import CODE_POINTS as CODE_POINTS
 
-# Beyond ASCII, a pattern can tell characters apart only by class, so one member represents each.
-_REPRESENTATIVE_OF = {
-    "upper": "É",
-    "lower": "é",
-    "caseless": "水",
-    "mark": "\u0301",
-    "number": "²",
-    "new_number": "\U00011de0",
-    "space": "\u2003",
+_GROUPS = {
+    names: parts.split()
+    for names, parts in [
+        (("l", "letter"), "lu ll lt lm lo"),
+        (("lc", "casedletter"), "lu ll lt"),
+        (("m", "mark", "combiningmark"), "mn mc me"),
+        (("n", "number"), "nd nl no"),
+        (("p", "punctuation", "punct"), "pc pd ps pe pi pf po"),
+        (("s", "symbol"), "sm sc sk so"),
+        (("z", "separator"), "zs zl zp"),
+        (("c", "other"), "cc cf co cn"),
+    ]
 }
-_OTHER = "—"
-_FOLDED_TO_ASCII = "\u017f\u212a"  # long s and the Kelvin sign match s and k where case is ignored
-ALPHABET = "".join([*map(chr, range(128)), *_REPRESENTATIVE_OF.values(), _OTHER, *_FOLDED_TO_ASCII])
 
 
 class Kind(IntEnum):
@@ -38,54 +39,84 @@ class Kind(IntEnum):
 
 
 @cache
-def _ranges() -> dict[str, list[slice]]:
-    spans = defaultdict(list)
+def _lines() -> dict[str, list[str]]:
+    lines = defaultdict(list)
     for line in Path(__file__).with_name("unicode_classes.txt").read_text(encoding="ascii").splitlines():
         if not line.startswith("#"):
-            name, *ranges = line.split()
-            for first, _, last in (text.partition("-") for text in ranges):
-                spans[name].append(slice(int(first, 16), int(last or first, 16) + 1))
-    return dict(spans)
+            names, items = line.split(" ", 1)
+            for name in names.split(","):
+                lines[name].append(items)
+    return dict(lines)
+
+
+def _items(name: str) -> list[str]:
+    return " ".join(_lines()[name]).split()
+
+
+@cache
+def _listed(name: str) -> CharSet:
+    ranges = (item.partition("-") for item in _items(name))
+    return CharSet.of_ranges((int(first, 16), int(last or first, 16) + 1) for first, _, last in ranges)
+
+
+@cache
+def of_property(name: str) -> CharSet | None:
+    """What `\\p{name}` matches. As in both engines, case, spaces, hyphens and underscores do not count."""
+    name = name.lower().translate(dict.fromkeys(b" -_"))
+    for names, parts in _GROUPS.items():
+        if name in names:
+            return CharSet.union(map(_listed, parts))
+    if name.isalnum() and name in _lines():
+        return _listed(name)
+    return {"any": ANY, "ascii": CharSet((0, 128)), "assigned": ~_listed("cn")}.get(name)
+
+
+def named(name: str) -> CharSet:
+    """One of the classes of `unicode_classes.txt` that are no properties, or else a property."""
+    chars = _listed(f".{name}") if f".{name}" in _lines() else of_property(name)
+    if chars is None:
+        raise KeyError(name)
+    return chars
 
 
 def members(*classes: str) -> NDArray[np.bool_]:
-    """For every code point, whether it is in one of these classes of `unicode_classes.txt`."""
+    """For every code point, whether it is in one of these classes."""
     table = np.zeros(CODE_POINTS, bool)
-    for name in classes:
-        for span in _ranges()[name]:
-            table[span] = True
+    for start, end in CharSet.union(map(named, classes)).ranges():
+        table[start:end] = True
     return table
+
+
+@cache
+def _folds() -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Every pair of characters that match each other where case is ignored."""
+    groups = [[int(code, 16) for code in item.split(",")] for item in _items(".folds")]
+    one, other = np.array([(a, b) for group in groups for a in group for b in group if a != b]).T
+    return one, other
+
+
+def in_any_case(chars: CharSet) -> CharSet:
+    one, other = _folds()
+    return chars | CharSet.of(map(chr, other[chars.holds(one)].tolist()))
+
+
+@cache
+def long_folds() -> dict[str, str]:
+    """The characters that fold to several, as ß does to ss. Unicode has added none since Python's version of it."""
+    return {char: folded for char in map(chr, range(0xFB18)) if len(folded := char.casefold()) > 1}
 
 
 @cache
 def kinds() -> NDArray[np.uint8]:
     """The `Kind` of every code point."""
     table = np.full(CODE_POINTS, Kind.OTHER, np.uint8)
-    table[members("upper", "lower", "caseless")] = Kind.LETTER
-    table[members("number")] = Kind.NUMBER
-    table[members("space")] = Kind.SPACE
+    for kind in Kind.LETTER, Kind.NUMBER, Kind.SPACE:
+        table[members(kind.name)] = kind
     table.flags.writeable = False
     return table
-
-
-@cache
-def symbols() -> NDArray[np.uint8]:
-    """For every code point, the index of its representative in `ALPHABET`."""
-    table = np.full(CODE_POINTS, ALPHABET.index(_OTHER), np.uint8)
-    for name, representative in _REPRESENTATIVE_OF.items():
-        table[members(name)] = ALPHABET.index(representative)
-    table[list(map(ord, ALPHABET))] = range(len(ALPHABET))
-    table.flags.writeable = False
-    return table
-
-
-@cache
-def representatives() -> str:
-    """The same as a table for `str.translate`."""
-    return np.array(list(map(ord, ALPHABET)), "<u4")[symbols()].tobytes().decode("utf-32-le")
 
 
 @cache
 def white_space() -> str:
     """Not `str.isspace`, which takes four control characters too."""
-    return "".join(map(chr, np.flatnonzero(members("space"))))
+    return "".join(chr(code) for start, end in named("space").ranges() for code in range(start, end))

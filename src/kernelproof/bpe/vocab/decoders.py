@@ -7,19 +7,13 @@ from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 from kernelproof.bpe.pretokenize.preparation import METASPACE, Prefix
+from kernelproof.bpe.pretokenize.steps import BYTE_LETTERS
 from kernelproof.bpe.vocabulary import Vocabulary
 
 BYTE_LEVEL = "bytes"
 FALLBACK_BYTES = {f"<0x{byte:02X}>": byte for byte in range(256)}
 
-
-def _byte_alphabet() -> str:
-    """Byte-level files spell a visible Latin-1 byte as itself, and the others as U+0100 onwards."""
-    invisible = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
-    return "".join(chr(256 + invisible.index(byte) if byte in invisible else byte) for byte in range(256))
-
-
-_LETTERS = _byte_alphabet()
+_LETTERS = "".join(map(chr, BYTE_LETTERS))
 BYTE_OF = {letter: byte for byte, letter in enumerate(_LETTERS)}
 _ENCODING = str.maketrans(BYTE_OF)
 

@@ -1,6 +1,5 @@
 """Hugging Face's `tokenizer.json` as a vocabulary. Whatever else would change the ids is refused by name."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
@@ -124,7 +123,7 @@ def _pipeline(description: Json) -> _Pipeline:
     if byte_level:
         prefixing = [step for step in splits if step["type"] == "ByteLevel" and step.get("add_prefix_space")]
         refuse_if(any(step is not splits[0] for step in prefixing), "add_prefix_space after a split, on every piece")
-        return _Pipeline(_pattern(splits), nfc, None, "always" if prefixing else "never")
+        return _Pipeline(patterns.find(patterns.of_steps(splits)).name, nfc, None, "always" if prefixing else "never")
 
     if replaces:  # Gemma splits at spaces when none is left
         splits = [step for step in splits if step.get("pattern") != {"String": " "} or step.get("invert")]
@@ -138,33 +137,6 @@ def _pipeline(description: Json) -> _Pipeline:
     refuse_if(splits[0].get("replacement") != METASPACE, f"the pre-tokenizer Metaspace without {METASPACE}")
     prefix, metaspace = decoders.prepend_scheme(splits[0]), "normalizer" if replaces else "pre_tokenizer"
     return _Pipeline("", nfc, metaspace, prefix, splits[0].get("split") is not False)  # type: ignore[arg-type]
-
-
-def _pattern(steps: list[Json]) -> str:
-    """The steps as a spelling that a pattern's file can list."""
-    spellings = []
-    for step in steps:
-        kind = step["type"]
-        if kind == "ByteLevel":
-            refuse_if(step is not steps[-1], "a pre-tokenizer after ByteLevel")
-            spellings += [patterns.known()[patterns.GPT2].regex] * step.get("use_regex", True)
-        elif kind == "Split":
-            # These patterns match every character, so keeping only the matches is the same as isolating them.
-            keeps_matches = step["behavior"] == "Isolated" or (step["behavior"] == "Removed" and step.get("invert"))
-            refuse_if(not keeps_matches, f"the pre-tokenizer Split with the behavior {step['behavior']}")
-            refuse_if("Regex" not in step["pattern"], f"the pre-tokenizer Split at {step['pattern']}")
-            if re.search(r"\d}\+", regex := step["pattern"]["Regex"]):
-                raise ValueError(
-                    f"the pattern {regex} is not supported here, since Hugging Face's library reads {{m,n}}+ as two "
-                    "repeats and tiktoken does not: for tiktoken's ids, use from_tiktoken"
-                )
-            spellings.append(regex)
-        else:
-            refuse_if(kind != "Digits" or not step.get("individual_digits"), f"the pre-tokenizer {kind}")
-            spellings.append(kind)
-    refuse_if(not steps or steps[-1]["type"] != "ByteLevel", "BPE without the pre-tokenizer ByteLevel")
-    refuse_if(not spellings, "use_regex=false without a Split")
-    return patterns.find(", then ".join(spellings)).name
 
 
 def _is_unit(name: str, pipeline: _Pipeline) -> bool:
