@@ -5,9 +5,12 @@ import pandas as pd
 from doc_blocks.record import Record, listed, medians, shown
 from kernelproof.lab.bench.stats import break_even
 from kernelproof.lab.style import AUTHORS, DESIGN, OURS, TIKTOKEN
+from kernelproof.studies.gputok.experiments.acceleration import side_by_side
+from kernelproof.studies.gputok.experiments.first_input import FIRST_LOAD
 from kernelproof.studies.gputok.experiments.parity import out_of
 
 _CPU_PEERS = ("tokenizers 1.0", "fastokens", "gigatoken", "tiktoken")
+_MOST_NAMED = 4
 
 
 def released_rule(record: Record) -> str:
@@ -66,11 +69,30 @@ def extremes(record: Record) -> str:
 
 
 def by_vocabulary(record: Record) -> str:
-    resident = record.table(15, "resident")
+    resident, prompts = record.table(15, "resident"), record.table(15, "latency", text="English")
     rates = resident.assign(rate=resident["bytes"] / resident["seconds"] / 1e9)
-    table = medians(rates, "vocabulary", "text", of="rate")
-    table["A second start, ms"] = record.table(16, "starts").groupby("vocabulary")["ms"].median()
-    return shown(table, "GB/s, already on the GPU")
+    ms = medians(prompts, "vocabulary", "contender")
+    ours, peers = ms[OURS], ms.drop(columns=OURS)
+    table = pd.DataFrame({"Ours, ms": ours, "Best peer, ms": peers.min(axis=1), "That peer": peers.idxmin(axis=1)})
+    return shown(table.join(medians(rates, "vocabulary", "text", of="rate").add_suffix(", GB/s")), "Vocabulary")
+
+
+def stand_ins(record: Record) -> str:
+    notes = record.table(15, "vocabularies").set_index("vocabulary")["stand-in"].fillna("")
+    return shown(notes[notes != ""].to_frame("Is"), "Stand-in")
+
+
+def accelerate(record: Record) -> str:
+    return shown(side_by_side(record.table(16, "accelerate")), "Tokens")
+
+
+def chat(record: Record) -> str:
+    return shown(medians(record.table(16, "chat"), ["messages", "ids"], "contender"), "ms, by messages and ids")
+
+
+def starts(record: Record) -> str:
+    seconds = medians(record.table(16, "starts"), "vocabulary", "contender", of="seconds")
+    return shown(seconds.rename(columns={FIRST_LOAD: "Our first load", OURS: "Our second"}), "Seconds")
 
 
 def ceilings(record: Record) -> str:
@@ -99,11 +121,17 @@ def batch(record: Record) -> str:
 
 def parity(record: Record) -> str:
     def differences(checks: pd.DataFrame) -> str:
-        wrong = checks[checks["wrong"] > 0].itertuples()
-        return "; ".join(f"{row.vocabulary}, {row.text}: {row.wrong:,} of {row.texts:,}" for row in wrong) or "None"
+        parts = []
+        for text, rows in checks[checks["wrong"] > 0].groupby("text", sort=False):
+            most = f"up to {rows['wrong'].max():,} of {rows['texts'].max():,} " * bool(rows["texts"].max() > 1)
+            names = ", ".join(rows["vocabulary"]) if len(rows) <= _MOST_NAMED else f"{len(rows)} vocabularies"
+            parts.append(f"{most}{text} in {names}")
+        return "; ".join(parts) or "none"
 
-    found = {name: differences(checks) for name, checks in record.table(15, "parity").groupby("contender", sort=False)}
-    return shown(pd.Series(found).to_frame("Texts with other ids"), "Library")
+    libraries = record.table(15, "parity").groupby("contender", sort=False)
+    found = {name: differences(checks) for name, checks in libraries}
+    table = pd.DataFrame({"Vocabularies checked": libraries["vocabulary"].nunique(), "Texts with other ids": found})
+    return shown(table, "Library")
 
 
 def corpus(record: Record) -> str:

@@ -114,6 +114,12 @@ def features(sources: Sequence[Source]) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
+def stand_ins(sources: Sequence[Source]) -> list[str]:
+    """As a table's departures."""
+    names = [source.name for source in sources if source.note]
+    return [f"not the publisher's own file for {', '.join(names)}"] if names else []
+
+
 def out_of(table: pd.DataFrame) -> pd.Series:
     """The denominator of `Parity`'s mismatches, which are counted on the side with more tokens."""
     return table[["tokens", "tiktoken's tokens"]].max(axis=1)
