@@ -1,6 +1,7 @@
 import json
 import random
 
+import numpy as np
 import pytest
 import tiktoken
 import tokenizers
@@ -8,10 +9,10 @@ from rank_files import as_rank_file
 from samples import END, GPT2
 
 from kernelproof import Tokenizer
-from kernelproof.bpe.cuda import tables
 from kernelproof.bpe.pretokenize import patterns
 from kernelproof.bpe.pretokenize.unicode import Kind, kinds
 from kernelproof.bpe.vocab import loading
+from kernelproof.bpe.vocab.merge_schedule import schedule_levels
 from kernelproof.bpe.vocab.merges import Merge
 from kernelproof.bpe.vocabulary import Vocabulary
 
@@ -198,5 +199,5 @@ def test_unicode_16_classes():
 
 def test_merge_levels(vocabulary):
     independent, competing, dependent = Merge(3, 4, 11), Merge(2, 5, 12), Merge(12, 6, 13)
-    assert tables.schedule_levels([Merge(1, 2, 10), independent, competing, dependent]) == [1, 1, 2, 3]
-    assert max(tables.schedule_levels(vocabulary.merges)) == 283
+    assert schedule_levels(np.array([Merge(1, 2, 10), independent, competing, dependent])) == [1, 1, 2, 3]
+    assert max(schedule_levels(vocabulary.arrays["merges"])) == 283

@@ -84,7 +84,7 @@ class Vocabulary:
                 "spellings": np.frombuffer(b"".join(ranks), np.uint8),
                 "sizes": np.array(list(map(len, ranks)), np.int32),
                 "ids": np.array(list(ranks.values()), np.int32),
-                "merges": np.array(merges, np.int32).reshape(-1, 3),
+                "merges": merges,
                 "whole_only": np.array(whole_only, np.int32),
             }
         )
@@ -184,9 +184,9 @@ def _check_tokens(
         raise ValueError(f"the vocabulary gives two tokens the same id, {shared[0]}")
 
 
-def _whole_only(ranks: Mapping[bytes, int], merges: Sequence[Merge], splits_bytes: bool) -> list[int]:
+def _whole_only(ranks: Mapping[bytes, int], merges: NDArray[np.int32], splits_bytes: bool) -> list[int]:
     """The ids of the tokens that no merge makes."""
-    made = {merge.merged for merge in merges}
+    made = set(merges[:, 2].tolist())
     tokens = [token for token, id_ in ranks.items() if len(token) > 1 and id_ not in made]
     if tokens and not splits_bytes:
         raise ValueError("ignore_merges is supported only for byte-level BPE with a split pattern")

@@ -48,7 +48,7 @@ def build(vocabulary: Vocabulary, variant: Variant) -> NDArray[np.uint8]:
     findable = [*vocabulary.whole_only.tolist(), *(id_ for token, id_ in ranks.items() if len(token) == 1)]
     if variant.by_characters:
         findable += [id_ for token, id_ in ranks.items() if len(token) <= 4 and len(token.decode(errors="ignore")) == 1]
-    findable += [merge.merged for merge in vocabulary.merges]
+    findable += vocabulary.arrays["merges"][:, 2].tolist()
     words = dict(zip(map(vocabulary.bytes_of.__getitem__, findable), code_of[findable].tolist(), strict=True))
     slot = f"u{variant.slot_bytes}"
     tables = [
@@ -82,21 +82,22 @@ def _ids_by_code(vocabulary: Vocabulary) -> Table:
 
 def _schedule(vocabulary: Vocabulary) -> tuple[NDArray[np.uint32], int]:
     """Each merge's level. If there are chains, which need an order, each level is split and its odd half has them."""
-    merges = vocabulary.merges
-    levels = np.array(schedule_levels(merges), np.uint32)
-    chained = [merge.merged for chain in chains(merges) if len(chain) > 1 for merge in chain]
-    if chained:
-        levels = 2 * levels + np.isin(vocabulary.arrays["merges"][:, 2], chained)
+    merges = vocabulary.arrays["merges"]
+    levels, leaders = np.array(schedule_levels(merges), np.uint32), chains(merges)
+    chained = np.bincount(leaders)[leaders] > 1
+    if chained.any():
+        levels = 2 * levels + chained
     if levels.max(initial=0) >= NO_LEVEL:
         raise ValueError(f"the vocabulary's merges need more than {NO_LEVEL - 1:,} rounds, which is not supported")
-    return levels, int(bool(chained))
+    return levels, int(chained.any())
 
 
 def _byte_pairs(vocabulary: Vocabulary, code_of: Table, variant: Variant) -> Table:
     table = np.full(1 << 16, variant.no_token)
-    for merge in vocabulary.merges:
-        if len(token := vocabulary.bytes_of[merge.merged]) == 2:
-            table[int.from_bytes(token)] = code_of[merge.merged]
+    arrays = vocabulary.arrays
+    chosen = (arrays["sizes"] == 2) & np.isin(arrays["ids"], arrays["merges"][:, 2])
+    first, second = arrays["spellings"][arrays["sizes"].cumsum()[chosen] - [[2], [1]]].astype(np.int64)
+    table[first << 8 | second] = code_of[arrays["ids"][chosen]]
     return table
 
 
