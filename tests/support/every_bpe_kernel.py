@@ -3,6 +3,7 @@
 import contextlib
 import random
 
+import tiny_tokenizers
 import torch
 from samples import GPT2, MANUAL, random_text
 
@@ -32,13 +33,16 @@ for faulty in (rng.randbytes(3 * TILE), b"\xff" * TILE, b"a\xf0\x9f", "".join(ba
         raise SystemExit("a faulty text was accepted")
 
 upload.SHORT_BYTES = 1 << 20
-# A wide vocabulary with NFC, and one that drops bytes and strips spaces: the stages that GPT-2 never needs.
+# A wide vocabulary with NFC, one that drops bytes and strips spaces, and SentencePiece's kind: what GPT-2 never needs.
 runs = [*stress.random_strings(0, 100, ["<x>"]), "7" * 9000, "A" + "ʰ" * 5000 + "b", "e" + "\u0323\u0301" * 40, "  <x>"]
+runs += [tiny_tokenizers.random_text(rng, 5000, ["  ", "▁▁", "aa"]), " " * 5000, "水" * 100]
 ranks = {token: 70_000 + id_ for token, id_ in gpu.vocabulary.ranks.items()} | {b"\xff%d" % n: n for n in range(20_000)}
 small = {bytes([byte]): byte for byte in range(5, 256)} | {b"77": 256}
 for vocabulary in (
     Vocabulary(ranks, {"<x>": 200_000}, pattern="o200k", nfc=True),
     Vocabulary(small, {}, pattern="llama3", pairs=[(b"7", b"7")], added=[AddedToken("<x>", 300, lstrip=True)]),
+    tiny_tokenizers.build("Prepend", 0)[1],
+    tiny_tokenizers.build("NFC and prefix space", 1)[1],
 ):
     gpu, cpu = Tokenizer(vocabulary, "cuda"), Tokenizer(vocabulary, "cpu")
     for texts in (runs, 2 * runs):
