@@ -29,7 +29,7 @@ def read_documents(source: Source, field: str) -> Iterator[str]:
     stretches = []
     for part in reader.parts(source, 1 << 62):
         for block in reader.blocks(part, _BLOCK_BYTES, lambda size: np.empty(size, np.uint8)):
-            texts, bad_records, ends_documents = reader.batch(block, check_utf8=True)
+            texts, bad_records, ends_documents, _ = reader.batch(block, check_utf8=True)
             if bad_records:
                 raise BrokenRecordError(
                     source, reader.lines_before(part) + bad_records[0].line + 1, bad_records[0].problem
