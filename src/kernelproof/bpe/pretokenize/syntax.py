@@ -93,6 +93,29 @@ def shortest(expression: Expression) -> int:
     return int(isinstance(expression, CharSet))
 
 
+def _share_an_ambiguous_start(branches: list[Expression]) -> bool:
+    """The regex crate turns `a?a|a?b` into `a?(?:a|b)`, which matches more of "ab", in the parts that it is given."""
+    rows = [branch.items for branch in branches if isinstance(branch, Concat)]
+    for index, (item, *others) in enumerate(zip(*rows, strict=False)):
+        if len(rows) < len(branches) or any(other != item for other in others):
+            break
+        if any(isinstance(part, Choice | Repeat) for part in walk(item)) and not isinstance(item, Atomic):
+            repeated = item.body if isinstance(item, Repeat) and isinstance(item.body, CharSet) else ANY
+            if any(repeated & _first(row[index + 1 :]) for row in rows):
+                return True
+    return False
+
+
+def _first(items: tuple[Expression, ...]) -> CharSet:
+    """A match of these starts with one of those characters, or else this is ANY."""
+    match items:
+        case (CharSet() as chars, *_):
+            return chars
+        case (Repeat(CharSet() as chars, least), *_) if least:
+            return chars
+    return ANY
+
+
 @dataclass(frozen=True)
 class _Flags:
     ignore_case: bool = False
@@ -160,6 +183,8 @@ class _Parser:
         while self._take(r"\|"):
             self._folded = ""
             branches.append(self._concat(flags, depth))
+        if not self._onig and branches[1:] and _share_an_ambiguous_start(branches):
+            self._refuse("alternatives that all start with the same repeat or choice, which tiktoken may reorder")
         return Choice(tuple(branches)) if branches[1:] else branches[0]
 
     def _concat(self, flags: _Flags, depth: int) -> Expression:
@@ -186,6 +211,8 @@ class _Parser:
             body = Repeat(body, least, most, lazy=not (self._onig and exact) and bool(self._take(r"\?")))
             if not (self._onig and (counted or body.lazy)) and self._take(r"\+"):
                 body = Atomic(body)
+            elif least == most == 1:
+                body = body.body
             if not self._onig:
                 break
         return body
@@ -288,6 +315,8 @@ class _Parser:
         if flags.ignore_case and not self._onig:
             operands = list(map(unicode.in_any_case, operands))
         chars = reduce(CharSet.__and__, operands)
+        if self._onig and negated and not outermost and not ~chars & ~unicode.named("ascii"):
+            self._refuse("a nested [^…] that leaves only ASCII, which Oniguruma can get wrong")
         if flags.ignore_case and self._onig and outermost:
             if not negated and chars & CharSet.of(unicode.long_folds()):
                 self._refuse("a class in any case with a character such as ß, which can match several characters")
