@@ -11,7 +11,6 @@ from kernelproof.bpe.cpu_encoder import CpuEncoder
 def force(monkeypatch, encoder):
     """`encoder` is "gpu", "reference", or "host build", which needs the fixture `host_stream` too."""
     monkeypatch.setattr(break_even, "FIXED_COST", 0)
-    monkeypatch.setattr(break_even, "ADDED_TOKEN_COST", 0)
     monkeypatch.setattr(accelerator.Accelerator, "_has_waited", lambda self: True)
     if encoder != "gpu":
         monkeypatch.setattr(accelerator, "find_gpu", lambda asked: torch.device("cpu"))

@@ -61,6 +61,7 @@ _MAKERS = {
     "RoBERTa": _roberta,
     "Qwen": lambda: transformers.Qwen2Tokenizer(**byte_level(END)),
     "Llama": lambda: transformers.LlamaTokenizer(**metaspace(), add_bos_token=True, pad_token="</s>"),
+    "Gemma": lambda: transformers.GemmaTokenizer(**metaspace()),
     "plain": _plain,
     "Code Llama": lambda: transformers.CodeLlamaTokenizer(**metaspace()),
     "Whisper": _whisper,

@@ -31,9 +31,9 @@ def assign(path, make):
     return change
 
 
-def retrain(tokenizer):
+def retrain(tokenizer, size=600):
     trainer = trainers.BpeTrainer(
-        vocab_size=500, special_tokens=[END], initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
+        vocab_size=size, special_tokens=[END], initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
     )
     tokenizer.backend_tokenizer.train_from_iterator([MANUAL[-9000:]], trainer)
 
@@ -87,6 +87,12 @@ def test_a_change_is_noticed(both, name):
     assert results(accelerate(theirs)) == results(theirs)
 
 
+def test_adding_a_token_that_is_there_changes_nothing(both):
+    _, ours = both("GPT-2")
+    ours.add_special_tokens({"pad_token": ours.added_tokens_decoder[0]})
+    assert ours.acceleration.reason is None
+
+
 def test_a_token_that_was_special_once_is_still_split(both):
     theirs, ours = both("GPT-2")
     for tokenizer in (theirs, ours):
@@ -99,8 +105,9 @@ def test_added_tokens_keep_the_ids_that_they_got_beside_an_earlier_model(both):
     theirs, ours = both("GPT-2")
     for tokenizer in (theirs, ours):
         tokenizer.add_tokens(["aspirin"])
-        retrain(tokenizer)
-    assert results(ours) == results(theirs)
+        retrain(tokenizer, 500)
+    assert results(ours) == results(accelerate(theirs)) == results(theirs)
+    assert "another model" in ours.acceleration.reason
 
 
 def test_whisper_s_prefix_tokens(both):

@@ -17,7 +17,7 @@ from kernelproof._utils import torch_internals
 from kernelproof.bpe.accelerated import accelerator, break_even
 from kernelproof.gpu.device import GpuUnusableError
 
-REAL_COSTS = {name: getattr(break_even, name) for name in ("FIXED_COST", "ADDED_TOKEN_COST")}
+FIXED_COST = break_even.FIXED_COST
 FIND_GPU = accelerator.find_gpu
 TEXT = MANUAL[:200] + " aspirin"
 
@@ -52,8 +52,7 @@ def test_other_kinds_of_tokenizer_work_and_say_why_they_stay_on_the_cpu(both, na
 
 
 def test_only_long_inputs_take_the_gpu(both, monkeypatch):
-    for name, cost in REAL_COSTS.items():
-        monkeypatch.setattr(break_even, name, cost)
+    monkeypatch.setattr(break_even, "FIXED_COST", FIXED_COST)
     theirs, ours = both("GPT-2")
     long, half = MANUAL[: 2 * break_even.FIXED_COST], MANUAL[: break_even.FIXED_COST * 2 // 3]
     for calls, inputs in (
@@ -117,7 +116,7 @@ def test_a_forked_process_stays_on_the_cpu(both, monkeypatch):
         assert each(TEXT) == theirs(TEXT) and each.acceleration.gpu_calls == 0 and "forked" in each.acceleration.reason
 
 
-@pytest.mark.parametrize("name", ["GPT-2", "RoBERTa", "Llama", "plain", "ByT5"])
+@pytest.mark.parametrize("name", ["GPT-2", "RoBERTa", "Llama", "Gemma", "plain", "T5", "ByT5"])
 def test_saved_files_are_the_original_s(both, name, tmp_path):
     files = []
     for folder, tokenizer in zip(("theirs", "ours"), both(name), strict=True):

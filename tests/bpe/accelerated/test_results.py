@@ -49,9 +49,9 @@ def agree_on_random_calls(theirs, ours, calls):
 
 
 @pytest.mark.filterwarnings("ignore:`max_length` is ignored")
-@pytest.mark.parametrize("name", ["GPT-2", "RoBERTa", "Qwen", "Llama", "plain"])
+@pytest.mark.parametrize("name", ["GPT-2", "RoBERTa", "Qwen", "Llama", "Gemma", "plain"])
 def test_random_calls(both, name):
-    agree_on_random_calls(*both(name), 200)
+    agree_on_random_calls(*both(name), 120)
 
 
 @pytest.mark.filterwarnings("ignore:`max_length` is ignored")

@@ -12,7 +12,7 @@ import tokenizers
 import torch
 
 from kernelproof._utils import torch_internals
-from kernelproof.bpe.accelerated import backends, break_even
+from kernelproof.bpe.accelerated import backends
 from kernelproof.bpe.accelerated.backends import Backend, Version
 from kernelproof.bpe.accelerated.encodings import FrozenBackend
 from kernelproof.bpe.cuda.encoder import GpuEncoder
@@ -32,15 +32,6 @@ class Acceleration(NamedTuple):
     gpu_calls: int
 
 
-class Rows(NamedTuple):
-    """A call's texts: all first ones, and then any second ones."""
-
-    texts: list[str]
-    has_pairs: bool
-    is_batch: bool
-    cpu_cost: int
-
-
 class Gpu:
     """One vocabulary on one GPU. It never changes, so copies of a tokenizer share it."""
 
@@ -51,13 +42,13 @@ class Gpu:
             raise ValueError("its normalizer or pre-tokenizer is written in Python")
         description, added = backends.description(backend), backend.get_added_tokens_decoder()
         self.device, self.on_own_stream = device, own_stream(device)
-        with self.on_own_stream():
-            self.encoder = GpuEncoder(loading.from_backend(description), device)
-            self.encoder.encode_rows(["Compile", "the kernels"], (), ())
         self.frozen = FrozenBackend(description)
         self.special_tokens = frozenset(token.content for token in added.values() if token.special)
         self.plain_ids = [id_ for id_, token in added.items() if not token.special]
         self.stripping_ids = frozenset(id_ for id_, token in added.items() if token.lstrip or token.rstrip)
+        with self.on_own_stream():
+            self.encoder = GpuEncoder(loading.from_backend(description), device)
+            self.encoder.encode_rows(["Compile", "the kernels"], self.special_tokens, ())  # so that no call waits
 
 
 def own_stream(device: torch.device) -> Callable[[], AbstractContextManager[Any]]:
@@ -86,7 +77,6 @@ class Accelerator:
         self._device: torch.device | str | None = None  # as `find_gpu` gives it, at the first build
         self._built: _Built | None = None
         self._building = threading.Lock()
-        self._least_cost = break_even.gpu_cost(0)  # of a call that is worth a look at the backend
         self._patience, self._seconds_lost = LEAST_PATIENCE, 0.0
         self._gpu_calls = 0
 
@@ -96,16 +86,12 @@ class Accelerator:
             return Acceleration(gpu.device, None, self._gpu_calls)
         return Acceleration(None, gpu, self._gpu_calls)
 
-    def run(
-        self, backend: Backend, rows: Rows, on_gpu: Callable[[Gpu], Result | None], on_cpu: Callable[[], Result]
-    ) -> Result:
+    def run(self, backend: Backend, on_gpu: Callable[[Gpu], Result | None], on_cpu: Callable[[], Result]) -> Result:
         """`on_gpu` returns None for what it cannot do.
 
         Tables that are out of date are built again once the CPU has spent as long on their work as a build takes. So
         a short job never waits for one, and a loop of changes at worst takes about twice the time.
         """
-        if rows.cpu_cost < self._least_cost:
-            return on_cpu()
         gpu = self._current(backend)
         if gpu is _OUT_OF_DATE and self._has_waited() and not self._building.locked():
             self.update(backend)
@@ -131,23 +117,19 @@ class Accelerator:
                 return
             version = Version(backend)
             try:
-                self._adopt(version, Gpu(backend, self._device))
+                self._built = _Built(version, Gpu(backend, self._device))
             except (ValueError, torch.OutOfMemoryError) as error:
-                self._adopt(version, str(error))
+                self._built = _Built(version, str(error))
             self._patience = max(LEAST_PATIENCE, time.perf_counter() - start)
 
     def share(self, source: "Accelerator", original: Backend, its_copy: Backend) -> None:
         self._device, self._patience, built = source._device, source._patience, source._built
         is_current = built and source._current(original) is built.gpu
         if built and is_current and (version := Version(its_copy)).matches(built.version):
-            self._adopt(version, built.gpu)
+            self._built = _Built(version, built.gpu)
 
     def _has_waited(self) -> bool:
         return self._seconds_lost >= self._patience
-
-    def _adopt(self, version: Version, gpu: Gpu | str) -> None:
-        self._built = _Built(version, gpu)
-        self._least_cost = break_even.gpu_cost(len(version.added_tokens))
 
     def _current(self, backend: Backend) -> Gpu | str:
         if isinstance(self._device, str):

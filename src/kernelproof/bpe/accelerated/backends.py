@@ -1,8 +1,10 @@
 """Copies of a `tokenizers.Tokenizer`, transformers' backend, and a quick way to tell that one has changed."""
 
 import copy
+import json
 import threading
 from collections.abc import Callable
+from functools import partial
 from operator import attrgetter
 from typing import Any, TypeAlias
 
@@ -13,19 +15,31 @@ Backend: TypeAlias = Any
 _MODEL_OPTIONS = "dropout unk_token continuing_subword_prefix end_of_word_suffix fuse_unk byte_fallback ignore_merges"
 _options_of = attrgetter(*_MODEL_OPTIONS.split())
 _probing = threading.Lock()
+_CALLS = "_kernelproof_calls"
+_COUNTED = {
+    "add_tokens": "adding",
+    "add_special_tokens": "adding",
+    "train": "training",
+    "train_from_iterator": "training",
+}
 
 
 def duplicate(backend: Backend) -> Backend:
-    """A deep copy, with what `copy.deepcopy` refuses (steps written in Python) or forgets (the rest of this)."""
-    other = _assemble(backend, _copy_of_step)
-    other.post_processor, other.decoder = _copy_of_step(backend.post_processor), _copy_of_step(backend.decoder)
+    """A deep copy. `copy.deepcopy` refuses steps written in Python, renumbers added tokens and forgets settings."""
+    added = backend.get_added_tokens_decoder()
+    other = tokenizers.Tokenizer(tokenizers.models.WordLevel({token.content: id_ for id_, token in added.items()}))
+    for name in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
+        state = state_of(step := getattr(backend, name))
+        setattr(other, name, step if state is NotImplemented else getattr(with_only(name, state), name))
+    other.add_tokens(list(added.values()))  # each takes its id from the first model
+    other.model = copy.deepcopy(backend.model)
     if backend.truncation:
         other.enable_truncation(**backend.truncation)
     if backend.padding:
         other.enable_padding(**backend.padding)
     other.encode_special_tokens = backend.encode_special_tokens
-    vars(other).update(vars(backend))
-    for id_, token in backend.get_added_tokens_decoder().items():
+    vars(other).update({name: value for name, value in vars(backend).items() if name not in (_CALLS, *_COUNTED)})
+    for id_, token in added.items():
         if not token.special and skips_any(backend, [id_]):
             other.add_special_tokens([token.content])
             other.add_tokens([token])
@@ -39,21 +53,18 @@ def skips_any(backend: Backend, ids: list[int]) -> bool:
 
 def description(backend: Backend) -> str:
     """The JSON of what decides a text's own ids, without the template, padding and truncation, which calls change."""
-    bare = _assemble(backend, lambda step: step)
-    if bare.get_added_tokens_decoder() != backend.get_added_tokens_decoder():
+    bare, added = tokenizers.Tokenizer(backend.model), backend.get_added_tokens_decoder()
+    bare.normalizer, bare.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+    bare.add_tokens(list(added.values()))
+    if bare.get_added_tokens_decoder() != added:
         raise ValueError("its added tokens were numbered for another model")
     return bare.to_str()
 
 
-def _assemble(backend: Backend, take: Callable[[Any], Any]) -> Backend:
-    other = tokenizers.Tokenizer(take(backend.model))
-    other.normalizer, other.pre_tokenizer = take(backend.normalizer), take(backend.pre_tokenizer)
-    other.add_tokens(list(backend.get_added_tokens_decoder().values()))
-    return other
-
-
-def _copy_of_step(step: Any) -> Any:
-    return step if state_of(step) is NotImplemented else copy.deepcopy(step)
+def with_only(step: str, state: bytes | None) -> Backend:
+    """A backend with that step, in which "first" is 0 and "second" is 1. Some steps cannot be unpickled alone."""
+    model = {"type": "WordLevel", "vocab": {"first": 0, "second": 1}, "unk_token": "first"}
+    return tokenizers.Tokenizer.from_str(json.dumps({"model": model, step: json.loads(state or "null")}))
 
 
 def state_of(step: Any) -> Any:
@@ -64,24 +75,49 @@ def state_of(step: Any) -> Any:
         return NotImplemented
 
 
-class Version:
-    """A backend as it is now. Its class cannot be subclassed and reports no changes, so each call has to look."""
+class _Calls:
+    """Counts the calls of a backend's methods that change it. Its attributes are neither saved nor pickled."""
 
     def __init__(self, backend: Backend) -> None:
-        self._model = backend.model
-        self.added_tokens = backend.get_added_tokens_decoder()
+        self.adding = self.training = 0
+        for method, count in _COUNTED.items():
+            setattr(backend, method, partial(self._call, count, getattr(backend, method)))
+
+    def _call(self, count: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        finally:
+            vars(self)[count] += 1
+
+
+class Version:
+    """A backend as it is now. Its class cannot be subclassed, and its steps change in place, so each call looks."""
+
+    def __init__(self, backend: Backend) -> None:
         with _probing:
-            self._settings = _settings_of(backend)
+            if _CALLS not in vars(backend):
+                setattr(backend, _CALLS, _Calls(backend))
+            self._calls = calls = getattr(backend, _CALLS)
+            self._adding, self._training = calls.adding, calls.training
+            self._model, self._settings = backend.model, _settings_of(backend)
+            self._added_tokens = backend.get_added_tokens_decoder()
 
     def is_current(self, backend: Backend) -> bool:
+        calls = self._calls
+        if vars(backend).get(_CALLS) is not calls or calls.training != self._training:
+            return False
         with _probing:
             if _settings_of(backend) != self._settings or not _is_same_model(self._model, backend.model):
                 return False
-        return bool(backend.get_added_tokens_decoder() == self.added_tokens)
+        if (adding := calls.adding) != self._adding:  # only then, since Gemma 3's 6,415 take milliseconds to read
+            if backend.get_added_tokens_decoder() != self._added_tokens:
+                return False
+            self._adding = adding
+        return True
 
     def matches(self, other: "Version") -> bool:
         """In all but the model's tokens and merges."""
-        return (self._settings, self.added_tokens) == (other._settings, other.added_tokens)
+        return (self._settings, self._added_tokens) == (other._settings, other._added_tokens)
 
 
 def _settings_of(backend: Backend) -> tuple[Any, ...]:

@@ -5,7 +5,6 @@ from typing import Any
 
 # A GPU call's launches and waits, with room for a slower card. docs/accelerate.md has the measurements.
 FIXED_COST = 4096
-ADDED_TOKEN_COST = 4  # each call reads all added tokens, to see whether they have changed
 ROW_COST = 24  # transformers' Python for each row of a batch
 BATCH_SPEED_UP = 6  # the library's threads share out a batch's rows, but not the building of its lists
 
@@ -14,10 +13,6 @@ def cpu_cost(sizes: Sequence[int]) -> int:
     """Of rows with this many characters."""
     longest = max(sizes)
     return longest + (sum(sizes) - longest) // BATCH_SPEED_UP + ROW_COST * (len(sizes) - 1)
-
-
-def gpu_cost(added_tokens: int) -> int:
-    return FIXED_COST + ADDED_TOKEN_COST * added_tokens
 
 
 def is_surely_short(text: Any, text_pair: Any) -> bool:

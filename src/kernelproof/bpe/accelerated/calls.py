@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import filterfalse
 from operator import add
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from transformers.tokenization_utils_base import PaddingStrategy, TruncationStra
 
 from kernelproof.bpe import texts
 from kernelproof.bpe.accelerated import backends, break_even
-from kernelproof.bpe.accelerated.accelerator import Gpu, Rows
+from kernelproof.bpe.accelerated.accelerator import Gpu
 from kernelproof.bpe.accelerated.encodings import CallSettings, LazyEncodings
 from kernelproof.bpe.accelerated.templates import template_of
 from kernelproof.bpe.pretokenize.special_rules import NOTHING
@@ -55,8 +56,14 @@ def is_supported(call: Call) -> bool:
     )
 
 
-def rows_of(text: Any, text_pair: Any) -> Rows | None:
-    """None for any input but strings, or pairs of them."""
+class Rows(NamedTuple):
+    texts: list[str]  # all first ones, and then any second ones
+    has_pairs: bool
+    is_batch: bool
+
+
+def long_rows(text: Any, text_pair: Any) -> Rows | None:
+    """None for an input that is not worth the GPU, and for any but strings or pairs of them."""
     is_batch = isinstance(text, list | tuple)
     if not is_batch:
         text, text_pair = [text], None if text_pair is None or _is_empty(text_pair) else [text_pair]
@@ -72,7 +79,9 @@ def rows_of(text: Any, text_pair: Any) -> Rows | None:
             sizes = [*map(add, sizes, map(str.__len__, text_pair))]
     except TypeError:
         return None
-    return Rows([*text, *(text_pair or ())], text_pair is not None, is_batch, break_even.cpu_cost(sizes))
+    if break_even.cpu_cost(sizes) < break_even.FIXED_COST:
+        return None
+    return Rows([*text, *(text_pair or ())], text_pair is not None, is_batch)
 
 
 def _is_empty(text: Any) -> bool:
@@ -155,12 +164,12 @@ def _allowed(backend: backends.Backend, gpu: Gpu, splits: bool) -> frozenset[str
 
 def _as_batch(strings: list[str]) -> Sequence[texts.Text] | None:
     """None if one has a surrogate, which the library refuses and our encoder would replace."""
-    if all(map(str.isascii, strings)):
-        return strings if len(strings) == 1 else texts.accept_batch(strings)
     try:
-        return list(map(str.encode, strings))
+        for string in filterfalse(str.isascii, strings):
+            str.encode(string)
     except UnicodeEncodeError:
         return None
+    return strings if len(strings) == 1 else texts.accept_batch(strings)
 
 
 def _padding_rules(truncation: Mapping[str, Any] | None, padding: Mapping[str, Any] | None) -> PaddingRules:

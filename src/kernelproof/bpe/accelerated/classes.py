@@ -102,17 +102,17 @@ class GpuEncoding(TokenizersBackend):
             return _encode_on_cpu(*arguments, **kwargs)
         on_cpu = partial(_encode_on_cpu, *arguments, **kwargs)
         call = calls.Call(*arguments[3:])
-        if not calls.is_supported(call) or (rows := calls.rows_of(text, text_pair)) is None:
+        if not calls.is_supported(call) or (rows := calls.long_rows(text, text_pair)) is None:
             return on_cpu()
-        return self._accelerator.run(self._tokenizer, rows, partial(calls.encode, self, call, rows), on_cpu)
+        return self._accelerator.run(self._tokenizer, partial(calls.encode, self, call, rows), on_cpu)
 
     def tokenize(self, text: Any, pair: Any = None, add_special_tokens: bool = False, **kwargs: Any) -> list[str]:
         if type(self)._encode_plus is not GpuEncoding._encode_plus:
             return super().tokenize(text, pair, add_special_tokens, **kwargs)
         is_plain = type(text) is str and pair is None and add_special_tokens is False and not kwargs
-        if is_plain and len(text) >= break_even.FIXED_COST and (rows := calls.rows_of(text, None)):
+        if is_plain and len(text) >= break_even.FIXED_COST and (rows := calls.long_rows(text, None)):
             on_cpu = partial(_tokenize_on_cpu, self, text)
-            return self._accelerator.run(self._tokenizer, rows, partial(calls.tokenize, self, rows), on_cpu)
+            return self._accelerator.run(self._tokenizer, partial(calls.tokenize, self, rows), on_cpu)
         return _encode_on_cpu(self, text, pair, add_special_tokens, **kwargs).tokens()
 
 

@@ -1,11 +1,9 @@
 """What a post-processor puts around one text or two, found by running it."""
 
-import json
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import tokenizers
-
+from kernelproof.bpe.accelerated.backends import with_only
 from kernelproof.bpe.conventions import Part
 
 
@@ -18,10 +16,7 @@ class Template(NamedTuple):
 @lru_cache(maxsize=256)
 def template_of(post_processor: bytes | None, has_pairs: bool, add_special_tokens: bool) -> Template | None:
     """From a post-processor's JSON. None if it drops or repeats a text, or miscounts its own tokens."""
-    model = {"type": "WordLevel", "vocab": {"first": 0, "second": 1}, "unk_token": "first"}
-    probe = tokenizers.Tokenizer.from_str(
-        json.dumps({"model": model, "post_processor": json.loads(post_processor or "null")})
-    )
+    probe = with_only("post_processor", post_processor)
     row = probe.encode("first", "second" if has_pairs else None, add_special_tokens=add_special_tokens)
     parts = [
         Part(None, id_, type_id) if is_added else Part(id_, 0, type_id)
