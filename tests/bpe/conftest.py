@@ -45,24 +45,21 @@ def gpu(vocabulary):
     return _tokenizer(vocabulary, "gpu")
 
 
-@functools.cache
-def _source_and_vocabulary(name):
-    source = copies.find(name)
-    return source, source.load("cpu").vocabulary
+_source = functools.cache(copies.find)
 
 
 @pytest.fixture
 def source(name, rank_files):
     """The vocabulary that the test's parameter `name` gives, with its own library."""
-    return _source_and_vocabulary(name)[0]
+    return _source(name)
 
 
 @pytest.fixture
-def each(make_tokenizer, name, rank_files):
+def each(make_tokenizer, source):
     """That vocabulary on each path."""
-    return make_tokenizer(_source_and_vocabulary(name)[1])
+    return make_tokenizer(source.ours.vocabulary)
 
 
 @pytest.fixture(params=KERNELS)
-def each_kernels(request, name, rank_files):
-    return _maker(request)(_source_and_vocabulary(name)[1])
+def each_kernels(request, source):
+    return _maker(request)(source.ours.vocabulary)

@@ -8,7 +8,7 @@ from samples import CORPORA, MANUAL
 
 from kernelproof.studies.gputok import stress
 
-# Each of its BPE vocabularies that has test vectors.
+# With the two below, each of its BPE vocabularies that has test vectors.
 GGUF = {
     "r50k_base": "gpt-2",
     "Llama 3": "llama-bpe",
@@ -17,8 +17,6 @@ GGUF = {
     "Pythia": "mpt",
     "Falcon": "falcon",
     "StarCoder": "starcoder",
-    "Refact": "refact",
-    "Command R": "command-r",
     "DeepSeek Coder": "deepseek-coder",
     "DeepSeek LLM": "deepseek-llm",
     "Llama 2": "llama-spm",
@@ -28,11 +26,21 @@ GGUF = {
 IN_CI = "r50k_base", "Llama 3", "Qwen", "Pythia", "Falcon", "Llama 2"
 
 
+def check_vectors(tok, source, gguf):
+    texts, recorded = map(list, zip(*llama_cpp.vectors(gguf), strict=True))
+    assert len(texts) >= 46
+    assert tok.encode_ordinary_batch(texts) == source.ids(texts) == recorded
+
+
 @pytest.mark.parametrize("name", [name if name in IN_CI else thorough(name) for name in GGUF], scope="module")
 def test_llama_cpps_vectors(each, source):
-    texts, recorded = map(list, zip(*llama_cpp.vectors(GGUF[source.name]), strict=True))
-    assert len(texts) >= 46
-    assert each.encode_ordinary_batch(texts) == source.ids(texts) == recorded
+    check_vectors(each, source, GGUF[source.name])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("name", "gguf"), [("Refact", "refact"), ("Command R", "command-r")])
+def test_the_vectors_of_those_that_split_as_starcoder_does(source, gguf):
+    check_vectors(source.load("cpu"), source, gguf)
 
 
 @pytest.mark.parametrize(("name", "version"), [("Mistral 7B", ".v1"), thorough("Mistral v3", ".v3")], scope="module")

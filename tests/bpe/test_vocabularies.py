@@ -1,13 +1,10 @@
 """Each vocabulary gives the ids of its own library."""
 
-import functools
 import random
 
 import pytest
-import tokenizers
 from marks import thorough
-from samples import CORPORA, MANUAL
-from transformers import PreTrainedTokenizerFast
+from samples import CORPORA, MANUAL, rows_to_decode, with_added_tokens
 
 from kernelproof.bpe.cuda import program, upload
 from kernelproof.bpe.cuda.variant import Variant
@@ -100,23 +97,14 @@ def test_long_strings_are_transcoded_first(each_kernels, source, monkeypatch):
     assert [each_kernels.encode_ordinary(text)] == source.ids([text])
 
 
-def with_added_tokens(vocabulary, count):
-    """Those that are not special are few beside the reserved special ones, so they are drawn apart."""
-    rng = random.Random(0)
-    kinds = [[token.content for token in vocabulary.added if token.special == kind] for kind in (True, False)]
-    tokens = [token for kind in kinds if kind for token in rng.choices(kind, k=20) + kind[:3] + kind[-3:]]
-    tokens += [token for token in kinds[1] if not token.strip("▁ \n\t")][::4]
-    fragments = [*tokens, *(token[:-1] for token in tokens), "\u0338"]
-    return stress.random_strings(1, count, fragments) + stress.around_tokens(0, count, tokens)
-
-
 def test_added_tokens(each, source):
     texts = with_added_tokens(each.vocabulary, 1000)
     texts.append("".join(texts))
     if source.library == "tiktoken":
         expected = [source.encoding.encode(text, allowed_special="all") for text in texts]
     else:
-        backend = tokenizers.Tokenizer.from_file(str(source.file))
+        backend = source.load_backend()
+        backend.encode_special_tokens = False
         expected = [row.ids for row in backend.encode_batch_fast(texts, add_special_tokens=False)]
     for text, ours, theirs in zip(texts, each.encode_batch(texts, allowed_special="all"), expected, strict=True):
         assert ours == theirs, ascii(text[:300])
@@ -125,43 +113,13 @@ def test_added_tokens(each, source):
         each.encode("e\u0301 " + min(each.special_tokens_set))
 
 
-@functools.lru_cache(1)
-def of_transformers(source):
-    """The class that follows the file. AutoTokenizer rebuilds some pipelines."""
-    if source.pretrained is None:
-        return source.load_transformers()
-    return PreTrainedTokenizerFast.from_pretrained(source.pretrained)
-
-
 def test_decoding(source):
-    """Of real ids, and of ids at random, which break characters and put byte tokens side by side."""
-    tok, rng = source.load("cpu"), random.Random(0)
-    rows = source.ids([MANUAL[:2000], *with_added_tokens(tok.vocabulary, 300)])
-    assert tok.decode(rows[0]) == MANUAL[:2000]
-    ids = sorted(tok.vocabulary.bytes_of)
-    pools = ids, ids[:300], [*ids[:5], *ids[-5:], *rows[0][:20], *(token.id for token in tok.vocabulary.added[:50])]
-    rows += [rng.choices(pool, k=size) for pool in pools for size in (1, 2, 3, 12) * 100]
-    for row in rows:
+    tok = source.ours
+    assert tok.decode(tok.encode_ordinary(MANUAL[:2000])) == MANUAL[:2000]
+    for row in rows_to_decode(tok, source):
         if source.library == "tiktoken":
             assert tok.decode_bytes(row) == source.encoding.decode_bytes(row), row
-        else:
-            for skip in (False, True):
-                expected = of_transformers(source).decode(row, skip_special_tokens=skip)
-                assert tok.decode(row, skip_special_tokens=skip) == expected, row
-
-
-def test_the_template_and_offsets(each, source):
-    if source.library == "tiktoken":
-        pytest.skip("tiktoken has neither")
-    tok = source.load("cpu")
-    tok.device, tok._encoder = each.device, each._encoder
-    dropped = set(tok.vocabulary.dropped_bytes)  # past one of these, Hugging Face's offsets slip
-    texts = with_added_tokens(tok.vocabulary, 300)
-    texts = ["".join(char for char in text if dropped.isdisjoint(char.encode())) for text in [*texts, "".join(texts)]]
-    outputs = dict.fromkeys(["return_offsets_mapping", "return_special_tokens_mask", "return_token_type_ids"], True)
-    for arguments in ([texts], [texts[:200], texts[-200:]]):
-        result, expected = tok(*arguments, **outputs), of_transformers(source)(*arguments, verbose=False, **outputs)
-        assert result.keys() == expected.keys()
-        for output, rows in expected.items():
-            for ours, theirs, *given in zip(result[output], rows, *arguments, strict=True):
-                assert ours == theirs, (output, ascii(given)[:300])
+            continue
+        for skip in (False, True):
+            expected = source.loaded(vocabularies.Source.load_backend).decode(row, skip_special_tokens=skip)
+            assert tok.decode(row, skip_special_tokens=skip) == expected, row

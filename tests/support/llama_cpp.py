@@ -46,3 +46,8 @@ def splits(kind):
     code = (_root() / "src" / "llama-vocab.cpp").read_text("utf-8")
     listed = re.search(rf"case LLAMA_VOCAB_PRE_TYPE_{kind}:\s+regex_exprs = \{{(.*?),\s+\}};", code, re.DOTALL)
     return json.loads(f"[{listed[1]}]")
+
+
+def kinds():
+    """One name for each list of splits."""
+    return re.findall(r"PRE_TYPE_(\w+):\s+regex_exprs", (_root() / "src" / "llama-vocab.cpp").read_text("utf-8"))

@@ -70,9 +70,10 @@ class Source:
         return self.load(self.device)
 
     def load(self, device: Device) -> Tokenizer:
+        """From the file that the peers read. The settings beside it would have Llama 2's pipeline rebuilt."""
         if self.encoding is not None and self.library == style.TIKTOKEN:
             return Tokenizer.from_tiktoken(self.encoding, device)
-        return Tokenizer.from_pretrained(self.pretrained or self.file, device)
+        return Tokenizer.from_pretrained(self.file, device)
 
     def ids(self, texts: Sequence[str]) -> list[list[int]]:
         """From its own library, with special tokens read as ordinary text."""
