@@ -3,6 +3,7 @@
 import hashlib
 import json
 import threading
+from base64 import b64encode
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import huggingface_hub
@@ -155,6 +156,31 @@ def test_a_complete_cache_needs_no_hub(hub, monkeypatch):
     assert load(local_files_only=True) == (8, "<a>")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert load() == (8, "<a>")
+
+
+def test_a_model_with_only_tekkens_file(hub):
+    vocab = [{"rank": byte, "token_bytes": b64encode(bytes([byte])).decode()} for byte in range(256)]
+    config = {"pattern": "gpt2", "default_vocab_size": 276, "default_num_special_tokens": 20}
+    hub.files = {"tekken.json": {"config": config, "vocab": vocab}}
+    hub.faults = {"tokenizer.json": 503}
+    with pytest.raises(ValueError, match=r"gave no tokenizer\.json"):
+        load()
+    hub.faults = {}
+    assert load()[1] == load(local_files_only=True)[1] == "</s>"
+    hub.shutdown()
+    hub.server_close()
+    assert load()[1] == "</s>"
+
+
+def test_a_file_that_the_cache_lacks_is_not_passed_over(hub):
+    hub.files |= {"tekken.json": {}, "config.json": {"model_type": "gpt2"}}
+    huggingface_hub.hf_hub_download(NAME, "tekken.json")
+    with pytest.raises(ValueError, match=r"gave no tokenizer\.json"):
+        load(local_files_only=True)
+    load()
+    with pytest.raises(ValueError, match=r"it has no config\.json"):
+        load(local_files_only=True, add_prefix_space=True)
+    assert Tokenizer.from_pretrained(NAME, "cpu", add_prefix_space=True).encode("a") == [32, 97]
 
 
 def test_a_cache_that_hf_download_filled(hub):

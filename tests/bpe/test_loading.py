@@ -13,11 +13,10 @@ from kernelproof.bpe.pretokenize import patterns
 from kernelproof.bpe.pretokenize.unicode import Kind, kinds
 from kernelproof.bpe.vocab import loading
 from kernelproof.bpe.vocab.merge_schedule import schedule_levels
-from kernelproof.bpe.vocab.merges import Merge
+from kernelproof.bpe.vocab.merges import Merge, derive
 from kernelproof.bpe.vocabulary import Vocabulary
 
 BYTES = {bytes([byte]): byte for byte in range(256)}
-POSSESSIVE = {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": patterns.known()["cl100k"].regex}}
 DIGITS = {"type": "Digits", "individual_digits": True}
 
 
@@ -63,7 +62,7 @@ def test_folders_and_files_as_editors_save_them(tmp_path, description, encoding)
         (lambda d: d.update(post_processor={"type": "Other"}), "post-processor Other"),
         (lambda d: d.update(post_processor={"type": "RobertaProcessing", "cls": ["", 9**9], "sep": ["", 0]}), "id 387"),
         (lambda d: d.update(post_processor={"type": "TemplateProcessing", "single": [], "pair": []}), "text once"),
-        (lambda d: d.update(pre_tokenizer=after(POSSESSIVE)), "use from_tiktoken"),
+        (lambda d: d.update(pre_tokenizer=after({"type": "UnicodeScripts"})), "pre-tokenizer UnicodeScripts"),
         (lambda d: d["model"]["merges"].append("q q"), "needs b'qq', which is not a token"),
         (lambda d: d["model"]["merges"].append("q"), "not two tokens"),
         (lambda d: d["model"]["vocab"].update({"!": 1}), "same id"),
@@ -172,9 +171,24 @@ def test_merges_in_any_order(make_tokenizer, tmp_path, description, seed, ignore
     assert make_tokenizer(loading.from_pretrained(file)).encode_batch(texts) == expected
 
 
-def test_another_pattern_is_refused():
-    with pytest.raises(ValueError, match="does not split as GPT-2"):
-        Tokenizer.from_tiktoken(tiktoken.Encoding("words", pat_str=r"\w+|\W", mergeable_ranks=BYTES, special_tokens={}))
+@pytest.mark.parametrize("seed", range(20))
+def test_long_and_short_tokens_have_the_merge_that_tiktoken_makes(seed):
+    rng, tokens = random.Random(seed), [b"a", b"b"]
+    while len(tokens) < 60:
+        token = b"".join(rng.choices(tokens[-rng.choice([3, 60]) :], k=2))
+        tokens += [token] * (token not in tokens and len(token) < 100)
+    ranks = {token: rank for rank, token in enumerate(rng.sample(tokens, 60) if seed % 2 else tokens)}
+    expected = []
+    for token, rank in ranks.items():
+        shorter = {other: id_ for other, id_ in ranks.items() if len(other) < max(len(token), 2)}
+        parts = tiktoken.Encoding("", pat_str=".+", mergeable_ranks=shorter, special_tokens={}).encode(token.decode())
+        expected += [[*parts, rank]] * (len(parts) == 2)
+    assert expected and derive(ranks, None).tolist() == expected
+
+
+def test_a_pattern_that_skips_text_is_refused():
+    with pytest.raises(ValueError, match=r"pattern .* is not supported: it can skip"):
+        Tokenizer.from_tiktoken(tiktoken.Encoding("words", pat_str=r"\w+", mergeable_ranks=BYTES, special_tokens={}))
 
 
 @pytest.mark.parametrize(

@@ -156,8 +156,8 @@ class Decoder:
         if not isinstance(text_or_bytes, str | bytes):
             raise TypeError(f"a token is a str or bytes, not {type(text_or_bytes).__name__}")
         spelling = utf8(text_or_bytes) if isinstance(text_or_bytes, str) else text_or_bytes
-        id_ = self.vocabulary.added_ids.get(spelling)
-        if id_ is None and (id_ := self.vocabulary.ranks.get(spelling)) is None:
+        id_ = self.vocabulary.added_ids.get(spelling)  # `ranks` is built only if it is needed
+        if id_ is None and (id_ := self.vocabulary.ranks.get(spelling, self._spare_ids.get(spelling))) is None:
             raise UnknownTokenError(f"{text_or_bytes!r} is not one token of this vocabulary")
         return id_
 
@@ -217,6 +217,10 @@ class Decoder:
     @cached_property
     def _special_ids(self) -> frozenset[int]:
         return frozenset(self.vocabulary.special_tokens.values())
+
+    @cached_property
+    def _spare_ids(self) -> dict[bytes, int]:
+        return {token: id_ for id_, token in self.vocabulary.spare.items()}
 
     @cached_property
     def _names(self) -> dict[int, str]:

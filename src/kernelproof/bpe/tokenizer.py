@@ -238,4 +238,4 @@ class Tokenizer(Encoding):
 
     def token_byte_values(self) -> list[bytes]:
         """The bytes of every token but the added ones, sorted."""
-        return sorted(self.vocabulary.ranks)
+        return sorted([*self.vocabulary.ranks, *self.vocabulary.spare.values()])

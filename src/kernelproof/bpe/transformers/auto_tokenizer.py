@@ -102,6 +102,7 @@ class Loaded:
         elif not has_code and kind != PLAIN and (prefixes or not byte_level or kind == "GPTNeoXTokenizer"):
             usual = CLASS_OF_MODEL.get((model := self._model_config()).get("model_type", ""))
             kind = PLAIN if usual == PLAIN else kind or _canonical(model.get("tokenizer_class")) or usual
+            kind = kind or (PLAIN if model and not byte_level else None)
         if byte_level:
             return PLAIN if kind in _SENTENCEPIECE_CLASSES else kind
         if kind not in (None, PLAIN, *_SENTENCEPIECE_CLASSES):
@@ -138,7 +139,7 @@ class Loaded:
         return not version or (int(version.partition(".")[0]) < 5 and model.get("model_type") in _MISTRAL_TYPES)
 
     def _added_tokens(self) -> list[Json]:
-        """A class lists them anew, and makes special those that have a role. Without one, the file's stay."""
+        """A class keeps only those that the settings list. A token with a role becomes special."""
         config = self._config
         of_file = {entry["content"]: entry for entry in self._outline.get("added_tokens") or []}
         if "added_tokens_decoder" in config:
@@ -151,7 +152,7 @@ class Loaded:
         entries |= {entry["content"]: entry for entry in sorted(listed, key=lambda entry: entry["id"])}
         for entry in self._named():
             known = entries.setdefault(content := entry["content"], entry)
-            if entry.get("has_role") and not (self._kind == PLAIN and _flags(known) == _flags(of_file.get(content))):
+            if entry.get("has_role"):
                 entries[content] = {**known, "special": True}
         return list(entries.values())
 
@@ -213,7 +214,10 @@ def with_changes(description: Json, changes: Json) -> Json:
     """transformers gives a new id to a special token that has none, for which the model has no row."""
     vocab, entries = description["model"]["vocab"], []
     for entry in changes["added_tokens"]:
-        if "id" in entry or entry["content"] in vocab:
+        is_new = entry["content"] not in vocab
+        if is_new and "symbols" in description and entry.get("id", len(vocab)) < len(vocab):
+            refuse_if(True, f"the added token {entry['content']!r} in the place of one of SentencePiece's")
+        if "id" in entry or not is_new:
             entries.append(entry)
         elif not entry.get("optional"):
             raise ValueError(
@@ -239,11 +243,6 @@ def _defaults(outline: Json) -> dict[str, Any]:
 def _entry(token: str | Json) -> Json:
     entry: Json = {"special": True, **(token if isinstance(token, Mapping) else {"content": token})}
     return {"normalized": not entry["special"], **entry}
-
-
-def _flags(entry: Json | None) -> list[bool] | None:
-    names = ("special", "normalized", "lstrip", "rstrip", "single_word")
-    return None if entry is None else [bool(entry.get(name)) for name in names]
 
 
 def _apply_post_processor(result: Conventions, step: Json) -> None:

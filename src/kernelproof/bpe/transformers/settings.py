@@ -24,7 +24,7 @@ class _Token(_Setting):
     def __set__(self, settings: "Settings", token: str | None) -> None:
         if checked(self.name, token) is not None:
             try:
-                settings.encode_single_token(str(token))  # refuses one that the model has no row for
+                settings._id_of_role(str(token))  # refuses one that the model has no row for
             except UnknownTokenError as error:
                 raise UnknownTokenError(f"{self.name} {error}") from None
         super().__set__(settings, token)
@@ -38,11 +38,11 @@ class _TokenId:
         if settings is None:
             return self
         token = getattr(settings, self.role)
-        return None if token is None else settings.encode_single_token(token)
+        return None if token is None else settings._id_of_role(token)
 
     def __set__(self, settings: "Settings", id_: int | None) -> None:
         try:
-            token = None if id_ is None else settings.decode_single_token_bytes(count(self.name, id_, 0)).decode()
+            token = None if id_ is None else settings._role_of_id(count(self.name, id_, 0))
         except UnicodeDecodeError:
             raise ValueError(f"{self.name} cannot be {id_}, which is only part of a character") from None
         except UnknownTokenError:
@@ -63,6 +63,13 @@ class Settings(Decoder):
     padding_side = _Setting()
     truncation_side = _Setting()
     split_special_tokens = _Setting()
+
+    def _id_of_role(self, token: str) -> Any:
+        """A role holds its token's text, or its name if the two differ by ▁ or byte fallback."""
+        return self.convert_tokens_to_ids(token) if self.vocabulary.metaspace else self.encode_single_token(token)
+
+    def _role_of_id(self, id_: int) -> Any:
+        return self.convert_ids_to_tokens(id_) if self.vocabulary.metaspace else self.decode_bytes([id_]).decode()
 
 
 NAMES = [name for name, value in vars(Settings).items() if isinstance(value, _Setting | _TokenId)]

@@ -121,15 +121,16 @@ def with_conventions(
     file = files.tokenizer
     if "tekken" in file.name:
         return _from_tekken(file, keywords, files.is_alone)
-    config, data = _config(files) | dict(keywords), file.read_bytes()
+    config, model_config, data = _config(files), cache(lambda: _read(files, "config.json")), file.read_bytes()
     parse: Callable[[bytes], Json] = _object
     if ".model" in file.suffixes and file.suffix != ".json":
-        parse = sentencepiece_model.as_sentencepiece if files.is_alone else sentencepiece_model.as_transformers
+        is_transformers = config or model_config()
+        parse = sentencepiece_model.as_transformers if is_transformers else sentencepiece_model.as_sentencepiece
     key, description = [parse.__name__.encode(), hashlib.sha256(data).digest()], cache(lambda: parse(data))
 
     with _errors_of(f"{file} with the settings beside it" if config else file):
         outline = json.loads(disk_cache.cached(key, lambda: _outline(description()))["json"].tobytes())
-        loaded = auto_tokenizer.Loaded(outline, config, cache(lambda: _read(files, "config.json")))
+        loaded = auto_tokenizer.Loaded(outline, {**config, **keywords}, model_config)
         changes = loaded.changes()
 
         def build() -> disk_cache.Arrays:
