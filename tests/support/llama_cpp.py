@@ -44,8 +44,8 @@ def vectors(name):
 def splits(kind):
     """The regular expressions that it applies in turn for `LLAMA_VOCAB_PRE_TYPE_{kind}`."""
     code = (_root() / "src" / "llama-vocab.cpp").read_text("utf-8")
-    listed = re.search(rf"case LLAMA_VOCAB_PRE_TYPE_{kind}:\s+regex_exprs = \{{(.*?),\s+\}};", code, re.DOTALL)
-    return json.loads(f"[{listed[1]}]")
+    listed = re.search(rf"case LLAMA_VOCAB_PRE_TYPE_{kind}:\s+regex_exprs = \{{(.*?)\n\s+\}};", code, re.DOTALL)
+    return list(map(json.loads, re.findall(r'(?m)^\s*("(?:[^"\\]|\\.)*"),', listed[1])))
 
 
 def kinds():

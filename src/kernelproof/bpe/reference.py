@@ -11,7 +11,7 @@ _LONGER_CHARACTER = re.compile(rb"[\xc0-\xff][\x80-\xbf]+")
 
 def split(text: str, pattern: str = patterns.GPT2) -> Iterator[str]:
     """The pieces: no token spans two of them. A part of a character, as Falcon can leave, is shown as escapes."""
-    return (piece.decode(errors="backslashreplace") for piece in pieces(text, pattern))
+    return (piece.decode("utf-8", "backslashreplace") for piece in pieces(text, pattern))
 
 
 def pieces(text: str, pattern: str) -> Iterator[bytes]:

@@ -4,8 +4,8 @@
 """
 
 import re
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, chain, pairwise
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import TypeVar
 
 import numpy as np
@@ -46,10 +46,12 @@ class Splitter:
 
 
 def _cut(data: Data, classes: str, stages: Sequence["_Stage"]) -> Iterator[Data]:
-    pieces = iter([classes] if classes else [])
-    for stage in stages:
+    pieces: Iterable[str] = stages[0].split(classes) if stages else filter(None, [classes])
+    for stage in stages[1:]:
         pieces = chain.from_iterable(map(stage.split, pieces))
-    return (data[start:end] for start, end in pairwise(accumulate(map(len, pieces), initial=0)))
+    start = 0
+    for piece in pieces:
+        yield data[start : (start := start + len(piece))]
 
 
 def _has_run(classes: str, stages: Sequence["_Stage"]) -> bool:

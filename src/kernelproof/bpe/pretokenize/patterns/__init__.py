@@ -6,6 +6,7 @@
 """
 
 import json
+import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -97,8 +98,8 @@ def of_steps(pre_tokenizers: Iterable[Mapping[str, Any]]) -> str:
         rows.pop()
     match rows:
         # The named ones match every character, and but for {m,n}+ both libraries read them alike.
-        case [["Regex", str(regex), "Isolated", _] | ["Regex", str(regex), "Removed", True]] if "}+" not in regex:
-            if (pattern := _spelt(regex)) and not regex.startswith(_STEPS):
+        case [["Regex", str(regex), "Isolated", _] | ["Regex", str(regex), "Removed", True]]:
+            if (pattern := _spelt(regex)) and not regex.startswith(_STEPS) and not re.search(r"\d}\+", regex):
                 return pattern.name
     return _spelling(rows) if rows else ""
 
