@@ -61,6 +61,8 @@ def _rewriting() -> list[NDArray[Any]]:
     properties[list(map(ord, rules.combining))] |= np.array(list(rules.combining.values()), np.uint32)
     properties[list(map(ord, rules.joining))] |= 1 << 8
     properties[list(map(ord, rules.unstable))] |= 1 << 9
+    properties[[ord(pair[1]) for pair in rules.composed]] |= 1 << 11
+    properties[[ord(char) for char in rules.joining if char not in rules.combining]] |= 1 << 11
     parts: list[int] = []
     for char, decomposed in rules.decomposed.items():
         properties[ord(char)] |= len(decomposed) << 12 | len(parts) << 16

@@ -8,10 +8,14 @@
 #include "special.cuh"
 #include "utf8.cuh"
 
+// Those of one word of the marks.
+__device__ inline u32 bits_between(i64 word, i64 begin, i64 end) {
+  return ~low_bits(int(max(begin - 32 * word, i64(0)))) & low_bits(int(min(end - 32 * word, i64(32))));
+}
+
 __device__ inline void mark_taken(Marks* marks, Pass pass, i64 begin, i64 end) {
-  for (i64 word = begin / 32; 32 * word < end; ++word)
-    atomicOr(&marks[word].taken[pass],
-             ~low_bits(int(max(begin - 32 * word, i64(0)))) & low_bits(int(min(end - 32 * word, i64(32)))));
+  for (i64 word = begin >> 5; 32 * word < end; ++word)
+    atomicOr(&marks[word].taken[pass], bits_between(word, begin, end));
 }
 
 // One text of a batch, in global memory.
@@ -49,8 +53,8 @@ struct Finder : OwnText {
   // The second pass sees only the stretches that the first has left.
   __device__ bool is_free(i64 first, i64 last) const {
     if (first < begin || last > end) return false;
-    for (i64 at = first; pass == AS_NORMALIZED && at < last; ++at)
-      if (marks[at / 32].taken[AS_GIVEN] >> at % 32 & 1) return false;
+    for (i64 word = first >> 5; pass == AS_NORMALIZED && 32 * word < last; ++word)
+      if (marks[word].taken[AS_GIVEN] & bits_between(word, first, last)) return false;
     return true;
   }
 
@@ -93,12 +97,12 @@ struct Finder : OwnText {
     if (rule & RSTRIP) atomicOr(&marks[last / 32].strips[1], 1u << last % 32);
   }
 
-  __device__ void follow_chain(i64 at, Slot* slots) const {
-    do {
-      const Match found = match(at);
+  __device__ void follow_chain(i64 at, Match found, Slot* slots) const {
+    for (;; found = match(at)) {
       if (found.size) take(at, found, slots);
       at += max(found.size, 1);
-    } while (is_crossed(at));
+      if (!is_crossed(at)) return;
+    }
   }
 };
 
@@ -118,8 +122,10 @@ extern "C" __global__ void __launch_bounds__(TILE_THREADS)
 #pragma unroll
   for (int i = 0; i < SPAN; ++i) candidates |= u32(added.child(pass, byte_of(span, i)) != 0) << i;
 
+  i64 crossed_until = 0;  // by this thread's last match
   for (candidates &= low_bits(size); candidates; candidates &= candidates - 1) {
     const i64 at = first + lowest_bit(candidates);
+    if (at < crossed_until && pass == AS_NORMALIZED) continue;
     bool occurs = false;  // most do not, and need no search of the batch
     added.walk(pass, text + at, min(length - at, i64(MAX_ADDED_BYTES)), [&](int, int) { return !(occurs = true); });
     if (!occurs) continue;
@@ -130,7 +136,10 @@ extern "C" __global__ void __launch_bounds__(TILE_THREADS)
         return true;
       });
     }
-    if (finder.match(at, 1).size && !finder.is_crossed(at)) finder.follow_chain(at, slots);
+    if (at < crossed_until) continue;
+    const Finder::Match found = finder.match(at);
+    crossed_until = at + found.size;
+    if (found.size && !finder.is_crossed(at)) finder.follow_chain(at, found, slots);
   }
 }
 

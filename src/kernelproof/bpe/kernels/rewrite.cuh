@@ -16,12 +16,18 @@ constexpr bool REWRITES = APPLIES_NFC || BY_CHARACTERS || ADDS_PREFIX;
 struct CountingSink {
   u32 size = 0;
   bool changed = false;
+  i64 plain_start = -1;  // of the share in the old text, if NFC has looked at it; see is_plain
+  bool has_edges = false;
 
-  __device__ void start_text(i64) {}
+  __device__ void start_text(i64) { has_edges = true; }
+  __device__ void start_character(i64 offset) { plain_start = size ? plain_start : offset; }
   __device__ void copy_span(i64, uint4) { size += SPAN; }
-  __device__ void copy(i64, int bytes) { size += bytes; }
-  __device__ void copy_taken(i64) { ++size; }
+  __device__ void copy(i64, i64 bytes) { size += bytes; }
+  __device__ void copy_taken(i64) { ++size, has_edges = true; }
   __device__ void put(u32 code_point, i64) { size += utf8_size(code_point); }
+
+  // Whether the share can be copied without being normalized again.
+  __device__ bool is_plain() const { return APPLIES_NFC && plain_start >= 0 && !changed && !has_edges; }
 };
 
 // Writes it, and for each byte, if asked, where in the old text its character came from.
@@ -43,6 +49,8 @@ struct WritingSink {
       starts[index] = size;
   }
 
+  __device__ void start_character(i64) {}
+
   // In words where the new text is aligned, since each store of a warp touches 16 sectors.
   __device__ void copy_span(i64 offset, uint4 span) {
     if (origins) return copy(offset, SPAN);
@@ -58,8 +66,8 @@ struct WritingSink {
     size += SPAN;
   }
 
-  __device__ void copy(i64 offset, int bytes) {
-    for (int i = 0; i < bytes; ++i, ++size) {
+  __device__ void copy(i64 offset, i64 bytes) {
+    for (i64 i = 0; i < bytes; ++i, ++size) {
       text[size] = old_text[offset + i];
       if (origins) origins[size] = offset + i;
     }
@@ -85,10 +93,15 @@ struct WritingSink {
 template <class Sink>
 __device__ inline void normalize_run(const TextTables& tables, Cursor rest, AddedTokens added, Sink& sink) {
   Cursor cluster = rest;
-  rest.next();
-  while (tables.properties(rest.peek().code_point).joining() && !(added.are_marked() && added.takes(rest.at)))
-    rest.next();
+  bool may_change = false;  // Unicode's quick check
+  for (Properties last = tables.properties(rest.next()), next;; last = next, rest.next()) {
+    may_change |= last.unstable();
+    next = tables.properties(rest.peek().code_point);
+    if (!next.joining() || (added.are_marked() && added.takes(rest.at))) break;
+    may_change |= next.composes() || next.combining_class() < last.combining_class();
+  }
   cluster.end = rest.at;
+  if (!may_change) return sink.copy(cluster.at, cluster.end - cluster.at);
 
   Cursor compared = cluster, traced = cluster;
   i64 last_traced = cluster.at;
@@ -160,6 +173,7 @@ struct Rewriter {
       }
       const Properties properties = tables.text.properties(character.code_point);
       if (properties.joining() && !(edges >> i & 1)) continue;
+      sink.start_character(bounds.origin + at);
       const bool before_edge = edges >> (i + character.size) & 1;
       if (properties.unstable() ||
           (!before_edge && tables.text.properties(character_at(at + character.size).code_point).joining()))
@@ -232,5 +246,6 @@ write_rewrite(const Tables* __restrict__ tables, const u8* text, i64 length, con
   const i64 size = i64(offsets[blockIdx.x]) + block_sums<TILE_THREADS>(counter.size).before;
   WritingSink writer{text,       rewriter.batch, rewriter.added, slots,   new_text,
                      new_starts, new_marks,      new_slots,      origins, size};
-  rewriter.rewrite_span(writer);
+  if (counter.is_plain() && !origins) writer.copy(counter.plain_start, counter.size);
+  else rewriter.rewrite_span(writer);
 }

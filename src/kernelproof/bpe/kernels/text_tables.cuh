@@ -30,6 +30,7 @@ struct Properties {
   __device__ bool joining() const { return bits >> 8 & 1; }
   __device__ bool unstable() const { return bits >> 9 & 1; }
   __device__ bool space() const { return bits >> 10 & 1; }
+  __device__ bool composes() const { return bits >> 11 & 1; }  // with some character before it
   __device__ int parts() const { return bits >> 12 & 15; }  // 0 if it does not decompose
   __device__ u32 first_part() const { return bits >> 16; }
 };
