@@ -20,8 +20,8 @@ BYTES = {bytes([byte]): byte for byte in range(256)}
 DIGITS = {"type": "Digits", "individual_digits": True}
 
 
-def after(step, add_prefix_space=False):
-    return {"type": "Sequence", "pretokenizers": [step, {"type": "ByteLevel", "add_prefix_space": add_prefix_space}]}
+def after(step, **settings):
+    return {"type": "Sequence", "pretokenizers": [step, {"type": "ByteLevel", **settings}]}
 
 
 @pytest.fixture
@@ -184,6 +184,14 @@ def test_long_and_short_tokens_have_the_merge_that_tiktoken_makes(seed):
         parts = tiktoken.Encoding("", pat_str=".+", mergeable_ranks=shorter, special_tokens={}).encode(token.decode())
         expected += [[*parts, rank]] * (len(parts) == 2)
     assert expected and derive(ranks, None).tolist() == expected
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen", "o200k"])
+def test_a_files_pattern_keeps_its_name(description, name):
+    """The name is part of the digest, with which an unfinished corpus is resumed."""
+    split = {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": patterns.known()[name].regex}}
+    description["pre_tokenizer"] = after(split, use_regex=False)
+    assert loading.from_backend(json.dumps(description)).pattern == name
 
 
 def test_a_pattern_that_skips_text_is_refused():

@@ -115,7 +115,8 @@ class CpuEncoder:
 
     @cached_property
     def _priorities(self) -> dict[bytes, int]:
-        return {self._vocabulary.bytes_of[merge.merged]: place for place, merge in enumerate(self._vocabulary.merges)}
+        bytes_of, merged = self._vocabulary.bytes_of, self._vocabulary.arrays["merges"][:, 2].tolist()
+        return {bytes_of[id_]: place for place, id_ in enumerate(merged)}
 
 
 def _tensor(values: list[int], dtype: torch.dtype = torch.int64) -> torch.Tensor:
