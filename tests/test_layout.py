@@ -92,8 +92,10 @@ def test_the_libraries_import_only_what_the_base_package_installs():
 
     def is_wrong(_, found):
         package = found.target.partition(".")[0]
-        # CuPy and cuda.bindings are needed only with a GPU.
-        return package not in installed and (found.on_load or package not in ("cupy", "cuda"))
+        # CuPy and cuda.bindings are needed only with a GPU, and the other two only for a tokenizer.model.
+        return package not in installed and (
+            found.on_load or package not in ("cupy", "cuda", "google", "sentencepiece")
+        )
 
     # These modules load only when `accelerate` is called, and its argument comes from transformers.
     allowed = r".*accelerated/(?!__init__)\w+\.py:\d+ imports (transformers|tokenizers|packaging)\b"
