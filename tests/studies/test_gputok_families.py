@@ -13,7 +13,7 @@ from samples import GPT2, MANUAL
 
 from kernelproof.lab import Run, Suite, style
 from kernelproof.studies.gputok import vocabularies
-from kernelproof.studies.gputok.experiments import acceleration, cold_start, first_input, parity
+from kernelproof.studies.gputok.experiments import acceleration, cold_start, first_input, latency, parity
 from kernelproof.studies.gputok.providers import Accelerated, Ours, Tokenizers, Tokenizers1InProcess, Wrapped
 from kernelproof.studies.gputok.workloads import LISTS, TENSORS, Call, Conversation, Prompt, Texts, find_ids
 
@@ -70,6 +70,8 @@ def test_ids_that_are_found_ahead_belong_to_their_workloads(oracle):
 
 def test_a_peer_that_cannot_load_a_vocabulary_is_left_out_once_with_its_reason(run):
     class Picky(Tokenizers):
+        loads_without_gil = True
+
         @staticmethod
         def make(source):
             if source.name == GPT2:
@@ -77,7 +79,10 @@ def test_a_peer_that_cannot_load_a_vocabulary_is_left_out_once_with_its_reason(r
             return Tokenizers.make(source)
 
     suite = Suite(run, [Ours(), Tokenizers(style.HUGGING_FACE), Picky("picky")])
-    able = parity.providers_of(suite, [vocabularies.find(vocabularies.R50K), vocabularies.find(GPT2)])
+    sources = [vocabularies.find(vocabularies.R50K), vocabularies.find(GPT2)]
+    latency.load_ahead(suite, sources)
+    assert [Picky.make in source._loaded for source in sources] == [True, False]
+    able = parity.providers_of(suite, sources)
     assert list(able.values()) == [{style.OURS, "picky"}, {style.OURS, style.HUGGING_FACE}]
     assert suite.left_out == {("picky", f"vocabulary={GPT2}"): "failed with ValueError (no such step)"}
 

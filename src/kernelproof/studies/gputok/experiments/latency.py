@@ -1,24 +1,38 @@
 """How long one call takes, from a Python string. The other experiments build on `Encode`."""
 
 import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
+from itertools import product
 from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 import torch
 
-from kernelproof.lab import Benchmark, Clock, Contender, Entries, Mismatch, Row, style
+from kernelproof.lab import Benchmark, Clock, Contender, Entries, Mismatch, Row, Suite, style
+from kernelproof.lab.bench.host import usable_cores
 from kernelproof.lab.bench.timing import FEW_SAMPLES, MIN_SAMPLES
 from kernelproof.studies.gputok import stress
 from kernelproof.studies.gputok.providers import TokenizerProvider
 from kernelproof.studies.gputok.reference import require
+from kernelproof.studies.gputok.vocabularies import Source
 from kernelproof.studies.gputok.workloads import PAPER_TOKENS, Prompt, Text
 
 UNSEEN, PAUSED = "unseen text", "after a pause"
 PAUSE_SECONDS = 0.05
 
 T = TypeVar("T", bound=Text)
+
+
+def load_ahead(suite: Suite, sources: Sequence[Source]) -> None:
+    """Side by side, since a peer can take seconds for each. A failure is met again, and reported, by the check."""
+    peers = [provider for provider in suite.providers.values() if provider.loads_without_gil]
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        for source, peer in product(sources, peers):
+            _ = source.plain_file  # here, or two threads would convert it
+            pool.submit(source.loaded, peer.make)
 
 
 class Encode(Benchmark[T]):

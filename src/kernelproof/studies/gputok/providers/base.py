@@ -28,6 +28,7 @@ class TokenizerProvider(Provider):
 
     clock: Clock = "host"
     exact = True  # or else its ids need only decode to the text
+    loads_without_gil = False  # so several vocabularies can load at once
     longest_prompt = math.inf  # in tokens, for a library that would take seconds per call
     bulk_bytes = math.inf  # the same in bulk, which still leaves a document or more for each core
 

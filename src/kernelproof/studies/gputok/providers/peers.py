@@ -120,7 +120,7 @@ class Tokenizers1(Tokenizers):
 class Tokenizers1InProcess(Tokenizers1):
     """Imported under another name, for many vocabularies: another process would load one again for each workload."""
 
-    module = "tokenizers1"
+    module, loads_without_gil = "tokenizers1", True
 
     def __init__(self, authors_code: str | None = None) -> None:
         super().__init__(authors_code)
@@ -223,6 +223,7 @@ class GigatokenPadded(Gigatoken):
 
 class Fastokens(TokenizerProvider):
     name, requires, bulk_bytes = style.FASTOKENS, ("fastokens",), 64e6
+    loads_without_gil = True
 
     @staticmethod
     def make(source: Source) -> Any:
