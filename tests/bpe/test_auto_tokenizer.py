@@ -54,7 +54,7 @@ def bytes_():
     model = description["model"]
     names = [*list(model["vocab"])[:456], END, "<|padding|>", "<s>", "</s>", "<pad>", "<unk>", "<mask>"]
     model.update(type="BPE", merges=model["merges"][:200], vocab={name: id_ for id_, name in enumerate(names)})
-    more = [added(name, len(names) + place) for place, name in enumerate(["naïve", "中文", "Ġx y"])]
+    more = [added(name, len(names) + place) for place, name in enumerate(["naïve€", "中文", "Ġx y"])]
     return description | {"added_tokens": [added(END, 456, special=True), *more]}
 
 
@@ -84,6 +84,16 @@ def assert_same(folder, kind=AutoTokenizer, **keywords):
     names = expected.convert_ids_to_tokens(ids)
     assert (tok.convert_ids_to_tokens(ids), tok.convert_tokens_to_ids(names)) == (names, ids)
     return tok
+
+
+def test_an_added_token_decodes_to_its_own_text(tmp_path):
+    """Hugging Face reads it in the byte-level alphabet if it can, which loses the ï."""
+    theirs = AutoTokenizer.from_pretrained(GPT2)
+    theirs.add_tokens(["naïve", "aspirin", "nitrate"])
+    theirs.save_pretrained(tmp_path)
+    tok, text = Tokenizer.from_pretrained(tmp_path, "cpu"), "a naïve aspirinitrate nitrate"
+    assert tok.encode(text) == theirs.encode(text)
+    assert tok.decode(tok.encode(text)) == text
 
 
 def metaspace(**settings):

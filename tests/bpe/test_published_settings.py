@@ -43,9 +43,13 @@ def test_texts_and_pairs(make_tokenizer, source):
 
 
 def test_decoding_and_names(source):
+    """Hugging Face names a normalized token as it looks for it, such as "▁<s>", and then fails to skip it."""
     tok, theirs = both(source)
+    added = theirs.added_tokens_decoder
     for row in rows_to_decode(tok, source):
-        assert tok.convert_ids_to_tokens(row) == theirs.convert_ids_to_tokens(row)
-        for skip in (False, True):
-            assert tok.decode(row, skip_special_tokens=skip) == theirs.decode(row, skip_special_tokens=skip), row
+        names = [added[id_].content if id_ in added else theirs.convert_ids_to_tokens(id_) for id_ in row]
+        assert tok.convert_ids_to_tokens(row) == names
+        assert tok.decode(row) == theirs.decode(row), row
+        kept = [id_ for id_ in row if not (id_ in added and added[id_].special)]
+        assert tok.decode(row, skip_special_tokens=True) == theirs.decode(kept), row
     assert len(tok) == len(theirs)

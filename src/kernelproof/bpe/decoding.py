@@ -137,8 +137,7 @@ class Decoder:
             kept = [id_ for id_ in kept if id_ in known or id_ < 0]
         if self.vocabulary.decoder != decoders.BYTE_LEVEL:
             return decoders.decode(self.vocabulary.decoder, _looked_up(self._decoded_names, kept), errors)
-        spellings = self._decoded_bytes if self.conventions.library == "transformers" else known
-        return b"".join(_looked_up(spellings, kept)).decode("utf-8", errors)
+        return self.decode_bytes(kept).decode("utf-8", errors)
 
     def decode_with_offsets(self, tokens: Ids) -> tuple[str, list[int]]:
         """The text, and the index of the character in which each token starts. The bytes must be UTF-8.
@@ -235,13 +234,6 @@ class Decoder:
         """An added token decodes as it is looked for, which can be with a space in front."""
         spelling = self.vocabulary.preparation.spelling
         return self._names | {token.id: spelling(token) for token in self.vocabulary.added}
-
-    @cached_property
-    def _decoded_bytes(self) -> dict[int, bytes]:
-        """Hugging Face reads an added token in the byte-level alphabet too, if it can be."""
-        added = [token for token in self.vocabulary.added if not token.content.isascii()]
-        read = {t.id: decoders.spelling_of(t.content) for t in added if decoders.BYTE_OF.keys() >= set(t.content)}
-        return self.vocabulary.bytes_of | read if read else self.vocabulary.bytes_of
 
 
 def _looked_up(table: Mapping[int, AnyStr], ids: list[int]) -> list[AnyStr]:
