@@ -18,7 +18,7 @@ from kernelproof.lab.runner import notebooks, plan
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MANUALS = ["tokenizer", "corpus", "kmeans", "kmeans-at-scale", "embeddings", "linear-compression"]
+MANUALS = ["tokenizer", "accelerate", "corpus", "kmeans", "kmeans-at-scale", "embeddings", "linear-compression"]
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 
 

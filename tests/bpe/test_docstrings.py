@@ -7,12 +7,12 @@ from huggingface_hub import constants
 from samples import GPT2
 
 from kernelproof import Tokenizer
-from kernelproof.bpe import decoding, encoding, tokenizer
+from kernelproof.bpe import accelerated, decoding, encoding, tokenizer
 from kernelproof.bpe.corpus import Shards, job, shards
 
 EXAMPLES = {
     test.name: test
-    for module in (tokenizer, encoding, decoding, job, shards)
+    for module in (tokenizer, accelerated, encoding, decoding, job, shards)
     for test in doctest.DocTestFinder().find(module, globs={"Tokenizer": Tokenizer})
     if test.examples
 }

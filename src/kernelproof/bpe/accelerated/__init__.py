@@ -27,6 +27,7 @@ def accelerate(tokenizer: AnyTokenizer, device: Device = None) -> AnyTokenizer:
 
     Examples
     --------
+    >>> from kernelproof import accelerate
     >>> from transformers import AutoTokenizer
     >>> tok = accelerate(AutoTokenizer.from_pretrained("openai-community/gpt2"))
     >>> tok("Hello world").input_ids
