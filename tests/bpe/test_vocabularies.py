@@ -114,12 +114,13 @@ def test_added_tokens(each, source):
 
 
 def test_decoding(source):
-    tok = source.ours
+    tok, special = source.ours, set(source.ours.vocabulary.special_tokens.values())
     assert tok.decode(tok.encode_ordinary(MANUAL[:2000])) == MANUAL[:2000]
     for row in rows_to_decode(tok, source):
         if source.library == "tiktoken":
             assert tok.decode_bytes(row) == source.encoding.decode_bytes(row), row
             continue
-        for skip in (False, True):
-            expected = source.loaded(vocabularies.Source.load_backend).decode(row, skip_special_tokens=skip)
-            assert tok.decode(row, skip_special_tokens=skip) == expected, row
+        # Its own skipping misses a special token that the normalizer changes, as Llama 2's does.
+        backend = source.loaded(vocabularies.Source.load_backend)
+        assert tok.decode(row) == backend.decode(row, skip_special_tokens=False), row
+        assert tok.decode(row, skip_special_tokens=True) == backend.decode([i for i in row if i not in special]), row
