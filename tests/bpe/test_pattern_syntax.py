@@ -1,6 +1,8 @@
 """Random patterns and every Unicode class, against tiktoken and tokenizers."""
 
 import random
+import string
+from contextlib import suppress
 from itertools import product
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from random_patterns import byte_level, sizes_by_tiktoken, sizes_by_tokenizers, 
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
 from kernelproof.bpe.pretokenize import patterns, syntax, unicode
+from kernelproof.bpe.pretokenize.charset import CharSet
 from kernelproof.bpe.pretokenize.syntax import Dialect
 from kernelproof.bpe.vocab import disk_cache
 
@@ -111,6 +114,17 @@ def test_classes(dialect, everything):
         text = EVERY_CHARACTER if everything and chars not in tried else text
         assert members(chars, text) == ENGINES[dialect](regex, text), regex
         tried.add(chars)
+
+
+@pytest.mark.parametrize("dialect", Dialect)
+def test_every_ascii_character_bare_and_escaped(dialect):
+    text, compared = EVERY_CHARACTER[:0x100], 0
+    for char, form in product(string.printable, ["{}", r"\{}", "[{}a]", "[a{}]", r"[a\{}]", "[^{}a]", "[!{}z]"]):
+        with suppress(syntax.UnsupportedError):
+            if isinstance(chars := syntax.parse(regex := form.format(char), dialect), CharSet):
+                assert members(chars, text) == ENGINES[dialect](regex, text), regex
+                compared += 1
+    assert compared > 550
 
 
 @pytest.mark.parametrize("step", [29, thorough(1)])

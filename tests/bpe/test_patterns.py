@@ -66,21 +66,40 @@ def pieces_by_tokenizers(pre_tokenizers, texts):
     ]
 
 
-@functools.cache
-def case(name):
-    """Texts, a vocabulary that merges any two of their neighbouring bytes, and the ids of the library's pieces."""
-    texts = [*stress.random_strings(0, 400), *stress.long_runs(0, 9000), MANUAL[:9000], "a²é乲" * 1500]
+def revealing(pre_tokenizers, texts):
+    """A vocabulary that merges any two neighbouring bytes of the texts, and the ids of the library's pieces."""
     pairs = sorted({bytes(pair) for text in texts for pair in pairwise(text.encode())})
     random.Random(0).shuffle(pairs)
     ranks = BYTES | {pair: rank for rank, pair in enumerate(pairs, 256)}
     merge = tiktoken.Encoding("pairs", pat_str=".", mergeable_ranks=ranks, special_tokens={})._encode_single_piece
-    ids = [[id_ for piece in row for id_ in merge(piece)] for row in pieces_by_tokenizers(FAMILIES[name], texts)]
-    return texts, Vocabulary(ranks, {}, pattern=patterns.of_steps(FAMILIES[name])), ids
+    ids = [[id_ for piece in row for id_ in merge(piece)] for row in pieces_by_tokenizers(pre_tokenizers, texts)]
+    return Vocabulary(ranks, {}, pattern=patterns.of_steps(pre_tokenizers)), ids
+
+
+@functools.cache
+def case(name):
+    texts = [*stress.random_strings(0, 400), *stress.long_runs(0, 9000), MANUAL[:9000], "a²é乲" * 1500]
+    return texts, *revealing(FAMILIES[name], texts)
 
 
 @pytest.mark.parametrize("name", EACH_FAMILY)
 def test_a_family_splits_as_its_library(make_tokenizer, name):
     texts, vocabulary, ids = case(name)
+    assert make_tokenizer(vocabulary).encode_batch(texts) == ids
+
+
+@pytest.mark.parametrize(
+    "pre_tokenizers",
+    [
+        pytest.param([byte_level(), split("...")], id="bytes in threes from the start"),
+        thorough(splits(r"(?=(?:...)*$)", r"^\w|(?<=é)\b\s")),
+        thorough([split(r"[^\n]*[^a]\n", "MergedWithNext"), byte_level(), split("Ã", "MergedWithPrevious", True)]),
+        thorough([split("", kind="String"), byte_level()]),
+    ],
+)
+def test_states_that_a_tile_cannot_know(make_tokenizer, pre_tokenizers):
+    texts = ["".join(random.Random(size).choices("abé水🙂 ", k=size)) + end for size in (1, 9000) for end in ("", "\n")]
+    vocabulary, ids = revealing(pre_tokenizers, texts)
     assert make_tokenizer(vocabulary).encode_batch(texts) == ids
 
 
@@ -203,6 +222,7 @@ def test_a_second_load_neither_parses_nor_compiles(monkeypatch):
         ("(a", "( that is not closed"),
         ("a)", ") that closes nothing"),
         ("[a", "[ that is not closed"),
+        (r"\b{start}a", "starts no repeat"),
         ("*a", "nothing to repeat"),
         (r"\x{d800}", "no character"),
         ("(" * 500, "levels of nesting"),

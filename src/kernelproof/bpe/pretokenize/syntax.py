@@ -222,6 +222,8 @@ class _Parser:
             return self._group(flags, self._deeper(depth))
         if found := self._take(rf"[?*+]|{_COUNTS}"):
             self._refuse(f"{found[0]} where there is nothing to repeat")
+        if self._peek(r"\{[0-9,]" if self._onig else r"\{"):
+            self._refuse("a { that is not escaped and starts no repeat")
         other: Expression | None
         if found := self._take(r"[$^]|\\[AbBzZ]"):
             other = self._anchor(found[0], flags)
@@ -326,7 +328,7 @@ class _Parser:
     def _operand(self, flags: _Flags, depth: int, first: bool) -> CharSet:
         items: list[CharSet] = []
         while not self._peek("&&" if first and not items else r"&&|\]"):
-            if found := self._peek(r"\[:\^?\w+:\]|--" + ("" if self._onig else "|~~")):
+            if found := self._peek(r"\[:(?:\^?\w+:\])?|--" + ("" if self._onig else "|~~")):
                 self._refuse(f"{found[0]} in a class")
             chars = self._brackets(flags, depth, False) if self._take(r"\[") else self._class_escape(flags, True)
             if chars is None:
