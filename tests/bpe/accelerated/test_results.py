@@ -181,4 +181,5 @@ def test_chat_templates(both, options):
     for given in (chat, [chat, chat * 2]):
         call = methodcaller("apply_chat_template", given, padding=True, **options)
         assert described(call(ours)) == described(call(theirs))
-    assert ours.acceleration.gpu_calls == 2
+    assert ours(TEXT) == theirs(TEXT)
+    assert ours.acceleration.gpu_calls == (1 if "return_assistant_tokens_mask" in options else 3)

@@ -97,8 +97,8 @@ class Version:
         with _probing:
             if _CALLS not in vars(backend):
                 setattr(backend, _CALLS, _Calls(backend))
-            self._calls = calls = getattr(backend, _CALLS)
-            self._adding, self._training = calls.adding, calls.training
+            self._calls: _Calls = getattr(backend, _CALLS)
+            self._adding, self._training = self._calls.adding, self._calls.training
             self._model, self._settings = backend.model, _settings_of(backend)
             self._added_tokens = backend.get_added_tokens_decoder()
 

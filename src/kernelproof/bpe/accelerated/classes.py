@@ -1,8 +1,9 @@
-"""The subclass that `accelerate` makes of a tokenizer's class, and the two methods that it replaces."""
+"""The subclass that `accelerate` makes of a tokenizer's class, and the methods that it replaces."""
 
 import copy
 import inspect
-from functools import cache, partial
+from contextvars import ContextVar
+from functools import cache, partial, wraps
 from typing import Any, Self
 
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
@@ -14,6 +15,7 @@ from kernelproof.bpe.accelerated.accelerator import Acceleration, Accelerator
 from kernelproof.gpu.device import resolve_device
 
 _encode_on_cpu = TokenizersBackend._encode_plus
+_needs_encodings = ContextVar("needs_encodings", default=False)  # which only the CPU makes, so the GPU would only add
 
 
 class Accelerated:
@@ -102,7 +104,7 @@ class GpuEncoding(TokenizersBackend):
             return _encode_on_cpu(*arguments, **kwargs)
         on_cpu = partial(_encode_on_cpu, *arguments, **kwargs)
         call = calls.Call(*arguments[3:])
-        if not calls.is_supported(call) or (rows := calls.long_rows(text, text_pair)) is None:
+        if _needs_encodings.get() or not calls.is_supported(call) or (rows := calls.long_rows(text, text_pair)) is None:
             return on_cpu()
         return self._accelerator.run(self._tokenizer, partial(calls.encode, self, call, rows), on_cpu)
 
@@ -114,6 +116,16 @@ class GpuEncoding(TokenizersBackend):
             on_cpu = partial(_tokenize_on_cpu, self, text)
             return self._accelerator.run(self._tokenizer, partial(calls.tokenize, self, rows), on_cpu)
         return _encode_on_cpu(self, text, pair, add_special_tokens, **kwargs).tokens()
+
+    @wraps(TokenizersBackend.apply_chat_template)
+    def apply_chat_template(self, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("return_assistant_tokens_mask"):
+            return super().apply_chat_template(*args, **kwargs)
+        before = _needs_encodings.set(True)
+        try:
+            return super().apply_chat_template(*args, **kwargs)
+        finally:
+            _needs_encodings.reset(before)
 
 
 def _tokenize_on_cpu(tokenizer: GpuEncoding, text: str) -> list[str]:
