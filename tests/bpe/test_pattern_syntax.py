@@ -134,7 +134,9 @@ def test_case_folding(step):
         if dialect is Dialect.TIKTOKEN or char not in unicode.long_folds():
             regex = rf"(?i:\x{{{ord(char):X}}})"
             assert members(syntax.parse(regex, dialect), cased) == ENGINES[dialect](regex, cased), regex
-    assert set(unicode.long_folds()) == {char for char in EVERY_CHARACTER[:0x20000] if len(char.casefold()) > 1}
+    for char in cased[::step] + "ßﬆ":
+        matches_several = sizes_by_tokenizers([split(f"(?i:{char})")], [char.casefold() * 2])[0][0] > 1
+        assert matches_several == (char in unicode.long_folds()), ascii(char)
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,7 @@ def in_any_case(chars: CharSet) -> CharSet:
 
 @cache
 def long_folds() -> dict[str, str]:
-    """The characters that fold to several, as ß does to ss. Unicode has added none since Python's version of it."""
+    """The characters that fold to several, as ß does to ss. Unicode 16.0 has the same ones as Python 3.11."""
     return {char: folded for char in map(chr, range(0xFB18)) if len(folded := char.casefold()) > 1}
 
 
