@@ -14,8 +14,9 @@ from samples import GPT2, MANUAL
 from kernelproof.lab import Run, Suite, style
 from kernelproof.studies.gputok import vocabularies
 from kernelproof.studies.gputok.experiments import acceleration, cold_start, first_input, latency, parity
+from kernelproof.studies.gputok.experiments.throughput import Resident
 from kernelproof.studies.gputok.providers import Accelerated, Ours, Tokenizers, Tokenizers1InProcess, Wrapped
-from kernelproof.studies.gputok.workloads import LISTS, TENSORS, Call, Conversation, Prompt, Texts, find_ids
+from kernelproof.studies.gputok.workloads import LISTS, TENSORS, Bulk, Call, Conversation, Prompt, Texts, find_ids
 
 TEXT = MANUAL[:20_000]
 
@@ -49,13 +50,15 @@ def with_a_prefix(kind):
 
 
 @pytest.mark.parametrize("kind", ["ByteLevel", "Metaspace", "Prepend"])
-def test_windows_have_the_length_asked_for_under_a_prefix_space(tmp_path, kind):
+def test_windows_and_bulk_text_have_the_length_asked_for_under_a_prefix_space(run, tmp_path, kind):
     (backend := with_a_prefix(kind)).save(str(tmp_path / "tokenizer.json"))
     source, words = vocabularies.find(str(tmp_path)), " ".join(TEXT.split())
     assert source.ours.vocabulary.prefix != "never"
     for tokens in 16, 300, 20_000:
         prompt = Prompt(source, words, tokens)
         assert {len(backend.encode(prompt.input(call)).ids) for call in range(16)} == {tokens}
+    samples, _ = Suite(run, [Ours()]).measure(Resident, [Bulk(source, "the words", 100)], samples=1)
+    assert samples["bytes"].tolist() == [100]
 
 
 def test_ids_that_are_found_ahead_belong_to_their_workloads(oracle):
