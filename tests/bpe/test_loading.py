@@ -67,7 +67,7 @@ def test_folders_and_files_as_editors_save_them(tmp_path, description, encoding)
         (lambda d: d["model"]["merges"].append("q"), "not two tokens"),
         (lambda d: d["model"]["vocab"].update({"!": 1}), "same id"),
         (lambda d: d["model"]["vocab"].update({"!": "0"}), "the id '0'"),
-        (lambda d: d["model"]["vocab"].update({"▁the": 400}), "byte-level alphabet"),
+        (lambda d: d["model"]["merges"].append(["▁", "the"]), "byte-level alphabet"),
         (lambda d: d["model"].update(unk_token="a") or d["model"]["vocab"].pop("!"), "unk_token"),
         (lambda d: d.pop("model"), "not a BPE"),
     ],

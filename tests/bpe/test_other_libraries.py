@@ -40,7 +40,9 @@ def test_llama_cpps_vectors(each, source):
 @pytest.mark.thorough
 @pytest.mark.parametrize(("name", "gguf"), [("Refact", "refact"), ("Command R", "command-r")])
 def test_the_vectors_of_those_that_split_as_starcoder_does(source, gguf):
-    check_vectors(source.load("cpu"), source, gguf)
+    check_vectors(source.ours, source, gguf)
+    ids = list(range(2000))  # among Command R's are emoji to which no text encodes
+    assert source.ours.decode(ids) == source.load_backend().decode(ids, skip_special_tokens=False)
 
 
 @pytest.mark.parametrize(("name", "version"), [("Mistral 7B", ".v1"), thorough("Mistral v3", ".v3")], scope="module")

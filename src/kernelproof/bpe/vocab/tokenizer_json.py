@@ -48,7 +48,9 @@ def vocabulary(description: Json) -> Vocabulary:
         if pipeline.splits_at_spaces:
             named_pairs = [pair for pair in named_pairs if not pair[1].startswith(METASPACE)]
     else:
-        spare = vocab.keys() & {""}
+        # Command R has emoji outside the byte-level alphabet, which can only be decoded.
+        foreign = set("".join(vocab)) - decoders.BYTE_OF.keys()
+        spare = {name for name in vocab if not (name and foreign.isdisjoint(name))} - {t.content for t in added}
     parts = list(chain.from_iterable(named_pairs))
     apart = {token.content for token in added if token.content in vocab and not _is_unit(token.content, pipeline)}
     apart |= decoders.FALLBACK_BYTES.keys() & vocab if pipeline.metaspace else set()
