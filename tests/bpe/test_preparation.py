@@ -2,9 +2,12 @@
 
 import functools
 import random
+import tracemalloc
 
 import pytest
 from marks import thorough
+from samples import MANUAL
+from small_tokenizers import original
 from tiny_tokenizers import BYTE_LEVEL, METASPACE, build, random_text
 
 from kernelproof.bpe.corpus import tokenize_files
@@ -13,6 +16,7 @@ from kernelproof.bpe.cuda import program, upload
 from kernelproof.bpe.cuda.variant import Variant
 from kernelproof.bpe.pretokenize.cut_points import Cuts
 from kernelproof.bpe.pretokenize.special_rules import NOTHING
+from kernelproof.bpe.vocab import loading
 
 QUICK = "NFC and prefix space", "Prepend"
 KINDS = [kind if kind in QUICK else thorough(kind) for kind in (*BYTE_LEVEL, *METASPACE)]
@@ -104,6 +108,17 @@ def test_a_cut_never_changes_the_ids(kind):
                 assert halves[0].tolist() + halves[1].tolist() == right.ids, ascii((text, place, vocabulary.added))
                 tried += 1
     assert tried > 100
+
+
+def test_the_cpu_merges_a_text_without_a_pattern_in_parts():
+    theirs, text = original("Llama").backend_tokenizer, MANUAL[:20_000]
+    encoder = CpuEncoder(loading.from_backend(theirs.to_str()))
+    assert encoder.encode_to_list(text, NOTHING, NOTHING) == theirs.encode(text, add_special_tokens=False).ids
+    tracemalloc.start()
+    encoder.encode_to_list(text, NOTHING, NOTHING)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100 * len(text)  # in one piece it takes over 160
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,8 +1,8 @@
 """The reference, behind the same calls as the GPU encoder."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from kernelproof.bpe.pretokenize.preparation import Preparer, Stretch
 from kernelproof.bpe.texts import Text
 from kernelproof.bpe.transformers.batch_encoding import RowLayout
 from kernelproof.bpe.transformers.offsets import Alignment, character_of_each_byte
+from kernelproof.bpe.vocab.boundaries import joinable_bytes
 from kernelproof.bpe.vocabulary import Vocabulary
 
 
@@ -92,15 +93,21 @@ class CpuEncoder:
                 byte_starts.append(offset + len(stretch.text[: stretch.stripped].encode()))
                 offset += len(stretch.text.encode())
                 continue
-            for piece in (
-                reference.pieces(stretch.text, vocabulary.pattern) if vocabulary.pattern else [stretch.text.encode()]
-            ):
+            for piece in self._pieces(stretch.text):
                 start, offset = offset, offset + len(piece)
                 for token in self._tokens_of(piece):
                     ids.append(vocabulary.ranks[token])
                     byte_starts.append(start)
                     start += len(token)
         return _Encoded(ids, byte_starts, stretches, offset, len(original))
+
+    def _pieces(self, text: str) -> Iterator[bytes]:
+        """Without a pattern it is cut where no merge crosses, since merging takes 100 bytes of memory for each."""
+        if self._vocabulary.pattern:
+            return reference.pieces(text, self._vocabulary.pattern)
+        codes = np.frombuffer(data := text.encode(), np.uint8)
+        cuts = np.flatnonzero(~self._joinable[codes[:-1], codes[1:]]) + 1
+        return (data[start:end] for start, end in pairwise(chain([0], cuts.data, [len(data)])))
 
     def _tokens_of(self, piece: bytes) -> list[bytes]:
         vocabulary = self._vocabulary
@@ -112,6 +119,10 @@ class CpuEncoder:
     @cached_property
     def _preparer(self) -> Preparer:
         return Preparer(self._vocabulary.preparation, self._vocabulary.added)
+
+    @cached_property
+    def _joinable(self) -> NDArray[np.bool_]:
+        return joinable_bytes(self._vocabulary)
 
     @cached_property
     def _priorities(self) -> dict[bytes, int]:
