@@ -241,6 +241,7 @@ def test_an_added_token_that_ignore_merges_finds(tmp_path, bytes_):
         (lambda d: d["model"].update(byte_fallback=False), "without byte_fallback"),
         (lambda d: d["model"].update(ignore_merges=True), "ignore_merges"),
         (lambda d: d["model"]["vocab"].pop("<0x80>"), "no token for the byte 0x80"),
+        (lambda d: d["model"]["vocab"].pop("▁"), "without the token ▁"),
         (lambda d: d["model"]["merges"].append(["<0x41>", "n"]), "merges of <0x..> tokens"),
         (lambda d: d.update(normalizer={"type": "Precompiled"}), "normalizer Precompiled"),
         (lambda d: d.update(normalizer=None), "neither ByteLevel nor Metaspace"),
@@ -256,6 +257,13 @@ def test_other_pipelines_are_refused_by_name(tmp_path, pieces, change, message):
     change(description := copy.deepcopy(pieces))
     with pytest.raises(ValueError, match=message):
         Tokenizer.from_pretrained(write(tmp_path, tokenizer=description), "cpu")
+
+
+@pytest.mark.parametrize("name", ["tekken-converted.json", "bpe.model"])
+def test_a_tokenizer_json_under_another_formats_name(tmp_path, bytes_, name):
+    (file := tmp_path / name).write_text(json.dumps(bytes_))
+    expected = tokenizers.Tokenizer.from_file(str(file))
+    assert Tokenizer.from_pretrained(file, "cpu").encode("in the end") == expected.encode("in the end").ids
 
 
 def test_a_class_with_rules_of_its_own_is_refused(tmp_path, pieces):

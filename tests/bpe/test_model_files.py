@@ -13,7 +13,7 @@ import tiktoken
 from marks import thorough
 from rank_files import as_rank_file
 
-from kernelproof import Tokenizer
+from kernelproof import Tokenizer, cli
 from kernelproof.bpe.pretokenize import patterns
 from kernelproof.bpe.vocab import tekken
 
@@ -82,7 +82,7 @@ def test_a_setting_cannot_rename_a_piece(tmp_path):
         Tokenizer.from_pretrained(tmp_path, "cpu")
 
 
-def test_what_is_no_sentencepiece_model(tmp_path, monkeypatch):
+def test_what_is_no_sentencepiece_model(tmp_path, monkeypatch, capsys):
     whole, file = small_models.sentencepiece_model(), tmp_path / "tokenizer.model"
     for data in (b"", as_rank_file(RANKS), *(whole[:size] for size in range(1000, 1020))):
         file.write_bytes(data)
@@ -91,6 +91,8 @@ def test_what_is_no_sentencepiece_model(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "sentencepiece.sentencepiece_model_pb2", None)
     with pytest.raises(ImportError, match=r"kernelproof\[sentencepiece\]"):
         Tokenizer.from_pretrained(tmp_path, "cpu")
+    assert cli.main(["tokenize", __file__, "--out", str(tmp_path / "out"), "--tokenizer", str(tmp_path)]) == 2
+    assert "kernelproof[sentencepiece]" in capsys.readouterr().err
 
 
 def small_tekken(size):

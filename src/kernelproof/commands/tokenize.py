@@ -13,7 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--tokenizer",
         default="openai-community/gpt2",
         metavar="NAME",
-        help="a hub name, a folder, a tokenizer.json or one of tiktoken's encodings; default: %(default)s",
+        help="a hub name, a folder, a vocabulary's file or one of tiktoken's encodings; default: %(default)s",
     )
     add("--field", help=f"the field or column with the text; default: {DEFAULT_FIELD}")
     add("--format", choices=FORMATS, help="default: by each file's name")

@@ -74,17 +74,15 @@ class _LineReader(ABC):
                 if len(data) > records.MAX_RECORD_BYTES:
                     self.check_length(data, uncut, part, line)
                 if got < wanted or not left:
-                    yield self._block(data, line, part.size, part.end == part.source.size)._replace(
-                        starts_file=is_first
-                    )
+                    block = self._block(data, line, part.size, part.end == part.source.size)
+                    yield block._replace(starts_file=is_first)
                     return
                 if cut := self.last_cut(data[uncut:].data):
                     cut += uncut
                 rest, data = bytearray(data[cut:].data), data[:cut]
                 if cut:
-                    yield (
-                        block := self._block(data, line, file.tell() - part.start, False)._replace(starts_file=is_first)
-                    )
+                    block = self._block(data, line, file.tell() - part.start, False)
+                    yield block._replace(starts_file=is_first)
                     line, is_first = line + block.lines, False
                 self.shorten(rest)
 

@@ -52,7 +52,7 @@ def run(options: argparse.Namespace) -> int:
                 _summarize(result, options.quiet)
     except BrokenRecordError as error:
         return _fail(2, f"{error}. --skip-broken goes on from there; if you mend the file, it alone is read again.")
-    except (GpuUnusableError, TypeError, ValueError) as error:
+    except (GpuUnusableError, ImportError, TypeError, ValueError) as error:
         return _fail(2, str(error))
     except OSError as error:
         return _fail(1, f"cannot write to {options.out}: {error.strerror or error}. {_RESUME}")

@@ -118,12 +118,12 @@ def with_conventions(
 ) -> tuple[Vocabulary, Conventions]:
     """`keywords` take the place of the settings in the files, so a token that they give a role is special."""
     files, keywords = hub.find(name, **hub_options), keywords or {}
-    file = files.tokenizer
-    if "tekken" in file.name:
-        return _from_tekken(file, keywords, files.is_alone)
-    config, model_config, data = _config(files), cache(lambda: _read(files, "config.json")), file.read_bytes()
+    file, data = files.tokenizer, files.tokenizer.read_bytes()
+    if b'"default_num_special_tokens"' in data:  # a tekken.json; any file can have such a name
+        return _from_tekken(file, data, keywords, files.is_alone)
+    config, model_config = _config(files), cache(lambda: _read(files, "config.json"))
     parse: Callable[[bytes], Json] = _object
-    if ".model" in file.suffixes and file.suffix != ".json":
+    if ".model" in file.suffixes and file.suffix != ".json" and not data.startswith(b"{"):
         is_transformers = config or model_config()
         parse = sentencepiece_model.as_transformers if is_transformers else sentencepiece_model.as_sentencepiece
     key, description = [parse.__name__.encode(), hashlib.sha256(data).digest()], cache(lambda: parse(data))
@@ -147,9 +147,10 @@ def _outline(description: Json) -> disk_cache.Arrays:
     return {"json": np.frombuffer(json.dumps(outline).encode(), np.uint8)}
 
 
-def _from_tekken(file: Path, keywords: Mapping[str, Any], is_alone: bool) -> tuple[Vocabulary, Conventions]:
+def _from_tekken(
+    file: Path, data: bytes, keywords: Mapping[str, Any], is_alone: bool
+) -> tuple[Vocabulary, Conventions]:
     """A folder's settings are those of transformers' wrapper of mistral-common, which reads no other file."""
-    data = file.read_bytes()
     with _errors_of(file):
         arrays = disk_cache.cached([b"tekken", data], lambda: tekken.vocabulary(_object(data)).arrays)
         vocabulary = Vocabulary.from_arrays(arrays)

@@ -41,6 +41,7 @@ def vocabulary(description: Json) -> Vocabulary:
     if pipeline.metaspace:
         refuse_if(not model.get("byte_fallback"), "SentencePiece-style BPE without byte_fallback")
         refuse_if(whole_pieces, "ignore_merges in SentencePiece-style BPE")
+        refuse_if(METASPACE not in vocab, f"SentencePiece-style BPE without the token {METASPACE}")
         byte_fallback = {byte: vocab[name] for name, byte in decoders.FALLBACK_BYTES.items() if name in vocab}
         spare = {name for name in vocab if " " in name or not name}  # the text has no space left
         if spare - {""}:
