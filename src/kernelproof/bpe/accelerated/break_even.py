@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-# A GPU call's launches and waits, with room for a slower card. docs/accelerate.md has the measurements.
+# Set so that an H100 takes about half the CPU's time or less at the threshold, which leaves room for a slower card.
 FIXED_COST = 4096
-ROW_COST = 24  # transformers' Python for each row of a batch
-BATCH_SPEED_UP = 6  # the library's threads share out a batch's rows, but not the building of its lists
+ROW_COST = 10  # transformers' Python for each row of a batch
+BATCH_SPEED_UP = 12  # the library's threads share out a batch's rows, but not the building of its lists
 
 
 def cpu_cost(sizes: Sequence[int]) -> int:

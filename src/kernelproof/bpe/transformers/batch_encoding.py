@@ -96,8 +96,9 @@ class RowLayout:
         )
 
     def _as_lists(self, flat: torch.Tensor) -> list[list[Any]]:
-        values = flat.tolist() if flat.ndim == 1 else list(map(tuple, flat.tolist()))
-        return [values[start:end] for start, end in pairwise(self.row_starts.tolist())]
+        values = flat.cpu().numpy()
+        rows = [values[start:end].tolist() for start, end in pairwise(self.row_starts.tolist())]
+        return rows if flat.ndim == 1 else [list(map(tuple, row)) for row in rows]
 
     def _rectangle(self) -> tuple[int, int]:
         width = int(self.lengths.max(initial=0))
