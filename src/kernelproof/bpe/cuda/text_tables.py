@@ -51,7 +51,7 @@ def _automaton(automaton: Automaton) -> list[NDArray[Any]]:
     for table, dfa in zip(transitions, dfas, strict=True):
         table[: len(dfa.transitions), : dfa.transitions.shape[1]] = dfa.transitions
     starts = np.pad(automaton.starts, [(0, MAX_STATES - size) for size in automaton.starts.shape])
-    return [transitions, starts, np.array([*(dfa.exact for dfa in dfas), automaton.splits_characters], np.uint32)]
+    return [transitions, starts, np.array([dfa.exact for dfa in dfas], np.uint32)]
 
 
 def _rewriting() -> list[NDArray[Any]]:

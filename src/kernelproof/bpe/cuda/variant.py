@@ -23,6 +23,7 @@ class Variant(NamedTuple):
     applies_nfc: bool = False
     strips_space: bool = False
     unsplit: bool = False
+    splits_characters: bool = False  # a piece can start inside one
     by_characters: bool = False
     adds_prefix: bool = False
     marks_tokens: bool = False  # added tokens depend on their surroundings, so kernels of their own find them
@@ -35,18 +36,20 @@ class Variant(NamedTuple):
         ids_in_merge_order = bool((np.diff(vocabulary.arrays["merges"][:, 2]) > 0).all())
         ids_fit = vocabulary.max_id < (MAX_TOKENS if wide else _NARROW_CODES)
         whole_only = len(vocabulary.whole_only) > 0
+        by_automaton = vocabulary.pattern not in ("", patterns.GPT2)
         marks = _needs_marks(vocabulary)
         longest = max((len(each.content.encode()) for each in vocabulary.added if each.special or not marks), default=0)
         in_tile = longest <= _LONGEST_IN_TILE and vocabulary.preparation.is_usually_idle
         return cls(
             wide_codes=wide,
             renumbered=whole_only or not (ids_in_merge_order and ids_fit),
-            split_by_automaton=vocabulary.pattern not in ("", patterns.GPT2),
+            split_by_automaton=by_automaton,
             whole_only_tokens=whole_only,
             drops_bytes=bool(vocabulary.dropped_bytes),
             applies_nfc=vocabulary.nfc,
             strips_space=any(token.lstrip for token in vocabulary.added),
             unsplit=not vocabulary.pattern,
+            splits_characters=by_automaton and patterns.find(vocabulary.pattern).automaton.splits_characters,
             by_characters=vocabulary.metaspace is not None,
             adds_prefix=vocabulary.prefix != "never",
             marks_tokens=marks,

@@ -48,7 +48,7 @@ __device__ inline ClassifiedSpan classify_span(const Tables& tables, const Windo
   if ((span.x | span.y | span.z | span.w) & 0x80808080) {
     const u32 continuation = mask_of(Automaton::CONTINUATION);
     own.beyond_ascii = mask_of(Automaton::BEYOND_ASCII);
-    own.never_starts = __ldg(&tables.text.automaton.splits_characters) ? 0 : continuation;
+    own.never_starts = SPLITS_CHARACTERS ? 0 : continuation;  // whose answers mean nothing
     read_characters(window, bounds, own.beyond_ascii, continuation, status, [&](int i, u32 code_point) {
       reinterpret_cast<u8*>(memory.classes + threadIdx.x)[i] = __ldg(tables.text.kinds + code_point);
     });
@@ -100,7 +100,8 @@ __device__ inline Split split_by_automaton(const Tables& tables, Window& window,
     if (reads) {
       const States latest{first == FIRST_READ ? outside.left : memory.leaving[threadIdx.x - 1].left,
                           first + SPAN == END_OF_READ ? outside.right : memory.leaving[threadIdx.x + 1].right};
-      if (latest != entering) reading = read_span<true>(automaton, own.classes, edges, entering = latest);
+      // Loading the classes again keeps their 16 table addresses from being hoisted out of the loop, and spilled.
+      if (latest != entering) reading = read_span<true>(automaton, memory.classes[threadIdx.x], edges, entering = latest);
     }
     changed = __syncthreads_or(reading.leaving != left_before);
   }

@@ -15,7 +15,6 @@ struct Automaton {
   u8 transitions[2][MAX_STATES][MAX_CLASSES];
   u8 answers[MAX_STATES][MAX_STATES];  // 0 or 1 for whether a piece starts; 2 if the states leave it unknown
   u32 exact_states[2];
-  u32 splits_characters;  // if not, a continuation byte leaves both states as they are, and its answer means nothing
 
   __device__ u32 step(Direction direction, u32 state, u32 which) const { return __ldg(&transitions[direction][state][which]); }
   __device__ u32 answer(u32 left, u32 right) const { return __ldg(&answers[left][right]); }
