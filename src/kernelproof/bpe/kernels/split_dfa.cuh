@@ -86,7 +86,8 @@ __device__ inline Split split_by_automaton(const Tables& tables, Window& window,
   const int first = threadIdx.x * SPAN;
   const ClassifiedSpan own = classify_span(tables, window, bounds, span, memory, status);
   const bool has_special = __syncthreads_or(mark_specials(tables, window, bounds, own.opens_special, added, status));
-  const u32 edges = window.text_edges.from(first) | (has_special ? window.special_edges.from(first) : 0);
+  const auto load_edges = [&] { return window.text_edges.from(first) | (has_special ? window.special_edges.from(first) : 0); };
+  const u32 edges = load_edges();
   const u32 in_special = has_special ? window.in_special.own_span() : 0;
 
   const States any{u8(automaton.any_state(FROM_LEFT)), u8(automaton.any_state(FROM_RIGHT))};
@@ -100,8 +101,8 @@ __device__ inline Split split_by_automaton(const Tables& tables, Window& window,
     if (reads) {
       const States latest{first == FIRST_READ ? outside.left : memory.leaving[threadIdx.x - 1].left,
                           first + SPAN == END_OF_READ ? outside.right : memory.leaving[threadIdx.x + 1].right};
-      // Loading the classes again keeps their 16 table addresses from being hoisted out of the loop, and spilled.
-      if (latest != entering) reading = read_span<true>(automaton, memory.classes[threadIdx.x], edges, entering = latest);
+      // Loading both again keeps what each byte needs of them from being hoisted out of the loop, and spilled.
+      if (latest != entering) reading = read_span<true>(automaton, memory.classes[threadIdx.x], load_edges(), entering = latest);
     }
     changed = __syncthreads_or(reading.leaving != left_before);
   }
