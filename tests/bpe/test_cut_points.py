@@ -5,12 +5,14 @@ from marks import thorough
 from samples import MANUAL
 
 from kernelproof import Tokenizer
+from kernelproof.bpe.cpu_encoder import CpuEncoder
 from kernelproof.bpe.pretokenize.cut_points import Cuts
 from kernelproof.bpe.vocab.added_tokens import AddedToken
 from kernelproof.bpe.vocabulary import Vocabulary
 from kernelproof.studies.gputok import stress, vocabularies
 
-NAMES = [thorough(name) if name in ("p50k_base", "o200k_base") else name for name in vocabularies.ALL]
+QUICK = "r50k_base", "cl100k_base", "o200k_harmony", "Qwen", "RoBERTa", "SmolLM2", "Falcon", "Llama 2"
+NAMES = [name if name in QUICK else thorough(name) for name in vocabularies.ALL]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -25,11 +27,17 @@ def test_a_cut_never_changes_the_ids(source):
         backend = source.load_backend()
         backend.encode_special_tokens = False
         ids = lambda text: backend.encode(text, add_special_tokens=False).ids  # noqa: E731
-    tried = 0
+    tried, encoder = 0, CpuEncoder(vocabulary)
+
+    def rest(text):  # no library can leave out the prefix
+        if vocabulary.prefix == "never":
+            return ids(text)
+        return encoder.encode(text, vocabulary.special_tokens, (), continues=True).tolist()
+
     for text in texts:
         whole = ids(text)
         for place in cuts.places(text)[:8]:
-            assert ids(text[:place]) + ids(text[place:]) == whole, ascii((text[:place], text[place:]))
+            assert ids(text[:place]) + rest(text[place:]) == whole, ascii((text[:place], text[place:]))
             tried += 1
     assert tried > 1000
     assert cuts.last("水火，水火".encode()) and cuts.last(b"ACGT\nACGT") and cuts.last(b"12,345,678")

@@ -25,7 +25,7 @@ MAX_TOKENS = 1 << 19
 MAX_WHOLE_BYTES = 32
 UTF8_BYTES = [*range(0xC0), *range(0xC2, 0xF5)]
 _FORMAT = 2
-_DEFAULTS = {"metaspace": None, "prefix": "never", "decoder": "bytes", "byte_fallback": [], "spare": []}
+_DEFAULTS: dict[str, Any] = {"metaspace": None, "prefix": "never", "decoder": "bytes", "byte_fallback": [], "spare": []}
 
 
 class Vocabulary:

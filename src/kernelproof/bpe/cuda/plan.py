@@ -53,7 +53,8 @@ def plan_for(
             keeps_spaces = normalized and vocabulary.metaspace == "normalizer"
             finds[normalized].append(Find(memory.data_ptr(), normalized, strips, keeps_spaces))
     *normalizer, pre_tokenizer = _rewrites(vocabulary, continues)
-    stages = tuple(filter(None, [*finds[0], *normalizer, *finds[1], pre_tokenizer]))
+    in_order: list[Find | Step] = [*finds[0], *normalizer, *finds[1], pre_tokenizer]
+    stages = tuple(filter(None, in_order))
     if has_marks:
         return Plan(stages, True, 0, 0, memory)
     allowed_rules = memory[1].data_ptr() if is_allowed.any() else 0

@@ -142,6 +142,7 @@ class Loaded:
         """A class keeps only those that the settings list. A token with a role becomes special."""
         config = self._config
         of_file = {entry["content"]: entry for entry in self._outline.get("added_tokens") or []}
+        listed: list[Json]
         if "added_tokens_decoder" in config:
             listed = [{**entry, "id": int(id_)} for id_, entry in (config["added_tokens_decoder"] or {}).items()]
         else:

@@ -165,7 +165,7 @@ def _added_tokens(entries: Iterable[Json], vocab: Mapping[str, int]) -> list[Add
     """Hugging Face's library numbers them itself, and takes the file's ids only as a hint."""
     tokens, next_id, taken = [], len(vocab), set(vocab.values())
     for content, entry in {entry["content"]: entry for entry in entries if entry["content"] != ""}.items():
-        id_ = vocab.get(content, entry.get("id") if next_id in taken else next_id)
+        id_ = vocab[content] if content in vocab else entry["id"] if next_id in taken else next_id
         next_id = max(next_id, id_ + 1)
         tokens.append(AddedToken(content, id_, *(bool(entry.get(name)) for name in _FLAGS)))
     return tokens
