@@ -3,6 +3,7 @@
 import itertools
 import types
 from operator import methodcaller
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -110,6 +111,15 @@ def test_added_tokens_keep_the_ids_that_they_got_beside_an_earlier_model(both):
     assert "another model" in ours.acceleration.reason
 
 
+def test_added_tokens_stay_as_they_were_normalized_before_a_change_in_place(both):
+    theirs, ours = both("GPT-2")
+    for tokenizer in (theirs, ours):
+        tokenizer.backend_tokenizer.normalizer = normalizers.Sequence([normalizers.NFD()])
+        tokenizer.add_tokens(["\u00e9"])
+        tokenizer.backend_tokenizer.normalizer[0] = normalizers.NFC()
+    assert results(ours) == results(theirs)
+
+
 def test_whisper_s_prefix_tokens(both):
     theirs, ours = both("Whisper")
     before = ours(TEXTS)
@@ -158,3 +168,15 @@ def test_a_full_gpu_leaves_the_call_to_the_cpu(both, monkeypatch):
     theirs, ours = both("GPT-2")
     monkeypatch.setattr(ours._accelerator._built.gpu.encoder, "pad_rows", no_memory)
     assert results(ours) == results(theirs) and ours.acceleration.gpu_calls == 0
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA out of memory."), RuntimeError("error: out of memory")])
+def test_a_gpu_that_was_too_full_for_the_tables_can_be_tried_again(both, monkeypatch, error):
+    with monkeypatch.context() as full:
+        full.setattr(accelerator, "own_stream", Mock(side_effect=error))
+        theirs, ours = both("GPT-2")
+        assert results(ours) == results(theirs) and "no room" in ours.acceleration.reason
+        full.setattr(accelerator, "own_stream", Mock(side_effect=RuntimeError("illegal address")))
+        with pytest.raises(RuntimeError, match="illegal address"):
+            accelerate(ours)
+    assert results(accelerate(ours)) == results(theirs) and ours.acceleration[1:] == (None, 2)

@@ -75,6 +75,20 @@ def test_copies_share_the_tables_and_not_the_settings(both):
     assert [each.acceleration.gpu_calls for each in (ours, shallow, deep)] == [2, 1, 1]
 
 
+def test_a_subclass_of_its_class_is_kept(both, monkeypatch, tmp_path):
+    theirs, ours = both("GPT-2")
+    ours.__class__ = mine = type("Mine", (type(ours),), {"__module__": __name__})
+    monkeypatch.setitem(globals(), "Mine", mine)
+    ours.save_pretrained(tmp_path)
+    for each in (
+        copy.copy(ours),
+        copy.deepcopy(ours),
+        pickle.loads(pickle.dumps(ours)),
+        mine.from_pretrained(tmp_path),
+    ):
+        assert type(each) is mine and each(TEXT) == theirs(TEXT) and each.acceleration.gpu_calls == 1
+
+
 def test_a_pickle_is_the_original_s_state_and_opens_without_a_gpu(both, monkeypatch):
     theirs, ours = both("Llama")
     assert ours(TEXT) == theirs(TEXT)

@@ -23,6 +23,7 @@ Result = TypeVar("Result")
 
 LEAST_PATIENCE = 2.0  # seconds: about what a build takes that the disk cache cannot help
 _FORKED = "this process was forked after CUDA had started"
+_FULL = "the GPU had no room for its tables: accelerate() will try again"
 _OUT_OF_DATE = "the tokenizer was changed or unpickled: more long inputs, or accelerate(), will build its tables"
 
 
@@ -108,7 +109,7 @@ class Accelerator:
         return result
 
     def update(self, backend: Backend) -> None:
-        if self._current(backend) is not _OUT_OF_DATE:
+        if self._current(backend) not in (_OUT_OF_DATE, _FULL):
             return
         with self._building:
             start, self._seconds_lost = time.perf_counter(), 0.0
@@ -118,8 +119,12 @@ class Accelerator:
             version = Version(backend)
             try:
                 self._built = _Built(version, Gpu(backend, self._device))
-            except (ValueError, torch.OutOfMemoryError) as error:
+            except ValueError as error:
                 self._built = _Built(version, str(error))
+            except RuntimeError as error:  # no room for a context or a kernel is not torch's OutOfMemoryError
+                if "out of memory" not in str(error):
+                    raise
+                self._built = _Built(version, _FULL)
             self._patience = max(LEAST_PATIENCE, time.perf_counter() - start)
 
     def share(self, source: "Accelerator", original: Backend, its_copy: Backend) -> None:

@@ -58,6 +58,8 @@ def description(backend: Backend) -> str:
     bare.add_tokens(list(added.values()))
     if bare.get_added_tokens_decoder() != added:
         raise ValueError("its added tokens were numbered for another model")
+    if any(bare.id_to_token(id_) != backend.id_to_token(id_) for id_ in added):  # as the library looks for them
+        raise ValueError("its normalizer was changed in place, and its added tokens are still as the old one left them")
     return bare.to_str()
 
 

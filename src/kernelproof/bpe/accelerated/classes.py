@@ -23,7 +23,6 @@ class Accelerated:
 
     __slots__ = ("_accelerator",)
     _accelerator: Accelerator
-    _original_class: Any
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         tokenizer = super().__new__(cls)
@@ -33,7 +32,8 @@ class Accelerated:
     @classmethod
     def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
         # transformers reads the files differently for a class without an __init__ of its own.
-        return accelerated(cls._original_class.from_pretrained(*args, **kwargs), None)
+        loader: Any = super() if _own_class(cls) is cls else _own_class(cls)
+        return accelerated(loader.from_pretrained(*args, **kwargs), None)
 
     @property
     def acceleration(self) -> Acceleration:
@@ -45,8 +45,7 @@ class Accelerated:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = self._original_class.__getstate__
-        return restore, (self._original_class, self._accelerator.asked), _state(self, state)
+        return restore, (_own_class(type(self)), self._accelerator.asked), _state(self)
 
     def __copy__(self) -> Self:
         return self._copied(lambda state: state, {})
@@ -55,15 +54,21 @@ class Accelerated:
         return self._copied(lambda state: copy.deepcopy(state, memo), memo)
 
     def _copied(self, copy_state: Any, memo: dict[int, Any]) -> Self:
-        other = memo[id(self)] = blank(self._original_class, self._accelerator.asked)
-        state = copy_state(_state(self, self._original_class.__getstate__))
+        other = memo[id(self)] = blank(type(self), self._accelerator.asked)
+        state = copy_state(_state(self))
         getattr(other, "__setstate__", vars(other).update)(state)
         if isinstance(self, GpuEncoding):
             other._accelerator.share(self._accelerator, self._tokenizer, other._tokenizer)
         return other
 
 
-def _state(tokenizer: Accelerated, getstate: Any) -> Any:
+def _own_class(cls: type) -> Any:
+    """The class that its name stands for: the original of one that we made, and any other itself."""
+    return vars(cls).get("_original_class", cls)
+
+
+def _state(tokenizer: Accelerated) -> Any:
+    getstate: Any = type(tokenizer).__getstate__
     return vars(tokenizer) if getstate is object.__getstate__ else getstate(tokenizer)  # object's adds the slot
 
 
@@ -155,8 +160,8 @@ def _subclass(original: Any) -> Any:
     return type(original.__name__, bases, {**names, "_original_class": original})
 
 
-def blank(original_class: type, device: str | None) -> Any:
-    subclass = _subclass(original_class)
+def blank(original_class: Any, device: str | None) -> Any:
+    subclass = original_class if issubclass(original_class, Accelerated) else _subclass(original_class)
     tokenizer = subclass.__new__(subclass)
     tokenizer._accelerator.asked = device
     return tokenizer
@@ -168,7 +173,7 @@ def accelerated(tokenizer: Any, device: Device) -> Any:
     asked = None if device is None else str(resolve_device(device))
     result = tokenizer
     if not isinstance(tokenizer, Accelerated) or asked not in (None, tokenizer._accelerator.asked):
-        result = blank(getattr(tokenizer, "_original_class", type(tokenizer)), asked)
+        result = blank(type(tokenizer), asked)
         if isinstance(tokenizer, TokenizersBackend):
             memo = {id(tokenizer): result, id(tokenizer._tokenizer): backends.duplicate(tokenizer._tokenizer)}
             vars(result).update(copy.deepcopy(vars(tokenizer), memo))
