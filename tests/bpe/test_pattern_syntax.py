@@ -39,7 +39,7 @@ def agrees(spelling, texts, library):
     try:
         expected = library(texts)
     except BaseException as error:  # a panic in Rust is no Exception
-        if "retry-limit-in-match" in str(error) or "Target of repeat operator is invalid" in str(error):
+        if "retry-limit-in-match" in str(error) or "target of repeat operator is invalid" in str(error).lower():
             return False
         raise
     for text, sizes in zip(texts, expected, strict=True):
