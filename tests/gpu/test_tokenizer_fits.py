@@ -64,7 +64,7 @@ def launched(card):
 def test_the_tokenizer(card, name, monkeypatch):
     """No kernel runs, so each stage is called with the summary that would send a text to it."""
     # These have no cap on registers, and ptxas itself trades a few spills for another resident block.
-    card.allowed_spills = dict.fromkeys(["tile_transitions", "measure_rewrite", "write_rewrite"], 64)
+    card.allowed_spills = dict.fromkeys(["tile_transitions", "find_added", "measure_rewrite", "write_rewrite"], 64)
     # Where several blocks are resident, the automaton's 16 states per thread pass their share of the registers.
     variant = VARIANTS[name]
     if variant.split_by_automaton and card.architecture in ((90, 100) if variant.wide_codes else (80, 90, 100, 120)):
