@@ -15,7 +15,6 @@ from rank_files import as_rank_file
 
 from kernelproof import Tokenizer, cli
 from kernelproof.bpe.pretokenize import patterns
-from kernelproof.bpe.vocab import tekken
 
 RANKS = {token: rank for rank, token in enumerate([*(bytes([b]) for b in range(256)), b"th", b"the", b" the", b"in"])}
 
@@ -96,7 +95,7 @@ def test_what_is_no_sentencepiece_model(tmp_path, monkeypatch, capsys):
 
 
 def small_tekken(size):
-    config = {"pattern": tekken.PATTERN, "default_vocab_size": size, "default_num_special_tokens": 30}
+    config = {"pattern": patterns.known()["tekken"].regex, "default_vocab_size": size, "default_num_special_tokens": 30}
     return {"config": config, "vocab": [{"rank": r, "token_bytes": b64encode(t).decode()} for t, r in RANKS.items()]}
 
 
@@ -114,7 +113,7 @@ def test_tekken(tmp_path, kind):
     texts = small_models.texts(0, 200, ["<s>", "[INST]", "123", "aB"])
     rows = [[controls + id_ for id_ in expected.encode(text)] for text in texts]
     alone, folder = (Tokenizer.from_pretrained(name, "cpu") for name in (file, tmp_path))
-    assert config["pattern"] == tekken.PATTERN
+    assert config["pattern"] == patterns.known()["tekken"].regex
     assert (alone.encode_batch(texts), alone.decode_batch(rows), len(alone)) == (rows, texts, size)
     assert folder(texts).input_ids == [[1, *row] for row in rows]
     assert (folder.eot_token, folder.pad_token_id, folder.padding_side) == (2, 11, "left")

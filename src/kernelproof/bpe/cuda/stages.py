@@ -128,7 +128,7 @@ class TiledText:
 
     def _sum(self, counts: int, offsets: int) -> None:
         arguments = counts, self._tiles, offsets, *self._length, self._status, self._engine.summary.address
-        self._stream.launch(self._engine.kernels, "sum_tiles", 1, SUM_THREADS, *arguments)
+        self._launch("sum_tiles", 1, SUM_THREADS, *arguments)
 
     def _launch(self, name: str, blocks: int, threads: int, *arguments: int) -> None:
         self._stream.launch(self._engine.kernels, name, blocks, threads, *arguments)

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from kernelproof._utils.validation import check_flag
 from kernelproof.bpe import conventions
 from kernelproof.bpe.conventions import CALL_SETTINGS, ROLES, Conventions, Part, checked
+from kernelproof.bpe.pretokenize import patterns
 from kernelproof.bpe.pretokenize.preparation import METASPACE
-from kernelproof.bpe.vocab import decoders, tekken
-from kernelproof.bpe.vocab.tokenizer_json import Json, is_byte_level, refuse_if, steps
+from kernelproof.bpe.vocab import decoders
+from kernelproof.bpe.vocab.tokenizer_json import REPLACE_SPACES, Json, is_byte_level, refuse_if, steps
 from kernelproof.bpe.vocabulary import Vocabulary
 
 OPTIONS = ("add_prefix_space", "add_bos_token", "add_eos_token", "legacy", "fix_mistral_regex")  # only for loading
@@ -120,7 +121,7 @@ class Loaded:
             changes |= {"normalizer": None, "pre_tokenizer": None, "decoder": decoders.usual(strips=prefixes)}
             changes["model"] = {"byte_fallback": True, "ignore_merges": False}
             if self._kind == "GemmaTokenizer":
-                return changes | {"normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": METASPACE}}
+                return changes | {"normalizer": REPLACE_SPACES}
             scheme = "never" if not prefixes else "always" if config.get("legacy") else "first"
             step = {"type": "Metaspace", "replacement": METASPACE, "prepend_scheme": scheme, "split": False}
             return changes | {"pre_tokenizer": step}
@@ -128,7 +129,8 @@ class Loaded:
             setting = {"add_prefix_space": bool(config.get("add_prefix_space"))}
             splits = [{**step, **setting} if step["type"] == "ByteLevel" else step for step in splits]
         if config.get("fix_mistral_regex") and is_byte_level(self._outline) and self._has_mistrals_old_pattern():
-            split = {"type": "Split", "pattern": {"Regex": tekken.PATTERN}, "behavior": "Isolated", "invert": False}
+            regex = patterns.known()["tekken"].regex
+            split = {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False}
             splits = [split, *splits[self._outline["pre_tokenizer"]["type"] == "Sequence" :]]
         return changes | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": splits}}
 

@@ -6,9 +6,7 @@ from typing import Any
 
 from kernelproof.bpe.pretokenize.preparation import METASPACE
 from kernelproof.bpe.vocab import decoders
-from kernelproof.bpe.vocab.tokenizer_json import Json, refuse_if
-
-_REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": METASPACE}
+from kernelproof.bpe.vocab.tokenizer_json import REPLACE_SPACES, Json, refuse_if
 
 
 def as_sentencepiece(data: bytes) -> Json:
@@ -41,7 +39,7 @@ def as_sentencepiece(data: bytes) -> Json:
     description = _description(model, merges)
     return description | {
         "added_tokens": added,
-        "normalizer": {"type": "Sequence", "normalizers": [*prefix, _REPLACE]},
+        "normalizer": {"type": "Sequence", "normalizers": [*prefix, REPLACE_SPACES]},
         "decoder": {"type": "Sequence", "decoders": steps},
         "settings": description["settings"] | {"split_special_tokens": True},
     }
@@ -56,7 +54,7 @@ def as_transformers(data: bytes) -> Json:
         for piece in model.pieces
         if piece.type in (piece.CONTROL, piece.USER_DEFINED)
     ]
-    steps = {"normalizer": _REPLACE, "decoder": decoders.usual(strips=False)}
+    steps = {"normalizer": REPLACE_SPACES, "decoder": decoders.usual(strips=False)}
     return _description(model, _merges(names, set(names))) | steps | {"symbols": symbols}
 
 

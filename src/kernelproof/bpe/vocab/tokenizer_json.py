@@ -13,6 +13,8 @@ from kernelproof.bpe.vocabulary import Vocabulary
 
 Json = Mapping[str, Any]
 
+REPLACE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": METASPACE}  # a normalizer
+
 _INNER = ("normalizers", "pretokenizers", "decoders", "processors")
 _FLAGS = AddedToken._fields[2:]
 
@@ -114,9 +116,7 @@ def _pipeline(description: Json) -> _Pipeline:
         kind = step["type"]
         if kind == "NFC":
             nfc = True
-        elif (
-            not byte_level and kind == "Replace" and (step["pattern"], step["content"]) == ({"String": " "}, METASPACE)
-        ):
+        elif not byte_level and REPLACE_SPACES.items() <= step.items():
             replaces = True
         elif not byte_level and kind == "Prepend" and step["prepend"] == METASPACE and not prepends:
             prepends = True
